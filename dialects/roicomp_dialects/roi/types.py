@@ -1,0 +1,73 @@
+"""The tensors that `roi` ops work on, and the checks that their verifiers share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    IntegerType,
+    NoneAttr,
+    Signedness,
+    StringAttr,
+    TensorType,
+    bf16,
+    f16,
+    f32,
+    f64,
+)
+from xdsl.ir import Attribute, SSAValue
+
+from roicomp_dialects.syntax import Shape, check, element_of, from_attribute, shape_of
+
+ELEMENT_TYPES: dict[str, Attribute] = {
+    "float16": f16,
+    "bfloat16": bf16,
+    "float32": f32,
+    "float64": f64,
+    **{f"int{bits}": IntegerType(bits) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": IntegerType(bits, Signedness.UNSIGNED) for bits in (8, 16, 32, 64)},
+}
+"""Element types by their NumPy names."""
+
+DTYPE_NAMES = {element: name for name, element in ELEMENT_TYPES.items()}
+FLOATS = (f16, bf16, f32, f64)
+UINT8 = ELEMENT_TYPES["uint8"]
+
+DENSE_LAYOUTS = ("contiguous", "channels_last")
+LAYOUTS = (*DENSE_LAYOUTS, "strided_rows", "strided_channels", "strided")
+"""A tensor's encoding; none means contiguous. Only arguments may be strided: `strided_rows` has unit stride
+along the last axis, `strided_channels` along axis 1, and `strided` promises nothing."""
+
+MAX_RANK = 8
+MAX_STATIC_ELEMENTS = 2**40
+
+
+def tensor_type(element: Attribute, shape: Shape, layout: str = "contiguous") -> TensorType[Any]:
+    sizes = [DYNAMIC_INDEX if size is None else size for size in shape]
+    return TensorType(element, sizes, NoneAttr() if layout == "contiguous" else StringAttr(layout))
+
+
+def layout_of(tensor: SSAValue[Any]) -> str:
+    encoding = tensor.type.encoding
+    return "contiguous" if isinstance(encoding, NoneAttr) else from_attribute(encoding)
+
+
+def check_tensor(tensor: SSAValue[Any], layouts: Sequence[str] = LAYOUTS) -> None:
+    shape, layout = shape_of(tensor), layout_of(tensor)
+    check(element_of(tensor) in DTYPE_NAMES, f"{tensor.type} must hold one of {', '.join(ELEMENT_TYPES)}")
+    check(len(shape) <= MAX_RANK, f"{tensor.type} has more than {MAX_RANK} axes")
+    check(layout in layouts, f"the layout of {tensor.type} must be one of {', '.join(layouts)}")
+    check("channels" not in layout or len(shape) == 4, f"layout {layout} needs 4 axes")
+    elements = 1
+    for size in shape:
+        check(size is None or size >= 0, f"{tensor.type} has a negative size")
+        elements *= size or 1
+    check(elements <= MAX_STATIC_ELEMENTS, f"{tensor.type} has more than 2^40 elements")
+
+
+def check_shape(tensor: SSAValue[Any], expected: Shape, role: str) -> None:
+    """Static sizes must agree now. The compiled kernel checks the dynamic ones."""
+    shape = shape_of(tensor)
+    fits = len(shape) == len(expected) and all(a == b or None in (a, b) for a, b in zip(shape, expected))
+    wanted = ", ".join("?" if size is None else str(size) for size in expected)
+    check(fits, f"{role} must have shape [{wanted}], got {tensor.type}")

@@ -1,0 +1,171 @@
+"""One syntax and one constructor for every op of our dialects.
+
+    %y = dialect.op %a, %b group(%c, %d) {attribute = 1} : result_type do { region }
+
+An op's first operand group is bare. Each further group goes by its name, and is left out when empty.
+"""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, Self
+
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    ArrayAttr,
+    BoolAttr,
+    DenseArrayBase,
+    FloatAttr,
+    IntegerAttr,
+    StringAttr,
+    f64,
+    i1,
+    i64,
+)
+from xdsl.ir import Attribute, Operation, Region, SSAValue
+from xdsl.irdl import IRDLOperation
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+Shape = tuple[int | None, ...]
+"""Sizes, with None for one that is known only at run time."""
+
+SEGMENTS = "operandSegmentSizes"
+
+
+def to_attribute(value: Any) -> Attribute:
+    """A bool, int, float, str, or a sequence of ints or of strs, as an attribute."""
+    match value:
+        case Attribute():
+            return value
+        case bool():
+            return BoolAttr.from_bool(value)
+        case int():
+            return IntegerAttr(value, i64)
+        case float():
+            return FloatAttr(value, f64)
+        case str():
+            return StringAttr(value)
+        case [str(), *_]:
+            return ArrayAttr(map(StringAttr, value))
+    return DenseArrayBase.from_list(i64, list(value))
+
+
+def from_attribute(attribute: Attribute | None) -> Any:
+    """The inverse of `to_attribute`; sequences come back as tuples, and None stays None."""
+    match attribute:
+        case IntegerAttr():
+            return bool(attribute.value.data) if attribute.type == i1 else attribute.value.data
+        case FloatAttr():
+            return attribute.value.data
+        case StringAttr():
+            return attribute.data
+        case ArrayAttr():
+            return tuple(map(from_attribute, attribute))
+        case DenseArrayBase():
+            return tuple(attribute.get_values())
+    return attribute
+
+
+def shape_of(value: SSAValue[Any]) -> Shape:
+    return tuple(None if size == DYNAMIC_INDEX else size for size in value.type.get_shape())
+
+
+def element_of(value: SSAValue[Any]) -> Any:
+    """The element type of a tensor, memref or vector; a scalar's own type."""
+    return getattr(value.type, "element_type", value.type)
+
+
+def check(condition: object, message: str) -> None:
+    if not condition:
+        raise VerifyException(message)
+
+
+class Op(IRDLOperation):
+    """Base of our ops. Attributes hold plain Python values: see `make` and `option`."""
+
+    @classmethod
+    def make(cls, results: Sequence[Attribute] = (), **parts: Any) -> Self:
+        """Build from operand groups, regions and attributes, each under its name. None means absent."""
+        definition = cls.get_irdl_definition()
+        operands = [parts.pop(name, None) for name, _ in definition.operands]
+        regions = [parts.pop(name) for name, _ in definition.regions]
+        return cls.build(
+            operands=[() if group is None else group for group in operands],
+            result_types=[results] if definition.results else [],
+            attributes={name: to_attribute(value) for name, value in parts.items() if value is not None},
+            regions=regions,
+        )
+
+    def option(self, name: str) -> Any:
+        """An attribute as a Python value, or None if it is absent."""
+        return from_attribute(self.attributes.get(name))
+
+    def operand_groups(self) -> dict[str, tuple[SSAValue, ...]]:
+        groups = {name: getattr(self, name) for name, _ in self.get_irdl_definition().operands}
+        return {
+            name: (group,) if isinstance(group, SSAValue) else tuple(group or ())
+            for name, group in groups.items()
+        }
+
+    def print(self, printer: Printer) -> None:
+        for position, (name, group) in enumerate(self.operand_groups().items()):
+            if group:
+                printer.print_string(f" {name}(" if position else " ")
+                printer.print_list(group, printer.print_operand)
+                printer.print_string(")" if position else "")
+        printer.print_op_attributes({k: v for k, v in self.attributes.items() if k != SEGMENTS})
+        if self.results:
+            printer.print_string(" : ")
+            printer.print_list(self.result_types, printer.print_attribute)
+        for region in self.regions:
+            printer.print_string(" do ")
+            printer.print_region(region)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        start = parser.pos
+        definition = cls.get_irdl_definition()
+        parts: dict[str, Any] = {}
+        for position, (name, _) in enumerate(definition.operands):
+            if position == 0:
+                parts[name] = _parse_bare_operands(parser)
+            elif parser.parse_optional_keyword(name):
+                parts[name] = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parser.parse_operand)
+        attributes = parser.parse_optional_attr_dict()
+        results = []
+        if parser.parse_optional_punctuation(":"):
+            results = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
+        for name, _ in definition.regions:
+            parser.parse_keyword("do")
+            parts[name] = parser.parse_region()
+        try:
+            op = cls.make(results, **parts)
+        except ValueError as error:
+            parser.raise_error(f"wrong number of operands or results: {error}", start)
+        op.attributes.update(attributes)
+        return op
+
+
+def _parse_bare_operands(parser: Parser) -> list[SSAValue]:
+    operands = parser.parse_optional_undelimited_comma_separated_list(
+        parser.parse_optional_operand, parser.parse_operand
+    )
+    return operands or []
+
+
+def terminator(region: Region) -> Operation:
+    last = region.block.last_op
+    assert last is not None
+    return last
+
+
+def ops_in(*modules: ModuleType) -> list[type[Operation]]:
+    """The concrete ops that the modules define."""
+    return [
+        value
+        for module in modules
+        for value in vars(module).values()
+        if isinstance(value, type) and issubclass(value, Op) and value.__module__ == module.__name__
+        if "name" in vars(value)
+    ]

@@ -1,0 +1,98 @@
+"""Arrays as kernels see them: an element type, a shape and a layout."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from roicomp.errors import ArgumentError, ArgumentTypeError
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+DTYPES = (*FLOATS, *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+LAYOUTS = ("contiguous", "channels_last", "strided_rows", "strided_channels", "strided")
+"""From the most specific to the least. The last three fix only which axis, if any, has unit stride."""
+
+CHANNELS_LAST = (0, 2, 3, 1)
+
+
+def numpy_dtype(name: Any) -> np.dtype[Any]:
+    if isinstance(name, str) and name == "bfloat16":
+        import ml_dtypes  # slow to import, and most programs never need it
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+@dataclass(frozen=True, init=False)
+class Spec:
+    """Describes an array without its data. A size of None is known only at run time."""
+
+    shape: tuple[int | None, ...]
+    dtype: str
+    layout: str
+
+    def __init__(self, shape: Sequence[int | None], dtype: Any = "float32", layout: str = "contiguous"):
+        try:
+            sizes = tuple(None if size is None else size.__index__() for size in shape)
+            name = numpy_dtype(dtype).name
+        except (AttributeError, TypeError) as error:
+            raise ArgumentTypeError(f"Spec takes ints or None, then a dtype; got {shape}, {dtype}") from error
+        if name not in DTYPES:
+            raise ArgumentTypeError(f"dtype must be one of {', '.join(DTYPES)}; got {name}")
+        if any(size is not None and size < 0 for size in sizes):
+            raise ArgumentError(f"shape must hold sizes of 0 or more, or None; got {sizes}")
+        if layout not in LAYOUTS or ("channels" in layout and len(sizes) != 4):
+            raise ArgumentError(f"layout must be one of {LAYOUTS}, with 4 axes for channels; got {layout!r}")
+        vars(self).update(shape=sizes, dtype=name, layout=layout)
+
+    def __str__(self) -> str:
+        sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
+        return f"{self.dtype}[{sizes}]" + ("" if self.layout == "contiguous" else f" {self.layout}")
+
+
+def as_array(value: Any, name: str) -> np.ndarray:
+    """`value` as an array that kernels can read. Only lists, bools and byte-swapped or unaligned data are copied."""
+    try:
+        foreign = not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__")
+        array = np.from_dlpack(value) if foreign else np.asarray(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentTypeError(f"{name} must be a rectangular array in host memory: {error}") from error
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ArgumentTypeError(f"{name} has masked elements; choose their values with .filled()")
+    if array.dtype.kind == "b":
+        return array.astype(np.uint8)
+    if array.dtype.name not in DTYPES:
+        raise ArgumentTypeError(f"{name} must hold one of {', '.join(DTYPES)}; got {array.dtype}")
+    if array.dtype.isnative and array.flags.aligned:
+        return array
+    return array.astype(array.dtype.newbyteorder("="))
+
+
+def element_strides(array: np.ndarray) -> tuple[int, ...]:
+    return tuple(stride // array.itemsize for stride in array.strides)
+
+
+def has_layout(shape: Sequence[int], strides: Sequence[int], layout: str) -> bool:
+    """Strides count elements. An axis of one element has any stride, so an array can have several layouts."""
+    if "channels" in layout and len(shape) != 4:
+        return False
+    if layout == "strided" or 0 in shape or not shape:
+        return True
+    if layout.startswith("strided"):
+        axis = -1 if layout == "strided_rows" else 1
+        return strides[axis] == 1 or shape[axis] == 1
+    expected = 1
+    for axis in reversed(CHANNELS_LAST if layout == "channels_last" else range(len(shape))):
+        if shape[axis] != 1 and strides[axis] != expected:
+            return False
+        expected *= shape[axis]
+    return True
+
+
+def layout_of(array: np.ndarray) -> str:
+    """The most specific layout that the array has."""
+    if array.flags.c_contiguous:
+        return "contiguous"
+    strides = element_strides(array)
+    return next(layout for layout in LAYOUTS if has_layout(array.shape, strides, layout))
