@@ -1,0 +1,40 @@
+"""Spatial softmax and soft-argmax, in float64."""
+
+import numpy as np
+
+from roicomp.reference.values import check_shape, geometry_type
+from roicomp_dialects.roi.spatial_ops import SoftArgmaxOp, SpatialOp
+
+
+def evaluate(
+    op: SpatialOp, input: np.ndarray, temperature: np.ndarray, cotangent: np.ndarray | None = None
+) -> np.ndarray:
+    check_shape(temperature, input.shape[1:2], "the temperature")
+    x = input.astype(np.float64)
+    t = temperature.astype(geometry_type(input)).astype(np.float64)[:, None, None]
+    domain = (1, 2, 3) if op.option("joint") else (2, 3)
+    grid = _grid(op, *x.shape[2:]) if isinstance(op, SoftArgmaxOp) else None
+    softmax = grid is None or op.option("softmax")
+
+    weights = x / t
+    if softmax:
+        weights = np.exp(weights - weights.max(domain, keepdims=True, initial=-np.inf))
+        weights /= weights.sum(domain, keepdims=True)
+    if cotangent is None:
+        return weights if grid is None else np.einsum("bfhw,khw->bfk", weights, grid)
+
+    check_shape(cotangent, x.shape if grid is None else (*x.shape[:2], 2), "the cotangent")
+    slope = cotangent.astype(np.float64)
+    if grid is not None:
+        slope = np.einsum("bfk,khw->bfhw", slope, grid)
+    if softmax:
+        slope = weights * (slope - (weights * slope).sum(domain, keepdims=True))
+        x[np.isneginf(x)] = 0  # a masked logit has no say, where 0 * inf would make it NaN
+    return slope / t if op.option("wrt") == "input" else -(slope * x / t**2).sum((0, 2, 3))
+
+
+def _grid(op: SoftArgmaxOp, height: int, width: int) -> np.ndarray:
+    """[2, H, W]: each pixel's position, in the op's order."""
+    axes = [np.linspace(-1, 1, n) if op.option("normalized") else np.arange(n) for n in (height, width)]
+    y, x = np.meshgrid(*axes, indexing="ij")
+    return np.stack([x, y] if op.option("order") == "xy" else [y, x])
