@@ -26,13 +26,10 @@ from xdsl.irdl import (
     var_result_def,
 )
 
+from roicomp_dialects.limits import MAX_BINS, MAX_CANONICAL_LEVEL, MAX_LEVELS, MAX_SAMPLING_RATIO
 from roicomp_dialects.roi.tensor_ops import TensorOp
 from roicomp_dialects.roi.types import FLOATS, UINT8, check_shape
 from roicomp_dialects.syntax import Shape, check, element_of, shape_of
-
-MAX_BINS = 16384
-MAX_SAMPLING_RATIO = 1024
-MAX_LEVELS = 16
 
 
 class BoxOp(TensorOp):
@@ -176,7 +173,8 @@ class MultiscaleAlignOp(SampledOp):
     def verify_options(self) -> None:
         super().verify_options()
         check(self.option("canonical_scale") > 0, "canonical_scale must be positive")
-        check(abs(self.option("canonical_level")) <= 64, "canonical_level must be -64 to 64")
+        most = MAX_CANONICAL_LEVEL
+        check(abs(self.option("canonical_level")) <= most, f"canonical_level must be -{most} to {most}")
 
 
 @irdl_op_definition
