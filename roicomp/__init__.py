@@ -1,0 +1,92 @@
+"""A compiler for region-of-interest ops, built on xDSL and llvmlite."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from roicomp.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    Error,
+    GradientError,
+    IRError,
+    ScheduleError,
+    TraceError,
+)
+from roicomp.frontend.box_ops import (
+    crop_and_resize,
+    multiscale_roi_align,
+    precise_roi_pool,
+    ps_roi_align,
+    ps_roi_pool,
+    roi_align,
+    roi_align_backward,
+    roi_align_rotated,
+    roi_pool,
+)
+from roicomp.frontend.functions import interpret, jit
+from roicomp.frontend.gradients import grad, vjp
+from roicomp.frontend.spatial_ops import spatial_soft_argmax, spatial_softmax
+from roicomp.frontend.tensor_ops import concatenate, exp, maximum, minimum, relu, sigmoid, sqrt
+from roicomp.runtime.arrays import Spec
+
+if TYPE_CHECKING:
+    from roicomp.compiler import Lowered, parse
+    from roicomp.runtime.threads import get_num_threads, set_num_threads
+    from roicomp.schedules.schedule import Schedule
+
+_LAZY = {
+    "Lowered": "roicomp.compiler",
+    "parse": "roicomp.compiler",
+    "Schedule": "roicomp.schedules.schedule",
+    "get_num_threads": "roicomp.runtime.threads",
+    "set_num_threads": "roicomp.runtime.threads",
+}
+"""Names and their modules, imported on first use so that a call to a cached kernel never loads xDSL."""
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "Error",
+    "GradientError",
+    "IRError",
+    "Lowered",
+    "Schedule",
+    "ScheduleError",
+    "Spec",
+    "TraceError",
+    "concatenate",
+    "crop_and_resize",
+    "exp",
+    "get_num_threads",
+    "grad",
+    "interpret",
+    "jit",
+    "maximum",
+    "minimum",
+    "multiscale_roi_align",
+    "parse",
+    "precise_roi_pool",
+    "ps_roi_align",
+    "ps_roi_pool",
+    "relu",
+    "roi_align",
+    "roi_align_backward",
+    "roi_align_rotated",
+    "roi_pool",
+    "set_num_threads",
+    "sigmoid",
+    "spatial_soft_argmax",
+    "spatial_softmax",
+    "sqrt",
+    "vjp",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'roicomp' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

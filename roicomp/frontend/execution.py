@@ -1,0 +1,146 @@
+"""From a trace to its results: finding or compiling its kernel, and remembering how to launch it."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from roicomp.errors import ArgumentTypeError
+from roicomp.frontend.graph import Graph
+from roicomp.frontend.scope import ACTIVE, trace_error, trace_of
+from roicomp.frontend.sizes import Dim
+from roicomp.frontend.tracer import new_trace
+from roicomp.frontend.tracing import Tensor, Trace, host_array, is_number, is_ready, to_float
+from roicomp.frontend.trees import flatten, unflatten
+from roicomp.runtime.arrays import Spec
+
+if TYPE_CHECKING:
+    from roicomp.compiler import Lowered
+    from roicomp.runtime.kernel import Kernel
+
+MAX_LAUNCHES = 4096
+_launches: dict[Hashable, Any] = {}
+
+
+def is_array(value: Any) -> bool:
+    """Whether the value is an array of any library, or one of NumPy's floats."""
+    if isinstance(value, (np.ndarray, np.floating)):
+        return True
+    if isinstance(value, np.generic):
+        return value.dtype.name == "bfloat16"
+    return not isinstance(value, type | Tensor) and (
+        hasattr(value, "__dlpack__") or hasattr(value, "__array__")
+    )
+
+
+def variant_for(trace: Trace) -> str:
+    from roicomp.runtime.variants import BoxWork, MapWork, choose_variant
+
+    return choose_variant([*map(BoxWork._make, trace.box_work), *map(MapWork, trace.map_work)])
+
+
+def lower(graph: Graph, variant: str, schedule: Any = None, **options: Any) -> "Lowered":
+    from roicomp.compiler import Lowered  # xDSL is slow to import, and a warm call does without it
+    from roicomp.frontend.to_ir import build_module
+
+    return Lowered(build_module(graph), schedule=schedule, variant=variant, **options)
+
+
+@lru_cache(maxsize=1024)
+def _kernel(graph: Graph, variant: str, schedule: Any) -> "Kernel":
+    if schedule is not None or any(isinstance(node.op, type) for node in graph.nodes):
+        # Users' passes and ops can change while the graph stays the same, so their IR is the key.
+        return lower(graph, variant, schedule).compile()
+    from roicomp.runtime.cache import load_kernel
+
+    return load_kernel(f"{variant} {graph!r}", lambda: lower(graph, variant).binary())
+
+
+def _bind(key: Hashable, trace: Trace, graph: Graph, schedule: Any = None) -> Any:
+    launch = _kernel(graph, variant_for(trace), schedule).bind(*trace.values)
+    if len(_launches) >= MAX_LAUNCHES:
+        _launches.clear()  # one step, so it needs no lock; the kernels stay
+    _launches[key] = launch
+    return launch
+
+
+class Results:
+    """What a traced function returned: the tensors that a kernel must compute, and how they nest."""
+
+    def __init__(self, trace: Trace, returned: Any):
+        self.leaves, self.nesting = flatten(returned)
+        self.tensors: list[Tensor] = []
+        for position, leaf in enumerate(self.leaves):
+            if isinstance(leaf, Dim):
+                leaf = trace.full(leaf, (), "int64")
+            if isinstance(leaf, Tensor) or is_array(leaf):
+                self.leaves[position] = trace.tensor(leaf, "a result")
+                self.tensors.append(self.leaves[position])
+            elif not isinstance(leaf, int | float | str | list | np.generic | None):
+                kind = type(leaf).__name__
+                raise trace_error(f"a traced function returns arrays, in tuples, lists or dicts; got {kind}")
+
+    def restore(self, arrays: Sequence[Any]) -> Any:
+        if self.nesting is None and arrays:
+            return arrays[0]
+        remaining = iter(arrays)
+        return unflatten([next(remaining) if isinstance(x, Tensor) else x for x in self.leaves], self.nesting)
+
+
+def run(trace: Trace, results: Results, interpreted: bool, schedule: Any = None) -> Any:
+    """Compute the results of a finished trace, on the arguments that it was traced with."""
+    if any([isinstance(value, Spec) for value in trace.values]):
+        raise ArgumentTypeError("a Spec holds no data, so only .lower() takes one; pass an array")
+    if not results.tensors:
+        return results.restore(())
+    graph = trace.graph(results.tensors)
+    if interpreted:
+        from roicomp.frontend.to_ir import build_module
+        from roicomp.reference import evaluate
+
+        return results.restore(evaluate(build_module(graph), *trace.values))
+    key = (graph, schedule, *[(x.shape, x.strides) for x in trace.values if type(x) is not float])
+    launch = _launches.get(key) or _bind(key, trace, graph, schedule)
+    return results.restore(launch(*trace.values))
+
+
+def _host_operand(value: Any, name: str) -> Any:
+    """An eager op's operand as a float or a NumPy array."""
+    if isinstance(value, Tensor | Dim):
+        trace_of(value)
+    return to_float(value) if is_number(value) else host_array(value, name)
+
+
+def call_op(
+    body: Callable[..., Any], operands: dict[str, Any], options: tuple[Any, ...], out: Any = None
+) -> Any:
+    """Record `body(trace, operands, *options)` in the active trace, or else run it as a graph of its own.
+
+    Operands are arrays, run-time floats or None. `body` must decide everything from the options and the
+    arrays' shapes and types: a call that repeats those goes straight to the kernel.
+    """
+    trace = ACTIVE.get()
+    if trace is not None:
+        if out is not None:
+            raise trace_error("out= cannot be traced; return the result instead")
+        return body(trace, operands, *options)
+    parts: list[Any] = [body, repr(options)]  # unlike ==, repr tells 7 from 7.0
+    values = []
+    for name, value in operands.items():
+        if value is None:
+            parts.append(None)
+            continue
+        if type(value) is not float and not is_ready(value):
+            value = operands[name] = _host_operand(value, name)
+        parts.append(float if type(value) is float else (value.shape, value.strides, value.dtype))
+        values.append(value)
+    key = tuple(parts)
+    launch = _launches.get(key)
+    if launch is None:
+        with new_trace() as trace:
+            traced = {name: x if x is None else trace.argument(x, name) for name, x in operands.items()}
+            returned = body(trace, traced, *options)
+        launch = _bind(key, trace, trace.graph(returned if type(returned) is tuple else (returned,)))
+    arrays = launch(*values, out=out)
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)

@@ -1,0 +1,201 @@
+"""`jit` and `interpret`: functions that are traced at every call, and then run as one graph."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import cached_property, partial, reduce, update_wrapper
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Literal
+
+from roicomp.errors import ArgumentError, ArgumentTypeError
+from roicomp.frontend.execution import Results, is_array, lower, run, variant_for
+from roicomp.frontend.scope import ACTIVE, trace_of
+from roicomp.frontend.sizes import Dim
+from roicomp.frontend.tracer import new_trace
+from roicomp.frontend.tracing import Tensor, Trace
+from roicomp.frontend.trees import flatten, map_leaves
+from roicomp.runtime.arrays import Spec
+
+if TYPE_CHECKING:
+    from roicomp.compiler import Lowered
+    from roicomp.runtime.kernel import Kernel
+    from roicomp.schedules.schedule import Schedule
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+"""Positional and keyword arguments."""
+
+
+def is_run_time(leaf: Any) -> bool:
+    """Whether a leaf of an argument becomes an argument of the kernel. A list here is a table of numbers."""
+    return type(leaf) is float or isinstance(leaf, (Spec, list)) or is_array(leaf)
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def trace_arguments(trace: Trace, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """The arguments, with a tracer for each array and float."""
+
+    def convert(leaf: Any, name: str) -> Any:
+        if isinstance(leaf, (Tensor, Dim)):
+            trace_of(leaf)
+        return trace.argument(leaf, name) if is_run_time(leaf) else leaf
+
+    positional = [
+        map_leaves(convert, x, names[k] if k < len(names) else f"arg{k}") for k, x in enumerate(args)
+    ]
+    return tuple(positional), {name: map_leaves(convert, kwargs[name], name) for name in sorted(kwargs)}
+
+
+class Function:
+    """A function that runs as a graph. Called from another traced function, it becomes part of that graph.
+
+    It is traced again at every call, so it always sees the present state of what it closes over.
+    The "inherit" engine interprets if the function calls one from `interpret`, and compiles otherwise.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        engine: Literal["compile", "interpret", "inherit"],
+        schedule: "Schedule | None" = None,
+    ):
+        update_wrapper(self, require_callable(function), updated=())
+        self.function, self.engine, self.schedule = function, engine, _checked(schedule)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return parameter_names(self.function)
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Results]:
+        with new_trace() as trace:
+            args, kwargs = trace_arguments(trace, self._names, args, kwargs)
+            return trace, Results(trace, self.function(*args, **kwargs))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        outer = ACTIVE.get()
+        if outer is not None:
+            outer.interpreted |= self.engine == "interpret"
+            return self.function(*map(partial(map_leaves, _captured), args), **map_leaves(_captured, kwargs))
+        trace, results = self._trace(args, kwargs)
+        interpreted = trace.interpreted if self.engine == "inherit" else self.engine == "interpret"
+        return run(trace, results, interpreted, self.schedule)
+
+    def lower(
+        self, /, *args: Any, schedule: "Schedule | None" = None, target: str = "cpu", **kwargs: Any
+    ) -> "Lowered":
+        """Trace for these arguments, where a `Spec` may stand for an array, to inspect or compile."""
+        trace, results = self._trace(args, kwargs)
+        if not results.tensors:
+            raise ArgumentError("the function returns no array, so there is nothing to compile")
+        schedule = self.schedule if schedule is None else _checked(schedule)
+        wrap = partial(Compiled, Arguments(args, kwargs), trace, results)
+        graph = trace.graph(results.tensors)
+        return lower(graph, variant_for(trace), schedule, target=target, wrap=wrap)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> "Function":
+        if instance is None:
+            return self
+        bound = object.__new__(Function)
+        method = MethodType(self.function, instance)
+        vars(bound).update(vars(self), function=method, __wrapped__=method, _names=self._names[1:])
+        return bound
+
+    def __reduce__(self) -> Any:
+        # A decorator takes over the function's name, so pickle would not find the function under it.
+        name = getattr(self, "__qualname__", "")
+        module: Any = sys.modules.get(self.__module__)
+        if reduce(lambda scope, part: getattr(scope, part, None), name.split("."), module) is self:
+            return name
+        return Function, (self.function, self.engine, self.schedule)
+
+    def __repr__(self) -> str:
+        return f"{'interpret' if self.engine == 'interpret' else 'jit'}({self.function!r})"
+
+
+def _captured(leaf: Any, name: str) -> Any:
+    """An inner function gets tracers for arrays, as it would if it were called on its own."""
+    trace = ACTIVE.get()
+    return trace.tensor(leaf, "captured") if trace and is_array(leaf) else leaf
+
+
+def require_callable(function: Any) -> Callable[..., Any]:
+    if not callable(function):
+        raise ArgumentTypeError(f"expected a function to trace, got {type(function).__name__}")
+    return function
+
+
+def _checked(schedule: Any) -> "Schedule | None":
+    if schedule is not None:
+        from roicomp.schedules.schedule import Schedule
+
+        if not isinstance(schedule, Schedule):
+            raise ArgumentTypeError(f"schedule must be an rc.Schedule or None, got {schedule!r}")
+    return schedule
+
+
+class Arguments:
+    """The form of a call: how its arguments nest, and the static ones' values."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]):
+        leaves, self.nesting = self._flatten(args, kwargs)
+        self.static = {position: leaf for position, leaf in enumerate(leaves) if not is_run_time(leaf)}
+        self.run_time_count = len(leaves) - len(self.static)
+
+    @staticmethod
+    def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], str]:
+        leaves, nesting = flatten((args, dict(sorted(kwargs.items()))))
+        return leaves, f"{nesting[0]} and keywords {nesting[1]}".replace("None", "_")
+
+    def run_time_values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The arrays and floats of another call, which must have this form."""
+        leaves, nesting = self._flatten(args, kwargs)
+        if nesting != self.nesting:
+            raise ArgumentTypeError(f"the kernel was compiled for arguments {self.nesting}, got {nesting}")
+        for position, fixed in self.static.items():
+            if is_run_time(leaves[position]) or leaves[position] != fixed:
+                raise ArgumentError(
+                    f"the kernel was compiled for {fixed!r} where it got {leaves[position]!r}"
+                )
+        return [leaf for position, leaf in enumerate(leaves) if position not in self.static]
+
+
+class Compiled:
+    """A kernel that is called like the function it came from. It holds that function's closed-over arrays."""
+
+    def __init__(self, arguments: Arguments, trace: Trace, results: Results, kernel: "Kernel"):
+        self.kernel, self._arguments, self._results = kernel, arguments, results
+        self._hidden = trace.values[arguments.run_time_count :]
+        self.inputs = kernel.inputs[: arguments.run_time_count]
+        self.outputs, self.options = kernel.outputs, kernel.options
+
+    def _values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return self._arguments.run_time_values(args, kwargs) + self._hidden
+
+    def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        """Run the kernel. `out` receives the first result."""
+        arrays = self.kernel(*self._values(args, kwargs), out=out)
+        return self._results.restore(arrays if isinstance(arrays, tuple) else (arrays,))
+
+    def workspace_size(self, /, *args: Any, **kwargs: Any) -> int:
+        """The bytes of scratch memory that a call with these arguments uses."""
+        return self.kernel.workspace_size(*self._values(args, kwargs))
+
+
+def jit(function: Callable[..., Any] | None = None, /, *, schedule: "Schedule | None" = None) -> Any:
+    """Compile a function of arrays into one kernel: `@jit`, `@jit(schedule=s)` or `jit(f, schedule=s)`.
+
+    Arrays, floats and closed-over arrays are read at run time, so new values and sizes reuse the kernel.
+    Ints, bools, strings and floats written in the function are constants of the kernel.
+    """
+    return partial(jit, schedule=schedule) if function is None else Function(function, "compile", schedule)
+
+
+def interpret(function: Callable[..., Any]) -> Function:
+    """Run any traceable function on the NumPy interpreter: slow, and independent of the compiler."""
+    return Function(function, "interpret")

@@ -1,0 +1,66 @@
+"""Checks of options and scalars. Each returns its value in the one form that graphs hold."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from roicomp.errors import ArgumentError, ArgumentTypeError
+from roicomp.frontend.scope import trace_error
+from roicomp.frontend.sizes import Dim
+from roicomp.frontend.tracing import Tensor, to_float
+
+
+def _wrong_type(value: Any, name: str, wanted: str) -> Exception:
+    if isinstance(value, Tensor | Dim):
+        return trace_error(f"{name} must be {wanted} that is known while tracing, got a run-time value")
+    return ArgumentTypeError(f"{name} must be {wanted}, got {value!r}")
+
+
+def integer(value: Any, name: str, low: float, high: float) -> int:
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise _wrong_type(value, name, "an int")
+        value = int(value)
+    if not low <= value <= high:
+        allowed = f"at most {high}" if low == -math.inf else f"from {low} to {high}"
+        raise ArgumentError(f"{name} must be {allowed}, got {value}")
+    return value
+
+
+def flag(value: Any, name: str) -> bool:
+    if isinstance(value, (int, np.bool_, np.integer)) and value in (0, 1):
+        return bool(value)
+    raise _wrong_type(value, name, "True or False")
+
+
+def choice(value: Any, name: str, choices: Sequence[str]) -> str:
+    if isinstance(value, str) and value in choices:
+        return str(value)
+    raise ArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def positive_constant(value: Any, name: str) -> float:
+    if not isinstance(value, Real):
+        raise _wrong_type(value, name, "a number")
+    return scalar(value, name, above=0)
+
+
+def scalar(value: Any, name: str, above: float | None = None) -> Any:
+    """A run-time scalar: a number comes back as a float, and an array or a traced value as it is.
+
+    With `above`, a number must be finite and greater than it.
+    """
+    number = value
+    if type(value) is not float:
+        if isinstance(value, bool | np.bool_ | str | complex) or value is None:
+            raise _wrong_type(value, name, "a real number")
+        if isinstance(value, Real):
+            number = value = to_float(value)
+        else:
+            number = value.number if isinstance(value, Tensor) else None
+    if above is not None and number is not None and not above < number < math.inf:
+        raise ArgumentError(f"{name} must be finite{' and positive' if above == 0 else ''}, got {number}")
+    return value

@@ -1,0 +1,158 @@
+"""Sizes that are known only at run time, so that one kernel serves every image and box count."""
+
+import operator
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
+from numbers import Integral
+from typing import Any, NoReturn
+
+from roicomp.errors import ArgumentError
+from roicomp.frontend.graph import SizeKey
+from roicomp.frontend.scope import trace_error, trace_of
+
+FOLD: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": lambda a, b: a // b if a >= 0 else -(-a // b),
+    "min": min,
+    "max": max,
+}
+"""The operations on sizes. "div" truncates, and its divisor is positive."""
+
+
+def _operators(exact: Callable[[Any, Any], Any] | None, real: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    """A method and its reflection: `exact` with another size, else `real` on a traced float."""
+
+    def apply(self: "Dim", other: Any, order: int) -> Any:
+        if exact and isinstance(other, Dim | Integral):
+            return exact(*(self, as_size(other))[::order])
+        return real(*(trace_of(self).tensor(self), other)[::order])
+
+    return (lambda self, other: apply(self, other, 1)), (lambda self, other: apply(self, other, -1))
+
+
+def combine(operation: str, a: "Size", b: "Size") -> "Size":
+    if isinstance(a, int) and isinstance(b, int):
+        return FOLD[operation](a, b)
+    if isinstance(a, int) and operation in ("add", "mul"):
+        a, b = b, a
+    if isinstance(b, int) and (operation, b) in (("add", 0), ("sub", 0), ("mul", 1), ("div", 1)):
+        return a
+    if isinstance(b, int) and (operation, b) == ("mul", 0):
+        return 0
+    trace = [trace_of(size) for size in (a, b) if isinstance(size, Dim)][0]  # noqa: RUF015 (checks both)
+    x, y = example(a), example(b)
+    size = Dim(trace.owner, (len(trace.sizes),), None if x is None or y is None else FOLD[operation](x, y))
+    trace.sizes.append((size, operation, a, b))
+    return size
+
+
+def minus_one_if_negative(size: "Size") -> "Size":
+    """-1 or 0. Sizes have no branches, so this stands in for one."""
+    return combine("max", combine("min", size, 0), -1)
+
+
+def _floor_divide(a: "Size", b: "Size") -> "Size":
+    divisor = example(b)
+    if divisor is not None and divisor <= 0:
+        raise ArgumentError(f"a dynamic size can be divided only by a positive size, got {divisor}")
+    return combine("div", a + (b - 1) * minus_one_if_negative(a), b)
+
+
+class Dim:
+    """A size that the kernel reads at each call. It has + - * // %, and is a float in other arithmetic.
+
+    `example` is its value in the call being traced, if there is one; it serves only to check shapes.
+    `key` names it in the graph, and becomes an int once an op pins it.
+    """
+
+    __slots__ = ("example", "key", "owner")
+    __array_ufunc__ = None  # NumPy then leaves `array * size` to us
+
+    def __init__(self, owner: object, key: SizeKey, example: int | None):
+        self.owner, self.key, self.example = owner, key, example
+
+    def __repr__(self) -> str:
+        return "?" if self.example is None else f"?{self.example}"
+
+    __add__, __radd__ = _operators(partial(combine, "add"), operator.add)
+    __sub__, __rsub__ = _operators(partial(combine, "sub"), operator.sub)
+    __mul__, __rmul__ = _operators(partial(combine, "mul"), operator.mul)
+    __floordiv__, __rfloordiv__ = _operators(_floor_divide, operator.floordiv)
+    __mod__, __rmod__ = _operators(lambda a, b: a - _floor_divide(a, b) * b, operator.mod)
+    __truediv__, __rtruediv__ = _operators(None, operator.truediv)
+    __pow__, __rpow__ = _operators(None, operator.pow)
+
+    def __neg__(self) -> "Size":
+        return combine("sub", 0, self)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise trace_error(
+            "this size is dynamic, so Python cannot read or compare it. Use it in arithmetic, a slice or "
+            "a reshape, or pass the number as an int argument, which compiles a kernel for each value"
+        )
+
+    __index__ = __int__ = __float__ = __bool__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or self._refuse()
+
+
+Size = int | Dim
+Shape = tuple[Size, ...]
+
+
+def as_size(value: Any) -> Size:
+    if isinstance(value, Dim):
+        trace_of(value)
+        return value
+    return operator.index(value)
+
+
+def example(size: Size) -> int | None:
+    return size if isinstance(size, int) else size.example
+
+
+def examples(shape: Iterable[Size]) -> list[Any]:
+    return [size if isinstance(size, int) else size.example for size in shape]
+
+
+def static(size: Size) -> int | None:
+    key = size if isinstance(size, int) else size.key
+    return key if isinstance(key, int) else None
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return reduce(operator.mul, sizes, 1)
+
+
+def pin(size: Size, value: int) -> bool:
+    """Make an argument's size static, in the ops already traced too. Return False for a computed size."""
+    if isinstance(size, Dim) and isinstance(size.key, tuple):
+        if len(size.key) == 1:
+            return False
+        size.key = size.example = value
+    return True
+
+
+def agree(a: Size, b: Size) -> bool:
+    """Whether two sizes that must be equal are so in this call. A static one pins the other."""
+    if a is b:
+        return True
+    x, y = example(a), example(b)
+    if x != y and x is not None and y is not None:
+        return False
+    for known, other in ((static(a), b), (static(b), a)):
+        if known is not None:
+            pin(other, known)
+    return True
+
+
+def shapes_agree(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(agree, a, b))
+
+
+def show(shape: Iterable[Size]) -> str:
+    return "[" + ", ".join("?" if size is None else str(size) for size in examples(shape)) + "]"

@@ -1,0 +1,81 @@
+"""The public ops that normalise whole maps: spatial softmax and soft-argmax."""
+
+from typing import Any
+
+from roicomp.errors import ArgumentError
+from roicomp.frontend.boxes import result_element
+from roicomp.frontend.execution import call_op
+from roicomp.frontend.movement import as_tensor, cast, pinned, reshaped
+from roicomp.frontend.options import choice, flag, scalar
+from roicomp.frontend.sizes import Size, agree, example, examples, product, show
+from roicomp.frontend.tracing import Tensor, Trace, is_number
+
+
+def _per_field(trace: Trace, temperature: Any, fields: Size, element: str) -> Tensor:
+    """The temperature as [F], in the type that the op computes in."""
+    if is_number(temperature):
+        return trace.full(temperature, (fields,), element)
+    t = cast(trace, as_tensor(trace, temperature, "temperature"), element)
+    if len(t.shape) == 1 and example(t.shape[0]) != 1 and agree(t.shape[0], fields):
+        return t
+    if examples(t.shape) not in ([], [1]):
+        raise ArgumentError(
+            f"temperature must be a number or one per field, {show([fields])}; got {show(t.shape)}"
+        )
+    t = pinned(trace, t, 0, "temperature") if t.shape else reshaped(trace, t, (1,))
+    return trace.emit("roi.broadcast", ((fields,), element, "contiguous"), input=t)
+
+
+def _record(trace: Trace, operands: dict[str, Any], op: str, joint: Any, *options: Any) -> Tensor:
+    x = as_tensor(trace, operands["input"], "input")
+    if len(x.shape) < 3 or 0 in examples(x.shape[-2:]):
+        raise ArgumentError(
+            f"input must have shape [..., F, H, W] with H and W of 1 or more, got {show(x.shape)}"
+        )
+    element = result_element(x, "input")
+    *leading, fields, height, width = x.shape
+    temperature = _per_field(
+        trace, operands["temperature"], fields, "float64" if element == "float64" else "float32"
+    )
+    attributes: list[tuple[str, Any]] = [("joint", flag(joint, "joint"))]
+    tail: tuple[Size, ...] = (fields, height, width)
+    maps = reshaped(trace, x, (product(leading), *tail))
+    if op == "roi.soft_argmax":
+        softmax, normalized, order = options
+        attributes += [("softmax", flag(softmax, "softmax")), ("normalized", flag(normalized, "normalized"))]
+        attributes += [("order", choice(order, "order", ("xy", "yx")))]
+        tail = (fields, 2)
+    rows, columns = example(height), example(width)
+    if rows is not None and columns is not None:
+        trace.map_work.append(rows * columns)
+    result = ((maps.shape[0], *tail), element, "contiguous")
+    y = trace.emit(op, result, tuple(attributes), input=maps, temperature=temperature)
+    return reshaped(trace, y, (*leading, *tail))
+
+
+def spatial_softmax(input: Any, temperature: Any = 1.0, *, joint: bool = False) -> Any:
+    """The softmax of `input / temperature` over each map: [..., F, H, W] to the same shape.
+
+    `temperature` is a positive number, or an array with one value or one for each of the F fields.
+    `joint` normalises the F maps together. uint8 input gives float32.
+    """
+    operands = {"input": input, "temperature": scalar(temperature, "temperature", above=0)}
+    return call_op(_record, operands, ("roi.spatial_softmax", joint))
+
+
+def spatial_soft_argmax(
+    input: Any,
+    temperature: Any = 1.0,
+    *,
+    joint: bool = False,
+    softmax: bool = True,
+    normalized: bool = True,
+    order: str = "xy",
+) -> Any:
+    """The expected position under `spatial_softmax`: [..., F, H, W] to [..., F, 2].
+
+    Positions run from -1 to 1 across the map, or in pixels unless `normalized`; `order` is "xy" or "yx".
+    Without `softmax`, the weights are `input / temperature` itself.
+    """
+    operands = {"input": input, "temperature": scalar(temperature, "temperature", above=0)}
+    return call_op(_record, operands, ("roi.soft_argmax", joint, softmax, normalized, order))

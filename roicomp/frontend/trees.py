@@ -1,0 +1,35 @@
+"""Arguments and results that nest in tuples, lists and dicts."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+def _is_table(value: list[Any]) -> bool:
+    """Rows of plain numbers are an array, as they are for the ops."""
+    return bool(value) and all(
+        type(row) is list and row and len(row) == len(value[0]) and all(type(x) in (int, float) for x in row)
+        for row in value
+    )
+
+
+def map_leaves(function: Callable[[Any, str], Any], value: Any, name: str = "") -> Any:
+    """Rebuild the nesting around `function(leaf, name of the leaf)`."""
+    if isinstance(value, dict):
+        return {key: map_leaves(function, item, f"{name}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, tuple) or (isinstance(value, list) and not _is_table(value)):
+        items = [map_leaves(function, item, f"{name}[{position}]") for position, item in enumerate(value)]
+        if hasattr(value, "_make"):
+            return value._make(items)
+        return items if isinstance(value, list) else tuple(items)
+    return function(value, name)
+
+
+def flatten(value: Any) -> tuple[list[Any], Any]:
+    """The leaves, and the nesting with None for each."""
+    leaves: list[Any] = []
+    return leaves, map_leaves(lambda leaf, _: leaves.append(leaf), value)
+
+
+def unflatten(leaves: Iterable[Any], nesting: Any) -> Any:
+    remaining = iter(leaves)
+    return map_leaves(lambda *_: next(remaining), nesting)
