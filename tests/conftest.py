@@ -1,0 +1,32 @@
+import os
+import tempfile
+
+import numpy as np
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--vectors", metavar="PATH", help="check published cases; write it as --vectors=PATH")
+    parser.addoption("--exhaustive", action="store_true", help="try every op x type x layout, not a cover")
+
+
+def pytest_configure(config):
+    # xdist's workers start later and inherit the variable, so that they share one cache.
+    if "ROICOMP_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory(prefix="roicomp-tests-", ignore_cleanup_errors=True)
+        config.add_cleanup(cache.cleanup)
+        os.environ["ROICOMP_CACHE_DIR"] = cache.name
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["interpreted", "compiled"])
+def run(request):
+    """`run(f, *arrays)` calls f one way or the other. Choose with -k interpreted or -k compiled."""
+    import support
+
+    return getattr(support, request.param)
