@@ -27,7 +27,8 @@ def gradient(run, f, arrays, cotangent, argnum=0):
         _, pull = rc.vjp(f, *arrays, argnums=(argnum,))
         return pull(cotangent)[0]
 
-    return run(pull_back, cotangent, *arrays)
+    # As one graph, since an eager vjp would compile a forward kernel too.
+    return run(rc.jit(pull_back), cotangent, *arrays)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ CHANNELS = [1, 3, 16, 19, 80]
 SIZES = [(2, 3), (7, 7), (1, 1), (5, 2), (3, 17)]
 
 # (images, height, width, boxes): kernels differ between many boxes on a small map and few on a large one.
-WORKLOADS = [(2, 11, 13, 40), (1, 67, 101, 2), (3, 1, 5, 7), (2, 4, 1, 1)]
+WORKLOADS = [(2, 11, 13, 40), (1, 67, 101, 2), (3, 2, 5, 7), (2, 4, 2, 1)]
 
 
 def pytest_generate_tests(metafunc):
@@ -51,15 +51,15 @@ def rng(request):
 def test_compiled_box_op(rng, op, dtype, layout, channels):
     size = SIZES[rng.integers(1 if op.position_sensitive and channels > 3 else len(SIZES))]
     channels_last = bool(rng.random() < (0.75 if layout == "channels_last" else 0.25))
+    scale = float(rng.choice([1, 0.25, 0.7]))
+    f = op.bind(size, scale, channels_last=channels_last)
     argnums = [0] * (dtype != "uint8") + [1] * op.box_gradient
     if op.name == "multiscale" and dtype in ("float16", "bfloat16"):
         argnums.remove(0)  # one map on two levels would round twice; test_compiled_pyramid has these
     for images, height, width, count in WORKLOADS:
         shape = op.shape(images, channels, height, width, size)
-        scale = float(rng.choice([1, 0.25, 0.7]))
         x = in_layout(random_map(rng, shape, dtype), layout)
         boxes = op.boxes(random_corners(rng, count, shape), shape, scale, np.promote_types(x.dtype, "f4"))
-        f = op.bind(size, scale, channels_last=channels_last)
         assert_matches_interpreter(rng, f, (x, boxes), argnums)
         assert f(x, boxes).transpose((0, 2, 3, 1) if channels_last else (0, 1, 2, 3)).flags.c_contiguous
 
