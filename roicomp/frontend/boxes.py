@@ -15,7 +15,7 @@ from roicomp.frontend.movement import as_tensor, concatenate, holds_traced, pinn
 from roicomp.frontend.options import choice, flag, integer, positive_constant, scalar
 from roicomp.frontend.scope import trace_error, trace_of
 from roicomp.frontend.sizes import agree, example, examples, shapes_agree, show, static
-from roicomp.frontend.tracing import Tensor, Trace
+from roicomp.frontend.tracing import Tensor, TensorType, Trace
 from roicomp.runtime.arrays import FLOATS, as_array
 from roicomp_dialects.limits import MAX_BINS, MAX_CANONICAL_LEVEL, MAX_SAMPLING_RATIO
 
@@ -48,7 +48,7 @@ def _is_image(item: Any) -> bool:
     """Whether an item of a list of boxes holds an image's boxes, rather than one box or one number."""
     if isinstance(item, list | tuple):
         return not item or isinstance(item[0], list | tuple) or len(getattr(item[0], "shape", ())) > 0
-    shape = getattr(item, "shape", ())
+    shape: Any = getattr(item, "shape", ())
     return len(shape) > 1 or (len(shape) == 1 and example(shape[0]) == 0)
 
 
@@ -179,7 +179,7 @@ class BoxKind:
             *map(self._attribute, self.options, options),
         ]
         layout = "channels_last" if flag(channels_last, "channels_last") else "contiguous"
-        results = [(shape, result_element(maps[0], "input"), layout)]
+        results: list[TensorType] = [(shape, result_element(maps[0], "input"), layout)]
         if cotangent is not None:
             if not shapes_agree(cotangent.shape, shape):
                 raise ArgumentError(f"grad must have shape {show(shape)}, got {show(cotangent.shape)}")

@@ -75,7 +75,7 @@ class Results:
             if isinstance(leaf, Dim):
                 leaf = trace.full(leaf, (), "int64")
             if isinstance(leaf, Tensor) or is_array(leaf):
-                self.leaves[position] = trace.tensor(leaf, "a result")
+                self.leaves[position] = trace.tensor(leaf, "result")
                 self.tensors.append(self.leaves[position])
             elif not isinstance(leaf, int | float | str | list | np.generic | None):
                 kind = type(leaf).__name__

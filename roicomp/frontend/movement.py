@@ -48,7 +48,7 @@ def holds_traced(value: Any) -> bool:
     return isinstance(value, Tensor | Dim)
 
 
-def as_tensor(trace: Trace, value: Any, name: str = "an operand") -> Tensor:
+def as_tensor(trace: Trace, value: Any, name: str = "operand") -> Tensor:
     """Like `Trace.tensor`, and also stacks a list that holds traced values."""
     if isinstance(value, (list, tuple)) and holds_traced(value):
         return stack(trace, value)
@@ -145,7 +145,7 @@ def transpose(trace: Trace, x: Tensor, axes: Sequence[Any] | None = None) -> Ten
 
 
 def concatenate(trace: Trace, parts: Sequence[Any], axis: Any = 0) -> Tensor:
-    tensors = [as_tensor(trace, part, "a part") for part in parts]
+    tensors = [as_tensor(trace, part, "part") for part in parts]
     first = tensors[0]
     axis = axis_of(first, axis)
     for x in tensors:
@@ -165,7 +165,7 @@ def concatenate(trace: Trace, parts: Sequence[Any], axis: Any = 0) -> Tensor:
 
 
 def stack(trace: Trace, parts: Sequence[Any], axis: Any = 0) -> Tensor:
-    tensors = [as_tensor(trace, part, "a part") for part in parts]
+    tensors = [as_tensor(trace, part, "part") for part in parts]
     rank = len(tensors[0].shape) + 1
     axis = integer(axis, "axis", -rank, rank - 1) % rank
     element = common_float(tensors)
@@ -199,8 +199,8 @@ def _slice(trace: Trace, x: Tensor, axis: int, index: slice) -> Tensor:
     step = 1 if index.step is None else integer(index.step, "a slice's step", -MAX_STEP, MAX_STEP)
     if step == 0:
         raise ArgumentError("a slice's step must not be 0")
-    if index.start is None and index.stop is None and step == 1:
-        return x
+    if index.start is None and index.stop is None and abs(step) == 1:
+        return x if step == 1 else sliced(trace, x, axis, combine("max", length - 1, 0), length, step)
     low, high = (0, length) if step > 0 else (-1, length - 1)
 
     def bound(given: Any, default: Size) -> Size:

@@ -114,7 +114,7 @@ class Tracer(Tensor):
         return self
 
     def __abs__(self) -> Any:
-        return arithmetic.elementwise(trace_of(self), "roi.maximum", self, 0.0 - self) + 0.0  # -0 + 0 is 0
+        return self.clip(0.0 - self) + 0.0  # the sum turns -0 into 0
 
     def __pow__(self, exponent: Any) -> Any:
         return arithmetic.power(trace_of(self), self, exponent)

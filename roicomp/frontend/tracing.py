@@ -112,7 +112,7 @@ class Trace:
         self.values.append(value)
         return tensor
 
-    def tensor(self, value: Any, name: str = "an operand") -> Tensor:
+    def tensor(self, value: Any, name: str = "operand") -> Tensor:
         """Any operand as a tensor of this trace. A closed-over array becomes a hidden argument."""
         if isinstance(value, Tensor) and value.number is None:
             if value.owner is not self.owner:
