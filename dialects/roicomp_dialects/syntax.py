@@ -131,7 +131,9 @@ class Op(IRDLOperation):
             if position == 0:
                 parts[name] = _parse_bare_operands(parser)
             elif parser.parse_optional_keyword(name):
-                parts[name] = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parser.parse_operand)
+                parts[name] = parser.parse_comma_separated_list(
+                    parser.Delimiter.PAREN, lambda: _parse_operand(parser)
+                )
         attributes = parser.parse_optional_attr_dict()
         results = []
         if parser.parse_optional_punctuation(":"):
@@ -148,10 +150,21 @@ class Op(IRDLOperation):
 
 
 def _parse_bare_operands(parser: Parser) -> list[SSAValue]:
-    operands = parser.parse_optional_undelimited_comma_separated_list(
-        parser.parse_optional_operand, parser.parse_operand
-    )
-    return operands or []
+    """A value name that `=` follows belongs to the next op, so bare operands must start on the op's own line."""
+    text = parser.lexer.input.content
+    before = text[text.rfind("\n", 0, parser.pos) + 1 : parser.pos]
+    if not before.strip() or not text.startswith("%", parser.pos):
+        return []
+    return parser.parse_comma_separated_list(parser.Delimiter.NONE, lambda: _parse_operand(parser))
+
+
+def _parse_operand(parser: Parser) -> SSAValue:
+    """Types are not repeated at each use, so a value must be defined first."""
+    operand = parser.parse_unresolved_operand()
+    values = parser.ssa_values.get(operand.operand_name, ())
+    if operand.index >= len(values):
+        parser.raise_error(f"{operand.span.text} is not defined", operand.span)
+    return values[operand.index]
 
 
 def terminator(region: Region) -> Operation:

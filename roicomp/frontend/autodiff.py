@@ -9,10 +9,10 @@ from xdsl.ir import Operation, SSAValue
 
 from roicomp.errors import GradientError
 from roicomp.frontend.builder import Builder, Shape, Size, dense_layout
+from roicomp_dialects.elements import FLOATS
 from roicomp_dialects.roi import tensor_ops as roi
 from roicomp_dialects.roi.box_ops import BoxOp, CropAndResizeOp
 from roicomp_dialects.roi.spatial_ops import SpatialOp
-from roicomp_dialects.roi.types import FLOATS
 from roicomp_dialects.syntax import SEGMENTS, element_of, shape_of
 
 Gradients = Iterable[tuple[SSAValue, SSAValue | str]]

@@ -13,8 +13,9 @@ from xdsl.utils.exceptions import VerifyException
 from roicomp.errors import ArgumentError
 from roicomp.frontend.builder import Builder, Result, Size, dense_layout
 from roicomp.frontend.graph import Exact, Graph, Node, SizeKey, TensorKey
+from roicomp_dialects.elements import ELEMENT_TYPES
 from roicomp_dialects.roi import ROI, tensor_ops
-from roicomp_dialects.roi.types import ELEMENT_TYPES, tensor_type
+from roicomp_dialects.roi.types import tensor_type
 from roicomp_dialects.syntax import element_of, shape_of
 
 _OP_CLASSES: dict[Any, Any] = {op.name: op for op in ROI.operations}

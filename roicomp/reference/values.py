@@ -7,7 +7,7 @@ from xdsl.ir import SSAValue
 
 from roicomp.errors import ArgumentError
 from roicomp.runtime.arrays import FLOATS, numpy_dtype
-from roicomp_dialects.roi.types import DTYPE_NAMES
+from roicomp_dialects.elements import DTYPE_NAMES
 from roicomp_dialects.syntax import Shape, element_of
 
 

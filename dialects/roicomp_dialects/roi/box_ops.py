@@ -26,9 +26,10 @@ from xdsl.irdl import (
     var_result_def,
 )
 
+from roicomp_dialects.elements import FLOATS, UINT8
 from roicomp_dialects.limits import MAX_BINS, MAX_CANONICAL_LEVEL, MAX_LEVELS, MAX_SAMPLING_RATIO
 from roicomp_dialects.roi.tensor_ops import TensorOp
-from roicomp_dialects.roi.types import FLOATS, UINT8, check_shape
+from roicomp_dialects.roi.types import check_shape
 from roicomp_dialects.syntax import Shape, check, element_of, shape_of
 
 

@@ -3,8 +3,9 @@
 from xdsl.dialects.builtin import BoolAttr, StringAttr, TensorType, f32
 from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, opt_operand_def, result_def
 
+from roicomp_dialects.elements import FLOATS, UINT8
 from roicomp_dialects.roi.tensor_ops import TensorOp
-from roicomp_dialects.roi.types import FLOATS, UINT8, check_shape
+from roicomp_dialects.roi.types import check_shape
 from roicomp_dialects.syntax import Shape, check, element_of, shape_of
 
 

@@ -10,7 +10,8 @@ from xdsl.ir import SSAValue
 from xdsl.irdl import attr_def, irdl_op_definition, operand_def, result_def, traits_def, var_operand_def
 from xdsl.traits import Pure
 
-from roicomp_dialects.roi.types import DENSE_LAYOUTS, FLOATS, check_shape, check_tensor
+from roicomp_dialects.elements import FLOATS
+from roicomp_dialects.roi.types import DENSE_LAYOUTS, check_shape, check_tensor
 from roicomp_dialects.syntax import Op, Shape, check, element_of, shape_of
 
 
@@ -101,7 +102,9 @@ class ElementwiseOp(TensorOp):
         check(element in FLOATS, f"arithmetic needs a float type, got {element}")
         for operand in self.operands:
             check(element_of(operand) == element, f"operands must hold {element}, got {operand.type}")
-            check(len(shape_of(operand)) == len(shape), f"operands need {len(shape)} axes, got {operand.type}")
+            check(
+                len(shape_of(operand)) == len(shape), f"operands need {len(shape)} axes, got {operand.type}"
+            )
         for size, *sizes in zip(shape, *map(shape_of, self.operands)):
             stretched = [other for other in sizes if other != 1] or [1]
             check(len({size, *stretched} - {None}) <= 1, f"sizes {sizes} do not broadcast to {size}")
@@ -209,7 +212,9 @@ class AxesOp(TensorOp):
 
     def result_shape(self) -> Shape:
         """Reductions drop their axes."""
-        return tuple(size for axis, size in enumerate(shape_of(self.input)) if axis not in self.option("axes"))
+        return tuple(
+            size for axis, size in enumerate(shape_of(self.input)) if axis not in self.option("axes")
+        )
 
 
 @irdl_op_definition

@@ -5,33 +5,14 @@ from typing import Any
 
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
-    IntegerType,
     NoneAttr,
-    Signedness,
     StringAttr,
     TensorType,
-    bf16,
-    f16,
-    f32,
-    f64,
 )
 from xdsl.ir import Attribute, SSAValue
 
+from roicomp_dialects.elements import DTYPE_NAMES, ELEMENT_TYPES
 from roicomp_dialects.syntax import Shape, check, element_of, from_attribute, shape_of
-
-ELEMENT_TYPES: dict[str, Attribute] = {
-    "float16": f16,
-    "bfloat16": bf16,
-    "float32": f32,
-    "float64": f64,
-    **{f"int{bits}": IntegerType(bits) for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": IntegerType(bits, Signedness.UNSIGNED) for bits in (8, 16, 32, 64)},
-}
-"""Element types by their NumPy names."""
-
-DTYPE_NAMES = {element: name for name, element in ELEMENT_TYPES.items()}
-FLOATS = (f16, bf16, f32, f64)
-UINT8 = ELEMENT_TYPES["uint8"]
 
 DENSE_LAYOUTS = ("contiguous", "channels_last")
 LAYOUTS = (*DENSE_LAYOUTS, "strided_rows", "strided_channels", "strided")

@@ -1,0 +1,368 @@
+"""The `simd` dialect: what loop nests need beyond scf, arith, math, memref and vector.
+
+Every `scf.for` of a nest runs from 0 in steps of 1, and carries an `axis` name and one of `LOOP_KINDS`.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    I64,
+    DenseArrayBase,
+    IndexType,
+    MemRefType,
+    StridedLayoutAttr,
+    StringAttr,
+    UnitAttr,
+    VectorType,
+    i1,
+)
+from xdsl.ir import Attribute, Dialect, SSAValue
+from xdsl.irdl import (
+    AttrSizedOperandSegments,
+    attr_def,
+    irdl_op_definition,
+    operand_def,
+    opt_attr_def,
+    opt_operand_def,
+    region_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.traits import MemoryAllocEffect, MemoryReadEffect, MemoryWriteEffect, NoTerminator, Pure
+
+from roicomp_dialects.syntax import Op, Shape, check, element_of, ops_in, shape_of
+
+LOOP_KINDS = {
+    "parallel": "iterations are independent",
+    "reduce": "iterations combine into one value, in any order",
+    "accumulate": "two iterations may add to the same pixel",
+    "ordered": "the result depends on the order of the iterations",
+}
+COMBINERS = ("addf", "maximumf", "maxnumf", "maxsi", "minsi", "ori")
+PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+def buffer_type(element: Attribute, shape: Shape, strides: Shape) -> MemRefType[Any]:
+    sizes = [DYNAMIC_INDEX if size is None else size for size in shape]
+    return MemRefType(element, sizes, StridedLayoutAttr(strides, None))
+
+
+def strides_of(buffer: SSAValue[Any]) -> Shape:
+    return tuple(buffer.type.get_strides())
+
+
+def dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
+    """The strides of a gapless buffer whose axes, outermost first, are `order`."""
+    strides: list[int | None] = [None] * len(shape)
+    stride: int | None = 1
+    for axis in reversed(order):
+        strides[axis] = stride
+        size = shape[axis]
+        stride = None if stride is None or size is None else stride * size
+    return tuple(strides)
+
+
+def lanes_of(value: SSAValue[Any]) -> int | None:
+    return value.type.get_shape()[0] if isinstance(value.type, VectorType) else None
+
+
+class PureOp(Op):
+    result = result_def()
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class CompareOp(PureOp):
+    """Compare numbers, lane by lane for vectors. Integers are signed, and only `ne` holds for a NaN."""
+
+    name = "simd.compare"
+    inputs = var_operand_def()
+    predicate = attr_def(StringAttr)
+
+    def verify_(self) -> None:
+        check(self.option("predicate") in PREDICATES, f"the predicate must be one of {PREDICATES}")
+        check(len(self.inputs) == 2 and len(set(self.operand_types)) == 1, "expected 2 operands of one type")
+        check(element_of(self.result) == i1, "the result must hold i1")
+        check(lanes_of(self.result) == lanes_of(self.inputs[0]), "the result needs the operands' lanes")
+
+
+@irdl_op_definition
+class SelectOp(PureOp):
+    """condition, a, b: a where the condition holds, else b. A vector condition chooses lane by lane."""
+
+    name = "simd.select"
+    inputs = var_operand_def()
+
+    def verify_(self) -> None:
+        check(len(self.inputs) == 3 and element_of(self.inputs[0]) == i1, "expected a condition and 2 values")
+        check(self.inputs[1].type == self.inputs[2].type == self.result.type, "values must share a type")
+        check(lanes_of(self.inputs[0]) in (None, lanes_of(self.result)), "the condition has the wrong lanes")
+
+
+@irdl_op_definition
+class CastOp(PureOp):
+    """Convert a number, lane by lane. Floats round to nearest even, or truncate to an integer that must fit."""
+
+    name = "simd.cast"
+    input = operand_def()
+
+    def verify_(self) -> None:
+        check(lanes_of(self.input) == lanes_of(self.result), "a cast keeps the lanes")
+
+
+@irdl_op_definition
+class MulAddOp(PureOp):
+    """a*b + c, fused or not as the target prefers."""
+
+    name = "simd.muladd"
+    inputs = var_operand_def()
+
+    def verify_(self) -> None:
+        check(
+            tuple(self.operand_types) == (self.result.type,) * 3, "expected 3 operands of the result's type"
+        )
+
+
+@irdl_op_definition
+class ReduceOp(PureOp):
+    """Combine a vector's 2^n lanes pairwise, with the arith op that `combiner` names."""
+
+    name = "simd.reduce"
+    input = operand_def(VectorType)
+    combiner = attr_def(StringAttr)
+
+    def verify_(self) -> None:
+        check(self.option("combiner") in COMBINERS, f"the combiner must be one of {COMBINERS}")
+        check((lanes_of(self.input) or 0).bit_count() == 1, "the lanes must be a power of two")
+        check(self.result.type == element_of(self.input), "the result must be the vector's element")
+
+
+@irdl_op_definition
+class IotaOp(PureOp):
+    """The vector 0, 1, 2, ..."""
+
+    name = "simd.iota"
+
+    def verify_(self) -> None:
+        check(lanes_of(self.result) and element_of(self.result) == IndexType(), "expected a vector of index")
+
+
+@irdl_op_definition
+class TransposeOp(Op):
+    """Lane k of result j is lane j of row k. The rows form a square whose side is a power of two."""
+
+    name = "simd.transpose"
+    rows = var_operand_def(VectorType)
+    columns = var_result_def(VectorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        side = len(self.rows)
+        check(side.bit_count() == 1 and lanes_of(self.rows[0]) == side, "expected 2^n rows of 2^n lanes")
+        check({*self.operand_types, *self.result_types} == {self.rows[0].type}, "rows must share a type")
+        check(len(self.columns) == side, "expected as many results as rows")
+
+
+@irdl_op_definition
+class WithinOp(PureOp):
+    """The identity. Declares start <= value < start + count, so that passes can stage just that window."""
+
+    name = "simd.within"
+    value = operand_def(IndexType)
+    start = operand_def(IndexType)
+    count = operand_def(IndexType)
+
+
+@irdl_op_definition
+class CasesOp(PureOp):
+    """The identity. Declares the values that are common, so that `unroll` can write a version for each."""
+
+    name = "simd.cases"
+    value = operand_def(IndexType)
+    cases = attr_def(DenseArrayBase[I64])
+
+
+class DenseOp(Op):
+    """Gives a gapless buffer of these `sizes`, whose axes lie in memory in `order`, outermost first."""
+
+    order = attr_def(DenseArrayBase[I64])
+    result = result_def(MemRefType)
+
+    def verify_(self) -> None:
+        shape, order = shape_of(self.result), self.option("order")
+        check(len(self.operand_groups()["sizes"]) == len(shape), "expected a size for each axis")
+        check(sorted(order) == list(range(len(shape))), "the order must list each axis once")
+        check(strides_of(self.result) == dense_strides(shape, order), "the strides must follow the order")
+
+
+@irdl_op_definition
+class AllocOp(DenseOp):
+    """An uninitialised buffer: a result if the function returns it, else a part of the workspace.
+
+    Inside a nest it is private to the thread. `capacity` bounds its elements where the sizes vary in a call.
+    """
+
+    name = "simd.alloc"
+    sizes = var_operand_def(IndexType)
+    capacity = opt_operand_def(IndexType)
+    irdl_options = (AttrSizedOperandSegments(),)
+    traits = traits_def(MemoryAllocEffect())
+
+
+@irdl_op_definition
+class ReshapeOp(DenseOp):
+    """All of a gapless buffer's memory, under another shape."""
+
+    name = "simd.reshape"
+    source = operand_def(MemRefType)
+    sizes = var_operand_def(IndexType)
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class ViewOp(PureOp):
+    """A part of a buffer: element k of an axis is the source's offset + k*step."""
+
+    name = "simd.view"
+    source = operand_def(MemRefType)
+    offsets = var_operand_def(IndexType)
+    sizes = var_operand_def(IndexType)
+    steps = attr_def(DenseArrayBase[I64])
+    irdl_options = (AttrSizedOperandSegments(),)
+
+    def verify_(self) -> None:
+        ranks = map(len, (self.offsets, self.sizes, self.option("steps"), shape_of(self.result)))
+        check(set(ranks) == {len(shape_of(self.source))}, "expected an offset, size and step for each axis")
+
+
+@irdl_op_definition
+class ImageOp(PureOp):
+    """One [C, H, W] image out of [N, C, H, W] batches: number n of batch b has `index` b*N + n."""
+
+    name = "simd.image"
+    batches = var_operand_def(MemRefType)
+    index = operand_def(IndexType)
+
+    def verify_(self) -> None:
+        check(self.batches and all(len(shape_of(b)) == 4 for b in self.batches), "expected 4-axis batches")
+        check(isinstance(self.result.type, MemRefType) and len(shape_of(self.result)) == 3, "expected 3 axes")
+
+
+class AccessOp(Op):
+    """Lane k touches `at` + k*`steps`; an index may also be a vector. Lanes off the `mask` touch nothing."""
+
+    buffer = operand_def(MemRefType)
+    at = var_operand_def()
+    mask = opt_operand_def(VectorType)
+    steps = attr_def(DenseArrayBase[I64])
+    irdl_options = (AttrSizedOperandSegments(),)
+
+    def check_access(self, vector: SSAValue) -> None:
+        rank = len(shape_of(self.buffer))
+        check(len(self.at) == len(self.option("steps")) == rank, "expected an index and a step for each axis")
+        check(element_of(vector) == element_of(self.buffer), "the vector must hold the buffer's elements")
+        for operand in (*self.at, *([self.mask] if self.mask else [])):
+            check(lanes_of(operand) in (None, lanes_of(vector)), "indices and mask need the vector's lanes")
+
+
+@irdl_op_definition
+class LoadOp(AccessOp):
+    """Lanes off the mask are zero."""
+
+    name = "simd.load"
+    result = result_def(VectorType)
+    traits = traits_def(MemoryReadEffect())
+
+    def verify_(self) -> None:
+        self.check_access(self.result)
+
+
+@irdl_op_definition
+class StoreOp(AccessOp):
+    """With `stream`, the store goes round the caches, where its address allows."""
+
+    name = "simd.store"
+    value = operand_def(VectorType)
+    stream = opt_attr_def(UnitAttr)
+    traits = traits_def(MemoryWriteEffect())
+
+    def verify_(self) -> None:
+        self.check_access(self.value)
+
+
+@irdl_op_definition
+class PrefetchOp(Op):
+    """Start to fetch a cache line. Any index is safe."""
+
+    name = "simd.prefetch"
+    buffer = operand_def(MemRefType)
+    at = var_operand_def(IndexType)
+
+
+@irdl_op_definition
+class CopyOp(Op):
+    """Copy a buffer to another of its shape, converting the elements."""
+
+    name = "simd.copy"
+    source = operand_def(MemRefType)
+    to = operand_def(MemRefType)
+
+    def verify_(self) -> None:
+        check(len(shape_of(self.source)) == len(shape_of(self.to)), "the buffers must share a shape")
+
+
+@irdl_op_definition
+class ClearOp(Op):
+    """Fill a buffer with zeros."""
+
+    name = "simd.clear"
+    buffer = operand_def(MemRefType)
+
+
+@irdl_op_definition
+class RequireOp(Op):
+    """Fail the call unless the condition holds. In the message, {k} stands for the k-th of `values`.
+
+    In a nest, the rest of that nest still runs, and the first failure is the one reported.
+    """
+
+    name = "simd.require"
+    condition = operand_def(i1)
+    values = var_operand_def()
+    message = attr_def(StringAttr)
+
+    def verify_(self) -> None:
+        check(len(self.values) <= 3, "a message takes at most 3 values")
+
+
+@irdl_op_definition
+class NestOp(Op):
+    """One step of a kernel. Nests run in order, each by one thread unless it holds a `simd.parallel`."""
+
+    name = "simd.nest"
+    label = attr_def(StringAttr)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+
+@irdl_op_definition
+class ParallelOp(Op):
+    """Run the body for each task in [0, count), shared among threads. Lies directly in a nest."""
+
+    name = "simd.parallel"
+    count = operand_def(IndexType)
+    axis = attr_def(StringAttr)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    def verify_(self) -> None:
+        check(isinstance(self.parent_op(), NestOp) and self.next_op is None, "must be a nest's last op")
+        check(tuple(self.body.block.arg_types) == (IndexType(),), "the body takes the task's index")
+
+
+SIMD = Dialect("simd", ops_in(sys.modules[__name__]))

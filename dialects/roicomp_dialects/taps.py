@@ -1,0 +1,242 @@
+"""The `taps` dialect: tensors defined element by element, with ROI ops as sparse matrices.
+
+A plan lists each bin's samples and each sample's taps, (pixel, weight). `gather` applies it and `scatter`
+applies its transpose. Regions hold scalar arith, math and simd ops, and `scf.for` loops for reductions.
+"""
+
+import sys
+
+from xdsl.dialects.builtin import (
+    I64,
+    ArrayAttr,
+    DenseArrayBase,
+    IndexType,
+    IntegerAttr,
+    StringAttr,
+    TensorType,
+)
+from xdsl.ir import Dialect, ParametrizedAttribute, TypeAttribute
+from xdsl.irdl import (
+    AttrSizedOperandSegments,
+    attr_def,
+    irdl_attr_definition,
+    irdl_op_definition,
+    operand_def,
+    opt_attr_def,
+    region_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.traits import IsTerminator, MemoryWriteEffect, Pure, RecursiveMemoryEffect
+
+from roicomp_dialects.syntax import Op, check, element_of, ops_in, shape_of, terminator
+
+COMBINERS = ("sum", "max", "max_tap")
+"""A bin is the sum of its samples, their maximum, or the maximum over single weighted taps."""
+
+
+@irdl_attr_definition
+class PlanType(ParametrizedAttribute, TypeAttribute):
+    name = "taps.plan"
+
+
+@irdl_op_definition
+class YieldOp(Op):
+    name = "taps.yield"
+    values = var_operand_def()
+    traits = traits_def(IsTerminator(), Pure())
+
+
+@irdl_op_definition
+class SampleOp(Op):
+    """Ends a plan's body. The bin has `counts` samples along each axis, or none unless its box is `live`.
+
+    This sample taps `pixels` (one index for each axis, for each tap) with `weights`, or 1 if there are none.
+    Pixels are always on the map, but a sample that is not `inside` has the value 0.
+    """
+
+    name = "taps.sample"
+    pixels = var_operand_def(IndexType)
+    weights = var_operand_def()
+    inside = operand_def()
+    counts = var_operand_def(IndexType)
+    live = operand_def()
+    irdl_options = (AttrSizedOperandSegments(),)
+    traits = traits_def(IsTerminator(), Pure())
+
+    def verify_(self) -> None:
+        rank = len(self.counts)
+        check(rank in (1, 2) and self.pixels, "expected 1 or 2 counts, and at least one tap")
+        check(len(self.pixels) == rank * (len(self.weights) or 1), "expected a weight for each tap")
+
+
+@irdl_op_definition
+class PlanOp(Op):
+    """The taps of `boxes` boxes, along one axis of the map or on both at once.
+
+    The body takes the box, then the bin on each axis, then the sample on each axis. Along one axis, samples
+    must move one way, and if their number varies, bins must share few pixels. `extent` bounds the pixels.
+    """
+
+    name = "taps.plan"
+    boxes = operand_def(IndexType)
+    extent = operand_def(IndexType)
+    bins = attr_def(DenseArrayBase[I64])
+    result = result_def(PlanType)
+    body = region_def("single_block")
+    traits = traits_def(Pure())
+
+    @property
+    def sample(self) -> SampleOp:
+        sample = terminator(self.body)
+        assert isinstance(sample, SampleOp)
+        return sample
+
+    def verify_(self) -> None:
+        rank = len(self.option("bins"))
+        check(isinstance(self.body.block.last_op, SampleOp), "the body must end in taps.sample")
+        check(len(self.body.block.args) == 1 + 2 * rank, "the body takes a box, a bin and a sample")
+        check(len(self.sample.counts) == rank, "expected a count for each axis")
+
+
+class DomainOp(Op):
+    """Runs its body for each index below `sizes`. The indices are named by `axes`, and the op by `label`."""
+
+    sizes = var_operand_def(IndexType)
+    label = attr_def(StringAttr)
+    axes = opt_attr_def(ArrayAttr[StringAttr])
+    outputs = var_result_def(TensorType)
+    body = region_def("single_block")
+
+    def verify_(self) -> None:
+        rank = len(self.sizes)
+        check(len(self.option("axes") or ()) == rank, "expected a name for each axis")
+        check(tuple(self.body.block.arg_types) == (IndexType(),) * rank, "the body takes an index per axis")
+        check(isinstance(self.body.block.last_op, YieldOp), "the body must end in taps.yield")
+
+
+@irdl_op_definition
+class MapOp(DomainOp):
+    """Tensors whose elements are what the body yields."""
+
+    name = "taps.map"
+    traits = traits_def(RecursiveMemoryEffect())
+
+    def verify_(self) -> None:
+        super().verify_()
+        yielded = tuple(terminator(self.body).operand_types)
+        check(yielded == tuple(map(element_of, self.outputs)), "the body must yield each result's element")
+        check(all(len(shape_of(t)) == len(self.sizes) for t in self.outputs), "results need a size per axis")
+
+
+@irdl_op_definition
+class SpreadOp(DomainOp):
+    """Maps that start at zero and receive the body's `scatter`. `shapes` lists each one's four sizes.
+
+    `disjoint` names the axes along which no two indices write the same element.
+    """
+
+    name = "taps.spread"
+    shapes = var_operand_def(IndexType)
+    disjoint = attr_def(ArrayAttr[StringAttr])
+    irdl_options = (AttrSizedOperandSegments(),)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        super().verify_()
+        check(len(self.shapes) == 4 * len(self.outputs), "expected four sizes for each result")
+
+
+class ApplyOp(Op):
+    """Applies the row of a matrix for bin `at` (box, row, column) to one `channel` of one `image`.
+
+    `plans` are one for the rows and one for the columns, or one for both. Image b*N + n is `maps[b][n]`.
+    """
+
+    image = operand_def(IndexType)
+    channel = operand_def(IndexType)
+    plans = var_operand_def(PlanType)
+    at = var_operand_def(IndexType)
+    combiner = attr_def(StringAttr)
+    irdl_options = (AttrSizedOperandSegments(),)
+
+    def verify_(self) -> None:
+        check(self.option("combiner") in COMBINERS, f"the combiner must be one of {COMBINERS}")
+        check(len(self.at) == 3, "a bin is a box, a row and a column")
+        owners = [plan.owner for plan in self.plans]
+        ranks = [len(owner.option("bins")) for owner in owners if isinstance(owner, PlanOp)]
+        check(ranks in ([1, 1], [2]), "expected two plans of one axis, or one of two")
+
+
+@irdl_op_definition
+class GatherOp(ApplyOp):
+    """The bin's value, or `blank` if it has no taps. Under a maximum, a second result is the winner's pixel."""
+
+    name = "taps.gather"
+    maps = var_operand_def(TensorType)
+    blank = operand_def()
+    values = var_result_def()
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        super().verify_()
+        check(self.maps and len(self.values) in (1, 2), "expected maps, and one or two results")
+
+
+@irdl_op_definition
+class ScatterOp(ApplyOp):
+    """Add `value` to the bin's taps in the enclosing spread. Under a maximum, `maps` decide which sample won."""
+
+    name = "taps.scatter"
+    value = operand_def()
+    maps = var_operand_def(TensorType)
+    traits = traits_def(MemoryWriteEffect())
+
+    def verify_(self) -> None:
+        super().verify_()
+        check(isinstance(self.parent_op(), SpreadOp), "must lie directly in a taps.spread")
+        check(bool(self.maps) == (self.option("combiner") != "sum"), "only a maximum takes maps")
+
+
+@irdl_op_definition
+class ReadOp(Op):
+    name = "taps.read"
+    tensor = operand_def(TensorType)
+    at = var_operand_def(IndexType)
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        check(len(self.at) == len(shape_of(self.tensor)), "expected an index for each axis")
+        check(self.result.type == element_of(self.tensor), "the result must be the tensor's element")
+
+
+@irdl_op_definition
+class DimOp(Op):
+    name = "taps.dim"
+    tensor = operand_def(TensorType)
+    axis = attr_def(IntegerAttr[I64])
+    result = result_def(IndexType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        check(0 <= self.option("axis") < len(shape_of(self.tensor)), "no such axis")
+
+
+@irdl_op_definition
+class ReshapeOp(Op):
+    """A gapless tensor's memory under another shape, with no copy."""
+
+    name = "taps.reshape"
+    tensor = operand_def(TensorType)
+    sizes = var_operand_def(IndexType)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        check(len(self.sizes) == len(shape_of(self.result)), "expected a size for each axis")
+
+
+TAPS = Dialect("taps", ops_in(sys.modules[__name__]), [PlanType])

@@ -1,0 +1,44 @@
+"""A `loops` function as LLVM IR, assembly and an object file."""
+
+from functools import cached_property
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from xdsl.dialects import func
+
+from roicomp.backend.entry_points import Prepare, Run
+from roicomp.backend.program import Program
+from roicomp.backend.targets import Target
+from roicomp.errors import IRError
+from roicomp.runtime.abi import Binary
+
+
+class CodeGenerator:
+    def __init__(self, function: func.FuncOp, target: Target):
+        program, self.machine = Program(function), target.machine()
+        self.signature = program.signature
+        self.module = ir.Module("roicomp", ir.Context())
+        self.module.triple, self.module.data_layout = target.triple, str(self.machine.target_data)
+        Prepare(self.module, program, target)
+        Run(self.module, program, target)
+
+    @cached_property
+    def optimized(self) -> Any:
+        try:
+            module = llvm.parse_assembly(str(self.module), llvm.create_context())
+            module.verify()
+        except RuntimeError as error:
+            raise IRError(f"the loops stage does not give valid LLVM IR: {error}") from None
+        # Vectors and unrolling come from the schedule alone, so that it says what runs.
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+        passes = llvm.create_pass_builder(self.machine, tuning)
+        passes.getModulePassManager().run(module, passes)
+        return module
+
+    def assembly(self) -> str:
+        return self.machine.emit_assembly(self.optimized.clone())
+
+    def binary(self) -> Binary:
+        return Binary(self.signature, self.machine.emit_object(self.optimized.clone()))

@@ -1,0 +1,247 @@
+"""A program's two entry points (see runtime/abi.py): sizing its memory, and sharing its nests among threads."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from llvmlite import ir
+from xdsl.dialects import func
+from xdsl.dialects.builtin import MemRefType
+from xdsl.ir import Operation, SSAValue
+
+from roicomp.backend.emitter import Emitter
+from roicomp.backend.memory import OVERREAD, VOID, Memory
+from roicomp.backend.numbers import F64, I32, I64, POINTER, bytes_of, call, lanewise, llvm_type
+from roicomp.backend.program import Program
+from roicomp.backend.targets import Target
+from roicomp.errors import IRError
+from roicomp.runtime import abi
+from roicomp_dialects import simd
+from roicomp_dialects.syntax import element_of, shape_of
+
+NULL = ir.Constant(POINTER, None)
+MOST_ELEMENTS = 2.0**48
+CLAIMS_PER_THREAD = 32
+"""Threads claim tasks in runs: enough runs to balance uneven tasks, few enough that claiming is cheap."""
+
+
+class EntryPoint(Emitter):
+    """What both entry points do: read the sizes block, and lay out the workspace."""
+
+    def __init__(self, module: Any, name: str, result: Any, program: Program, target: Target):
+        function = ir.Function(module, ir.FunctionType(result, [POINTER]), name)
+        function.attributes.add("nounwind")
+        # llvmlite knows no string attributes. Without these, LLVM splits 512-bit vectors on Intel CPUs.
+        set.update(function.attributes, ['"prefer-vector-width"="512"'])
+        super().__init__(ir.IRBuilder(function.append_basic_block("entry")), target)
+        self.program, self.argument = program, function.args[0]
+        self.bases: dict[Operation, Any] = {}
+
+    def word(self, block: Any, position: int) -> Any:
+        return self.builder.gep(block, [I64(position)], source_etype=I64)
+
+    def read(self, block: Any, position: int, type: Any = I64) -> Any:
+        return self.builder.load(self.word(block, position), typ=type)
+
+    def bind_arguments(self, sizes: Any, values: Sequence[Any]) -> int:
+        """Gives the position in the sizes block that follows the inputs."""
+        self.threads, position = self.read(sizes, abi.THREADS), abi.FIRST_SIZE
+        for argument, value in zip(self.program.function.args, values):
+            if isinstance(argument.type, MemRefType):
+                rank = len(shape_of(argument))
+                words = [self.read(sizes, position + k) for k in range(2 * rank)]
+                value, position = (
+                    self.described(argument, value, words[:rank], words[rank:]),
+                    position + 2 * rank,
+                )
+            self.values[argument] = value
+        return position
+
+    def evaluate(self, value: SSAValue) -> Any:
+        """A value that depends on sizes alone, emitted here whatever its place in the program."""
+        if value not in self.values:
+            if not self.program.is_size(value):
+                raise IRError(
+                    "a buffer's size or capacity, and a check outside nests, may depend on sizes alone"
+                )
+            assert isinstance(value.owner, Operation)
+            for operand in value.owner.operands:
+                self.evaluate(operand)
+            self.emit(value.owner)
+        return self.values[value]
+
+    def simd_alloc(self, op: Any, *operands: Any) -> Memory:
+        return replace(self.dense(op, self.bases.get(op, NULL)), in_workspace=op not in self.program.results)
+
+    def factors(self, alloc: simd.AllocOp) -> list[Any]:
+        return [self.evaluate(size) for size in ([alloc.capacity] if alloc.capacity else alloc.sizes)]
+
+    def padded_bytes(self, alloc: simd.AllocOp) -> Any:
+        builder = self.builder
+        size = reduce(builder.mul, self.factors(alloc), I64(bytes_of(llvm_type(element_of(alloc.result)))))
+        return builder.and_(builder.add(size, I64(abi.ALIGNMENT - 1)), I64(-abi.ALIGNMENT))
+
+    def largest(self, values: Sequence[Any]) -> Any:
+        return reduce(lambda a, b: lanewise(self.builder, "smax", a, b), values, I64(0))
+
+    def lay_out(self) -> Any:
+        """Shared slots come first, then the running nest's scratch for each thread. Gives the total bytes."""
+        builder, end = self.builder, I64(0)
+        self.offsets: dict[Operation, Any] = {}
+        for slot in self.program.slots:
+            self.offsets.update(dict.fromkeys(slot, end))
+            end = builder.add(end, self.largest([self.padded_bytes(alloc) for alloc in slot]))
+        self.private_start, self.private_bytes, totals = end, {}, []
+        for nest in self.program.nests:
+            size = I64(0)
+            for alloc in self.program.private[nest]:
+                self.offsets[alloc], size = size, builder.add(size, self.padded_bytes(alloc))
+            self.private_bytes[nest] = size
+            totals.append(builder.mul(size, self.workers(nest)))
+        return builder.add(builder.add(end, self.largest(totals)), I64(OVERREAD))
+
+    def workers(self, nest: simd.NestOp) -> Any:
+        shared = nest.body.block.last_op
+        if not isinstance(shared, simd.ParallelOp):
+            return I64(1)
+        return lanewise(self.builder, "smin", self.threads, self.evaluate(shared.count))
+
+    def record_failure(self, block: Any, values: Sequence[Any]) -> None:
+        for k, value in enumerate(values):
+            number = (
+                self.builder.sitofp(value, F64)
+                if isinstance(value.type, ir.IntType)
+                else self.builder.fpext(value, F64)
+            )
+            self.builder.store(number, self.word(block, abi.FAILURE_VALUES + k))
+
+
+class Prepare(EntryPoint):
+    def __init__(self, module: Any, program: Program, target: Target):
+        super().__init__(module, abi.PREPARE, I64, program, target)
+        builder, sizes = self.builder, self.argument
+        position = self.bind_arguments(sizes, [NULL if spec else F64(0) for spec in program.signature.inputs])
+        for op in program.function.body.block.ops:
+            if isinstance(op, simd.RequireOp):
+                condition, *values = map(self.evaluate, op.operands)
+                self.fail_unless(condition, op.option("message"), values)
+        for alloc in (op for op in program.function.walk() if isinstance(op, simd.AllocOp)):
+            factors = [builder.sitofp(self.largest([size, I64(1)]), F64) for size in self.factors(alloc)]
+            elements = reduce(builder.fmul, factors, F64(1))
+            self.fail_unless(
+                builder.fcmp_ordered("<=", elements, F64(MOST_ELEMENTS)), Program.TOO_LARGE, [elements]
+            )
+        builder.store(self.lay_out(), self.word(sizes, abi.WORKSPACE_BYTES))
+        for k, size in enumerate(size for result in program.returned for size in self.evaluate(result).sizes):
+            builder.store(size, self.word(sizes, position + k))
+        builder.ret(I64(0))
+
+    def fail_unless(self, condition: Any, message: str, values: Sequence[Any]) -> None:
+        with self.builder.if_then(self.builder.not_(condition)):
+            self.record_failure(self.argument, values)
+            self.builder.ret(I64(self.program.status_of(message)))
+
+
+class Run(EntryPoint):
+    def __init__(self, module: Any, program: Program, target: Target):
+        super().__init__(module, abi.RUN, VOID, program, target)
+        block, inputs = self.argument, program.signature.inputs
+        words = [
+            self.read(block, abi.FIRST_ARGUMENT + k, POINTER if spec else F64)
+            for k, spec in enumerate(inputs)
+        ]
+        self.bind_arguments(self.read(block, abi.SIZES, POINTER), words)
+        self.workspace = self.read(block, abi.WORKSPACE, POINTER)
+        self.first_counter = abi.FIRST_ARGUMENT + len(inputs) + len(program.results)
+        arguments = dict(self.values)
+        self.lay_out()
+        self.values = arguments
+        for k, alloc in enumerate(program.results):
+            self.bases[alloc] = self.read(block, abi.FIRST_ARGUMENT + len(inputs) + k, POINTER)
+        self.place([alloc for slot in program.slots for alloc in slot], I64(0))
+        for op in program.function.body.block.ops:
+            if not isinstance(op, simd.RequireOp | func.ReturnOp):
+                self.emit(op)
+        self.builder.ret_void()
+
+    def place(self, allocs: Sequence[simd.AllocOp], start: Any) -> None:
+        for alloc in allocs:
+            offset = self.builder.add(start, self.offsets[alloc])
+            self.bases[alloc] = self.builder.gep(self.workspace, [offset], source_etype=ir.IntType(8))
+
+    def atomic_add(self, pointer: Any, amount: Any) -> Any:
+        return self.builder.atomic_rmw("add", pointer, amount, "acq_rel")
+
+    def simd_nest(self, nest: simd.NestOp) -> None:
+        """A thread waits for the nest's tasks to be done, never for other threads to arrive."""
+        builder, first = self.builder, self.first_counter + abi.COUNTERS * self.program.nests.index(nest)
+        claimed, workers, done = (self.word(self.argument, first + k) for k in range(abi.COUNTERS))
+        shared = nest.body.block.last_op
+        count = self.evaluate(shared.count) if isinstance(shared, simd.ParallelOp) else I64(1)
+        runs = builder.select(
+            builder.icmp_signed(">", self.threads, I64(1)),
+            builder.mul(self.threads, I64(CLAIMS_PER_THREAD)),
+            I64(1),
+        )
+        run = self.largest([builder.sdiv(count, runs), I64(1)])
+        start = self.atomic_add(claimed, run)
+        with builder.if_then(builder.icmp_signed("<", start, count)):
+            own = builder.mul(self.atomic_add(workers, I64(1)), self.private_bytes[nest])
+            self.place(self.program.private[nest], builder.add(self.private_start, own))
+            for op in nest.body.ops:
+                if not isinstance(op, simd.ParallelOp):
+                    self.emit(op)
+            if isinstance(shared, simd.ParallelOp):
+                self.work(shared, start, run, count, claimed, done)
+            else:
+                self.atomic_add(done, count)
+        self.wait(done, count)
+        if any(isinstance(op, simd.RequireOp) for op in nest.walk()):
+            with builder.if_then(builder.icmp_signed("!=", self.status(), I64(0))):
+                builder.ret_void()
+
+    def work(
+        self, shared: simd.ParallelOp, first: Any, run: Any, count: Any, claimed: Any, done: Any
+    ) -> None:
+        builder, before = self.builder, self.builder.block
+        again, after = builder.append_basic_block("claim"), builder.append_basic_block("claimed")
+        builder.branch(again)
+        builder.position_at_end(again)
+        start = builder.phi(I64)
+        stop = lanewise(builder, "smin", builder.add(start, run), count)
+        self.counted_loop(
+            "task", [start, stop, I64(1)], [], lambda task: self.block(shared.body.block, [task])
+        )
+        self.atomic_add(done, builder.sub(stop, start))
+        following = self.atomic_add(claimed, run)
+        start.add_incoming(first, before)
+        start.add_incoming(following, builder.block)
+        builder.cbranch(builder.icmp_signed("<", following, count), again, after)
+        builder.position_at_end(after)
+
+    def wait(self, done: Any, count: Any) -> None:
+        builder = self.builder
+        check, pause, after = map(builder.append_basic_block, ("wait", "pause", "finished"))
+        builder.branch(check)
+        builder.position_at_end(check)
+        builder.cbranch(
+            builder.icmp_signed("<", builder.load_atomic(done, "acquire", 8, typ=I64), count), pause, after
+        )
+        builder.position_at_end(pause)
+        call(builder, "sched_yield", I32, [])
+        builder.branch(check)
+        builder.position_at_end(after)
+
+    def status(self) -> Any:
+        return self.builder.load_atomic(self.word(self.argument, abi.STATUS), "monotonic", 8, typ=I64)
+
+    def simd_require(self, op: Any, condition: Any, *values: Any) -> None:
+        builder = self.builder
+        with (
+            builder.if_then(builder.not_(condition), likely=False),
+            builder.if_then(builder.icmp_signed("==", self.status(), I64(0))),
+        ):
+            self.record_failure(self.argument, values)
+            status = I64(self.program.status_of(op.option("message")))
+            builder.atomic_rmw("xchg", self.word(self.argument, abi.STATUS), status, "monotonic")

@@ -1,0 +1,215 @@
+"""Buffers in LLVM, and the loads and stores that each pattern of lanes needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from llvmlite import ir
+
+from roicomp.backend.numbers import F32, I1, I32, I64, POINTER, bytes_of, call, constant, shuffle, splat
+from roicomp.backend.targets import Target
+
+VOID = ir.VoidType()
+OVERREAD = 256
+"""Bytes after the workspace's last buffer that a table look-up may load and ignore."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A memref. Strides count elements, and are constants where its type knows them."""
+
+    base: Any
+    element: Any
+    sizes: Sequence[Any]
+    strides: Sequence[Any]
+    in_workspace: bool = False
+
+
+def known(value: Any) -> int | None:
+    return value.constant if isinstance(value, ir.Constant) else None
+
+
+def _is_vector(value: Any) -> bool:
+    return isinstance(value.type, ir.VectorType)
+
+
+class Accesses:
+    def __init__(self, builder: Any, target: Target):
+        self.builder, self.target = builder, target
+
+    def scaled(self, index: Any, stride: Any) -> Any:
+        if known(stride) == 1:
+            return index
+        factor = splat(self.builder, stride, index.type.count) if _is_vector(index) else stride
+        return self.builder.mul(index, factor, flags=["nsw"])
+
+    def address(self, memory: Memory, at: Sequence[Any]) -> Any:
+        """Of the scalar indices alone. A step for each axis lets LLVM hoist the outer ones out of loops."""
+        pointer = memory.base
+        for index, stride in zip(at, memory.strides):
+            if not _is_vector(index) and known(index) != 0:
+                pointer = self.builder.gep(pointer, [self.scaled(index, stride)], source_etype=memory.element)
+        return pointer
+
+    def lane_stride(self, memory: Memory, at: Sequence[Any], steps: Sequence[int]) -> int | None:
+        """The distance between neighbouring lanes, if it is a constant."""
+        strides = [(known(stride), step) for stride, step in zip(memory.strides, steps) if step]
+        if any(map(_is_vector, at)) or any(stride is None for stride, _ in strides):
+            return None
+        return sum((stride or 0) * step for stride, step in strides)
+
+    def lane_offsets(self, memory: Memory, at: Sequence[Any], steps: Sequence[int], lanes: int) -> Any:
+        type = ir.VectorType(I64, lanes)
+        ramps = [
+            (ir.Constant(type, [k * step for k in range(lanes)]), s)
+            for step, s in zip(steps, memory.strides)
+            if step
+        ]
+        vectors = [(index, stride) for index, stride in zip(at, memory.strides) if _is_vector(index)]
+        return reduce(
+            self.builder.add, (self.scaled(*term) for term in (*ramps, *vectors)), constant(type, 0)
+        )
+
+    def pointers(self, base: Any, element: Any, offsets: Any) -> Any:
+        pointers = self.builder.gep(base, [offsets], source_etype=element)
+        pointers.type = ir.VectorType(POINTER, offsets.type.count)
+        return pointers
+
+    def load(self, memory: Memory, at: Sequence[Any], steps: Sequence[int], type: Any, mask: Any) -> Any:
+        base, stride, lanes = self.address(memory, at), self.lane_stride(memory, at, steps), type.count
+        if stride == 1:
+            return self.load_run(base, type, mask)
+        if stride in (2, 3, 4):
+            # Interleaved channels: load the whole run, and keep every stride-th element.
+            span = (lanes - 1) * stride + 1
+            if mask is not None:
+                spread = [lanes if k % stride else k // stride for k in range(span)]
+                mask = shuffle(self.builder, mask, constant(mask.type, 0), spread)
+            run = self.load_run(base, ir.VectorType(type.element, span), mask)
+            return shuffle(self.builder, run, None, range(0, span, stride))
+        offsets = self.lane_offsets(memory, at, steps, lanes)
+        mask = constant(ir.VectorType(I1, lanes), 1) if mask is None else mask
+        if memory.in_workspace and any(map(_is_vector, at)) and self.can_permute(type):
+            return self.look_up(base, offsets, type, mask)
+        return self.gather(base, offsets, type, mask)
+
+    def load_run(self, base: Any, type: Any, mask: Any) -> Any:
+        if mask is None:
+            return self.builder.load(base, typ=type, align=bytes_of(type.element))
+        return self.aligned(
+            call(self.builder, "llvm.masked.load", type, [base, mask, constant(type, 0)], [type, POINTER]),
+            0,
+            type,
+        )
+
+    def aligned(self, access: Any, position: int, type: Any) -> Any:
+        attributes = ir.values.ArgumentAttributes()
+        attributes.align = bytes_of(type.element)
+        access.arg_attributes[position] = attributes
+        return access
+
+    def gather(self, base: Any, offsets: Any, type: Any, mask: Any) -> Any:
+        pointers = self.pointers(base, type.element, offsets)
+        operands = [pointers, mask, constant(type, 0)]
+        return self.aligned(
+            call(self.builder, "llvm.masked.gather", type, operands, [type, pointers.type]), 0, type
+        )
+
+    def can_permute(self, type: Any) -> bool:
+        return (
+            self.target.vector_bits > 128
+            and bytes_of(type.element) == 4
+            and 32 * type.count == self.target.vector_bits
+        )
+
+    def look_up(self, base: Any, offsets: Any, type: Any, mask: Any) -> Any:
+        """A gather that first tries permutes: lanes that fall within a few vectors are several times quicker."""
+        builder, lanes = self.builder, type.count
+        zeros = constant(offsets.type, 0)
+        first = builder.select(
+            builder.extract_element(mask, I32(0)), builder.extract_element(offsets, I32(0)), I64(0)
+        )
+        distances = builder.select(mask, builder.sub(offsets, splat(builder, first, lanes)), zeros)
+        near = builder.trunc(distances, ir.VectorType(I32, lanes))
+        window = builder.gep(base, [first], source_etype=type.element)
+        done, choices = builder.append_basic_block("looked_up"), []
+        for vectors in (2, 4):
+            beyond = builder.icmp_unsigned(">=", near, constant(near.type, vectors * lanes))
+            hit, miss = builder.append_basic_block("near"), builder.append_basic_block("far")
+            builder.cbranch(
+                builder.trunc(call(builder, "llvm.vector.reduce.or", I1, [beyond], [beyond.type]), I1),
+                miss,
+                hit,
+            )
+            builder.position_at_end(hit)
+            found = builder.bitcast(self.permute(window, near, vectors), type)
+            choices.append((builder.select(mask, found, constant(type, 0)), builder.block))
+            builder.branch(done)
+            builder.position_at_end(miss)
+        choices.append((self.gather(base, offsets, type, mask), builder.block))
+        builder.branch(done)
+        builder.position_at_end(done)
+        result = builder.phi(type)
+        for choice in choices:
+            result.add_incoming(*choice)
+        return result
+
+    def permute(self, window: Any, near: Any, vectors: int) -> Any:
+        """The elements at `near`, out of the first few vectors at `window`."""
+        builder, lanes = self.builder, near.type.count
+        type = ir.VectorType(F32, lanes)
+
+        def table(k: int) -> Any:
+            return self.load_run(builder.gep(window, [I64(k)], source_etype=type), type, None)
+
+        if vectors == 1:
+            return call(builder, "llvm.x86.avx2.permps", type, [table(0), near])
+        if vectors == 2 and lanes == 16:
+            return call(builder, "llvm.x86.avx512.vpermi2var.ps.512", type, [table(0), near, table(1)])
+        half = vectors // 2
+        upper = builder.icmp_unsigned(
+            "!=", builder.and_(near, constant(near.type, half * lanes)), constant(near.type, 0)
+        )
+        high = self.permute(builder.gep(window, [I64(half)], source_etype=type), near, half)
+        return builder.select(upper, high, self.permute(window, near, half))
+
+    def store(
+        self, memory: Memory, at: Sequence[Any], steps: Sequence[int], value: Any, mask: Any, stream: bool
+    ) -> None:
+        builder, type, base = self.builder, value.type, self.address(memory, at)
+        if self.lane_stride(memory, at, steps) != 1:
+            pointers = self.pointers(base, type.element, self.lane_offsets(memory, at, steps, type.count))
+            mask = constant(ir.VectorType(I1, type.count), 1) if mask is None else mask
+            self.aligned(
+                call(builder, "llvm.masked.scatter", VOID, [value, pointers, mask], [type, pointers.type]),
+                1,
+                type,
+            )
+        elif mask is not None:
+            self.aligned(
+                call(builder, "llvm.masked.store", VOID, [value, base, mask], [type, POINTER]), 1, type
+            )
+        else:
+            alignments = {self.target.vector_bits // 8, 16} if stream else set()
+            self.store_run(
+                base, value, sorted((a for a in alignments if bytes_of(type) % a == 0), reverse=True)
+            )
+
+    def store_run(self, base: Any, value: Any, alignments: Sequence[int]) -> None:
+        """Streams at the first of `alignments` that the address has, or else stores plainly."""
+        builder = self.builder
+        if not alignments:
+            builder.store(value, base, align=bytes_of(value.type.element))
+            return
+        misfit = builder.and_(builder.ptrtoint(base, I64), I64(alignments[0] - 1))
+        with builder.if_else(builder.icmp_unsigned("==", misfit, I64(0))) as (fits, otherwise):
+            with fits:
+                lanes = alignments[0] // bytes_of(value.type.element)
+                for start in range(0, value.type.count, lanes):
+                    piece = shuffle(builder, value, None, range(start, start + lanes))
+                    pointer = builder.gep(base, [I64(start)], source_etype=value.type.element)
+                    store = builder.store(piece, pointer, align=alignments[0])
+                    store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+            with otherwise:
+                self.store_run(base, value, alignments[1:])

@@ -1,0 +1,78 @@
+"""The CPUs that we compile for, and what schedules and the emitter need to know about them."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from roicomp.errors import ArgumentError
+
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_AVX2 = "+avx2,+fma,+f16c"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bits(self) -> int:
+        return 512 if self.has("avx512vl") else 256 if self.has("avx2") else 128
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bits < 512 else 32
+
+    @property
+    def converts_half(self) -> bool:
+        return not self.is_x86 or self.has("f16c")
+
+    @property
+    def runs_here(self) -> bool:
+        host = find_target("cpu")
+        needed = [feature[1:] for feature in self.features.split(",") if feature.startswith("+")]
+        return self.triple == host.triple and all(map(host.has, needed))
+
+    def machine(self) -> Any:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        options = {"cpu": self.cpu, "features": self.features, "opt": 2, "reloc": "pic", "codemodel": "small"}
+        return llvm.Target.from_triple(self.triple).create_target_machine(**options)
+
+
+_NAMED = {
+    "cpu:avx512": (_X86, "x86-64-v4", f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"),
+    "cpu:avx2": (_X86, "x86-64-v3", _AVX2),
+    "cpu:sse2": (_X86, "x86-64", "+sse2"),
+    "cpu:neon": (_ARM, "generic", "+neon"),
+}
+TARGETS = ("cpu", *_NAMED)
+
+
+@cache
+def _host() -> Target:
+    return Target(
+        "cpu", llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    )
+
+
+def find_target(name: str) -> Target:
+    """ "cpu" is this machine. Another of its architecture shares its operating system; the rest are Linux."""
+    if not isinstance(name, str) or name not in TARGETS:
+        raise ArgumentError(f"target must be one of {', '.join(TARGETS)}; got {name!r}")
+    if name == "cpu":
+        return _host()
+    triple, cpu, features = _NAMED[name]
+    same = _host().triple.replace("arm64", "aarch64").partition("-")[0] == triple.partition("-")[0]
+    return Target(name, _host().triple if same else triple, cpu, features)

@@ -1,0 +1,1 @@
+"""From `roi` to `taps` to plain scalar loops."""

@@ -1,0 +1,293 @@
+"""Lower any box op, forward or backward, to plans and a gather or scatter. Its geometry supplies the taps."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from xdsl.dialects.builtin import f64, i1, i32
+from xdsl.ir import Region, SSAValue
+
+from roicomp.errors import IRError
+from roicomp.lowering.builder import INDEX, building, emit
+from roicomp.lowering.dsl import (
+    Value,
+    arithmetic_type,
+    constant,
+    fold,
+    maximum,
+    muladd,
+    require,
+    sqrt,
+    sum_over,
+    unwrap,
+    where,
+)
+from roicomp.lowering.dual import Dual, plain
+from roicomp.lowering.geometry import GEOMETRIES, Points, Sample, Separable, Span
+from roicomp.lowering.tensors import Tensor, index_block, same_size, sized_type, tabulate, tabulate_many
+from roicomp_dialects import taps
+from roicomp_dialects.roi.box_ops import BoxOp
+from roicomp_dialects.roi.types import layout_of
+
+COORDINATE_LIMIT = 2.0**22
+BIN_AXES = ("r", "c", "p", "q")
+
+
+@dataclass(frozen=True)
+class Box:
+    """One row of the boxes, placed on its level. Unless it is `live`, its coordinates are zeros."""
+
+    coordinates: list[Any]
+    level: Value
+    scalar: Value
+    sizes: tuple[Value, Value]
+    live: Value
+    void: Value
+    """The result of a box that is not live: NaN for a bad box, else 0."""
+
+
+def choose(position: Value, options: Sequence[Value]) -> Value:
+    chosen = options[0]
+    for k, option in enumerate(options[1:], 1):
+        chosen = where(position.equals(k), option, chosen)
+    return chosen
+
+
+class BoxLowering:
+    def __init__(self, op: BoxOp, tensors: dict[SSAValue, Tensor]):
+        if type(op) not in GEOMETRIES:
+            raise IRError(f"{op.name} has no geometry; register one with @geometry_of({type(op).__name__})")
+        self.op, self.geometry = op, GEOMETRIES[type(op)](op)
+        self.maps = [tensors[level] for level in op.maps]
+        self.scalars = [tensors[scalar] for scalar in op.scalars]
+        self.boxes, self.batch = tensors[op.boxes], tensors[op.batch]
+        self.levels, self.cotangent = (None if t is None else tensors[t] for t in (op.levels, op.cotangent))
+        self.float = arithmetic_type(self.maps[0].element)
+        self.count, self.images = self.boxes.sizes[0], self.maps[0].sizes[0]
+        self.sizes = (self.count, *(constant(size or 0) for size in op.pooled_shape()[1:]))
+
+    def lower(self) -> list[Tensor]:
+        self.check_sizes()
+        self.image, self.blank = tabulate_many("boxes", [self.count], self.describe_box, ["b"])
+        match self.op.option("wrt"):
+            case "maps":
+                return self.maps_gradient()
+            case "boxes":
+                return [self.boxes_gradient()]
+        return self.pooled()
+
+    def check_sizes(self) -> None:
+        name = self.op.name
+        same_size(self.boxes.sizes[1], constant(self.op.BOX_COLUMNS), f"{name}: box columns")
+        for per_box in filter(None, (self.batch, self.levels)):
+            same_size(per_box.sizes[0], self.count, f"{name}: the numbers of indices and of boxes")
+        if self.cotangent:
+            for size, expected in zip(self.cotangent.sizes, self.sizes):
+                same_size(size, expected, f"{name}: the sizes of the gradient and of the result")
+        for level in self.maps:
+            images, _, height, width = level.sizes
+            same_size(images, self.images, f"{name}: the batch sizes of the levels")
+            filled = (images > 0) & (height > 0) & (width > 0)
+            message = f"{name}: boxes need a map with pixels, got N, H, W = {{0}}, {{1}}, {{2}}"
+            require(filled | self.count.equals(0), message, images, height, width)
+            # Plans hold 32-bit indices, and float32 must tell pixels apart.
+            small = (images < 2**26) & (height <= 2**24) & (width <= 2**24)
+            message = f"{name}: N must be below 2^26, and H and W at most 2^24; got {{0}}, {{1}}, {{2}}"
+            require(small, message, images, height, width)
+            if self.op.option("argmax"):
+                require(
+                    height * width < 2**31,
+                    f"{name}: an argmax needs H*W below 2^31, got {{0}}",
+                    height * width,
+                )
+
+    def is_used(self, r: Value) -> Value:
+        return self.batch[r].to(f64).differs(-1) if self.op.option("padded") else constant(True, i1)
+
+    def describe_box(self, r: Value) -> list[Value]:
+        """Check a row's indices, and give its image and the value of its empty bins."""
+        used = self.is_used(r)
+
+        def checked(indices: Tensor, limit: Value, what: str) -> Value:
+            number = indices[r].to(f64)
+            valid = (number >= 0) & (number < limit.to(f64)) & number.floor().equals(number)
+            message = f"boxes: row {{0}} has {what} {{1}}, but it must be a whole number in [0, {{2}})"
+            require(valid | ~used, message, r, number, limit)
+            return where(valid, number, 0).to(INDEX)
+
+        image = checked(self.batch, self.images, "batch index")
+        if self.levels:
+            checked(self.levels, constant(len(self.maps)), "level")
+        box = self.box(r)
+        blank = where(box.live, self.geometry.fill(box.scalar), box.void)
+        return [(box.level * self.images + image).to(i32), blank]
+
+    def level(self, r: Value, box: Sequence[Value]) -> tuple[Value, Value]:
+        """A box's level, and whether it has one."""
+        level, always = constant(0), constant(True, i1)
+        if len(self.maps) == 1:
+            return level, always
+        if self.levels:
+            for k in range(1, len(self.maps)):
+                level = where(self.levels[r].to(f64).equals(k), k, level)
+            return level, always
+        area = (box[2] - box[0]) * (box[3] - box[1])
+        side = sqrt(area).to(f64) * (
+            2.0 ** self.op.option("canonical_level") / self.op.option("canonical_scale")
+        )
+        for k, scale in enumerate(self.scalars):
+            level = where(side * scale[()].to(f64) >= 2**-1e-6, k, level)
+        return level, area >= 0
+
+    def box(self, r: Value, varying: int | None = None) -> Box:
+        """With `varying`, that coordinate is a dual number."""
+        raw: list[Any] = [self.boxes[r, k].to(self.float) for k in range(self.op.BOX_COLUMNS)]
+        level, has_level = self.level(r, raw)
+        scalar = choose(level, [scalar[()].to(self.float) for scalar in self.scalars])
+        height, width = (choose(level, [each.sizes[axis] for each in self.maps]) for axis in (2, 3))
+        if varying is not None:
+            raw[varying] = Dual(raw[varying], constant(1, self.float))
+        scaled = self.geometry.scaled(raw, scalar)
+        magnitudes = self.geometry.magnitudes(list(map(plain, scaled)), height, width)
+        finite = reduce(Value.__and__, (abs(number) <= COORDINATE_LIMIT for number in magnitudes))
+        used = self.is_used(r)
+        live = used & finite & has_level
+        void = where(used & ~finite, constant(math.nan, self.float), 0)
+        return Box([where(live, number, 0) for number in scaled], level, scalar, (height, width), live, void)
+
+    def plans(self, varying: int | None = None) -> list[SSAValue]:
+        """With `varying`, the weights are their own slopes along that box coordinate."""
+        if isinstance(self.geometry, Points):
+            return [self.plan((0, 1), varying)]
+        varying_axis = None if varying is None else 1 - varying % 2
+        return [self.plan((axis,), varying if axis == varying_axis else None) for axis in (0, 1)]
+
+    def plan(self, axes: tuple[int, ...], varying: int | None) -> SSAValue:
+        body = index_block(["r", *("pq"[axis] for axis in axes), *("uv"[axis] for axis in axes)])
+        with building(body):
+            r, *indices = map(Value, body.args)
+            box = self.box(r, varying)
+            sample = self.sample(box, axes, indices[: len(axes)], indices[len(axes) :])
+            weights = [weight for _, weight in sample.taps if weight is not None]
+            if varying is not None:
+                weights = [w.slope if isinstance(w, Dual) else constant(0, self.float) for w in weights]
+            inside = sample.inside if isinstance(sample.inside, Value) else constant(sample.inside, i1)
+            pixels = [coordinate for pixel, _ in sample.taps for coordinate in pixel]
+            parts = {"pixels": unwrap(pixels), "weights": unwrap(weights), "counts": unwrap(sample.count)}
+            emit(taps.SampleOp.make(inside=inside.ssa, live=box.live.ssa, **parts))
+        extent = reduce(maximum, (level.sizes[2 + axis] for level in self.maps for axis in axes))
+        bins = [self.op.option("size")[axis] for axis in axes]
+        op = taps.PlanOp.make(
+            [taps.PlanType()], boxes=self.count.ssa, extent=extent.ssa, bins=bins, body=Region(body)
+        )
+        op.result.name_hint = "points" if len(axes) == 2 else ("rows", "columns")[axes[0]]
+        return emit(op)[0]
+
+    def sample(self, box: Box, axes: tuple[int, ...], bin: list[Value], sample: list[Value]) -> Sample:
+        """The geometry's sample, with its count and pixels as tuples over `axes`."""
+        if isinstance(self.geometry, Points):
+            return self.geometry.at(box.coordinates, box.sizes, bin, sample)
+        assert isinstance(self.geometry, Separable)
+        (axis,) = axes
+        start, end = box.coordinates[1 - axis :: 2]
+        found = self.geometry.along(
+            Span(start, end, box.sizes[axis], self.op.option("size")[axis]), *bin, *sample
+        )
+        return Sample((found.count,), [((pixel,), weight) for pixel, weight in found.taps], found.inside)
+
+    def matrix_row(self, plans: list[SSAValue], r: Value, c: Value, p: Value, q: Value) -> dict[str, Any]:
+        """The operands that gather and scatter share."""
+        channel = (c * self.sizes[2] + p) * self.sizes[3] + q if self.op.POSITION_SENSITIVE else c
+        return {
+            "image": self.image[r].to(INDEX).ssa,
+            "channel": channel.ssa,
+            "plans": plans,
+            "at": unwrap([r, p, q]),
+            "combiner": self.geometry.combiner(),
+        }
+
+    def gather(
+        self, plans: list[SSAValue], at: Sequence[Value], blank: Value, argmax: bool = False
+    ) -> list[Value]:
+        types = [self.float, i32] if argmax else [self.float]
+        maps = [level.ssa for level in self.maps]
+        return list(
+            map(
+                Value,
+                emit(taps.GatherOp.make(types, maps=maps, blank=blank.ssa, **self.matrix_row(plans, *at))),
+            )
+        )
+
+    def label(self, suffix: str = "") -> str:
+        return self.op.name.rpartition(".")[2] + suffix
+
+    def pooled(self) -> list[Tensor]:
+        plans = self.plans()
+
+        def elements(*at: Value) -> list[Value]:
+            value, *winner = self.gather(plans, at, self.blank[at[0]], argmax=len(self.op.results) == 2)
+            return [value.to(self.op.pooled_element()), *winner]
+
+        return tabulate_many(self.label(), self.sizes, elements, BIN_AXES, layout_of(self.op.results[0]))
+
+    def maps_gradient(self) -> list[Tensor]:
+        assert self.cotangent
+        plans, body = self.plans(), index_block(BIN_AXES)
+        with building(body):
+            at = list(map(Value, body.args))
+            maps = [] if self.geometry.combiner() == "sum" else [level.ssa for level in self.maps]
+            value = self.cotangent.widened(*at)
+            emit(taps.ScatterOp.make(maps=maps, value=value.ssa, **self.matrix_row(plans, *at)))
+            emit(taps.YieldOp.make())
+        op = taps.SpreadOp.make(
+            [
+                sized_type(self.op.pooled_element(), level.sizes, layout_of(result))
+                for level, result in zip(self.maps, self.op.results)
+            ],
+            sizes=unwrap(self.sizes),
+            shapes=unwrap([size for level in self.maps for size in level.sizes]),
+            label=self.label("_grad"),
+            axes=BIN_AXES,
+            disjoint=["c", "p", "q"] if self.op.POSITION_SENSITIVE else ["c"],
+            body=Region(body),
+        )
+        return [Tensor(result, level.sizes) for result, level in zip(emit(op), self.maps)]
+
+    def boxes_gradient(self) -> Tensor:
+        slopes = [self.slope_per_channel(k) for k in range(self.op.BOX_COLUMNS)]
+
+        def sum_channels(r: Value) -> list[Value]:
+            def add(c: Value, *sums: Value) -> list[Value]:
+                return [total + slope[r, c] for total, slope in zip(sums, slopes)]
+
+            box = self.box(r)
+            sums = sum_over("d1", self.sizes[1], [constant(0, self.float)] * len(slopes), add)
+            return [where(box.live, total, box.void) for total in sums]
+
+        columns = tabulate_many("sum", [self.count], sum_channels)
+        return tabulate(
+            "stack",
+            self.boxes.sizes,
+            lambda r, k: choose(k, [column[r] for column in columns]).to(self.boxes.element),
+        )
+
+    def slope_per_channel(self, coordinate: int) -> Tensor:
+        plans, cotangent = self.plans(coordinate), self.cotangent
+        assert cotangent
+
+        def element(r: Value, c: Value) -> Value:
+            zero = constant(0, self.float)
+
+            def add_row(p: Value, total: Value) -> list[Value]:
+                def add_bin(q: Value, row: Value) -> list[Value]:
+                    return [
+                        muladd(*self.gather(plans, (r, c, p, q), zero), cotangent.widened(r, c, p, q), row)
+                    ]
+
+                return [total + fold("q", "reduce", self.sizes[3], [zero], add_bin)[0]]
+
+            return fold("p", "reduce", self.sizes[2], [zero], add_row)[0]
+
+        return tabulate(self.label("_slope"), self.sizes[:2], element, BIN_AXES[:2])

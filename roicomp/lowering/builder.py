@@ -1,0 +1,169 @@
+"""Where new ops go, and the folding that keeps them few."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from xdsl.dialects import arith
+from xdsl.dialects.builtin import FloatAttr, IndexType, IntegerAttr, i1
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+
+from roicomp_dialects import simd
+
+INDEX = IndexType()
+
+Mapping = dict[SSAValue, SSAValue]
+
+_place: ContextVar[Block | Operation] = ContextVar("place")
+
+
+@contextmanager
+def building(place: Block | Operation) -> Iterator[None]:
+    """Emit at the end of a block, or just before an op."""
+    token = _place.set(place)
+    try:
+        yield
+    finally:
+        _place.reset(token)
+
+
+def insert(op: Operation) -> None:
+    place = _place.get()
+    if isinstance(place, Block):
+        place.add_op(op)
+    else:
+        assert place.parent is not None
+        place.parent.insert_op_before(op, place)
+
+
+def emit(op: Operation) -> tuple[SSAValue, ...]:
+    """Add an op, unless its result is already known."""
+    known = _fold(op)
+    if known is None:
+        insert(op)
+        return op.results
+    op.drop_all_references()
+    return (known if isinstance(known, SSAValue) else literal(known, op.results[0].type),)
+
+
+def literal(number: float, type: Any) -> SSAValue:
+    if type == i1:
+        attribute: Attribute = IntegerAttr.from_bool(bool(number))
+    elif isinstance(type, IndexType) or hasattr(type, "signedness"):
+        attribute = IntegerAttr(int(number), type)
+    else:
+        attribute = FloatAttr(float(number), type)
+    op = arith.ConstantOp.create(result_types=[type], properties={"value": attribute})
+    insert(op)
+    return op.results[0]
+
+
+def known_int(value: SSAValue) -> int | None:
+    op = value.owner
+    if isinstance(op, arith.ConstantOp) and isinstance(attribute := op.properties["value"], IntegerAttr):
+        return abs(attribute.value.data) if value.type == i1 else attribute.value.data
+    return None
+
+
+_INTEGER_RULES: dict[type[Operation], tuple[Callable[[int, int], int], int | None]] = {
+    arith.AddiOp: (operator.add, 0),
+    arith.SubiOp: (operator.sub, 0),
+    arith.MuliOp: (operator.mul, 1),
+    arith.DivSIOp: (lambda a, b: abs(a) // (abs(b) or 1) * (-1 if (a < 0) != (b < 0) else 1), 1),
+    arith.MinSIOp: (min, None),
+    arith.MaxSIOp: (max, None),
+}
+"""Each op's arithmetic, and the right operand that leaves the left one as it is."""
+
+
+def _fold(op: Operation) -> SSAValue | int | None:
+    """Floats are left alone, since their rounding is part of each op's definition."""
+    if isinstance(op, simd.SelectOp):
+        condition, a, b = op.operands
+        known = known_int(condition)
+        return a if known or a is b else None if known is None else b
+    if len(op.operands) != 2 or len(op.results) != 1:
+        return None
+    left, right = op.operands
+    a_known, b_known = known_int(left), known_int(right)
+    if isinstance(op, simd.CompareOp) and left.type == INDEX:
+        if left is right:
+            a_known = b_known = 0
+        compare = getattr(operator, op.option("predicate"))
+        return None if None in (a_known, b_known) else int(compare(a_known, b_known))
+    if isinstance(op, arith.AndIOp | arith.OrIOp) and left.type == i1:
+        for known, this, other in ((a_known, left, right), (b_known, right, left)):
+            if known is not None:
+                return other if known == isinstance(op, arith.AndIOp) else this
+    if type(op) not in _INTEGER_RULES or left.type != INDEX:
+        return None
+    function, neutral = _INTEGER_RULES[type(op)]
+    if a_known is not None and b_known is not None:
+        return (function(a_known, b_known) + 2**63) % 2**64 - 2**63
+    if isinstance(op, arith.MuliOp) and 0 in (a_known, b_known):
+        return 0
+    if neutral is None:
+        return left if left is right else None
+    if a_known == neutral and isinstance(op, arith.AddiOp | arith.MuliOp):
+        return right
+    return left if b_known == neutral else None
+
+
+def clone(ops: Iterable[Operation], mapping: Mapping) -> None:
+    """Emit copies of the ops, replacing values by `mapping` and extending it. Ops already in it are skipped."""
+    for op in ops:
+        if op.results and op.results[0] in mapping:
+            continue
+        copy = op.create(
+            operands=[mapping.get(operand, operand) for operand in op.operands],
+            result_types=op.result_types,
+            properties=op.properties,
+            attributes=op.attributes,
+            regions=[_clone_region(region, mapping) for region in op.regions],
+        )
+        for old, new in zip(op.results, copy.results):
+            new.name_hint = old.name_hint
+        mapping.update(zip(op.results, emit(copy)))
+
+
+def _clone_region(region: Region, mapping: Mapping) -> Region:
+    copy = Region()
+    for block in region.blocks:
+        body = Block(arg_types=block.arg_types)
+        for old, new in zip(block.args, body.args):
+            new.name_hint = old.name_hint
+            mapping[old] = new
+        with building(body):
+            clone(block.ops, mapping)
+        copy.add_block(body)
+    return copy
+
+
+def inputs_of(op: Operation) -> Iterator[SSAValue]:
+    """The operands of an op and of the ops in its regions."""
+    for inner in op.walk() if op.regions else (op,):
+        yield from inner.operands
+
+
+def slice_of(values: Iterable[SSAValue], scope: Operation, stop: Iterable[SSAValue] = ()) -> list[Operation]:
+    """The ops inside `scope` that compute the values, in order, looking no further back than `stop`."""
+    needed: set[Operation] = set()
+    seen, pending = set(stop), list(values)
+    while pending:
+        value = pending.pop()
+        op = value.owner
+        if value not in seen and isinstance(op, Operation) and op is not scope and scope.is_ancestor(op):
+            seen.add(value)
+            needed.add(op)
+            own = {r for inner in op.walk() if inner is not op for r in inner.results}
+            pending.extend(operand for operand in inputs_of(op) if operand not in own)
+    return [op for op in scope.walk() if op in needed]
+
+
+def recompute(values: Iterable[SSAValue], scope: Operation, mapping: Mapping) -> list[SSAValue]:
+    """Emit the computation of values from inside `scope` again, with substitutions."""
+    wanted = list(values)
+    clone(slice_of(wanted, scope, mapping), mapping)
+    return [mapping.get(value, value) for value in wanted]

@@ -1,0 +1,166 @@
+"""Gather and scatter as loops over one bin's samples: `i` down the map, `j` across it."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import product
+
+from xdsl.dialects.builtin import i1, i32
+from xdsl.ir import SSAValue
+
+from roicomp.lowering.buffers import Buffer
+from roicomp.lowering.dsl import (
+    Value,
+    arithmetic_type,
+    beats,
+    constant,
+    fold,
+    loop,
+    maximum_or_nan,
+    muladd,
+    where,
+)
+from roicomp.lowering.plans import Plan, StoredPlan, Taps
+from roicomp_dialects import taps
+
+
+def times(a: Value | None, b: Value | None) -> Value | None:
+    return b if a is None else a if b is None else a * b
+
+
+def add_weighted(total: Value | None, weight: Value | None, value: Value) -> Value:
+    if total is None:
+        return value if weight is None else weight * value
+    return total + value if weight is None else muladd(weight, value, total)
+
+
+class MatrixRow:
+    def __init__(self, op: taps.ApplyOp, plans: Sequence[Plan]):
+        self.op, self.plans, self.channel = op, plans, Value(op.channel)
+        self.combiner = op.option("combiner")
+        self.r, *bin = map(Value, op.at)
+        self.bins = [bin] if len(plans) == 1 else [[position] for position in bin]
+        self.counts = [count for plan, at in zip(plans, self.bins) for count in plan.counts(self.r, *at)]
+        self.factored = self.combiner == "sum" and all(isinstance(plan, StoredPlan) for plan in plans)
+        if maps := op.operand_groups()["maps"]:
+            self.image = Buffer.image(maps, op.image)
+            self.float = arithmetic_type(self.image.element)
+
+    def axis_tap(self, axis: int, k: Value) -> tuple[Value, Value | None]:
+        found = self.plans[axis].taps(self.r, *self.bins[axis], k)
+        return found.pixels[0][0], found.weights[0]
+
+    def sample(self, i: Value, j: Value) -> Taps:
+        if len(self.plans) == 1:
+            return self.plans[0].taps(self.r, *self.bins[0], i, j)
+        rows, columns = (plan.taps(self.r, *bin, k) for plan, bin, k in zip(self.plans, self.bins, (i, j)))
+        pixels = [y + x for y, x in product(rows.pixels, columns.pixels)]
+        weights = [times(wy, wx) for wy, wx in product(rows.weights, columns.weights)]
+        return Taps(pixels, weights, rows.inside & columns.inside)
+
+    def rivals(self, i: Value, j: Value) -> list[Taps]:
+        """What competes for a maximum: the sample, or each of its taps."""
+        sample = self.sample(i, j)
+        if self.combiner != "max_tap":
+            return [sample]
+        return [
+            Taps([pixel], [weight], sample.inside) for pixel, weight in zip(sample.pixels, sample.weights)
+        ]
+
+    def read(self, y: Value, x: Value) -> Value:
+        return self.image[self.channel, y, x].to(self.float)
+
+    def value(self, sample: Taps) -> Value:
+        total = None
+        for pixel, weight in zip(sample.pixels, sample.weights):
+            total = add_weighted(total, weight, self.read(*pixel))
+        return where(sample.inside, total, 0)
+
+    def over_samples(
+        self, kind: str, initial: Sequence[Value], step: Callable[..., Sequence[Value]]
+    ) -> list[Value]:
+        def row(i: Value, *carried: Value) -> list[Value]:
+            return fold("j", kind, self.counts[1], carried, lambda j, *values: step(i, j, *values))
+
+        return fold("i", kind, self.counts[0], initial, row)
+
+    def sum(self) -> Value:
+        """Each row is summed apart, which keeps a large bin accurate and lets its weight apply once."""
+        zero = constant(0, self.float)
+
+        def add_row(i: Value, total: Value) -> list[Value]:
+            y, wy = self.axis_tap(0, i) if self.factored else (i, None)
+
+            def add_sample(j: Value, row: Value) -> list[Value]:
+                if not self.factored:
+                    return [row + self.value(self.sample(i, j))]
+                x, wx = self.axis_tap(1, j)
+                return [add_weighted(row, wx, self.read(y, x))]
+
+            return [add_weighted(total, wy, *fold("j", "reduce", self.counts[1], [zero], add_sample))]
+
+        return fold("i", "reduce", self.counts[0], [zero], add_row)[0]
+
+    def maximum(self) -> Value:
+        def raise_by_row(i: Value, best: Value) -> list[Value]:
+            def raise_by_sample(j: Value, row: Value) -> list[Value]:
+                for rival in self.rivals(i, j):
+                    row = maximum_or_nan(row, self.value(rival))
+                return [row]
+
+            return [maximum_or_nan(best, *fold("j", "reduce", self.counts[1], [lowest], raise_by_sample))]
+
+        lowest = constant(-math.inf, self.float)
+        return fold("i", "reduce", self.counts[0], [lowest], raise_by_row)[0]
+
+    def winner(self, name: Callable[[Value, Value, int, Taps], Value]) -> list[Value]:
+        """The maximum, and the `name` of the first rival to reach it."""
+
+        def step(i: Value, j: Value, best: Value, winner: Value) -> list[Value]:
+            for k, rival in enumerate(self.rivals(i, j)):
+                value = self.value(rival)
+                wins = beats(value, best)
+                best, winner = where(wins, value, best), where(wins, name(i, j, k, rival).to(i32), winner)
+            return [best, winner]
+
+        zero = constant(0)
+        first = name(zero, zero, 0, self.rivals(zero, zero)[0]).to(i32)
+        return self.over_samples("ordered", [constant(-math.inf, self.float), first], step)
+
+    def gather(self, blank: Value, argmax: bool) -> list[Value]:
+        empty = constant(False, i1)
+        for plan, bin in zip(self.plans, self.bins):
+            empty = empty | plan.is_empty(self.r, *bin)
+        if not argmax:
+            return [where(empty, blank, self.sum() if self.combiner == "sum" else self.maximum())]
+        width = self.image.size(2)
+        best, pixel = self.winner(lambda i, j, k, rival: rival.pixels[0][0] * width + rival.pixels[0][1])
+        return [where(empty, blank, best), where(empty, -1, pixel)]
+
+    def scatter(self, value: Value, maps: Sequence[SSAValue]) -> None:
+        target = Buffer.image(maps, self.op.image)
+
+        def add(pixel: Sequence[Value], weight: Value | None, amount: Value) -> None:
+            target[self.channel, *pixel] = add_weighted(target[self.channel, *pixel], weight, amount)
+
+        def number(i: Value, j: Value, k: int, rival: Taps) -> Value:
+            return (i * self.counts[1] + j) * rivals_per_sample + k
+
+        if self.factored:
+            with loop("i", "accumulate", self.counts[0]) as i:
+                y, wy = self.axis_tap(0, i)
+                with loop("j", "accumulate", self.counts[1]) as j:
+                    x, wx = self.axis_tap(1, j)
+                    add((y, x), wx, add_weighted(None, wy, value))
+            return
+        rivals_per_sample = len(self.rivals(constant(0), constant(0)))
+        winner = None if self.combiner == "sum" else self.winner(number)[1]
+        # Visiting every sample again keeps all channels on the same pixels, so no vector has to scatter.
+        with loop("i", "accumulate", self.counts[0]) as i, loop("j", "accumulate", self.counts[1]) as j:
+            for k, rival in enumerate(self.rivals(i, j)):
+                counts = (
+                    rival.inside
+                    if winner is None
+                    else rival.inside & winner.equals(number(i, j, k, rival).to(i32))
+                )
+                for pixel, weight in zip(rival.pixels, rival.weights):
+                    add(pixel, weight, where(counts, value, 0))

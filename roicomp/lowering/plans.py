@@ -1,0 +1,215 @@
+"""Plans in loops. A plan is either stored, with taps on the same pixel merged, or computed where it is used."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import i1, i32
+from xdsl.ir import SSAValue
+
+from roicomp.lowering.buffers import Buffer
+from roicomp.lowering.builder import INDEX, known_int, recompute
+from roicomp.lowering.dsl import (
+    Value,
+    branch,
+    constant,
+    fold,
+    loop,
+    maximum,
+    minimum,
+    require,
+    result_of,
+    unwrap,
+    where,
+)
+from roicomp_dialects import simd, taps
+
+SHORT = 4
+"""A box whose bins all have 1 to SHORT taps is also stored padded to one length, so its loops can unroll."""
+
+FAR = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Taps:
+    """One sample. Each pixel has an index for each axis of its plan; a weight of None is 1."""
+
+    pixels: list[list[Value]]
+    weights: list[Value | None]
+    inside: Value
+
+
+class Plan:
+    """Computed where it is used. Only the window that each box touches is stored."""
+
+    def __init__(self, op: taps.PlanOp):
+        self.op, self.bins = op, op.option("bins")
+        self.boxes, self.rank = Value(op.boxes), len(self.bins)
+        self.windows = Buffer.allocate("windows", i32, [self.boxes, self.rank, 2])
+
+    def compute(self, values: Sequence[SSAValue], *arguments: Value) -> list[Value]:
+        mapping = dict(zip(self.op.body.block.args, unwrap(arguments)))
+        return list(map(Value, recompute(values, self.op, mapping)))  # type: ignore[arg-type]
+
+    def live_and_counts(self, r: Value, *bin: Value) -> list[Value]:
+        return self.compute([self.op.sample.live, *self.op.sample.counts], r, *bin)
+
+    def computed_taps(self, r: Value, *bin_and_sample: Value) -> Taps:
+        sample = self.op.sample
+        wanted = [sample.inside, sample.live, *sample.pixels, *sample.weights]
+        inside, live, *rest = self.compute(wanted, r, *bin_and_sample)
+        pixels = [rest[k : k + self.rank] for k in range(0, len(sample.pixels), self.rank)]
+        weights: list[Value | None] = [*rest[len(sample.pixels) :]]
+        return Taps(pixels, weights or [None], inside & live)
+
+    def counts(self, r: Value, *bin: Value) -> list[Value]:
+        return self.live_and_counts(r, *bin)[1:]
+
+    def is_empty(self, r: Value, *bin: Value) -> Value:
+        live, *counts = self.live_and_counts(r, *bin)
+        empty = ~live
+        for count in counts:
+            empty = empty | (count <= 0)
+        return empty
+
+    def taps(self, r: Value, *bin_and_sample: Value) -> Taps:
+        found = self.computed_taps(r, *bin_and_sample)
+        pixels = [[self.within(r, axis, index) for axis, index in enumerate(pixel)] for pixel in found.pixels]
+        return Taps(pixels, found.weights, found.inside)
+
+    def within(self, r: Value, axis: int, pixel: Value) -> Value:
+        start, count = (self.windows[r, axis, k].to(INDEX).ssa for k in (0, 1))
+        return result_of(simd.WithinOp.make([INDEX], value=pixel.ssa, start=start, count=count))
+
+    def set_window(self, r: Value, axis: int, low: Value, high: Value) -> None:
+        self.windows[r, axis, 0] = where(low <= high, low, 0)
+        self.windows[r, axis, 1] = maximum(high - low + 1, 0)
+
+    def build(self, r: Value) -> None:
+        def widen(bounds: Sequence[Value], *at: Value) -> Sequence[Value]:
+            if len(at) < 2 * self.rank:
+                counts = self.bins if len(at) < self.rank else self.counts(r, *at[: self.rank])
+                name = "b_" + ("pquv" if self.rank == 2 else "pu")[len(at)]
+                return fold(
+                    name, "reduce", counts[len(at) % self.rank], bounds, lambda k, *b: widen(b, *at, k)
+                )
+            for pixel in self.computed_taps(r, *at).pixels:
+                bounds = [
+                    *map(minimum, bounds[: self.rank], pixel),
+                    *map(maximum, bounds[self.rank :], pixel),
+                ]
+            return bounds
+
+        bounds = widen([constant(FAR)] * self.rank + [constant(-1)] * self.rank)
+        for axis in range(self.rank):
+            self.set_window(r, axis, bounds[axis], bounds[self.rank + axis])
+
+
+class StoredPlan(Plan):
+    """Along one axis. Each stored tap acts as a sample of its own, and samples that are not inside are gone.
+
+    A box's row of `pixels` and `weights` starts with its padded table, [tap][bin], which is valid if its
+    `lengths` entry is not 0. The bins' lists follow, from `starts[bin]` to `starts[bin + 1]`.
+    """
+
+    def __init__(self, op: taps.PlanOp):
+        super().__init__(op)
+        (self.count,) = self.bins
+        self.width = len(op.sample.pixels)
+        samples = known_int(op.sample.counts[0])
+        self.short = SHORT if samples is None else max(min(SHORT, samples * self.width), 1)
+        self.cases = list(range(min(2, self.short), self.short + 1))
+        # Where the number of samples varies, bins tile the axis and overlap only at their ends.
+        listed = (
+            Value(op.extent) + self.count * (2 * self.width + 4)
+            if samples is None
+            else self.count * samples * self.width
+        )
+        self.capacity = constant(self.short * self.count + self.width) + listed
+        self.lengths = Buffer.allocate("lengths", i32, [self.boxes])
+        self.starts = Buffer.allocate("starts", i32, [self.boxes, self.count + 1])
+        self.pixels = Buffer.allocate("pixels", i32, [self.boxes, self.capacity])
+        self.weights = None
+        if op.sample.weights:
+            self.weights = Buffer.allocate("weights", op.sample.weights[0].type, [self.boxes, self.capacity])
+
+    def length(self, r: Value) -> Value:
+        return result_of(simd.CasesOp.make([INDEX], value=self.lengths[r].to(INDEX).ssa, cases=self.cases))
+
+    def listed(self, r: Value, p: Value) -> tuple[Value, Value]:
+        start = self.starts[r, p].to(INDEX)
+        return start, self.starts[r, p + 1].to(INDEX) - start
+
+    def counts(self, r: Value, *bin: Value) -> list[Value]:
+        length = self.length(r)
+        return [where(length > 0, length, self.listed(r, *bin)[1])]
+
+    def is_empty(self, r: Value, *bin: Value) -> Value:
+        return self.counts(r, *bin)[0].equals(0)
+
+    def taps(self, r: Value, *bin_and_sample: Value) -> Taps:
+        p, k = bin_and_sample
+        padded = self.length(r) > 0
+        slot = where(padded, p, self.listed(r, p)[0]) + k * where(padded, self.count, 1)
+        pixel = self.within(r, 0, self.pixels[r, slot].to(INDEX))
+        return Taps([[pixel]], [self.weights[r, slot] if self.weights else None], constant(True, i1))
+
+    def build(self, r: Value) -> None:
+        def add_bin(p: Value, start: Value, fewest: Value, most: Value, *window: Value) -> list[Value]:
+            def add_sample(u: Value, end: Value, low: Value, high: Value) -> list[Value]:
+                found = self.computed_taps(r, p, u)
+                fits = end + self.width <= self.capacity
+                if known_int(self.op.sample.counts[0]) is None:
+                    require(
+                        fits, "the bins of this geometry overlap too much; give it a fixed number of samples"
+                    )
+                return branch(
+                    found.inside & fits,
+                    lambda: self.append(r, start, end, low, high, found),
+                    lambda: [end, low, high],
+                )
+
+            self.starts[r, p] = start
+            end, *bounds = fold(
+                "b_u", "ordered", *self.live_and_counts(r, p)[1:], [start, *window], add_sample
+            )
+            return [end, minimum(fewest, end - start), maximum(most, end - start), *bounds]
+
+        initial = list(map(constant, (self.short * self.count, FAR, 0, FAR, -1)))
+        end, fewest, most, low, high = fold("b_p", "ordered", self.count, initial, add_bin)
+        self.starts[r, self.count] = end
+        self.set_window(r, 0, low, high)
+        short = (fewest > 0) & (most <= self.short)
+        self.lengths[r] = where(short, maximum(most, self.cases[0]), 0)
+        self.pad(r, where(short, self.count, 0))
+
+    def append(self, r: Value, start: Value, end: Value, low: Value, high: Value, found: Taps) -> list[Value]:
+        """Samples move one way, so a pixel that is already listed is among the last few."""
+        for (pixel,), weight in zip(found.pixels, found.weights):
+            slot = end
+            for back in range(1, self.width + 1 if self.width > 1 else 0):
+                earlier = maximum(end - back, 0)
+                slot = where(
+                    (earlier >= start) & self.pixels[r, earlier].to(INDEX).equals(pixel), earlier, slot
+                )
+            self.pixels[r, slot] = pixel
+            if self.weights and weight is not None:
+                self.weights[r, slot] = where(slot < end, self.weights[r, slot] + weight, weight)
+            end, low, high = maximum(end, slot + 1), minimum(low, pixel), maximum(high, pixel)
+        return [end, low, high]
+
+    def pad(self, r: Value, bins: Value) -> None:
+        """Padding repeats a bin's own last pixel with no weight, so a NaN elsewhere cannot reach the bin."""
+        with loop("b_p", "parallel", bins) as p:
+            start, count = self.listed(r, p)
+            for k in range(self.short):
+                slot = start + minimum(count - 1, k)
+                self.pixels[r, k * self.count + p] = self.pixels[r, slot]
+                if self.weights:
+                    self.weights[r, k * self.count + p] = where(count > k, self.weights[r, slot], 0)
+
+
+def plan_for(op: taps.PlanOp) -> Plan:
+    """Taps may merge only under a sum; a lone tap has nothing to merge with."""
+    combiners = {use.operation.option("combiner") for use in op.result.uses}  # type: ignore[attr-defined]
+    mergeable = combiners == {"sum"} or len(op.sample.pixels) == 1
+    return StoredPlan(op) if len(op.option("bins")) == 1 and mergeable else Plan(op)

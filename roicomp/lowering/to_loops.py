@@ -1,0 +1,180 @@
+"""The second lowering: tensors become buffers, and each map, plan and spread a plain scalar nest."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import groupby
+
+from xdsl.context import Context
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, TensorType
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
+
+from roicomp.lowering.buffers import Buffer, nest
+from roicomp.lowering.builder import Mapping, building, clone
+from roicomp.lowering.dsl import Value, arithmetic_type, constant, loop, product, unwrap
+from roicomp.lowering.matrix_row import MatrixRow
+from roicomp.lowering.plans import Plan, plan_for
+from roicomp.lowering.program import expect_stage, make_labels_unique
+from roicomp.lowering.tidy import tidy
+from roicomp_dialects import simd, taps
+from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
+from roicomp_dialects.syntax import element_of, shape_of, terminator, to_attribute
+
+
+def memory_order(tensor: SSAValue) -> Sequence[int]:
+    return (0, 2, 3, 1) if layout_of(tensor) == "channels_last" else range(len(shape_of(tensor)))
+
+
+@dataclass(frozen=True)
+class LowerToLoops(ModulePass):
+    """taps.map { taps.gather }  ->  for r, c, p, q: for i, j: sum += weight * map[c, y, x]."""
+
+    name = "roi-to-loops"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        function = expect_stage(op, "taps", self.name)
+        _bufferize_arguments(function)
+        lowering = _Lowering()
+        _put_plans_last(function)
+        for is_plan, ops in groupby(list(function.body.block.ops), lambda op: isinstance(op, taps.PlanOp)):
+            if is_plan:
+                lowering.build_plans(list(ops))
+            else:
+                for tensor_op in ops:
+                    lowering.lower(tensor_op)
+        for plan in lowering.plans:
+            Rewriter.erase_op(plan.owner)  # type: ignore[arg-type]
+        for read in [op for op in function.walk() if isinstance(op, taps.ReadOp)]:
+            with building(read):
+                _replace(read, [Buffer(read.tensor)[list(map(Value, read.at))].ssa])
+        function.update_function_type()
+        tidy(function)
+        make_labels_unique(list(function.body.block.ops))
+
+
+def _replace(op: Operation, values: Sequence[SSAValue]) -> None:
+    Rewriter.replace_op(op, [], values)
+
+
+def _bufferize_arguments(function: func.FuncOp) -> None:
+    """Strides say less than layouts do, so the function keeps the layouts for its callers."""
+    layouts = []
+    for argument in function.args:
+        if not isinstance(argument.type, TensorType):
+            layouts.append("scalar")
+            continue
+        shape, layout = shape_of(argument), layout_of(argument)
+        unit_axis = {"strided_rows": len(shape) - 1, "strided_channels": 1}.get(layout)
+        strides = tuple(1 if axis == unit_axis else None for axis in range(len(shape)))
+        if layout in DENSE_LAYOUTS:
+            strides = simd.dense_strides(shape, memory_order(argument))
+        Rewriter.replace_value_with_new_type(argument, simd.buffer_type(element_of(argument), shape, strides))
+        layouts.append(layout)
+    if layouts:
+        function.attributes["layouts"] = to_attribute(layouts)
+
+
+def _put_plans_last(function: func.FuncOp) -> None:
+    """Just before their first user, the plans of rows and columns are neighbours, and share a nest."""
+    block, moved = function.body.block, set()
+    for op in list(block.ops):
+        for plan in (
+            plan.owner for user in op.walk() if isinstance(user, taps.ApplyOp) for plan in user.plans
+        ):
+            if isinstance(plan, Operation) and plan not in moved:
+                moved.add(plan)
+                block.insert_op_before(block.detach_op(plan), op)
+
+
+class _Lowering:
+    def __init__(self) -> None:
+        self.plans: dict[SSAValue, Plan] = {}
+
+    def build_plans(self, ops: list[Operation]) -> None:
+        plan_ops = [op for op in ops if isinstance(op, taps.PlanOp)]
+        for boxes, group in groupby(plan_ops, lambda op: op.boxes):
+            with building(ops[0]):
+                plans = [plan_for(op) for op in group]
+                with nest("plan"), loop("b", "parallel", Value(boxes)) as box:
+                    for plan in plans:
+                        plan.build(box)
+                        self.plans[plan.op.result] = plan
+
+    def lower(self, op: Operation) -> None:
+        with building(op):
+            match op:
+                case taps.DimOp():
+                    _replace(op, [Buffer(op.tensor).size(op.option("axis")).ssa])
+                case taps.ReshapeOp():
+                    sizes = list(map(Value, op.sizes))
+                    _replace(op, [Buffer(op.tensor).reshaped(sizes, memory_order(op.result)).ssa])
+                case taps.MapOp():
+                    _replace(op, self.map(op))
+                case taps.SpreadOp():
+                    _replace(op, self.spread(op))
+
+    def body(
+        self, op: taps.DomainOp, loops: ExitStack, order: Sequence[int], kinds: Sequence[str]
+    ) -> list[Value]:
+        """Open the op's loops and copy its body in. Gives its indices, then what it yields."""
+        mapping: Mapping = {}
+        arguments, end = op.body.block.args, terminator(op.body)
+        for axis in order:
+            position = loops.enter_context(loop(op.option("axes")[axis], kinds[axis], Value(op.sizes[axis])))
+            mapping[arguments[axis]] = position.ssa
+        clone((inner for inner in op.body.ops if inner is not end), mapping)
+        return [Value(mapping.get(value, value)) for value in (*arguments, *end.operands)]
+
+    def map(self, op: taps.MapOp) -> list[SSAValue]:
+        sizes = list(map(Value, op.sizes))
+        buffers = [Buffer.allocate(t.name_hint, element_of(t), sizes, memory_order(t)) for t in op.results]
+        # The first failing row is the one to report.
+        kind = "ordered" if any(isinstance(inner, simd.RequireOp) for inner in op.walk()) else "parallel"
+        order = memory_order(op.results[0]) if op.results else range(len(sizes))
+        with nest(op.option("label")), ExitStack() as loops:
+            values = self.body(op, loops, order, [kind] * len(sizes))
+            for buffer, value in zip(buffers, values[len(sizes) :]):
+                buffer[values[: len(sizes)]] = value
+        self.expand_rows(op.prev_op, ())
+        return [buffer.ssa for buffer in buffers]
+
+    def spread(self, op: taps.SpreadOp) -> list[SSAValue]:
+        """Sums go to float32 buffers, which a narrower result is rounded from."""
+        results, sums = [], []
+        for k, tensor in enumerate(op.results):
+            sizes, element = list(map(Value, op.shapes[4 * k : 4 * k + 4])), element_of(tensor)
+            results.append(Buffer.allocate("gradient", element, sizes, memory_order(tensor)))
+            wide = arithmetic_type(element)
+            sums.append(
+                results[-1] if wide == element else Buffer.allocate("sums", wide, sizes, memory_order(tensor))
+            )
+            _fill("clear", sums[-1], None)
+        kinds = ["parallel" if axis in op.option("disjoint") else "accumulate" for axis in op.option("axes")]
+        with nest(op.option("label")), ExitStack() as loops:
+            self.body(op, loops, range(len(op.sizes)), kinds)
+        self.expand_rows(op.prev_op, [buffer.ssa for buffer in sums])
+        for result, wide_result in zip(results, sums):
+            if result is not wide_result:
+                _fill("round", result, wide_result)
+        return [buffer.ssa for buffer in results]
+
+    def expand_rows(self, scope: Operation | None, sums: Sequence[SSAValue]) -> None:
+        assert scope is not None
+        for op in [op for op in scope.walk() if isinstance(op, taps.GatherOp | taps.ScatterOp)]:
+            with building(op):
+                row = MatrixRow(op, [self.plans[plan] for plan in op.plans])
+                if isinstance(op, taps.GatherOp):
+                    _replace(op, unwrap(row.gather(Value(op.blank), argmax=len(op.results) == 2)))
+                else:
+                    row.scatter(Value(op.value), sums)
+                    _replace(op, [])
+
+
+def _fill(label: str, target: Buffer, source: Buffer | None) -> None:
+    """Set a gapless buffer to zero, or to another of its layout."""
+    size = product(target.sizes())
+    with nest(label), loop("e", "parallel", size) as e:
+        target.reshaped([size])[e] = source.reshaped([size])[e] if source else constant(0, target.element)

@@ -1,0 +1,135 @@
+"""The first lowering: named ops on whole tensors become maps, plans, gathers and scatters."""
+
+import json
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects import arith, func
+from xdsl.dialects.builtin import ModuleOp, TensorType, f64
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.utils.exceptions import VerifyException
+
+import roicomp.lowering.ops  # noqa: F401  (registers the geometries)
+from roicomp.errors import IRError
+from roicomp.lowering.box_ops import BoxLowering
+from roicomp.lowering.builder import INDEX, building, clone
+from roicomp.lowering.dsl import constant
+from roicomp.lowering.program import expect_stage, make_labels_unique
+from roicomp.lowering.spatial_ops import SpatialLowering
+from roicomp.lowering.tensor_ops import TensorLowering
+from roicomp.lowering.tensors import Tensor, same_size
+from roicomp.lowering.tidy import tidy
+from roicomp_dialects import taps
+from roicomp_dialects.roi.box_ops import BoxOp
+from roicomp_dialects.roi.spatial_ops import SpatialOp
+from roicomp_dialects.roi.tensor_ops import DimOp, TensorOp
+from roicomp_dialects.roi.types import DENSE_LAYOUTS, check_tensor, layout_of
+from roicomp_dialects.syntax import SEGMENTS, shape_of, to_attribute
+
+SIZE_OPS = (arith.AddiOp, arith.SubiOp, arith.MuliOp, arith.DivSIOp, arith.MinSIOp, arith.MaxSIOp)
+
+
+@dataclass(frozen=True)
+class LowerToTaps(ModulePass):
+    """roi.align -> taps.plan + taps.map { taps.gather };  roi.relu -> taps.map { taps.read ... }."""
+
+    name = "roi-to-taps"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        function = expect_stage(op, "roi", self.name)
+        _check_program(function)
+        *originals, returned = function.body.block.ops
+        if options := [_options(each) for each in originals if isinstance(each, BoxOp | SpatialOp)]:
+            function.attributes["options"] = to_attribute(options)
+        tensors: dict[SSAValue, Tensor] = {}
+        with building(returned):
+            for argument in function.args:
+                if isinstance(argument.type, TensorType):
+                    tensors[argument] = Tensor.of_argument(argument)
+            for original in originals:
+                _lower(original, tensors)
+            taken: set[SSAValue] = set()
+            returned.operands = [
+                _own_buffer(tensors[result], result, taken).ssa for result in returned.operands
+            ]
+        for original in reversed(originals):
+            function.body.block.erase_op(original)
+        function.update_function_type()
+        tidy(function)
+        make_labels_unique(list(function.body.block.ops))
+
+
+def _options(op: BoxOp | SpatialOp) -> str:
+    """Kept through every stage, so that a kernel can describe itself."""
+    options = {name: op.option(name) for name in op.attributes if name != SEGMENTS}
+    return json.dumps({"op": op.name, **options}, default=str)
+
+
+def _check_program(function: func.FuncOp) -> None:
+    defined: set[SSAValue] = set(function.args)
+    for argument in function.args:
+        if argument.type != f64:
+            if not isinstance(argument.type, TensorType):
+                raise IRError(f"arguments must be tensors or f64, got {argument.type}")
+            try:
+                check_tensor(argument)
+            except VerifyException as error:
+                raise IRError(str(error)) from None
+    *ops, returned = function.body.block.ops
+    for op in (*ops, returned):
+        scalar = isinstance(op, SIZE_OPS) and op.results[0].type == INDEX
+        scalar |= isinstance(op, arith.ConstantOp) and op.results[0].type in (INDEX, f64)
+        if not (scalar or isinstance(op, TensorOp) or op is returned):
+            raise IRError(
+                f"cannot compile {op.name} here: a program holds roi ops, constants and size arithmetic"
+            )
+        if not defined.issuperset(op.operands):
+            raise IRError(f"{op.name} uses a value before it is defined")
+        defined.update(op.results)
+    if not returned.operands or not all(isinstance(type, TensorType) for type in returned.operand_types):
+        raise IRError("a program must return one or more tensors")
+
+
+def _lower(op: Operation, tensors: dict[SSAValue, Tensor]) -> None:
+    match op:
+        case DimOp():
+            op.result.replace_all_uses_with(tensors[op.input].sizes[op.option("axis")].ssa)
+            return
+        case BoxOp():
+            lowered = BoxLowering(op, tensors).lower()
+        case SpatialOp():
+            lowered = [SpatialLowering(op, tensors).lower()]
+        case TensorOp():
+            lowered = [TensorLowering(op, tensors).lower()]
+        case _:
+            folded: dict[SSAValue, SSAValue] = {}
+            clone([op], folded)
+            op.results[0].replace_all_uses_with(folded[op.results[0]])
+            return
+    for result, tensor in zip(op.results, lowered):
+        # Later ops trust a static size in their operand's type, so it must hold.
+        sizes = [
+            size
+            if static is None
+            else same_size(size, constant(static), f"{op.name}: the result's size and type")
+            for size, static in zip(tensor.sizes, shape_of(result))
+        ]
+        tensors[result] = Tensor(tensor.ssa, tuple(sizes))
+        if any(
+            static is not None and found is None
+            for static, found in zip(shape_of(result), shape_of(tensor.ssa))
+        ):
+            tensors[result] = tensors[result].reshaped(sizes)
+
+
+def _own_buffer(tensor: Tensor, result: SSAValue, taken: set[SSAValue]) -> Tensor:
+    """Each result gets memory of its own, in the layout that its type names."""
+    root = tensor.ssa
+    while isinstance(root.owner, taps.ReshapeOp):
+        root = root.owner.tensor
+    layout = layout_of(result) if layout_of(result) in DENSE_LAYOUTS else "contiguous"
+    if root in taken or not isinstance(root.owner, Operation) or tensor.layout != layout:
+        return tensor.copied(layout)
+    taken.add(root)
+    return tensor

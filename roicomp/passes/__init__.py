@@ -1,0 +1,41 @@
+"""The scheduling passes, one to a file. Each is an ordinary xDSL pass that works alone on parsed text."""
+
+from xdsl.passes import ModulePass
+
+from roicomp.lowering.to_loops import LowerToLoops
+from roicomp.lowering.to_taps import LowerToTaps
+from roicomp.passes.expand_copies import ExpandCopies
+from roicomp.passes.fuse import Fuse
+from roicomp.passes.group import Group, Sort
+from roicomp.passes.interchange import Interchange
+from roicomp.passes.pack import Pack
+from roicomp.passes.parallelize import Parallelize
+from roicomp.passes.place_plan import PlacePlan
+from roicomp.passes.prefetch import Prefetch
+from roicomp.passes.separate import Separate
+from roicomp.passes.stream import Stream
+from roicomp.passes.tile import Tile
+from roicomp.passes.unroll import Unroll
+from roicomp.passes.vectorize import Vectorize
+
+PASSES: dict[str, type[ModulePass]] = {
+    each.name: each
+    for each in (
+        LowerToTaps,
+        Fuse,
+        LowerToLoops,
+        Tile,
+        Interchange,
+        Sort,
+        Group,
+        PlacePlan,
+        Pack,
+        Separate,
+        Unroll,
+        Vectorize,
+        Prefetch,
+        ExpandCopies,
+        Stream,
+        Parallelize,
+    )
+}

@@ -1,0 +1,137 @@
+"""Questions that passes ask of loops and indices."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import arith, func, memref, scf
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import Rewriter
+
+from roicomp.lowering.buffers import Buffer
+from roicomp.lowering.builder import Mapping, clone, inputs_of, known_int, slice_of
+from roicomp.lowering.dsl import Value, constant, unwrap
+from roicomp_dialects import simd
+from roicomp_dialects.syntax import from_attribute, terminator
+
+Access = memref.LoadOp | memref.StoreOp
+
+
+def nests_of(function: func.FuncOp) -> list[simd.NestOp]:
+    return [op for op in function.body.block.ops if isinstance(op, simd.NestOp)]
+
+
+def loops_in(scope: Operation) -> list[scf.ForOp]:
+    return [op for op in scope.walk() if isinstance(op, scf.ForOp)]
+
+
+def loops_around(op: Operation) -> list[scf.ForOp]:
+    """Innermost first."""
+    parent = op.parent_op()
+    if parent is None:
+        return []
+    return ([parent] if isinstance(parent, scf.ForOp) else []) + loops_around(parent)
+
+
+def axis_of(loop: scf.ForOp) -> str:
+    return from_attribute(loop.attributes.get("axis")) or "?"
+
+
+def kind_of(loop: scf.ForOp) -> str:
+    kind = from_attribute(loop.attributes.get("kind"))
+    return kind if kind in simd.LOOP_KINDS else "ordered"
+
+
+def index_of(loop: scf.ForOp) -> SSAValue:
+    return loop.body.block.args[0]
+
+
+def loop_indexed_by(value: SSAValue) -> scf.ForOp | None:
+    loop = value.owner.parent_op() if isinstance(value.owner, Block) else None
+    return loop if isinstance(loop, scf.ForOp) and index_of(loop) is value else None
+
+
+def accesses_in(scope: Operation) -> list[Access]:
+    return [op for op in scope.walk() if isinstance(op, Access)]
+
+
+def is_image(buffer: SSAValue) -> bool:
+    return isinstance(buffer.owner, simd.ImageOp)
+
+
+def defined_in(value: SSAValue, scope: Operation) -> bool:
+    return scope.is_ancestor(value.owner)
+
+
+def depends_on(values: Iterable[SSAValue], source: SSAValue, scope: Operation) -> bool:
+    wanted = list(values)
+    return source in wanted or any(source in inputs_of(op) for op in slice_of(wanted, scope))
+
+
+def upper_bound(value: SSAValue) -> int | None:
+    """A constant that an index never exceeds."""
+    if isinstance(value.owner, arith.MinSIOp):
+        return min((b for b in map(upper_bound, value.owner.operands) if b is not None), default=None)
+    return known_int(value)
+
+
+@dataclass(frozen=True)
+class Linear:
+    """An index as offset + sum of coefficient*term."""
+
+    terms: dict[SSAValue, int]
+    offset: int = 0
+
+    @classmethod
+    def of(cls, value: SSAValue) -> "Linear":
+        op = value.owner
+        if (known := known_int(value)) is not None:
+            return cls({}, known)
+        if isinstance(op, arith.AddiOp | arith.SubiOp):
+            return cls.of(op.lhs).plus(cls.of(op.rhs), 1 if isinstance(op, arith.AddiOp) else -1)
+        if isinstance(op, arith.MuliOp):
+            for factor, other in ((op.lhs, op.rhs), (op.rhs, op.lhs)):
+                if (known := known_int(factor)) is not None:
+                    return cls({}).plus(cls.of(other), known)
+        return cls({value: 1})
+
+    def plus(self, other: "Linear", factor: int) -> "Linear":
+        terms = Counter(self.terms)
+        terms.update({term: coefficient * factor for term, coefficient in other.terms.items()})
+        return Linear({term: c for term, c in terms.items() if c}, self.offset + other.offset * factor)
+
+    def without(self, term: SSAValue) -> "Linear":
+        return Linear({other: c for other, c in self.terms.items() if other is not term}, self.offset)
+
+    def emit(self) -> Value:
+        total = constant(self.offset)
+        for term, coefficient in self.terms.items():
+            total = total + Value(term) * coefficient
+        return total
+
+
+def run_body(
+    loop: scf.ForOp, position: Value, carried: Sequence[Value], mapping: Mapping | None = None
+) -> list[Value]:
+    """Emit one iteration of a loop, and give the values that it carries on."""
+    local = {**(mapping or {}), **dict(zip(loop.body.block.args, unwrap([position, *carried])))}
+    end = terminator(loop.body)
+    clone((op for op in loop.body.ops if op is not end), local)
+    return [Value(local.get(value, value)) for value in end.operands]
+
+
+def initial_values(loop: scf.ForOp) -> list[Value]:
+    return list(map(Value, loop.iter_args))
+
+
+def replace(op: Operation, values: Sequence[Value] = ()) -> None:
+    Rewriter.replace_op(op, [], unwrap(values))
+
+
+def redirect(access: Access, buffer: Buffer, at: Sequence[Value]) -> None:
+    """Make a load or store touch another place."""
+    if isinstance(access, memref.LoadOp):
+        replace(access, [buffer[at].to(access.res.type)])
+    else:
+        buffer[at] = Value(access.value)
+        replace(access)

@@ -1,0 +1,110 @@
+"""What scheduling passes share: finding their loops, and refusing with a reason."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from typing import ClassVar, NoReturn
+
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+from xdsl.passes import ModulePass
+from xdsl.utils.hints import isa, type_repr
+
+from roicomp.errors import ScheduleError
+from roicomp.lowering.builder import known_int
+from roicomp.lowering.program import function_of, stage_of
+from roicomp.lowering.tidy import tidy
+from roicomp.lowering.to_loops import LowerToLoops
+from roicomp.lowering.to_taps import LowerToTaps
+from roicomp.passes.analysis import axis_of, loops_in, nests_of
+from roicomp_dialects import simd
+
+STAGES = ("roi", "taps", "loops")
+MAX_OPS = 50_000
+"""Past this, LLVM takes minutes."""
+
+
+def lowerings_to(stage: str, module: ModuleOp) -> Iterator[ModulePass]:
+    """The lowerings that a module still needs to reach a stage."""
+    yield from (LowerToTaps(), LowerToLoops())[STAGES.index(stage_of(module)) : STAGES.index(stage)]
+
+
+def lower_to(stage: str, ctx: Context, module: ModuleOp) -> None:
+    for lowering in lowerings_to(stage, module):
+        lowering.apply(ctx, module)
+
+
+@dataclass(frozen=True)
+class NestPass(ModulePass):
+    """Rewrites every nest that it matches, or the one labelled `on`. Earlier stages are lowered first."""
+
+    stage: ClassVar[str] = "loops"
+
+    on: str | None = field(default=None, kw_only=True)
+
+    def needs(self) -> tuple[str, ...]:
+        """The axes that a nest must have to match."""
+        return ()
+
+    def matches(self, nest: simd.NestOp) -> bool:
+        return set(self.needs()) <= set(map(axis_of, loops_in(nest)))
+
+    def rewrite(self, nest: simd.NestOp) -> None:
+        raise NotImplementedError
+
+    def check_options(self) -> None:
+        """Refuse options that can never work."""
+
+    def check(self) -> None:
+        for option in fields(self):
+            if not isa(value := getattr(self, option.name), option.type):  # type: ignore[arg-type]
+                raise ScheduleError(
+                    f"{self.name}: {option.name} must be {type_repr(option.type)}, got {value!r}"
+                )
+        self.check_options()
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        self.check()
+        lower_to("loops", ctx, op)
+        nests = nests_of(function_of(op))
+        named = [nest for nest in nests if self.on in (None, nest.option("label"))]
+        matched = [nest for nest in named if self.matches(nest)]
+        if not matched:
+            self.refuse(f"no nest matches. There are: {'; '.join(map(_describe, named or nests))}")
+        for nest in matched:
+            self.rewrite(nest)
+            tidy(nest)
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise ScheduleError(f"{self.spec()}: {reason}")
+
+    def check_range(self, option: str, low: int, high: int) -> None:
+        value = getattr(self, option)
+        if value is not None and (isinstance(value, bool) or not low <= value <= high):
+            self.refuse(f"{option} must be an int from {low} to {high}, got {value!r}")
+
+    def check_growth(self, op: Operation, copies: int) -> None:
+        nest = op.get_toplevel_object()
+        assert isinstance(nest, Operation)
+        if sum(1 for _ in op.walk()) * (copies - 1) + sum(1 for _ in nest.walk()) > MAX_OPS:
+            self.refuse(f"the kernel would pass {MAX_OPS} ops. Make fewer copies of the loop's body")
+
+    def loops(self, nest: Operation, axis: str) -> list[scf.ForOp]:
+        """A nest's loops over an axis, innermost and last first, so that rewriting one keeps the rest."""
+        found = [loop for loop in loops_in(nest) if axis_of(loop) == axis]
+        if any(known_int(loop.lb) != 0 or known_int(loop.step) != 1 for loop in found):
+            self.refuse(f"loop {axis} must run from 0 in steps of 1")
+        return found[::-1]
+
+    def only_loop(self, nest: simd.NestOp, axis: str) -> scf.ForOp:
+        found = self.loops(nest, axis)
+        if len(found) != 1:
+            self.refuse(
+                f"{nest.option('label')} has {len(found)} loops over {axis}. Apply this before they split"
+            )
+        return found[0]
+
+
+def _describe(nest: simd.NestOp) -> str:
+    return f"{nest.option('label')} ({', '.join(dict.fromkeys(map(axis_of, loops_in(nest))))})"

@@ -1,0 +1,130 @@
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xdsl.context import Context
+from xdsl.dialects import arith, scf
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from roicomp.lowering.builder import INDEX, building, known_int, recompute
+from roicomp.lowering.dsl import Value
+from roicomp.lowering.program import expect_stage
+from roicomp.lowering.tidy import has_effects, tidy
+from roicomp.passes.analysis import depends_on, index_of, loop_indexed_by, loops_around, replace
+from roicomp.passes.base import lower_to
+from roicomp_dialects import simd, taps
+from roicomp_dialects.syntax import terminator, to_attribute
+
+
+@dataclass(frozen=True)
+class Fuse(ModulePass):
+    """Compute a map's elements where they are read, so that it needs no buffer.
+
+    y = map { gather };  z = map { relu(y[..]) }  ->  z = map { relu(gather) }
+
+    A map that only moves data always fuses. Any other fuses if that computes each element at most once.
+    """
+
+    name = "roi-fuse"
+    stage: ClassVar[str] = "taps"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        lower_to("taps", ctx, op)
+        function = expect_stage(op, "taps", self.name)
+        # Last first: a map's readers are then in their final form, and reads that coincide have merged.
+        for producer in reversed([op for op in function.body.ops if isinstance(op, taps.MapOp)]):
+            users = [use.operation for result in producer.results for use in result.uses]
+            reads = [user for user in users if isinstance(user, taps.ReadOp)]
+            if not reads or has_effects(producer):
+                continue
+            consumers = dict.fromkeys(map(_consumer, reads))
+            if _moves_data(producer) or (reads == users and _computed_once(producer, reads)):
+                _inline(producer, reads)
+                for consumer in consumers:
+                    tidy(consumer)
+                if reads == users:
+                    function.body.block.erase_op(producer)
+        tidy(function)
+
+
+def _consumer(op: Operation) -> Operation:
+    parent = op.parent_op()
+    assert parent is not None
+    return parent if isinstance(parent, taps.DomainOp | taps.PlanOp) else _consumer(parent)
+
+
+def _gathers(op: Operation) -> bool:
+    return any(isinstance(inner, taps.ApplyOp) for inner in op.walk())
+
+
+def _moves_data(producer: taps.MapOp) -> bool:
+    return all(
+        isinstance(op, taps.ReadOp | taps.YieldOp | simd.CastOp | arith.ConstantOp)
+        or tuple(op.result_types) == (INDEX,)
+        for op in producer.body.ops
+    )
+
+
+def _computed_once(producer: taps.MapOp, reads: list[taps.ReadOp]) -> bool:
+    read, consumer = reads[0], _consumer(reads[0])
+    if not isinstance(consumer, taps.DomainOp) or any(
+        other.parent is not read.parent or other.at != read.at for other in reads
+    ):
+        return False
+    indices = [
+        *zip(consumer.body.block.args, consumer.sizes),
+        *((index_of(f), f.ub) for f in loops_around(read)),
+    ]
+    if not all(known_int(size) == 1 or depends_on(read.at, position, consumer) for position, size in indices):
+        return False
+    if _gathers(producer):
+        return _keeps_bin_axes(producer, read, consumer)
+    # A reduction has its own best axis to vectorise along, which the reader's need not be.
+    return not any(isinstance(op, scf.ForOp) for op in producer.walk())
+
+
+def _keeps_bin_axes(producer: taps.MapOp, read: taps.ReadOp, consumer: taps.DomainOp) -> bool:
+    """Schedules steer a gather by its axes, so each must become one loop, and r and c outermost ones."""
+    branching = any(isinstance(op, scf.IfOp) and op.is_ancestor(read) for op in consumer.walk())
+    if (
+        branching
+        or not isinstance(consumer, taps.MapOp)
+        or _gathers(consumer)
+        or len(set(read.at)) < len(read.at)
+    ):
+        return False
+    return all(
+        position in consumer.body.block.args
+        or (axis not in "rc" and isinstance(position.owner, Block))
+        or (axis != "r" and known_int(size) == 1)
+        for axis, position, size in zip(producer.option("axes"), read.at, producer.sizes)
+    )
+
+
+def _inline(producer: taps.MapOp, reads: list[taps.ReadOp]) -> None:
+    if _gathers(producer):
+        _adopt_names(producer, reads[0])
+    yielded = dict(zip(producer.results, terminator(producer.body).operands))
+    shared = not _moves_data(producer)
+    mapping: dict[SSAValue, SSAValue] = {}
+    for read in [op for op in reads[0].parent.ops if op in reads] if shared else reads:  # type: ignore[union-attr]
+        if not (shared and mapping):
+            mapping = dict(zip(producer.body.block.args, read.at))
+        with building(read):
+            replace(read, list(map(Value, recompute([yielded[read.tensor]], producer, mapping))))
+
+
+def _adopt_names(producer: taps.MapOp, read: taps.ReadOp) -> None:
+    consumer = _consumer(read)
+    assert isinstance(consumer, taps.MapOp)
+    names = dict(zip(read.at, producer.option("axes")))
+    axes = [
+        names.get(position, axis) for position, axis in zip(consumer.body.block.args, consumer.option("axes"))
+    ]
+    consumer.attributes.update(label=producer.attributes["label"], axes=to_attribute(axes))
+    for position, name in names.items():
+        if isinstance(position.owner, Block):
+            position.name_hint = name
+        if loop := loop_indexed_by(position):
+            loop.attributes["axis"] = StringAttr(name)

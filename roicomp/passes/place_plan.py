@@ -1,0 +1,84 @@
+from dataclasses import dataclass
+
+from xdsl.dialects import func, scf
+
+from roicomp.lowering.buffers import Buffer
+from roicomp.lowering.builder import Mapping, building, recompute
+from roicomp.lowering.dsl import Value, constant
+from roicomp.lowering.tidy import delete_unread_plans, is_plan, read_in, written_in
+from roicomp.passes.analysis import (
+    Access,
+    accesses_in,
+    defined_in,
+    index_of,
+    loops_in,
+    nests_of,
+    redirect,
+    run_body,
+)
+from roicomp.passes.base import NestPass
+from roicomp_dialects import simd
+
+
+@dataclass(frozen=True)
+class PlacePlan(NestPass):
+    """Build each box's plan where it is used, in the thread's own scratch, rather than all plans beforehand.
+
+    for b: plans[b] = ...;  for r: use plans[r]  ->  for r: plan = ...; use plan
+    """
+
+    name = "roi-place-plan"
+
+    at: str = "r"
+
+    def needs(self) -> tuple[str, ...]:
+        return (self.at,)
+
+    def rewrite(self, nest: simd.NestOp) -> None:
+        loop, function = self.only_loop(nest, self.at), nest.parent_op()
+        assert isinstance(function, func.FuncOp)
+        plans = [
+            other for other in nests_of(function) if is_plan(other) and written_in(other) & read_in(loop)
+        ]
+        if not plans:
+            self.refuse(f"no shared plan is read inside {self.at}. Name the loop over boxes, once")
+        for plan in plans:
+            self.place(plan, loop)
+        delete_unread_plans(function)
+
+    def place(self, plan: simd.NestOp, loop: scf.ForOp) -> None:
+        builder, tables = plan.body.block.last_op, written_in(plan)
+        readers = [op for op in loop.walk() if tables.intersection(op.operands)]
+        reads = [op for op in readers if isinstance(op, Access)]
+        boxes = {read.indices[0] for read in reads}
+        untouched = builder in self.loops(plan, "b") and all(
+            isinstance(op, Access) and op.indices[0] is index_of(builder)  # type: ignore[arg-type]
+            for op in plan.walk()
+            if tables.intersection(op.operands)
+        )
+        if not untouched or len(reads) != len(readers) or len(boxes) != 1:
+            self.refuse(
+                "the plan's loops, or those that read it, were already split. Apply place-plan earlier"
+            )
+        assert isinstance(builder, scf.ForOp)
+        (box,) = boxes
+        if any(defined_in(box, inner) for inner in loops_in(loop)[1:]):
+            self.refuse(f"the box changes inside {self.at}. Name the loop over boxes, or one inside it")
+        first = loop.body.block.find_ancestor_op_in_block(reads[0])
+        assert first is not None
+        with building(first):
+            mapping: Mapping = {}
+            for table in dict.fromkeys(op.memref for op in accesses_in(plan) if op.memref in tables):
+                shared = Buffer(table)
+                mapping[table] = Buffer.allocate(
+                    table.name_hint, shared.element, [1, *shared.sizes()[1:]]
+                ).ssa
+            recompute([result for op in plan.body.ops for result in op.results], plan, mapping)
+            run_body(builder, Value(box), (), mapping)
+        private = {shown: mapping[table] for table in tables for shown in (table, mapping[table])}
+        for access in accesses_in(loop):
+            if access.memref in private:
+                with building(access):
+                    redirect(
+                        access, Buffer(private[access.memref]), [constant(0), *map(Value, access.indices[1:])]
+                    )

@@ -1,0 +1,60 @@
+from dataclasses import dataclass
+
+from xdsl.dialects import func
+
+from roicomp.lowering.buffers import Buffer
+from roicomp.lowering.builder import building
+from roicomp.lowering.dsl import Value, branch, product
+from roicomp.lowering.tidy import read_in, roots_of
+from roicomp.passes.analysis import replace
+from roicomp.passes.base import NestPass
+from roicomp_dialects import simd
+
+
+@dataclass(frozen=True)
+class Stream(NestPass):
+    """Write large arrays round the caches, which saves reading each line before it is overwritten.
+
+    store v  ->  if the array has more than `megabytes`: streaming store v, else store v
+    """
+
+    name = "roi-stream"
+
+    megabytes: int = 24
+
+    def check_options(self) -> None:
+        self.check_range("megabytes", 0, 2**30)
+
+    def matches(self, nest: simd.NestOp) -> bool:
+        return bool(streamable(nest))
+
+    def rewrite(self, nest: simd.NestOp) -> None:
+        for store in streamable(nest):
+            with building(store):
+                self.guard(store)
+            replace(store)
+
+    def guard(self, store: simd.StoreOp) -> None:
+        def write(stream: bool) -> list[Value]:
+            Buffer(store.buffer).store(
+                list(map(Value, store.at)), store.option("steps"), Value(store.value), None, stream
+            )
+            return []
+
+        (array,) = map(Buffer, roots_of(store.buffer))
+        bits = product(array.sizes()) * array.element.bitwidth
+        branch(bits > self.megabytes * 2**23, lambda: write(True), lambda: write(False))
+
+
+def streamable(nest: simd.NestOp) -> list[simd.StoreOp]:
+    """Whole, gapless vectors that go to one array that the nest never reads."""
+    read = read_in(nest)
+
+    def fits(store: simd.StoreOp) -> bool:
+        (root, *others), steps = roots_of(store.buffer), store.option("steps")
+        moving = [(stride, step) for stride, step in zip(Buffer(store.buffer).strides, steps) if step]
+        shared = isinstance(root.owner, simd.AllocOp) and isinstance(root.owner.parent_op(), func.FuncOp)
+        whole = moving == [(1, 1)] and store.mask is None and not any(map(simd.lanes_of, store.at))
+        return shared and whole and not others and root not in read and store.stream is None
+
+    return [op for op in nest.walk() if isinstance(op, simd.StoreOp) and fits(op)]

@@ -1,0 +1,127 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation
+
+from roicomp.lowering.builder import Mapping, building, clone, slice_of
+from roicomp.lowering.dsl import Value, branch, constant, fold
+from roicomp.passes.analysis import (
+    axis_of,
+    defined_in,
+    depends_on,
+    initial_values,
+    kind_of,
+    loops_around,
+    replace,
+    run_body,
+)
+from roicomp.passes.base import NestPass
+from roicomp_dialects import simd
+
+
+@dataclass(frozen=True)
+class Unroll(NestPass):
+    """Write a loop's iterations out: all of them, or `factor` at a time with a loop for the rest.
+
+    A loop over a plan's taps has no fixed length, but a few common ones. The code around it, up to loop `at`
+    or as far out as those lengths hold, gets an unrolled version for each, and keeps the general one.
+    """
+
+    name = "roi-unroll"
+
+    axes: tuple[str, ...]
+    factor: int | None = None
+    at: str | None = None
+
+    def needs(self) -> tuple[str, ...]:
+        return self.axes if self.at is None else (*self.axes, self.at)
+
+    def check_options(self) -> None:
+        self.check_range("factor", 1, 256)
+        if not self.axes:
+            self.refuse("name one or more axes")
+
+    def named_loops(self, scope: Operation) -> list[scf.ForOp]:
+        found = {loop for axis in self.axes for loop in self.loops(scope, axis)}
+        return [op for op in scope.walk(region_first=True) if isinstance(op, scf.ForOp) and op in found]
+
+    def rewrite(self, nest: simd.NestOp) -> None:
+        if self.factor is None:
+            self.write_versions(nest)
+        for loop in self.named_loops(nest):
+            count = Value(loop.ub).known
+            if self.factor or count is not None:
+                self.check_growth(loop, self.factor or count or 1)
+                with building(loop):
+                    replace(
+                        loop,
+                        self.in_groups(loop, self.factor)
+                        if self.factor
+                        else _run(loop, constant(0), count or 0, initial_values(loop)),
+                    )
+
+    def in_groups(self, loop: scf.ForOp, factor: int) -> list[Value]:
+        axis, kind, count = axis_of(loop), kind_of(loop), Value(loop.ub)
+        groups = count // factor
+        values = fold(
+            axis, kind, groups, initial_values(loop), lambda k, *v: _run(loop, k * factor, factor, v)
+        )
+        done = groups * factor
+        return fold(f"{axis}_rest", kind, count - done, values, lambda k, *v: run_body(loop, done + k, v))
+
+    def write_versions(self, nest: simd.NestOp) -> None:
+        scopes: dict[Operation, dict[simd.CasesOp, None]] = {}
+        varying = [loop for loop in self.named_loops(nest) if Value(loop.ub).known is None]
+        for loop in varying:
+            cases = [op for op in slice_of([loop.ub], nest) if isinstance(op, simd.CasesOp)]
+            if not cases:
+                self.refuse(
+                    f"the length of {axis_of(loop)} is known only at run time. Give a factor, or tile it first"
+                )
+            scopes.setdefault(self.widest_scope(loop, cases), {}).update(dict.fromkeys(cases))
+        for scope, cases_ops in scopes.items():
+            # What a length decides outside the scope must be decided again in each version.
+            deciding = [
+                op
+                for op in slice_of([v for inner in scope.walk() for v in inner.operands], nest)
+                if not scope.is_ancestor(op)
+                and any(depends_on(op.operands, c.result, nest) for c in cases_ops)
+            ]
+            choices = list(product(*(op.option("cases") for op in cases_ops)))
+            self.check_growth(scope, len(choices) + 1)
+            with building(scope):
+                replace(scope, _dispatch([*deciding, scope], list(cases_ops), choices))
+
+    def widest_scope(self, loop: scf.ForOp, cases: Sequence[simd.CasesOp]) -> Operation:
+        scope = loop
+        for outer in loops_around(loop):
+            if axis_of(outer) == self.at or any(defined_in(op.result, outer) for op in cases):
+                break
+            scope = outer
+        return scope
+
+
+def _run(loop: scf.ForOp, start: Value, count: int, values: Sequence[Value]) -> list[Value]:
+    for k in range(count):
+        values = run_body(loop, start + k, values)
+    return list(values)
+
+
+def _dispatch(
+    ops: Sequence[Operation], cases: Sequence[simd.CasesOp], choices: Sequence[tuple[int, ...]]
+) -> list[Value]:
+    def version(ops: Sequence[Operation], mapping: Mapping) -> list[Value]:
+        clone(ops, mapping)
+        return [Value(mapping[result]) for result in ops[-1].results]
+
+    if not choices:
+        return version(ops[-1:], {})
+    chosen = list(zip(cases, choices[0]))
+    return branch(
+        reduce(Value.__and__, (Value(op.result).equals(value) for op, value in chosen)),
+        lambda: version(ops, {op.result: constant(value).ssa for op, value in chosen}),
+        lambda: _dispatch(ops, cases, choices[1:]),
+    )

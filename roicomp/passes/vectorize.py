@@ -1,0 +1,113 @@
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import arith, scf
+from xdsl.ir import SSAValue
+
+from roicomp.lowering.builder import building
+from roicomp.lowering.dsl import Value, branch, constant, fold, iota, result_of, splat, where
+from roicomp.passes.analysis import axis_of, initial_values, kind_of, replace, upper_bound
+from roicomp.passes.base import NestPass
+from roicomp.passes.lanes import Lanes, reduce_lanes
+from roicomp_dialects import simd
+
+MAX_LANES = 256
+DEFAULT_LANES = 16
+
+IDENTITIES: dict[type, float] = {
+    arith.AddfOp: 0.0,
+    arith.MaximumfOp: -math.inf,
+    arith.MaxnumfOp: -math.inf,
+    arith.MaxSIOp: -(2**63),
+    arith.MinSIOp: 2**63 - 1,
+}
+
+
+def power_of_two_above(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def in_vectors(
+    axis: str,
+    kind: str,
+    count: Value,
+    lanes: int,
+    values: Sequence[Value],
+    step: Callable[..., Sequence[Value]],
+) -> list[Value]:
+    """Whole vectors, then one partial one: `step(start, active, *carried)`, where active is None if whole."""
+    if count.known == lanes:
+        return list(step(constant(0), None, *values))
+    bound = upper_bound(count.ssa)
+    whole = constant(0) if bound is not None and bound < lanes else count // lanes
+    if whole.known != 0:
+        values = fold(axis, kind, whole, values, lambda k, *carried: step(k * lanes, None, *carried))
+    rest = count - whole * lanes
+    return branch(rest > 0, lambda: step(whole * lanes, rest, *values), lambda: values)
+
+
+@dataclass(frozen=True)
+class Vectorize(NestPass):
+    """Run `lanes` iterations at once, loops inside included:  for c: y[c] = x[c]  ->  y[0:16] = x[0:16].
+
+    By default a short loop becomes one vector. A remainder is masked. More lanes than the machine has become
+    several registers. A reduce loop keeps a total for each lane, and combines them at the end.
+    """
+
+    name = "roi-vectorize"
+
+    axis: str
+    lanes: int | None = None
+
+    def needs(self) -> tuple[str, ...]:
+        return (self.axis,)
+
+    def check_options(self) -> None:
+        self.check_range("lanes", 1, MAX_LANES)
+        if self.lanes and self.lanes.bit_count() != 1:
+            self.refuse(f"lanes must be a power of two, got {self.lanes}")
+
+    def rewrite(self, nest: simd.NestOp) -> None:
+        for loop in self.loops(nest, self.axis):
+            if kind_of(loop) not in ("parallel", "reduce"):
+                reason = simd.LOOP_KINDS[kind_of(loop)]
+                self.refuse(
+                    f'along {self.axis} of {nest.option("label")}, {reason}. Vectorize the channels, "c"'
+                )
+            self.check_growth(loop, 2)
+            with building(loop):
+                replace(loop, self.vectorized(loop))
+
+    def vectorized(self, loop: scf.ForOp) -> list[Value]:
+        bound = upper_bound(loop.ub)
+        lanes = self.lanes or (power_of_two_above(bound) if bound and bound <= MAX_LANES else DEFAULT_LANES)
+        combiners = [self.combiner(carried) for carried in loop.body.block.args[1:]]
+        initial = initial_values(loop)
+        identities = [splat(constant(IDENTITIES[op], v.type), lanes) for op, v in zip(combiners, initial)]
+        body = Lanes(loop, lanes, self.refuse)
+
+        def step(start: Value, active: Value | None, *totals: Value) -> list[Value]:
+            mask = None if active is None else iota(lanes) < active
+            updated = body.run(start, totals, mask)
+            return updated if mask is None else [where(mask, new, old) for new, old in zip(updated, totals)]
+
+        totals = in_vectors(axis_of(loop), kind_of(loop), Value(loop.ub), lanes, identities, step)
+        return [
+            result_of(op(v.ssa, reduce_lanes(op, total).ssa))
+            for op, v, total in zip(combiners, initial, totals)
+        ]
+
+    def combiner(self, carried: SSAValue) -> type:
+        """The op that folds each iteration into a running value."""
+        use = carried.get_unique_use()
+        match use and use.operation:
+            case simd.MulAddOp() if use and use.index == 2:
+                return arith.AddfOp
+            case scf.ForOp() as inner if use:
+                return self.combiner(inner.body.block.args[use.index - 2])
+            case op if type(op) in IDENTITIES:
+                return type(op)
+        self.refuse(
+            f"{self.axis} carries a value that is not a plain sum, minimum or maximum. Vectorize a loop outside it"
+        )

@@ -1,0 +1,86 @@
+"""Memory for results and workspaces. Large blocks are recycled: faulting fresh pages in costs more than most ops."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from roicomp.runtime.abi import ALIGNMENT
+from roicomp.runtime.arrays import CHANNELS_LAST
+
+SMALLEST_BLOCK = 2**17
+"""The C allocator recycles anything smaller well enough."""
+MOST_IDLE_BYTES = 2**29
+MOST_IDLE_BLOCKS = 16
+
+
+class Block:
+    def __init__(self, size: int):
+        self.size = size
+        self.storage = np.empty(size + ALIGNMENT, np.uint8)
+        self.address = -(-self.storage.ctypes.data // ALIGNMENT) * ALIGNMENT
+
+
+# A deque's operations are atomic, so this needs no lock, which a finaliser or a fork could find held.
+_idle: deque[Block] = deque(maxlen=MOST_IDLE_BLOCKS)
+
+
+def block_size(least: int) -> int:
+    """Eight sizes to an octave, so that calls with similar box counts share blocks."""
+    unit = 1 << max(least.bit_length() - 4, 0)
+    return max(-(-least // unit) * unit, SMALLEST_BLOCK)
+
+
+def take(size: int) -> Block:
+    for block in reversed(tuple(_idle)):
+        if block.size == size:
+            try:
+                _idle.remove(block)
+            except (ValueError, IndexError):  # another thread was first
+                continue
+            return block
+    return Block(size)
+
+
+def give_back(block: Block) -> None:
+    if block.size > MOST_IDLE_BYTES:
+        return
+    _idle.append(block)
+    if block.size > SMALLEST_BLOCK:
+        with suppress(IndexError):
+            while sum(idle.size for idle in tuple(_idle)) > MOST_IDLE_BYTES:
+                _idle.popleft()
+
+
+def release_memory() -> None:
+    """Free the idle blocks that roicomp keeps for later calls: at most 512 MiB."""
+    _idle.clear()
+
+
+class _Lease:
+    """The base of an array. When the last view of it dies, its block can be used again."""
+
+    def __init__(self, size: int):
+        self.block = take(block_size(size))
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self.block.address, False),
+        }
+
+    def __del__(self, give_back: Any = give_back) -> None:
+        if _idle is not None and "block" in vars(self):
+            give_back(self.block)
+
+
+def empty(shape: Sequence[int], dtype: np.dtype[Any], layout: str) -> np.ndarray:
+    if layout == "channels_last":
+        return empty([shape[axis] for axis in CHANNELS_LAST], dtype, "contiguous").transpose(0, 3, 1, 2)
+    size = math.prod(shape) * dtype.itemsize
+    if size < SMALLEST_BLOCK:
+        return np.empty(shape, dtype)
+    return np.asarray(_Lease(size)).view(dtype).reshape(shape)

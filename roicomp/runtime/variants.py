@@ -1,0 +1,32 @@
+"""Which default schedule suits a call. It depends on sizes alone, so never on the number of threads."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+VARIANTS = ("dense", "sparse")
+"""Dense work repays packing whole maps and using many lanes; sparse work does not."""
+
+PIXELS_PER_BIN = 6
+"""Where boxes have fewer bins than one for this many pixels, packing a map costs more than it saves."""
+SMALL_MAP = 512
+
+
+class BoxWork(NamedTuple):
+    boxes: int
+    bins: int
+    pixels: int
+    channels: int
+
+
+class MapWork(NamedTuple):
+    pixels: int
+
+
+def choose_variant(workloads: Iterable[BoxWork | MapWork]) -> str:
+    """A graph's largest box op decides, or failing that its largest map."""
+    workloads = list(workloads)
+    if box_ops := [work for work in workloads if isinstance(work, BoxWork)]:
+        work = max(box_ops, key=lambda work: work.boxes * work.bins * work.channels)
+        # Whatever its bins, a box usually covers a few dozen pixels.
+        return "sparse" if work.boxes * max(work.bins, 32) * PIXELS_PER_BIN < work.pixels else "dense"
+    return "sparse" if workloads and max(work.pixels for work in workloads) < SMALL_MAP else "dense"

@@ -1,0 +1,98 @@
+"""The schedules that users get without asking. Each nest is scheduled by what it reads and writes."""
+
+from collections import Counter
+from dataclasses import replace
+
+from xdsl.dialects import func, memref, scf
+
+from roicomp.backend.targets import Target
+from roicomp.lowering.buffers import Buffer
+from roicomp.lowering.tidy import is_plan
+from roicomp.passes.analysis import (
+    Linear,
+    accesses_in,
+    axis_of,
+    index_of,
+    is_image,
+    kind_of,
+    loops_around,
+    loops_in,
+    nests_of,
+    upper_bound,
+)
+from roicomp.passes.vectorize import power_of_two_above
+from roicomp.schedules.box_nests import BoxNest
+from roicomp.schedules.schedule import Schedule
+from roicomp_dialects import simd
+
+TASK_ELEMENTS = 16384
+"""A flat loop is shared among threads in runs of this length."""
+
+
+def default_schedule(function: func.FuncOp, target: Target, variant: str) -> Schedule:
+    """For a function in the loops stage, with its nests still plain."""
+    passes = []
+    for nest in nests_of(function):
+        if any(is_image(access.memref) for access in accesses_in(nest)):
+            schedule = BoxNest(nest, target).schedule(variant)
+        elif is_plan(nest):
+            continue
+        else:
+            schedule = _plain_nest(nest, target, variant)
+        passes += [replace(each, on=nest.option("label")) for each in schedule]  # type: ignore[call-arg]
+    return Schedule(tuple(passes))
+
+
+def _plain_nest(nest: simd.NestOp, target: Target, variant: str) -> Schedule:
+    """Vectorise the loop that most accesses run along, and share the loops outside it."""
+    schedule, loops = Schedule(), loops_in(nest)
+    if not loops or any(kind_of(loop) == "ordered" and not loop.iter_args for loop in loops):
+        return schedule
+    outer = [axis_of(loop) for loop in loops if kind_of(loop) == "parallel"]
+    if (along := _best_vector_loop(nest)) is not None:
+        axis, lanes = axis_of(along), target.vector_bits // _widest_float(along)
+        if kind_of(along) == "reduce" and variant == "dense":
+            lanes *= 2  # two registers of sums hide the latency of adding
+        lanes = min(lanes, power_of_two_above(upper_bound(along.ub) or lanes))
+        if axis in outer:
+            outer = outer[: outer.index(axis)]
+            if not outer or upper_bound(along.ub) is None:
+                inner_work = len(loops_in(along)) > 1
+                schedule = schedule.tile(axis, 4 * lanes if inner_work else TASK_ELEMENTS)
+                outer, axis = [*outer, f"{axis}_o"], f"{axis}_i"
+        schedule = schedule.vectorize(axis, lanes)
+    # Splitting a task's number into indices takes divisions, so a task should be more than a short row.
+    outer = outer[:2] if len(outer) < 4 else outer[:3]
+    return schedule.parallelize(*outer) if outer else schedule
+
+
+def _widest_float(loop: scf.ForOp) -> int:
+    return max(
+        [32, *(getattr(Buffer(access.memref).element, "bitwidth", 32) for access in accesses_in(loop))]
+    )
+
+
+def _best_vector_loop(nest: simd.NestOp) -> scf.ForOp | None:
+    scores: Counter[scf.ForOp] = Counter()
+    barred = {
+        axis_of(loop) for loop in loops_in(nest) if kind_of(loop) == "ordered" or _carries_through(loop)
+    }
+    for access in accesses_in(nest):
+        around = loops_around(access)
+        for position, stride in zip(access.indices, Buffer(access.memref).strides):
+            terms = Linear.of(position).terms
+            for loop in around:
+                if stride == 1 and terms.get(index_of(loop)) == 1 and axis_of(loop) not in barred:
+                    scores[loop] += 8 ** len(around) * (3 if isinstance(access, memref.StoreOp) else 2)
+    candidates = [loop for loop, _ in scores.most_common() if (upper_bound(loop.ub) or 4) >= 4]
+    # A short innermost axis, like a photograph's three channels, leaves the one outside it.
+    parallel = [
+        loop
+        for loop in reversed(loops_in(nest))
+        if kind_of(loop) == "parallel" and (upper_bound(loop.ub) or 4) >= 4
+    ]
+    return next(iter(candidates + parallel), None)
+
+
+def _carries_through(loop: scf.ForOp) -> bool:
+    return any(carried.get_unique_use() is None for carried in loop.body.block.args[1:])

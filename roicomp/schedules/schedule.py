@@ -1,0 +1,122 @@
+"""`Schedule`: an immutable sequence of xDSL passes, built by chaining."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+
+from xdsl.passes import ModulePass, PassPipeline
+from xdsl.utils.exceptions import ArgSpecParseError
+
+from roicomp import passes
+from roicomp.errors import ArgumentTypeError, ScheduleError
+from roicomp.passes.base import NestPass
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`Schedule()` is the plain scalar nest, and each method gives a schedule with one more pass.
+
+    A pass applies to every nest with the axes it names, or to the nest labelled `on`. `str()` gives a pipeline
+    for `roicomp opt -p` and `Schedule.parse`; `repr()` gives Python code. docs/schedules.md shows each pass.
+    """
+
+    passes: tuple[ModulePass, ...] = ()
+
+    def then(self, *more: "ModulePass | Schedule") -> "Schedule":
+        """Add passes or schedules. A pass sees the loops stage, unless its `stage` attribute names another."""
+        added: list[ModulePass] = []
+        for item in more:
+            if not isinstance(item, ModulePass | Schedule):
+                raise ArgumentTypeError(
+                    f"then() takes instances of xDSL's ModulePass, or schedules; got {item!r}"
+                )
+            added += item.passes if isinstance(item, Schedule) else [item]
+        for each in added:
+            if isinstance(each, NestPass):
+                each.check()
+        return Schedule((*self.passes, *added))
+
+    def fuse(self) -> "Schedule":
+        return self.then(passes.Fuse())
+
+    def tile(self, axis: str, size: int, *, on: str | None = None) -> "Schedule":
+        return self.then(passes.Tile(axis, size, on=on))
+
+    def interchange(self, *axes: str, on: str | None = None) -> "Schedule":
+        return self.then(passes.Interchange(axes, on=on))
+
+    def sort(self, bands: int = 1, *, on: str | None = None) -> "Schedule":
+        return self.then(passes.Sort(bands, on=on))
+
+    def group(self, bands: int = 1, *, on: str | None = None) -> "Schedule":
+        return self.then(passes.Group(bands, on=on))
+
+    def place_plan(self, at: str = "r", *, on: str | None = None) -> "Schedule":
+        return self.then(passes.PlacePlan(at, on=on))
+
+    def pack(self, buffers: str, at: str, inner: str = "c_i", *, on: str | None = None) -> "Schedule":
+        return self.then(passes.Pack(buffers, at, inner, on=on))
+
+    def separate(self, at: str, *, on: str | None = None) -> "Schedule":
+        return self.then(passes.Separate(at, on=on))
+
+    def unroll(
+        self, *axes: str, factor: int | None = None, at: str | None = None, on: str | None = None
+    ) -> "Schedule":
+        return self.then(passes.Unroll(axes, factor, at, on=on))
+
+    def vectorize(self, axis: str, lanes: int | None = None, *, on: str | None = None) -> "Schedule":
+        return self.then(passes.Vectorize(axis, lanes, on=on))
+
+    def prefetch(self, at: str = "r", over: str = "p", *, on: str | None = None) -> "Schedule":
+        return self.then(passes.Prefetch(at, over, on=on))
+
+    def expand_copies(self, lanes: int = 1, *, on: str | None = None) -> "Schedule":
+        return self.then(passes.ExpandCopies(lanes, on=on))
+
+    def stream(self, megabytes: int = 24, *, on: str | None = None) -> "Schedule":
+        return self.then(passes.Stream(megabytes, on=on))
+
+    def parallelize(self, *axes: str, on: str | None = None) -> "Schedule":
+        return self.then(passes.Parallelize(axes, on=on))
+
+    @classmethod
+    def parse(cls, pipeline: str) -> "Schedule":
+        """The inverse of `str`, for our own passes."""
+        known = {name: (lambda each=each: each) for name, each in passes.PASSES.items()}
+        try:
+            parsed = PassPipeline.parse_spec(known, pipeline.strip().removeprefix("\ufeff"))  # type: ignore[arg-type]
+        except (ArgSpecParseError, ValueError) as error:
+            raise ScheduleError(
+                f"cannot read the pipeline: {error}\nThe passes are {', '.join(known)}"
+            ) from None
+        return cls().then(*parsed.passes)
+
+    def __iter__(self) -> Iterator[ModulePass]:
+        return iter(self.passes)
+
+    def __str__(self) -> str:
+        return ",".join(str(each.spec()) for each in self.passes)
+
+    def __repr__(self) -> str:
+        calls = list(map(_call, self.passes))
+        if len(calls) < 4:
+            return "".join(["rc.Schedule()", *calls])
+        return "\n    ".join(["(", "rc.Schedule()", *calls]) + "\n)"
+
+
+def _call(each: ModulePass) -> str:
+    method = each.name.removeprefix("roi-").replace("-", "_")
+    if passes.PASSES.get(each.name) is not type(each) or not hasattr(Schedule, method):
+        return f".then({each!r})"
+    arguments = []
+    for field in sorted(fields(each), key=lambda field: field.kw_only is True):
+        value = getattr(each, field.name)
+        if isinstance(value, tuple):
+            arguments += map(repr, value)
+        elif value is not None:
+            arguments.append(
+                f"{field.name}={value!r}"
+                if field.name in ("on", "at", "factor", "inner", "over")
+                else repr(value)
+            )
+    return f".{method}({', '.join(arguments)})"
