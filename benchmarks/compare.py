@@ -1,0 +1,74 @@
+"""One comparison: check the results, time the calls, and judge the ratio."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from benchmarks import peers
+from benchmarks.ours import US, check_with_interpreter, floors, ours
+from benchmarks.report import Row, table
+from benchmarks.timing import FULL, Contender, Effort, check, medians
+from benchmarks.workloads import Problem
+
+Rival = Callable[[Problem], Contender | None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    effort: Effort = FULL
+    peers: bool = True
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    problem: Problem
+    rivals: Sequence[Rival] = ()
+    """The fastest of these sets the ratio. Those `beside` are only shown."""
+    target: float | None = None
+    beside: Sequence[Rival] = ()
+
+
+def checked(case: Case, settings: Settings) -> tuple[Contender, list[Contender], list[Contender]]:
+    """Us, the rivals and those beside them, each called once. Raises if any result differs from ours."""
+
+    def build(rivals: Sequence[Rival]) -> list[Contender]:
+        wanted = [rival for rival in rivals if settings.peers or rival.__module__ != peers.__name__]
+        return [contender for rival in wanted if (contender := rival(case.problem))]
+
+    p, us = case.problem, ours(case.problem)
+    result = us.result()
+    rivals, beside = build(case.rivals), build(case.beside)
+    for contender in rivals + beside:
+        if contender.comparable:
+            check(result, contender, p.dtype)
+        else:
+            contender.result()
+    if not any(contender.comparable for contender in rivals + beside):
+        check_with_interpreter(p, result)
+    return us, rivals, beside + floors(p, result)
+
+
+def compare(case: Case, settings: Settings, row: Row) -> None:
+    us, rivals, beside = checked(case, settings)
+    seconds = medians([us, *rivals, *beside], settings.effort)
+    row.ours = seconds[US]
+    row.rivals = {contender.name: seconds[contender.name] for contender in rivals}
+    row.beside = {contender.name: seconds[contender.name] for contender in beside}
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str
+    title: str
+    cases: Sequence[Case]
+    mean_target: float | None = None
+    measure: Callable[[Case, Settings, Row], None] = compare
+    show: Callable[[Sequence[Row], float | None], str] = table
+
+    def run(self, case: Case, settings: Settings) -> Row:
+        row = Row(self.name, case.label, str(case.problem), target=case.target)
+        try:
+            self.measure(case, settings, row)
+        except Exception as error:  # one failure should not cost the other rows; the exit status tells
+            row.error = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        return row

@@ -1,0 +1,199 @@
+"""roicomp's side of a comparison, through its public calls, and the memory floor."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import roicomp as rc
+from benchmarks.timing import Contender, check
+from benchmarks.workloads import SPATIAL_OPS, Problem, arrays, laid_out
+
+US = "roicomp"
+MEAN = 255 * np.array([0.485, 0.456, 0.406], np.float32).reshape(3, 1, 1)
+STD = 255 * np.array([0.229, 0.224, 0.225], np.float32).reshape(3, 1, 1)
+CHECKED_BOXES = 4
+
+TAILS: dict[str, list[Callable[[Any], Any]]] = {
+    "": [],
+    "mean": [lambda y: y.mean(axis=(2, 3))],
+    "relu-mean": [lambda y: np.maximum(y, 0), lambda y: y.mean(axis=(2, 3))],
+    "max": [lambda y: y.max(axis=(2, 3))],
+    "affine-relu": [lambda y: y * 0.5, lambda y: y + 0.25, lambda y: np.maximum(y, 0)],
+    "unit-vector": [lambda y: y.mean(axis=(2, 3)), lambda y: y / np.sqrt((y * y).sum(axis=1, keepdims=True))],
+    "normalise": [lambda y: y - MEAN, lambda y: y * (1 / STD)],
+}
+"""Steps that run on arrays and on traced tensors alike."""
+
+
+def chain(steps: list[Callable[[Any], Any]], value: Any) -> Any:
+    return reduce(lambda y, step: step(y), steps, value)
+
+
+def forward(p: Problem, **options: Any) -> Callable[..., Any]:
+    """The problem as a function of (maps, boxes)."""
+    op, size, scale = getattr(rc, p.op), p.size, p.scale
+    if p.op in SPATIAL_OPS:
+        return lambda maps, _: op(maps[0])
+    if p.result_layout == "nhwc":
+        options["channels_last"] = True
+    if p.mode != "avg":
+        options["mode"] = p.mode
+    rest = {
+        "roi_align": (scale, p.ratio, True),
+        "roi_align_rotated": (scale, p.ratio),
+        "ps_roi_align": (scale, p.ratio),
+        "multiscale_roi_align": (p.scales, p.ratio),  # not aligned, since torchvision's pooler cannot be
+        "crop_and_resize": (),
+    }.get(p.op, (scale,))
+    if p.op == "multiscale_roi_align":
+        return lambda maps, boxes: op(maps, boxes, size, *rest, **options)
+    if p.tail:
+        return lambda maps, boxes: chain(TAILS[p.tail], op(maps[0], boxes, size, *rest, **options))
+    return lambda maps, boxes: op(maps[0], boxes, size, *rest, **options)
+
+
+def program(p: Problem) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """A traceable function for either direction, and its arguments."""
+    maps, boxes, _, grad = arrays(p)
+    if not p.backward:
+        return forward(p), (maps, boxes)
+    return lambda maps, boxes, grad: rc.vjp(forward(p), maps, boxes, argnums=0)[1](grad)[0], (
+        maps,
+        boxes,
+        grad,
+    )
+
+
+def as_tensor(array: np.ndarray) -> Any:
+    import torch
+
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def on_tensors(name: str, function: Callable[..., Any], p: Problem, **options: Any) -> Contender:
+    """`function(maps, boxes)` on tensors, or autograd's way back through it."""
+    import torch
+
+    data = arrays(p)
+    maps, boxes = [as_tensor(x).requires_grad_(p.backward) for x in data.maps], as_tensor(data.boxes)
+    call: Callable[[], Any] = partial(function, maps, boxes)
+    enter = partial(torch.set_num_threads, p.threads)
+    if p.backward:
+        enter()
+        result = call()
+        grad = as_tensor(data.grad).to(result.dtype)
+        call = partial(torch.autograd.grad, result, maps, grad, retain_graph=True, materialize_grads=True)
+    # Large enough to wake PyTorch's workers, and too small to empty the caches.
+    before = torch.ones(2**17).relu_ if p.after_torch_op else None
+    return Contender(name, call, enter=enter, before=before, **options)
+
+
+def _numpy_call(p: Problem) -> Callable[[], Any]:
+    maps, boxes, _, grad = arrays(p)
+    if p.interface == "graph" or p.tail:
+        function, arguments = program(p)
+        return partial(rc.jit(function), *arguments)
+    if p.backward and (p.op, p.mode) == ("roi_align", "avg"):
+        arguments = grad, boxes, p.shape, p.scale, p.ratio, True
+        return partial(rc.roi_align_backward, *arguments, channels_last=p.layout == "nhwc")
+    if p.backward:
+        pull = rc.vjp(forward(p), maps, boxes, argnums=0)[1]
+        return lambda: pull(grad)[0]
+    if p.reuse_output:
+        out = laid_out(np.zeros(p.result_shape, maps[0].dtype), p.result_layout)
+        return partial(forward(p, out=out), maps, boxes)
+    return partial(forward(p), maps, boxes)
+
+
+def ours(p: Problem, name: str = US) -> Contender:
+    if p.interface == "torch":
+        return on_tensors(name, rc.jit(forward(p)) if p.tail else forward(p), p)
+
+    def enter() -> None:
+        rc.set_num_threads(p.threads)
+        if p.threads > 1:
+            time.sleep(0.02)  # lets the workers of the contender before stop spinning
+
+    return Contender(name, _numpy_call(p), enter=enter)
+
+
+def own(name: str, comparable: bool = True, **changes: Any) -> Callable[[Problem], Contender]:
+    """Ourselves as the rival, on a changed problem."""
+
+    def build(p: Problem) -> Contender:
+        contender = ours(p.but(**changes), name)
+        contender.comparable = comparable
+        return contender
+
+    return build
+
+
+def _then(name: str, p: Problem, steps: list[Callable[[Any], Any]]) -> Contender:
+    head = ours(p.but(tail="", interface="numpy"))
+    return Contender(name, lambda: chain(steps, head.call()), tolerance=1e-4, enter=head.enter)
+
+
+def one_by_one(p: Problem) -> Contender:
+    return _then("ops one by one", p, [rc.jit(step) for step in TAILS[p.tail]])
+
+
+def then_numpy(p: Problem) -> Contender:
+    return _then("our op + NumPy", p, TAILS[p.tail])
+
+
+def check_with_interpreter(p: Problem, result: list[np.ndarray]) -> None:
+    """For what no peer computes. The interpreter is slow, so it gets only the first boxes or images."""
+    function, (maps, boxes, *grad) = program(p)
+    first = slice(CHECKED_BOXES)
+    if p.backward and p.op not in SPATIAL_OPS:
+        masked = np.zeros_like(grad[0])
+        masked[first] = grad[0][first]
+        result = Contender(US, partial(rc.jit(function), maps, boxes, masked)).result()
+    else:
+        result = [part[first] for part in result]
+    maps = [maps[0][first]] if p.op in SPATIAL_OPS else maps
+    call = partial(rc.interpret(function), maps, boxes[first], *(g[first] for g in grad))
+    check(result, Contender("the interpreter", call, tolerance=1e-4), p.dtype)
+
+
+def _covered_share(p: Problem) -> float:
+    """How much of the maps the boxes cover: the rest need not be read."""
+    if p.op in SPATIAL_OPS:
+        return 1.0
+    corners = arrays(p).corners
+    sides = np.sqrt((corners[:, 3:] - corners[:, 1:3]).prod(axis=1))
+    levels = np.clip(np.floor(4 + np.log2(sides / 224 * p.scale)), 0, len(p.scales) - 1).astype(int)
+    masks = [np.zeros((n, h, w), bool) for n, _, h, w in p.map_shapes]
+    for (image, *box), level in zip(corners, levels):
+        x1, y1, x2, y2 = (int(edge * p.scales[level]) for edge in box)
+        masks[level][int(image), y1 : y2 + 1, x1 : x2 + 1] = True
+    return sum(map(np.count_nonzero, masks)) / sum(mask.size for mask in masks)
+
+
+def floors(p: Problem, result: list[np.ndarray]) -> list[Contender]:
+    """Read the input and fill the output with NumPy, on one thread."""
+    data = arrays(p)
+    if p.backward:
+        sources, share = [data.grad, *(data.maps if p.op in SPATIAL_OPS else [])], 1.0
+    else:
+        sources, share = data.maps, _covered_share(p)
+    parts = [x.ravel("K").view(np.uint8)[: math.ceil(x.nbytes * share)] for x in sources]
+    size = sum(part.size for part in result) * (4 if p.dtype == "uint8" else data.maps[0].itemsize)
+    reused = np.ones(size, np.uint8)
+
+    def move(output: np.ndarray) -> None:
+        for part in parts:
+            part.max(initial=0)
+        output.fill(1)
+
+    return [
+        Contender("floor, fresh", lambda: move(np.empty(size, np.uint8)), comparable=False),
+        Contender("floor, reused", partial(move, reused), comparable=False),
+    ]
