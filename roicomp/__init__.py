@@ -33,11 +33,18 @@ if TYPE_CHECKING:
     from roicomp.compiler import Lowered, parse
     from roicomp.runtime.threads import get_num_threads, set_num_threads
     from roicomp.schedules.schedule import Schedule
+    from roicomp.workbench.checking import MismatchError, verify
+    from roicomp.workbench.timing import benchmark
+    from roicomp.workbench.tuning import tune
 
 _LAZY = {
     "Lowered": "roicomp.compiler",
     "parse": "roicomp.compiler",
     "Schedule": "roicomp.schedules.schedule",
+    "MismatchError": "roicomp.workbench.checking",
+    "verify": "roicomp.workbench.checking",
+    "benchmark": "roicomp.workbench.timing",
+    "tune": "roicomp.workbench.tuning",
     "get_num_threads": "roicomp.runtime.threads",
     "set_num_threads": "roicomp.runtime.threads",
 }
@@ -50,10 +57,12 @@ __all__ = [
     "GradientError",
     "IRError",
     "Lowered",
+    "MismatchError",
     "Schedule",
     "ScheduleError",
     "Spec",
     "TraceError",
+    "benchmark",
     "concatenate",
     "crop_and_resize",
     "exp",
@@ -78,6 +87,8 @@ __all__ = [
     "spatial_soft_argmax",
     "spatial_softmax",
     "sqrt",
+    "tune",
+    "verify",
     "vjp",
 ]
 

@@ -1,11 +1,9 @@
 """The driver: takes a module from any stage, through a schedule, to a kernel."""
 
-import difflib
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,45 +12,39 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from roicomp.backend.codegen import CodeGenerator
+from roicomp.backend.export import export
 from roicomp.backend.targets import find_target
 from roicomp.errors import ArgumentError, ArgumentTypeError, ScheduleError
 from roicomp.lowering.outline import outline
 from roicomp.lowering.program import function_of, stage_of
+from roicomp.lowering.to_loops import LowerToLoops
+from roicomp.lowering.to_taps import LowerToTaps
 from roicomp.passes import Fuse
 from roicomp.passes.base import STAGES, lowerings_to
 from roicomp.passes.finish import finish
 from roicomp.runtime.abi import Binary
 from roicomp.runtime.cache import load_kernel
+from roicomp.runtime.variants import VARIANTS
 from roicomp.schedules.defaults import default_schedule
 from roicomp.schedules.schedule import Schedule
-from roicomp.text import make_context, parse_module, verify
+from roicomp.text import Source, make_context, verify
+from roicomp.workbench import report
+from roicomp.workbench.files import dump, write_files
+from roicomp.workbench.steps import Step
 
 TEXT_STAGES = (*STAGES, "llvm", "asm")
+_LOWERS_FROM: dict[type, str] = {LowerToTaps: "roi", LowerToLoops: "taps"}
 
 
-@dataclass(frozen=True)
-class Step:
-    """One pass or lowering, with the IR before and after it."""
-
-    name: str
-    stage: str
-    before: str
-    ir: str
-    seconds: float
-
-    @property
-    def diff(self) -> str:
-        lines = difflib.unified_diff(
-            self.before.splitlines(), self.ir.splitlines(), "before", self.name, lineterm=""
-        )
-        return "\n".join(lines)
-
-    def __repr__(self) -> str:
-        return f"<Step {self.name}: {self.stage}, {self.seconds * 1e3:.1f} ms>"
+def _is_ours(each: ModulePass) -> bool:
+    return type(each).__module__.startswith("roicomp.")
 
 
 class Lowered:
-    """A program on its way to machine code. `wrap` adapts the kernel that `compile` returns."""
+    """A program on its way to machine code.
+
+    `wrap` adapts the kernel that `compile` returns. `text` is what the module was parsed from, if anything.
+    """
 
     def __init__(
         self,
@@ -61,29 +53,39 @@ class Lowered:
         target: str = "cpu",
         variant: str = "dense",
         wrap: Callable[[Any], Any] = lambda kernel: kernel,
+        text: Source | None = None,
     ):
         if not isinstance(schedule, Schedule | None):
             raise ArgumentTypeError(f"schedule must be an rc.Schedule or None, got {schedule!r}")
-        verify(module, "the program")
+        if variant not in VARIANTS:
+            raise ArgumentError(f"variant must be one of {', '.join(VARIANTS)}; got {variant!r}")
         self.source, self.target, self.variant, self.wrap = module, find_target(target), variant, wrap
-        self._requested = schedule
+        self._requested, self._text = schedule, text
         applied: list[ModulePass] = []
-        self.module = module.clone()
-        for each, scheduled in self._passes(self.module):
-            self._apply(each, self.module)
-            applied += [each] * scheduled
+        with self._blamed():
+            verify(module, "the program")
+        # A fault in a user's pass is none of the text's.
+        with self._blamed() if all(map(_is_ours, schedule or ())) else nullcontext():
+            self.module = module.clone()
+            for each, scheduled in self._passes(self.module):
+                self._apply(each, self.module)
+                applied += [each] * scheduled
         self.schedule = Schedule(tuple(applied))
         if folder := os.environ.get("ROICOMP_DUMP_DIR"):
-            self._dump(Path(folder))
+            dump(self, Path(folder))
+
+    def _blamed(self) -> AbstractContextManager[None]:
+        return self._text.blamed() if self._text else nullcontext()
 
     def _passes(self, module: ModuleOp) -> Iterator[tuple[ModulePass, bool]]:
         """Each pass, once the one before has been applied, and whether it belongs to the schedule."""
         default = self._requested is None and stage_of(module) != "loops"
         for each in self._schedule_for(module) if default else self._requested or ():
-            stage = getattr(each, "stage", "loops")
+            stage = getattr(each, "stage", _LOWERS_FROM.get(type(each), "loops"))
             if stage not in STAGES or STAGES.index(stage) < STAGES.index(stage_of(module)):
                 raise ScheduleError(
-                    f"{each.name} works on the {stage} stage, but the program is in {stage_of(module)}. Put it earlier"
+                    f"{each.name} works on the {stage} stage, but the program is in {stage_of(module)}."
+                    " Put it earlier"
                 )
             yield from ((lowering, False) for lowering in lowerings_to(stage, module))
             yield each, True
@@ -97,7 +99,7 @@ class Lowered:
 
     def _apply(self, each: ModulePass, module: ModuleOp) -> None:
         each.apply(make_context(), module)
-        if not type(each).__module__.startswith("roicomp."):
+        if not _is_ours(each):
             verify(module, f"after {each.name}, the program")
 
     @cached_property
@@ -109,14 +111,20 @@ class Lowered:
             start = time.perf_counter()
             self._apply(each, module)
             seconds = time.perf_counter() - start
-            steps.append(Step(str(each.spec()), stage_of(module), text, text := str(module), seconds))
+            stage = stage_of(module)
+            nest = outline(function_of(module)) if stage == "loops" else ""
+            steps.append(Step(str(each.spec()), stage, text, text := str(module), seconds, nest))
         return steps
 
     @cached_property
     def generator(self) -> CodeGenerator:
+        return self.generate()
+
+    def generate(self) -> CodeGenerator:
         module = self.module.clone()
-        finish(module)
-        return CodeGenerator(function_of(module), self.target)
+        with self._blamed():
+            finish(module)
+            return CodeGenerator(function_of(module), self.target)
 
     def as_text(self, stage: str = "loops") -> str:
         """The program at the end of a stage: "roi", "taps", "loops" (after the schedule), "llvm" or "asm"."""
@@ -142,28 +150,46 @@ class Lowered:
         return self.generator.binary()
 
     def compile(self) -> Any:
-        """A callable kernel. It is cached by the scheduled IR, so edited text and users' passes are never stale."""
+        """A callable kernel. Its cache key is the scheduled IR, which covers edits and users' passes."""
         if not self.target.runs_here:
             raise ArgumentError(
                 f"this machine cannot run {self.target.name} code; export it, or use target='cpu'"
             )
         return self.wrap(load_kernel(f"{self.target.name} {self.module}", self.binary))
 
-    def _dump(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        own = Path(tempfile.mkdtemp(prefix=time.strftime("%H%M%S-"), dir=folder))
-        texts = [
-            ("input", str(self.source)),
-            *((step.name.partition("{")[0], step.ir) for step in self.steps),
-        ]
-        for k, (name, text) in enumerate(texts):
-            (own / f"{k:02}-{''.join(c if c.isalnum() else '-' for c in name)}.mlir").write_text(
-                text, "utf-8"
-            )
-        (own / "kernel.ll").write_text(self.as_text("llvm"), "utf-8")
-        (own / "kernel.s").write_text(self.as_text("asm"), "utf-8")
+    def report(self, path: str | os.PathLike[str] | None = None) -> str | Path:
+        """One HTML page that steps through the passes. Writes it and gives the path, or gives the text."""
+        if path is None:
+            return report.page(self)
+        return write_files({Path(path): report.page(self).encode()})[0]
+
+    def _repr_html_(self) -> str:
+        return report.framed(report.page(self))
+
+    def __repr__(self) -> str:
+        return f"<Lowered for {self.target.name}, {len(self.schedule.passes)} passes>"
+
+    def export(self, path: str | os.PathLike[str], name: str | None = None) -> list[Path]:
+        """Write `path`.o and `path`.h for a C program. C names start with `name`, by default the file's."""
+        path = Path(path)
+        stem = path.stem if path.suffix in (".o", ".h") else path.name
+        files = export(self.generator, stem if name is None else name)
+        return write_files({path.parent / (stem + suffix): data for suffix, data in files.items()})
 
 
-def parse(text: str, *, schedule: Schedule | None = None, target: str = "cpu") -> Lowered:
-    """Resume from the text of any xDSL stage. `roi` and `taps` text gets the default schedule, `loops` text none."""
-    return Lowered(parse_module(text), schedule, target)
+def parse(
+    text: str | bytes,
+    *,
+    schedule: Schedule | None = None,
+    target: str = "cpu",
+    variant: str = "dense",
+    name: str = "<text>",
+) -> Lowered:
+    """Resume from the text of any xDSL stage. `loops` text gets no default schedule: it has had one.
+
+    `variant` chooses the default for "dense" work or for a few "sparse" boxes. Errors call the text `name`.
+    """
+    text_source = Source(text, name)
+    lowered = Lowered(text_source.parse(), schedule, target, variant, text=text_source)
+    lowered.generator  # noqa: B018  (so that bad text fails here, not at some later call)
+    return lowered

@@ -1,12 +1,18 @@
 """IR as text: the dialects that it may use, and errors that say where it is wrong."""
 
+import io
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from xdsl.context import Context
 from xdsl.dialects import arith, builtin, func, math, memref, scf, vector
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr
+from xdsl.ir import Operation
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
-from roicomp.errors import ArgumentTypeError, IRError
+from roicomp.errors import ArgumentError, ArgumentTypeError, IRError, ScheduleError
 from roicomp.lowering.geometry import GEOMETRIES
 from roicomp_dialects.roi import ROI
 from roicomp_dialects.simd import SIMD
@@ -24,6 +30,8 @@ DIALECTS = (
     TAPS,
     SIMD,
 )
+EXCERPT = 160
+"""The most characters of a line that an error quotes."""
 
 
 def make_context() -> Context:
@@ -37,19 +45,89 @@ def make_context() -> Context:
     return context
 
 
-def parse_module(text: str, name: str = "<text>") -> ModuleOp:
-    if not isinstance(text, str):
-        raise ArgumentTypeError(f"IR text must be a str, got {type(text).__name__}")
-    try:
-        return Parser(make_context(), text.removeprefix("\ufeff"), name).parse_module()
-    except (ParseError, DiagnosticException) as error:
-        raise IRError(str(error)) from None
+class _LocatingParser(Parser):
+    """Gives each op its line and column, which its clones keep."""
+
+    line, counted = 1, 0
+
+    def parse_operation(self) -> Operation:
+        text, start = self.lexer.input.content, self.pos
+        self.line, self.counted = self.line + text.count("\n", self.counted, start), start
+        place = IntAttr(self.line), IntAttr(start - text.rfind("\n", 0, start))
+        op = super().parse_operation()
+        op.location = FileLineColLoc(StringAttr(self.lexer.input.name), *place)
+        return op
+
+
+class Source:
+    """The text of a program. Whatever goes wrong with it is reported at a line and a column."""
+
+    def __init__(self, text: str | bytes, name: str = "<text>", lines_before: int = 0):
+        if not isinstance(text, str | bytes):
+            raise ArgumentTypeError(f"IR text must be a str or bytes, got {type(text).__name__}")
+        try:
+            text = text if isinstance(text, str) else text.decode()
+        except UnicodeDecodeError as error:
+            lines = error.object[: error.start].split(b"\n")
+            raise IRError(f"{name}:{len(lines)}:{len(lines[-1]) + 1}: save the file as UTF-8") from None
+        self.text = "\n" * lines_before + io.StringIO(text.removeprefix("\ufeff"), newline=None).read()
+        self.name, self.start = name, (1, 1)
+
+    def parse(self, context: Context | None = None) -> ModuleOp:
+        parser = None
+        try:
+            parser = _LocatingParser(context or make_context(), self.text, self.name)
+            module = parser.parse_module()
+        except Exception as error:  # attributes' constructors raise all sorts
+            position = error.span.start if isinstance(error, ParseError) else parser.pos if parser else 0
+            message = error.msg if isinstance(error, ParseError) else _reason(error)
+            lines = self.text[:position].split("\n")
+            raise self.error(len(lines), len(lines[-1]) + 1, message) from None
+        self.start = _place(module.body.block.first_op if len(module.body.blocks) == 1 else None) or (1, 1)
+        return module
+
+    def error(self, line: int, column: int, message: str) -> IRError:
+        start = max(column - 1 - EXCERPT // 2, 0)
+        excerpt = self.text.split("\n")[line - 1][start : start + EXCERPT]
+        excerpt = "".join(c if c.isprintable() else " " for c in excerpt)
+        return IRError(f"{self.name}:{line}:{column}: {message}\n{excerpt}\n{'^':>{column - start}}")
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Report a failure at the op that was being worked on, or else at the function."""
+        try:
+            yield
+        except (ArgumentError, ArgumentTypeError, ScheduleError):
+            raise
+        except Exception as error:  # edited IR can break what a lowering takes for granted
+            place = next(filter(None, map(_place, _ops_at_work(error))), self.start)
+            raise self.error(*place, _reason(error)) from error
+
+
+def _place(op: Operation | None) -> tuple[int, int] | None:
+    if op is not None and isinstance(op.location, FileLineColLoc):
+        return op.location.line.data, op.location.column.data
+    return None
+
+
+def _ops_at_work(error: BaseException) -> list[Operation]:
+    """Innermost first. xDSL's exceptions hold no op, but its verifiers call it `self`, and our code `op`."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    named = [frame.f_locals.get(name) for frame in reversed(frames) for name in ("self", "op")]
+    ops = [op for op in named if isinstance(op, Operation) and not isinstance(op, ModuleOp)]
+    return _ops_at_work(error.__cause__) + ops if error.__cause__ else ops
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "this nests too deeply"
+    expected = isinstance(error, IRError) or type(error).__module__.startswith("xdsl.")
+    return str(error).strip() if expected else f"this is malformed ({type(error).__name__}: {error})"
 
 
 def verify(module: ModuleOp, what: str) -> None:
     try:
         module.verify()
-    except DiagnosticException as error:
-        raise IRError(
-            "\n".join([f"{what} does not verify: {error}", *getattr(error, "__notes__", ())])
-        ) from None
+    except (DiagnosticException, ValueError) as error:
+        culprit = "".join(f"{op.name}: " for op in _ops_at_work(error)[:1])
+        raise IRError(f"{what} does not verify: {culprit}{str(error).strip()}") from error

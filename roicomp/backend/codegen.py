@@ -1,5 +1,6 @@
 """A `loops` function as LLVM IR, assembly and an object file."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -16,20 +17,21 @@ from roicomp.runtime.abi import Binary
 
 class CodeGenerator:
     def __init__(self, function: func.FuncOp, target: Target):
-        program, self.machine = Program(function), target.machine()
+        program, self.target, self.machine = Program(function), target, target.machine()
         self.signature = program.signature
         self.module = ir.Module("roicomp", ir.Context())
         self.module.triple, self.module.data_layout = target.triple, str(self.machine.target_data)
         Prepare(self.module, program, target)
         Run(self.module, program, target)
+        try:
+            self._parsed = llvm.parse_assembly(str(self.module), llvm.create_context())
+            self._parsed.verify()
+        except RuntimeError as error:
+            raise IRError(f"the loops stage does not give valid LLVM IR: {error}") from None
 
     @cached_property
     def optimized(self) -> Any:
-        try:
-            module = llvm.parse_assembly(str(self.module), llvm.create_context())
-            module.verify()
-        except RuntimeError as error:
-            raise IRError(f"the loops stage does not give valid LLVM IR: {error}") from None
+        module = self._parsed
         # Vectors and unrolling come from the schedule alone, so that it says what runs.
         tuning = llvm.create_pipeline_tuning_options(speed_level=2)
         tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
@@ -40,5 +42,9 @@ class CodeGenerator:
     def assembly(self) -> str:
         return self.machine.emit_assembly(self.optimized.clone())
 
-    def binary(self) -> Binary:
-        return Binary(self.signature, self.machine.emit_object(self.optimized.clone()))
+    def binary(self, symbols: Mapping[str, str] | None = None) -> Binary:
+        """`symbols` renames entry points, so that several kernels can link into one program."""
+        module = self.optimized.clone()
+        for old, new in (symbols or {}).items():
+            module.get_function(old).name = new
+        return Binary(self.signature, self.machine.emit_object(module))

@@ -1,0 +1,132 @@
+"""A kernel for C programs: an object file, and a typed header for its entry points (runtime/abi.py)."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from importlib.resources import files
+from string import Template
+
+from roicomp.backend.codegen import CodeGenerator
+from roicomp.errors import ArgumentError
+from roicomp.runtime import abi
+from roicomp.runtime.arrays import CHANNELS_LAST, Spec
+
+C_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t"}
+UNIT_AXES = {"strided_rows": -1, "strided_channels": 1}
+
+
+def export(generator: CodeGenerator, name: str) -> dict[str, bytes]:
+    """The contents of the files, by their suffixes."""
+    if not isinstance(name, str) or not re.fullmatch(r"(?!roicomp)[A-Za-z][A-Za-z0-9_]*", name):
+        raise ArgumentError(
+            "name must be ASCII letters, digits and _, starting with a letter and not with 'roicomp';"
+            f" got {name!r}"
+        )
+    signature, target = generator.signature, generator.target
+    # A header then links only with an object file whose blocks it lays out rightly.
+    symbol = f"roicomp_{name}_{hashlib.sha256(repr(signature).encode()).hexdigest()[:8]}"
+    code = generator.binary({abi.PREPARE: f"{symbol}_prepare", abi.RUN: f"{symbol}_run"}).code
+    parts = _Header(name, signature)
+    header = Template(files(__package__).joinpath("export.h.in").read_text("utf-8")).substitute(
+        {key: value for key, value in vars(abi).items() if key.isupper()},
+        name=name,
+        symbol=symbol,
+        target=f"{target.triple}, for the CPU {target.cpu}",
+        size_words=parts.size_words,
+        call_words=abi.FIRST_ARGUMENT + len(parts.arguments) + abi.COUNTERS * signature.nests,
+        fields="\n    ".join(parts.fields),
+        messages="\n        ".join(f"{_literal(message)}," for message in signature.messages),
+        describe="\n    ".join(parts.describe),
+        measure="\n    ".join(parts.measure),
+        arguments="\n    ".join(parts.arguments),
+    )
+    return {".o": code, ".h": header.encode()}
+
+
+class _Header:
+    """The lines of the header that depend on the signature."""
+
+    def __init__(self, name: str, signature: abi.Signature):
+        self.name, self.size_words = name, abi.FIRST_SIZE
+        self.fields: list[str] = []
+        self.describe: list[str] = []
+        self.measure: list[str] = []
+        self.arguments: list[str] = []
+        for field, spec in zip(_field_names(signature.names), signature.inputs):
+            self.add_array(field, spec) if spec else self.add_float(field)
+        for k, spec in enumerate(signature.outputs):
+            self.add_result(f"out_{k}", spec)
+
+    def add_float(self, field: str) -> None:
+        self.fields.append(f"double {field};")
+        self.pass_word(f"call->{field}")
+
+    def add_array(self, field: str, spec: Spec) -> None:
+        rank, strided = len(spec.shape), spec.layout.startswith("strided")
+        self.declare(
+            field, spec, "const ", [f"shape[{rank}]", *[f"strides[{rank}]"] * strided] if rank else []
+        )
+        sizes, strides = self.size_words, self.size_words + rank
+        self.size_words += 2 * rank
+        if not rank:
+            return
+        shape = [f"call->{field}.shape[{axis}]" for axis in range(rank)]
+        wrong = [f"{found} != {size}" for found, size in zip(shape, spec.shape) if size is not None]
+        self.refuse(wrong, f"{field} must be {spec}")
+        self.refuse(
+            [f"roicomp_{self.name}_count(call->{field}.shape, {rank}) < 0"],
+            f"{field} must have sizes of 0 or more, and at most 2^48 elements",
+        )
+        self.describe.append(f"memcpy(sizes + {sizes}, call->{field}.shape, {8 * rank});")
+        if strided:
+            self.describe.append(f"memcpy(sizes + {strides}, call->{field}.strides, {8 * rank});")
+            if spec.layout in UNIT_AXES:
+                axis = UNIT_AXES[spec.layout] % rank
+                wrong = [f"{shape[axis]} > 1 && call->{field}.strides[{axis}] != 1"]
+                self.refuse(wrong, f"{field} must have a stride of 1 along axis {axis}")
+            return
+        stride = "1"
+        for axis in reversed(CHANNELS_LAST if spec.layout == "channels_last" else range(rank)):
+            self.describe.append(f"sizes[{strides + axis}] = {stride};")
+            stride = f"sizes[{strides + axis}] * sizes[{sizes + axis}]"
+
+    def add_result(self, field: str, spec: Spec) -> None:
+        rank = len(spec.shape)
+        self.declare(field, spec, "", [f"shape[{rank}]", "count"] if rank else ["count"])
+        if rank:
+            self.measure.append(f"memcpy(call->{field}.shape, sizes + {self.size_words}, {8 * rank});")
+        self.measure.append(
+            f"call->{field}.count = roicomp_{self.name}_count(sizes + {self.size_words}, {rank});"
+        )
+        self.size_words += rank
+
+    def declare(self, field: str, spec: Spec, qualifier: str, numbers: list[str]) -> None:
+        members = f"{qualifier}{C_TYPES.get(spec.dtype, f'{spec.dtype}_t')} *data;"
+        members += f" int64_t {', '.join(numbers)};" if numbers else ""
+        self.fields.append(f"struct {{ {members} }} {field}; /* {spec} */")
+        self.pass_word(f"call->{field}.data")
+
+    def pass_word(self, value: str) -> None:
+        self.arguments.append(f"memcpy(block + {abi.FIRST_ARGUMENT + len(self.arguments)}, &{value}, 8);")
+
+    def refuse(self, conditions: list[str], message: str) -> None:
+        if conditions:
+            self.describe.append(f"if ({' || '.join(conditions)})")
+            self.describe.append(f"    return roicomp_{self.name}_fail(call, {_literal(message)}, sizes);")
+
+
+def _field_names(names: tuple[str, ...]) -> Iterator[str]:
+    """The prefix keeps a user's name from being a keyword or a macro."""
+    taken = set()
+    for name in names:
+        field = "in_" + re.sub(r"\W", "_", name, flags=re.ASCII)
+        while field in taken:
+            field += "_"
+        taken.add(field)
+        yield field
+
+
+def _literal(text: str) -> str:
+    """A C string. A question mark after another would start a trigraph."""
+    escaped = re.sub(rb'[^ -~]|["\\]|(?<=\?)\?', lambda byte: b"\\%03o" % byte[0][0], text.encode())
+    return f'"{escaped.decode()}"'

@@ -1,0 +1,44 @@
+"""The plug-in through which stock `xdsl-opt` finds our dialects and passes.
+
+Every xDSL tool in the environment loads this, so it names things without importing them.
+"""
+
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from xdsl.universe import Universe
+
+DIALECTS = ("roi", "taps", "simd")
+PASSES = (
+    "roi-to-taps",
+    "roi-fuse",
+    "roi-to-loops",
+    "roi-tile",
+    "roi-interchange",
+    "roi-sort",
+    "roi-group",
+    "roi-place-plan",
+    "roi-pack",
+    "roi-separate",
+    "roi-unroll",
+    "roi-vectorize",
+    "roi-prefetch",
+    "roi-expand-copies",
+    "roi-stream",
+    "roi-parallelize",
+)
+
+
+def _dialect(name: str) -> Any:
+    return getattr(import_module(f"roicomp_dialects.{name}"), name.upper())
+
+
+def _pass(name: str) -> Any:
+    return import_module("roicomp.passes").PASSES[name]
+
+
+UNIVERSE = Universe(
+    all_dialects={name: partial(_dialect, name) for name in DIALECTS},
+    all_passes={name: partial(_pass, name) for name in PASSES},
+)

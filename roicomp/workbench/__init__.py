@@ -1,0 +1,1 @@
+"""Tools for looking at a program and trying schedules on it."""

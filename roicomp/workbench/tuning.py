@@ -1,0 +1,140 @@
+"""`tune`: hill climbing from the default schedules, one small change at a time."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from roicomp.errors import ScheduleError
+from roicomp.passes import Fuse, Interchange, Parallelize, Sort, Tile, Unroll, Vectorize
+from roicomp.runtime.abi import Binary
+from roicomp.runtime.kernel import Kernel
+from roicomp.runtime.variants import VARIANTS
+from roicomp.schedules.schedule import Schedule
+from roicomp.workbench.checking import MismatchError, Standard
+from roicomp.workbench.child import Crash, in_child
+from roicomp.workbench.timing import time_calls
+from roicomp.workbench.workload import Workload, own_schedule, require_positive
+
+LEAST_GAIN = 1.03
+"""A smaller speed-up may be noise."""
+TRIAL_SECONDS = 0.1
+FINAL_SECONDS = 0.4
+
+
+def neighbours(schedule: Schedule) -> list[Schedule]:
+    """Schedules one change away, legal or not. Kinds of change alternate, so a short search tries each."""
+    passes = schedule.passes
+    kinds: list[list[dict[int, Any]]] = [
+        [change for k in range(len(passes)) for change in _resized(passes, k)],
+        [{k: None} for k, each in enumerate(passes) if not isinstance(each, Fuse)],
+        [{k: variation} for k, each in enumerate(passes) for variation in _varied(each)],
+    ]
+    changes = [change for turn in zip_longest(*kinds) for change in turn if change]
+    return [
+        Schedule(tuple(filter(None, (change.get(k, each) for k, each in enumerate(passes)))))
+        for change in changes
+    ]
+
+
+def _resized(passes: tuple[Any, ...], k: int) -> Iterator[dict[int, Any]]:
+    """A tile, doubled and halved, with the lanes of the vector that covers it."""
+    if isinstance(tile := passes[k], Tile):
+        covering = Vectorize(f"{tile.axis}_i", tile.size, on=tile.on)
+        for size in filter(None, (tile.size * 2, tile.size // 2)):
+            vectors = {j: replace(covering, lanes=size) for j, each in enumerate(passes) if each == covering}
+            yield {k: replace(tile, size=size), **vectors}
+
+
+def _varied(each: Any) -> Iterator[Any]:
+    match each:
+        case Sort(bands=bands):
+            yield from (replace(each, bands=count) for count in (bands * 4, bands // 4) if count)
+        case Vectorize(lanes=int(lanes)):
+            yield from (replace(each, lanes=count) for count in (lanes * 2, lanes // 2) if count)
+        case Interchange(axes=axes):
+            for k in range(len(axes) - 1):
+                yield replace(each, axes=(*axes[:k], axes[k + 1], axes[k], *axes[k + 2 :]))
+        case Parallelize(axes=(*outer, _)) if outer:
+            yield replace(each, axes=tuple(outer))
+        case Unroll(axes=(_, *inner)) if inner:
+            yield replace(each, axes=tuple(inner))
+
+
+class _Search:
+    def __init__(self, workload: Workload):
+        lowered = workload.lower(None)
+        kernel = lowered.compile()
+        # On a workload worth tuning, the interpreter alone could take the whole budget.
+        self.workload, self.standard = workload, Standard(workload, workload.results(kernel))
+        self.default = self.best = lowered.schedule
+        self.default_call = self.best_call = workload.bind(kernel)
+        self.tried, self.speed_up = [self.default], 1.0
+
+    def trial(self, candidate: Schedule) -> tuple[Binary, float]:
+        kernel = Kernel(self.workload.lower(candidate).binary())
+        self.standard.check(kernel)
+        calls = [self.best_call, self.workload.bind(kernel)]
+        best, own = time_calls(calls, TRIAL_SECONDS)
+        if best / own > LEAST_GAIN:  # one of many trials will be lucky, so a winner must win twice
+            best, own = time_calls(calls, 2 * TRIAL_SECONDS)
+        return kernel.binary, best / own
+
+    def attempt(self, candidate: Schedule, deadline: float) -> None:
+        self.tried.append(candidate)
+        try:
+            binary, gain = in_child(lambda: self.trial(candidate), deadline - time.monotonic())
+        except ScheduleError:
+            return
+        except (MismatchError, Crash) as error:
+            if time.monotonic() < deadline:
+                warnings.warn(f"tune skipped a wrong kernel: {error}\n{candidate!r}", stacklevel=3)
+            return
+        if gain > LEAST_GAIN:
+            self.best, self.best_call = candidate, self.workload.bind(Kernel(binary))
+            self.speed_up *= gain
+
+    def status(self) -> str:
+        return f"{len(self.tried)} tried, {self.speed_up:.2f}x the default"
+
+    def confirm(self) -> None:
+        """Gains that were measured one by one need not add up."""
+        if self.best is not self.default:
+            default, best = time_calls([self.default_call, self.best_call], FINAL_SECONDS)
+            self.speed_up = default / best
+            if self.speed_up < LEAST_GAIN:
+                self.best, self.speed_up = self.default, 1.0
+
+
+def tune(
+    function: Callable[..., Any], /, *args: Any, seconds: float = 30, progress: bool = True, **kwargs: Any
+) -> Schedule:
+    """Search for about `seconds` for a faster schedule of `function(*args, **kwargs)`, at this thread count.
+
+    Each candidate runs in a child process and must give the default schedule's results. Gives the default
+    schedule if none is clearly faster. The result's `repr` is code to paste.
+    """
+    require_positive("seconds", seconds)
+    start, workload = time.monotonic(), Workload.trace(function, args, kwargs)
+    layout = "tune {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s{postfix}"
+    with tqdm(total=seconds, bar_format=layout, disable=not progress) as bar:
+        search, own = _Search(workload), own_schedule(function)
+        others = [replace(workload, variant=other) for other in VARIANTS if other != workload.variant]
+        starts = [*([] if own is None else [own]), *(other.lower(None).schedule for other in others)]
+        while time.monotonic() < start + seconds:
+            # When the best has no untried neighbour, those of another start may still beat it.
+            origins = (search.best, search.default, *starts)
+            candidates = (*starts, *(each for origin in origins for each in neighbours(origin)))
+            if (candidate := next((each for each in candidates if each not in search.tried), None)) is None:
+                break
+            search.attempt(candidate, start + seconds)
+            bar.n = min(time.monotonic() - start, seconds)
+            bar.set_postfix_str(search.status())
+        search.confirm()
+        bar.n = seconds
+        bar.set_postfix_str(search.status())
+    return search.best

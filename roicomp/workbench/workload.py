@@ -1,0 +1,73 @@
+"""A program with the arguments to try it on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from roicomp.compiler import Lowered
+from roicomp.errors import ArgumentError, ArgumentTypeError
+from roicomp.frontend.execution import Results, variant_for
+from roicomp.frontend.functions import Function, parameter_names, require_callable, trace_arguments
+from roicomp.frontend.to_ir import build_module
+from roicomp.frontend.tracer import new_trace
+from roicomp.runtime import memory
+from roicomp.runtime.arrays import Spec
+from roicomp.runtime.kernel import Kernel
+from roicomp.runtime.threads import get_num_threads
+from roicomp.schedules.schedule import Schedule
+
+POISON = 0x7F
+"""Bytes of this make a NaN or a huge number in every element type."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    module: ModuleOp
+    values: list[Any]
+    variant: str = "dense"
+
+    @classmethod
+    def trace(cls, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Workload":
+        with new_trace() as trace:
+            args, kwargs = trace_arguments(trace, parameter_names(require_callable(function)), args, kwargs)
+            results = Results(trace, function(*args, **kwargs))
+        if not results.tensors:
+            raise ArgumentError("the function returns no array, so there is nothing to run")
+        if any(isinstance(value, Spec) for value in trace.values):
+            raise ArgumentTypeError("a Spec holds no data to run on; pass an array")
+        return cls(build_module(trace.graph(results.tensors)), trace.values, variant_for(trace))
+
+    def lower(self, schedule: Schedule | None) -> Lowered:
+        return Lowered(self.module, schedule, variant=self.variant)
+
+    def bind(self, kernel: Kernel) -> Callable[[], Any]:
+        """A call with none of the costs that schedules share: tracing and checking arguments."""
+        values = kernel.checked(self.values)
+        launch = kernel.bind(*values)
+        return lambda: launch(*values)
+
+    def results(self, kernel: Kernel) -> list[np.ndarray]:
+        """Recycled memory may hold the right answer from an earlier call, and hide a missing store."""
+        values = kernel.checked(self.values)
+        launch = kernel.bind(*values)
+        memory.release_memory()
+        results = [memory.empty(*result) for result in launch.results]
+        for result in results:
+            result.ravel("K").view(np.uint8)[:] = POISON
+        addresses = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in (*values, *results)]
+        launch.execute(addresses, (values, results), get_num_threads())
+        return results
+
+
+def own_schedule(function: Any) -> Schedule | None:
+    """What `rc.jit(f, schedule=...)` was given."""
+    return function.schedule if isinstance(function, Function) else None
+
+
+def require_positive(name: str, value: Any) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) <= 1e6:
+        raise ArgumentError(f"{name} must be a number above 0, and at most 1e6; got {value!r}")
