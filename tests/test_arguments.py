@@ -11,6 +11,7 @@ from xdsl.irdl import attr_def, irdl_op_definition
 
 import roicomp as rc
 from roicomp.frontend import apply_box_op
+from roicomp.lowering.geometry import Points, Sample, geometry_of
 from roicomp_dialects.roi.box_ops import BoxOp
 from roicomp_dialects.syntax import check
 
@@ -230,6 +231,12 @@ class RingOp(BoxOp):
 
     def verify_options(self):
         check(self.option("rings") > 0, "rings must be positive")
+
+
+@geometry_of(RingOp)
+class Ring(Points):
+    def at(self, box, sizes, bin, sample):
+        return Sample((1, 1), [((0, 0), box[2])])
 
 
 def test_an_external_op_is_traced_checked_and_differentiated():

@@ -125,7 +125,8 @@ def initial_values(loop: scf.ForOp) -> list[Value]:
 
 
 def replace(op: Operation, values: Sequence[Value] = ()) -> None:
-    Rewriter.replace_op(op, [], unwrap(values))
+    """With no values, the op's results must be unused."""
+    Rewriter.replace_op(op, [], unwrap(values) or [None] * len(op.results))
 
 
 def redirect(access: Access, buffer: Buffer, at: Sequence[Value]) -> None:

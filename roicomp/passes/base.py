@@ -41,6 +41,9 @@ class NestPass(ModulePass):
 
     stage: ClassVar[str] = "loops"
 
+    NEEDS: ClassVar[str] = ""
+    """What a nest needs to match, beyond its axes."""
+
     on: str | None = field(default=None, kw_only=True)
 
     def needs(self) -> tuple[str, ...]:
@@ -71,7 +74,8 @@ class NestPass(ModulePass):
         named = [nest for nest in nests if self.on in (None, nest.option("label"))]
         matched = [nest for nest in named if self.matches(nest)]
         if not matched:
-            self.refuse(f"no nest matches. There are: {'; '.join(map(_describe, named or nests))}")
+            listing = "; ".join(map(_describe, named or nests))
+            self.refuse(f"no nest matches. {self.NEEDS}The nests and their axes are: {listing}")
         for nest in matched:
             self.rewrite(nest)
             tidy(nest)

@@ -19,6 +19,7 @@ class ExpandCopies(NestPass):
     """
 
     name = "roi-expand-copies"
+    NEEDS = "It must hold a copy, so apply this after pack. "
 
     lanes: int = 1
 

@@ -87,18 +87,13 @@ def _computed_once(producer: taps.MapOp, reads: list[taps.ReadOp]) -> bool:
 def _keeps_bin_axes(producer: taps.MapOp, read: taps.ReadOp, consumer: taps.DomainOp) -> bool:
     """Schedules steer a gather by its axes, so each must become one loop, and r and c outermost ones."""
     branching = any(isinstance(op, scf.IfOp) and op.is_ancestor(read) for op in consumer.walk())
-    if (
-        branching
-        or not isinstance(consumer, taps.MapOp)
-        or _gathers(consumer)
-        or len(set(read.at)) < len(read.at)
-    ):
+    if branching or not isinstance(consumer, taps.MapOp) or _gathers(consumer):
         return False
     return all(
         position in consumer.body.block.args
         or (axis not in "rc" and isinstance(position.owner, Block))
-        or (axis != "r" and known_int(size) == 1)
-        for axis, position, size in zip(producer.option("axes"), read.at, producer.sizes)
+        or (axis != "r" and known_int(position) is not None)
+        for axis, position in zip(producer.option("axes"), read.at)
     )
 
 

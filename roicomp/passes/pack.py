@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -30,6 +31,7 @@ from roicomp.passes.vectorize import MAX_LANES, power_of_two_above
 from roicomp_dialects import simd
 from roicomp_dialects.elements import ELEMENT_TYPES
 
+MAX_BINS_TILE = 2**19
 NARROW = [ELEMENT_TYPES[name] for name in ("float16", "bfloat16", "uint8")]
 
 
@@ -90,6 +92,10 @@ class Pack(NestPass):
     """
 
     name = "roi-pack"
+    NEEDS = (
+        "Scalar code inside `at` must stride through the buffers along `inner`, so pack before vectorize. "
+        "For maps, the image must be chosen outside `at`: group the boxes first, or pack at r. "
+    )
 
     buffers: str
     at: str
@@ -102,15 +108,14 @@ class Pack(NestPass):
         if self.buffers not in ("maps", "bins"):
             self.refuse('buffers must be "maps" or "bins"')
 
+    def matches(self, nest: simd.NestOp) -> bool:
+        return super().matches(nest) and bool(self.tiles(self.only_loop(nest, self.at)))
+
     def rewrite(self, nest: simd.NestOp) -> None:
         loop = self.only_loop(nest, self.at)
         if any(isinstance(op, simd.AccessOp) for op in loop.walk()):
             self.refuse(f"{self.at} already holds vectors. Pack before vectorize")
-        tiles = self.tiles(loop)
-        if not tiles:
-            remedy = ' For maps, the image must be chosen outside it: group the boxes, and pack at "n" or "r"'
-            self.refuse(f"inside {self.at}, no {self.buffers} are left that {self.inner} strides.{remedy}")
-        for accesses, scope, extents in tiles:
+        for accesses, scope, extents in self.tiles(loop):
             self.stage_tile(nest, accesses, scope, extents)
 
     def tiles(self, loop: scf.ForOp) -> list[tuple[list[Access], Operation, list[Extent]]]:
@@ -147,7 +152,8 @@ class Pack(NestPass):
         around = [op for op in scope.walk() if op.regions and op.is_ancestor(accesses[0])]
         always = len(accesses) == 1 and all(isinstance(op, scf.ForOp) for op in around)
         strided = buffer.strides[inner[0]] != 1 or extents[inner[0]].step != 1
-        return exact and always and strided and len(loops) > 1
+        small = math.prod(upper_bound(loop.ub) or 1 for loop in loops) <= MAX_BINS_TILE
+        return exact and always and strided and small and len(loops) > 1
 
     def stage_tile(
         self, nest: simd.NestOp, accesses: Sequence[Access], scope: Operation, extents: Sequence[Extent]

@@ -23,6 +23,10 @@ class Prefetch(NestPass):
     """
 
     name = "roi-prefetch"
+    NEEDS = (
+        "Loop `at` must copy a gapless tile and hold a loop `over` of fixed length, "
+        'so apply this after pack("bins") and before expand-copies. '
+    )
 
     at: str = "r"
     over: str = "p"
@@ -30,19 +34,23 @@ class Prefetch(NestPass):
     def needs(self) -> tuple[str, ...]:
         return (self.at, self.over)
 
+    def matches(self, nest: simd.NestOp) -> bool:
+        return super().matches(nest) and bool(self.places(self.only_loop(nest, self.at)))
+
+    def places(self, loop: scf.ForOp) -> list[tuple[scf.ForOp, SSAValue]]:
+        copies = [op for op in loop.walk() if isinstance(op, simd.CopyOp)]
+        parts = [view for copy in copies for view in copy.operands if defined_in(view, loop) and _span(view)]
+        return [
+            (inner, part)
+            for inner in self.loops(loop, self.over)
+            for part in parts
+            if inner is not loop and upper_bound(inner.ub) and part.owner.parent.is_ancestor(inner)
+        ]
+
     def rewrite(self, nest: simd.NestOp) -> None:
         loop = self.only_loop(nest, self.at)
-        copies = [op for op in loop.body.ops if isinstance(op, simd.CopyOp)]
-        parts = [view for copy in copies for view in copy.operands if defined_in(view, loop) and _span(view)]
-        inner_loops = [inner for inner in self.loops(loop, self.over) if inner is not loop]
-        if not parts or not inner_loops or not all(upper_bound(inner.ub) for inner in inner_loops):
-            self.refuse(
-                f"{self.at} must copy a gapless tile, and hold a loop {self.over} of fixed length. "
-                'Apply this after pack("bins") and before expand-copies'
-            )
-        for inner in inner_loops:
-            for part in parts:
-                self.fetch(loop, inner, part)
+        for inner, part in self.places(loop):
+            self.fetch(loop, inner, part)
 
     def fetch(self, loop: scf.ForOp, inner: scf.ForOp, part: SSAValue) -> None:
         per_line = CACHE_LINE * 8 // Buffer(part).element.bitwidth

@@ -1,20 +1,21 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from xdsl.dialects import memref
+from xdsl.dialects import memref, scf
+from xdsl.ir import Operation, SSAValue
 
 from roicomp.lowering import dsl
 from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import building, recompute
+from roicomp.lowering.builder import building, recompute, slice_of
 from roicomp.lowering.dsl import Value, constant, fold, product
 from roicomp.passes.analysis import (
     accesses_in,
     axis_of,
     defined_in,
-    depends_on,
     index_of,
     initial_values,
     is_image,
+    kind_of,
     loops_around,
     replace,
     run_body,
@@ -23,6 +24,7 @@ from roicomp.passes.analysis import (
 from roicomp.passes.base import NestPass
 from roicomp.passes.pack import largest_size
 from roicomp_dialects import simd
+from roicomp_dialects.syntax import terminator
 
 
 @dataclass(frozen=True)
@@ -45,71 +47,71 @@ class Separate(NestPass):
 
     def rewrite(self, nest: simd.NestOp) -> None:
         down, across, at = (self.only_loop(nest, axis) for axis in ("i", "j", self.at))
-        reads = [access for access in accesses_in(across) if is_image(access.memref)]
-        plain = len(reads) == len(down.results) == 1 and across.parent_op() is down
-        if (
-            not plain
-            or len(accesses_in(down)) > 5
-            or not isinstance(window := reads[0].indices[2].owner, simd.WithinOp)
-        ):
-            self.refuse("only a separable sum or maximum, read straight from the map, can be separated")
-        read, scope = reads[0], at.body.block.find_ancestor_op_in_block(down)
-        assert isinstance(read, memref.LoadOp)
-        if scope is None or any(defined_in(v, scope) for v in (window.start, window.count, read.memref)):
+        reads = [access for access in accesses_in(down) if is_image(access.memref)]
+        plain = (
+            len(reads) == len(down.results) == 1 and across.parent_op() is down and kind_of(down) == "reduce"
+        )
+        window = reads[0].indices[2].owner if plain else None
+        stored = any(isinstance(op, simd.CasesOp) for op in slice_of([across.ub], nest))
+        if not (stored and isinstance(window, simd.WithinOp) and isinstance(reads[0], memref.LoadOp)):
+            self.refuse("only a sum or maximum over stored plans, read straight from the map, separates")
+        scope = at.body.block.find_ancestor_op_in_block(down)
+        if scope is None or any(defined_in(v, scope) for v in (window.start, window.count, reads[0].memref)):
             self.refuse(f"the box must be chosen outside {self.at}. Name r, or a loop inside it")
-        # The weight and row of the blend are what `down` uses, apart from `across`.
-        used = [
-            down.ub,
-            *read.indices[:2],
-            *(v for op in down.body.ops if op is not across for v in op.operands),
-        ]
-        used = [v for v in used if v is not across.results[0]]
-        rows = [
-            loop
-            for loop in reversed(loops_around(down))
-            if scope.is_ancestor(loop) and depends_on(used, index_of(loop), scope)
-        ]
-        bounds = [upper_bound(loop.ub) for loop in rows]
-        if None in bounds or any(defined_in(loop.ub, scope) for loop in rows):
+        gather = _Gather(scope, down, across, reads[0], window)
+        if any(upper_bound(loop.ub) is None or defined_in(loop.ub, scope) for loop in gather.row_loops):
             self.refuse(f"the loops between {self.at} and i need fixed lengths. Name a loop further in")
         with building(scope):
-            sizes = [constant(bound or 0) for bound in bounds]
-            capacity = product([*sizes, largest_size(Buffer(read.memref), 2)])
-            blended = Buffer.allocate(
-                "rows", down.results[0].type, [*sizes, Value(window.count)], capacity=capacity
-            )
-            self.blend(scope, rows, down, across, read, window, blended)
+            rows = gather.blend_rows()
         with building(down):
+            replace(down, gather.pick_columns(rows))
 
-            def pick(j: Value, total: Value) -> list[Value]:
-                mapping = {index_of(across): j.ssa}
-                (x,) = recompute([window.value], across, mapping)
-                value = blended[*(Value(index_of(loop)) for loop in rows), Value(x) - Value(window.start)]
-                return run_body(across, j, [total], {_widened(read): value.ssa, read.res: value.ssa})
 
-            replace(down, fold("j", "reduce", Value(across.ub), initial_values(across), pick))
+class _Gather:
+    def __init__(
+        self, scope: Operation, down: scf.ForOp, across: scf.ForOp, read: memref.LoadOp, window: simd.WithinOp
+    ):
+        self.scope, self.down, self.across, self.read, self.window = scope, down, across, read, window
+        user = read.res.get_user_of_unique_use()
+        self.pixel: SSAValue = user.result if isinstance(user, simd.CastOp) else read.res
+        blend = [down.ub, *read.indices[:2], *terminator(down.body).operands]
+        used = {*blend, *(v for op in slice_of(blend, scope, across.results) for v in op.operands)}
+        self.row_loops = [
+            loop
+            for loop in reversed(loops_around(down))
+            if scope.is_ancestor(loop) and index_of(loop) in used
+        ]
 
-    def blend(self, scope, rows, down, across, read, window, blended) -> None:  # type: ignore[no-untyped-def]
+    def blend_rows(self) -> Buffer:
+        down, start, width = self.down, Value(self.window.start), Value(self.window.count)
+        sizes = [constant(upper_bound(loop.ub) or 0) for loop in self.row_loops]
+        capacity = product([*sizes, largest_size(Buffer(self.read.memref), 2)])
+        rows = Buffer.allocate("rows", self.pixel.type, [*sizes, width], capacity=capacity)
         with ExitStack() as loops:
-            mapping = {
+            outer = {
                 index_of(loop): loops.enter_context(
                     dsl.loop(f"row_{axis_of(loop)}", "parallel", Value(loop.ub))
                 ).ssa
-                for loop in rows
+                for loop in self.row_loops
             }
-            x = loops.enter_context(dsl.loop("x", "parallel", Value(window.count)))
+            x = loops.enter_context(dsl.loop("x", "parallel", width))
 
             def add_row(i: Value, total: Value) -> list[Value]:
-                local = {**mapping, index_of(down): i.ssa, down.body.block.args[1]: total.ssa}
-                local[read.indices[2]] = (Value(window.start) + x).ssa
-                (local[across.results[0]],) = recompute([_widened(read)], scope, local)
-                return list(map(Value, recompute(down.body.block.last_op.operands, scope, local)))
+                mapping = {**outer, index_of(down): i.ssa, down.body.block.args[1]: total.ssa}
+                mapping[self.window.result] = (start + x).ssa
+                (mapping[self.across.results[0]],) = recompute([self.pixel], self.scope, mapping)
+                return list(map(Value, recompute(terminator(down.body).operands, self.scope, mapping)))
 
-            count, initial = map(Value, recompute([down.ub, *down.iter_args], scope, dict(mapping)))
-            blended[*map(Value, mapping.values()), x] = fold("i", "reduce", count, [initial], add_row)[0]
+            count, initial = map(Value, recompute([down.ub, *down.iter_args], self.scope, dict(outer)))
+            rows[*map(Value, outer.values()), x] = fold("i", "reduce", count, [initial], add_row)[0]
+        return rows
 
+    def pick_columns(self, rows: Buffer) -> list[Value]:
+        across, row = self.across, [Value(index_of(loop)) for loop in self.row_loops]
 
-def _widened(read: memref.LoadOp):  # type: ignore[no-untyped-def]
-    """A pixel, in the type that sums use."""
-    user = read.res.get_user_of_unique_use()
-    return user.result if isinstance(user, simd.CastOp) else read.res
+        def add_column(j: Value, total: Value) -> list[Value]:
+            (x,) = recompute([self.window.value], across, {index_of(across): j.ssa})
+            value = rows[*row, Value(x) - Value(self.window.start)].ssa
+            return run_body(across, j, [total], {self.pixel: value, self.read.res: value})
+
+        return fold("j", "reduce", Value(across.ub), initial_values(across), add_column)

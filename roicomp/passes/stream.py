@@ -19,6 +19,7 @@ class Stream(NestPass):
     """
 
     name = "roi-stream"
+    NEEDS = "It must store whole vectors along memory, so apply this after vectorize. "
 
     megabytes: int = 24
 

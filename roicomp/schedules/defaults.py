@@ -1,13 +1,16 @@
 """The schedules that users get without asking. Each nest is scheduled by what it reads and writes."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from xdsl.dialects import func, memref, scf
+from xdsl.passes import ModulePass
 
 from roicomp.backend.targets import Target
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.tidy import is_plan
+from roicomp.passes import ExpandCopies, Pack, Prefetch, Stream
 from roicomp.passes.analysis import (
     Linear,
     accesses_in,
@@ -20,27 +23,35 @@ from roicomp.passes.analysis import (
     nests_of,
     upper_bound,
 )
+from roicomp.passes.base import NestPass
 from roicomp.passes.vectorize import power_of_two_above
 from roicomp.schedules.box_nests import BoxNest
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd
 
+WHERE_POSSIBLE = (Pack, Prefetch, ExpandCopies, Stream)
 TASK_ELEMENTS = 16384
 """A flat loop is shared among threads in runs of this length."""
 
 
-def default_schedule(function: func.FuncOp, target: Target, variant: str) -> Schedule:
-    """For a function in the loops stage, with its nests still plain."""
-    passes = []
-    for nest in nests_of(function):
-        if any(is_image(access.memref) for access in accesses_in(nest)):
-            schedule = BoxNest(nest, target).schedule(variant)
-        elif is_plan(nest):
+def default_schedule(function: func.FuncOp, target: Target, variant: str) -> Iterator[ModulePass]:
+    """For a function whose nests are still plain. Apply each pass before asking for the next."""
+    plain = [nest for nest in nests_of(function) if not is_plan(nest)]
+    # Box nests go first, since packing a gradient can do away with the nests that clear and round it.
+    for nest in sorted(plain, key=lambda nest: not _has_maps(nest)):
+        if nest.parent is None:
             continue
-        else:
-            schedule = _plain_nest(nest, target, variant)
-        passes += [replace(each, on=nest.option("label")) for each in schedule]  # type: ignore[call-arg]
-    return Schedule(tuple(passes))
+        chosen = (
+            BoxNest(nest, target).schedule(variant) if _has_maps(nest) else _plain_nest(nest, target, variant)
+        )
+        for each in chosen:
+            assert isinstance(each, NestPass)
+            if not isinstance(each, WHERE_POSSIBLE) or each.matches(nest):
+                yield replace(each, on=nest.option("label"))
+
+
+def _has_maps(nest: simd.NestOp) -> bool:
+    return any(is_image(access.memref) for access in accesses_in(nest))
 
 
 def _plain_nest(nest: simd.NestOp, target: Target, variant: str) -> Schedule:
