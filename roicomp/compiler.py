@@ -75,7 +75,8 @@ class Lowered:
             dump(self, Path(folder))
 
     def _blamed(self) -> AbstractContextManager[None]:
-        return self._text.blamed() if self._text else nullcontext()
+        innocent = () if self._requested is None else (ScheduleError,)
+        return self._text.blamed(*innocent) if self._text else nullcontext()
 
     def _passes(self, module: ModuleOp) -> Iterator[tuple[ModulePass, bool]]:
         """Each pass, once the one before has been applied, and whether it belongs to the schedule."""

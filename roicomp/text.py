@@ -12,7 +12,7 @@ from xdsl.ir import Operation
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
-from roicomp.errors import ArgumentError, ArgumentTypeError, IRError, ScheduleError
+from roicomp.errors import ArgumentTypeError, Error, IRError
 from roicomp.lowering.geometry import GEOMETRIES
 from roicomp_dialects.roi import ROI
 from roicomp_dialects.simd import SIMD
@@ -93,11 +93,11 @@ class Source:
         return IRError(f"{self.name}:{line}:{column}: {message}\n{excerpt}\n{'^':>{column - start}}")
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Report a failure at the op that was being worked on, or else at the function."""
+    def blamed(self, *innocent: type[Exception]) -> Iterator[None]:
+        """Report any other failure at the op that was being worked on, or else at the function."""
         try:
             yield
-        except (ArgumentError, ArgumentTypeError, ScheduleError):
+        except innocent:
             raise
         except Exception as error:  # edited IR can break what a lowering takes for granted
             place = next(filter(None, map(_place, _ops_at_work(error))), self.start)
@@ -121,7 +121,7 @@ def _ops_at_work(error: BaseException) -> list[Operation]:
 def _reason(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return "this nests too deeply"
-    expected = isinstance(error, IRError) or type(error).__module__.startswith("xdsl.")
+    expected = isinstance(error, Error) or type(error).__module__.startswith("xdsl.")
     return str(error).strip() if expected else f"this is malformed ({type(error).__name__}: {error})"
 
 
@@ -129,5 +129,6 @@ def verify(module: ModuleOp, what: str) -> None:
     try:
         module.verify()
     except (DiagnosticException, ValueError) as error:
+        vars(error).pop("__notes__", None)  # the whole program, which would bury the message
         culprit = "".join(f"{op.name}: " for op in _ops_at_work(error)[:1])
         raise IRError(f"{what} does not verify: {culprit}{str(error).strip()}") from error

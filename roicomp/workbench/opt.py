@@ -43,7 +43,7 @@ class Opt(xDSLOptMain):
         return self.source.parse(self.ctx)
 
     def apply_passes(self, prog: ModuleOp) -> None:
-        with self.source.blamed() if self.source else nullcontext():
+        with self.source.blamed(ScheduleError) if self.source else nullcontext():
             super().apply_passes(prog)
 
     def prepare_output(self) -> IO[str]:

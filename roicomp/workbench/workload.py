@@ -10,10 +10,11 @@ from xdsl.dialects.builtin import ModuleOp
 
 from roicomp.compiler import Lowered
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.frontend.execution import Results, variant_for
+from roicomp.frontend.execution import Results, shapes_of
 from roicomp.frontend.functions import Function, parameter_names, require_callable, trace_arguments
 from roicomp.frontend.to_ir import build_module
 from roicomp.frontend.tracer import new_trace
+from roicomp.frontend.workload import variant_for
 from roicomp.runtime import memory
 from roicomp.runtime.arrays import Spec
 from roicomp.runtime.kernel import Kernel
@@ -39,7 +40,8 @@ class Workload:
             raise ArgumentError("the function returns no array, so there is nothing to run")
         if any(isinstance(value, Spec) for value in trace.values):
             raise ArgumentTypeError("a Spec holds no data to run on; pass an array")
-        return cls(build_module(trace.graph(results.tensors)), trace.values, variant_for(trace))
+        graph = trace.graph(results.tensors)
+        return cls(build_module(graph), trace.values, variant_for(graph, shapes_of(trace.values)))
 
     def lower(self, schedule: Schedule | None) -> Lowered:
         return Lowered(self.module, schedule, variant=self.variant)
