@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from roicomp.backend.codegen import CodeGenerator
+from roicomp.backend.cuda import CudaGenerator
 from roicomp.backend.export import export
 from roicomp.backend.targets import find_target
 from roicomp.errors import ArgumentError, ArgumentTypeError, ScheduleError
@@ -19,13 +20,14 @@ from roicomp.lowering.outline import outline
 from roicomp.lowering.program import function_of, stage_of
 from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
-from roicomp.passes import Fuse
+from roicomp.passes import BlankBadBoxes, Fuse
 from roicomp.passes.base import STAGES, lowerings_to
 from roicomp.passes.finish import finish
 from roicomp.runtime.abi import Binary
 from roicomp.runtime.cache import load_kernel
 from roicomp.runtime.variants import VARIANTS
 from roicomp.schedules.defaults import default_schedule
+from roicomp.schedules.gpu import gpu_schedule
 from roicomp.schedules.schedule import Schedule
 from roicomp.text import Source, make_context, verify
 from roicomp.workbench import report
@@ -81,6 +83,8 @@ class Lowered:
     def _passes(self, module: ModuleOp) -> Iterator[tuple[ModulePass, bool]]:
         """Each pass, once the one before has been applied, and whether it belongs to the schedule."""
         default = self._requested is None and stage_of(module) != "loops"
+        if self.target.is_gpu and stage_of(module) == "roi":
+            yield BlankBadBoxes(), False
         for each in self._schedule_for(module) if default else self._requested or ():
             stage = getattr(each, "stage", _LOWERS_FROM.get(type(each), "loops"))
             if stage not in STAGES or STAGES.index(stage) < STAGES.index(stage_of(module)):
@@ -96,7 +100,10 @@ class Lowered:
 
     def _schedule_for(self, module: ModuleOp) -> Iterator[ModulePass]:
         yield Fuse()
-        yield from default_schedule(function_of(module), self.target, self.variant)
+        if self.target.is_gpu:
+            yield from gpu_schedule(function_of(module), self.variant)
+        else:
+            yield from default_schedule(function_of(module), self.target, self.variant)
 
     def _apply(self, each: ModulePass, module: ModuleOp) -> None:
         each.apply(make_context(), module)
@@ -125,7 +132,7 @@ class Lowered:
         module = self.module.clone()
         with self._blamed():
             finish(module)
-            return CodeGenerator(function_of(module), self.target)
+            return (CudaGenerator if self.target.is_gpu else CodeGenerator)(function_of(module), self.target)
 
     def as_text(self, stage: str = "loops") -> str:
         """The program at the end of a stage: "roi", "taps", "loops" (after the schedule), "llvm" or "asm"."""

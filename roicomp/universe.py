@@ -27,6 +27,10 @@ PASSES = (
     "roi-expand-copies",
     "roi-stream",
     "roi-parallelize",
+    "roi-blank-bad-boxes",
+    "roi-own-output",
+    "roi-stage-plan",
+    "roi-gpu-map",
 )
 
 

@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import (
     I64,
     DenseArrayBase,
     IndexType,
+    IntegerAttr,
     MemRefType,
     StridedLayoutAttr,
     StringAttr,
@@ -352,17 +353,55 @@ class NestOp(Op):
 
 @irdl_op_definition
 class ParallelOp(Op):
-    """Run the body for each task in [0, count), shared among threads. Lies directly in a nest."""
+    """Run the body for each task in [0, count), shared among threads. Lies directly in a nest.
+
+    On a GPU a task is a block, all of whose `threads` run the body and share the buffers that it allocates.
+    """
 
     name = "simd.parallel"
     count = operand_def(IndexType)
     axis = attr_def(StringAttr)
+    threads = opt_attr_def(IntegerAttr[I64])
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
 
     def verify_(self) -> None:
         check(isinstance(self.parent_op(), NestOp) and self.next_op is None, "must be a nest's last op")
         check(tuple(self.body.block.arg_types) == (IndexType(),), "the body takes the task's index")
+        check(self.threads is None or 1 <= self.option("threads") <= 1024, "a block has 1 to 1024 threads")
+
+
+class BlockOp(Op):
+    """Every thread of a GPU block must reach this op."""
+
+    def verify_(self) -> None:
+        around = self.parent_op()
+        while around is not None and not isinstance(around, ParallelOp | ThreadsOp):
+            around = around.parent_op()
+        in_block = isinstance(around, ParallelOp) and around.threads is not None
+        check(in_block, "must lie in a simd.parallel with `threads`, and outside any simd.threads")
+
+
+@irdl_op_definition
+class ThreadsOp(BlockOp):
+    """The block's threads take turns at the items in [0, count). None waits for the others at the end."""
+
+    name = "simd.threads"
+    count = operand_def(IndexType)
+    axis = attr_def(StringAttr)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+    def verify_(self) -> None:
+        super().verify_()
+        check(tuple(self.body.block.arg_types) == (IndexType(),), "the body takes the item's index")
+
+
+@irdl_op_definition
+class BarrierOp(BlockOp):
+    """Wait for all threads of the block, and see what they wrote."""
+
+    name = "simd.barrier"
 
 
 SIMD = Dialect("simd", ops_in(sys.modules[__name__]))

@@ -21,13 +21,16 @@ class CodeGenerator:
         self.signature = program.signature
         self.module = ir.Module("roicomp", ir.Context())
         self.module.triple, self.module.data_layout = target.triple, str(self.machine.target_data)
-        Prepare(self.module, program, target)
-        Run(self.module, program, target)
+        self.add_entry_points(program)
         try:
             self._parsed = llvm.parse_assembly(str(self.module), llvm.create_context())
             self._parsed.verify()
         except RuntimeError as error:
             raise IRError(f"the loops stage does not give valid LLVM IR: {error}") from None
+
+    def add_entry_points(self, program: Program) -> None:
+        Prepare(self.module, program, self.target)
+        Run(self.module, program, self.target)
 
     @cached_property
     def optimized(self) -> Any:

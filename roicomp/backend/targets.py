@@ -1,4 +1,4 @@
-"""The CPUs that we compile for, and what schedules and the emitter need to know about them."""
+"""The CPUs and GPUs that we compile for, and what schedules and the emitter need to know about them."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -7,8 +7,10 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from roicomp.errors import ArgumentError
+from roicomp.runtime.cuda_abi import ARCHITECTURES
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_NVPTX = "nvptx64-nvidia-cuda"
 _AVX2 = "+avx2,+fma,+f16c"
 
 
@@ -25,6 +27,10 @@ class Target:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.triple == _NVPTX
 
     @property
     def vector_bits(self) -> int:
@@ -56,6 +62,7 @@ _NAMED = {
     "cpu:avx2": (_X86, "x86-64-v3", _AVX2),
     "cpu:sse2": (_X86, "x86-64", "+sse2"),
     "cpu:neon": (_ARM, "generic", "+neon"),
+    **{f"cuda:sm_{number}": (_NVPTX, f"sm_{number}", "") for number in ARCHITECTURES},
 }
 TARGETS = ("cpu", *_NAMED)
 

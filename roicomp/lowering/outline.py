@@ -35,7 +35,7 @@ def _shows(op: Operation) -> bool:
     if isinstance(op, memref.LoadOp):
         return isinstance(op.memref.owner, simd.ImageOp) or _name(op.memref) in ("tile", "rows")
     shown = (memref.StoreOp, simd.AccessOp, simd.CopyOp, simd.ClearOp, simd.PrefetchOp, simd.TransposeOp)
-    return bool(op.regions) or isinstance(op, shown)
+    return bool(op.regions) or isinstance(op, (*shown, simd.BarrierOp))
 
 
 def _name(buffer: SSAValue) -> str:
@@ -48,6 +48,8 @@ def _access(op: Operation) -> str:
             return f"copy {_name(op.source)} to {_name(op.to)}"
         case simd.TransposeOp():
             return f"transpose {len(op.rows)}x{len(op.rows)}"
+        case simd.BarrierOp():
+            return "barrier"
         case memref.StoreOp():
             return f"store {_name(op.memref)}"
         case simd.LoadOp() | simd.StoreOp():
@@ -64,7 +66,9 @@ def _structure(op: Operation) -> Iterator[str]:
             yield f"{op.option('label')}:"
             if is_plan(op):
                 body = body[:1]
-        case simd.ParallelOp():
+        case simd.ParallelOp() if op.threads:
+            yield f"blocks of {op.option('threads')} threads share {op.option('axis')}:"
+        case simd.ParallelOp() | simd.ThreadsOp():
             yield f"threads share {op.option('axis')}:"
         case scf.ForOp():
             count = known_int(op.ub)

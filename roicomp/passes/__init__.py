@@ -4,15 +4,19 @@ from xdsl.passes import ModulePass
 
 from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
+from roicomp.passes.blank_bad_boxes import BlankBadBoxes
 from roicomp.passes.expand_copies import ExpandCopies
 from roicomp.passes.fuse import Fuse
+from roicomp.passes.gpu_map import GpuMap
 from roicomp.passes.group import Group, Sort
 from roicomp.passes.interchange import Interchange
+from roicomp.passes.own_output import OwnOutput
 from roicomp.passes.pack import Pack
 from roicomp.passes.parallelize import Parallelize
 from roicomp.passes.place_plan import PlacePlan
 from roicomp.passes.prefetch import Prefetch
 from roicomp.passes.separate import Separate
+from roicomp.passes.stage_plan import StagePlan
 from roicomp.passes.stream import Stream
 from roicomp.passes.tile import Tile
 from roicomp.passes.unroll import Unroll
@@ -37,5 +41,9 @@ PASSES: dict[str, type[ModulePass]] = {
         ExpandCopies,
         Stream,
         Parallelize,
+        BlankBadBoxes,
+        OwnOutput,
+        StagePlan,
+        GpuMap,
     )
 }

@@ -1,6 +1,6 @@
 """`Schedule`: an immutable sequence of xDSL passes, built by chaining."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 
 from xdsl.passes import ModulePass, PassPipeline
@@ -79,6 +79,18 @@ class Schedule:
     def parallelize(self, *axes: str, on: str | None = None) -> "Schedule":
         return self.then(passes.Parallelize(axes, on=on))
 
+    def own_output(self, rows: int, columns: int, channels: int, *, on: str | None = None) -> "Schedule":
+        return self.then(passes.OwnOutput(rows, columns, channels, on=on))
+
+    def stage_plan(self, at: str = "r", *, on: str | None = None) -> "Schedule":
+        return self.then(passes.StagePlan(at, on=on))
+
+    def gpu_map(
+        self, *threads: str, blocks: Sequence[str] = (), size: int = 128, on: str | None = None
+    ) -> "Schedule":
+        outer = (blocks,) if isinstance(blocks, str) else tuple(blocks)
+        return self.then(passes.GpuMap(threads, blocks=outer, size=size, on=on))
+
     @classmethod
     def parse(cls, pipeline: str) -> "Schedule":
         """The inverse of `str`, for our own passes."""
@@ -111,12 +123,14 @@ def _call(each: ModulePass) -> str:
     arguments = []
     for field in sorted(fields(each), key=lambda field: field.kw_only is True):
         value = getattr(each, field.name)
-        if isinstance(value, tuple):
+        if field.kw_only is True:
+            arguments += [f"{field.name}={value!r}"] * (value != field.default)
+        elif isinstance(value, tuple):
             arguments += map(repr, value)
         elif value is not None:
             arguments.append(
                 f"{field.name}={value!r}"
-                if field.name in ("on", "at", "factor", "inner", "over")
+                if field.name in ("at", "factor", "inner", "over")
                 else repr(value)
             )
     return f".{method}({', '.join(arguments)})"

@@ -1,0 +1,139 @@
+"""What a GPU block does outside its threads' loops: every thread runs that code, so only values may remain."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import NoReturn
+
+from xdsl.ir import Block, Operation, Region, SSAValue
+
+from roicomp.lowering.buffers import Buffer
+from roicomp.lowering.builder import INDEX, building, clone, emit
+from roicomp.lowering.dsl import Value, branch, constant, product, unflatten
+from roicomp.lowering.tidy import has_effects, read_in, roots_of, written_in
+from roicomp.passes.analysis import defined_in, replace, upper_bound
+from roicomp_dialects import simd
+from roicomp_dialects.syntax import element_of, shape_of
+
+COLLECTIVE = (simd.ThreadsOp, simd.CopyOp, simd.ClearOp)
+
+
+@contextmanager
+def threads(axis: str, count: Value) -> Iterator[Value]:
+    body = Block(arg_types=[INDEX])
+    body.args[0].name_hint = "item"
+    with building(body):
+        yield Value(body.args[0])
+    emit(simd.ThreadsOp.make(count=count.ssa, axis=axis, body=Region(body)))
+
+
+def cooperate(grid: simd.ParallelOp, refuse: Callable[[str], NoReturn]) -> None:
+    """Share the block's copies among its threads, leave its other writes to one, and add barriers."""
+    for op in list(_steps(grid)):
+        if isinstance(op, simd.AllocOp):
+            _spread_banks(op)
+    for op in list(_steps(grid)):
+        with building(op):
+            if isinstance(op, simd.CopyOp):
+                _copy(Buffer(op.source), Buffer(op.to), grid)
+            elif isinstance(op, simd.ClearOp):
+                _copy(None, Buffer(op.buffer), grid)
+            elif isinstance(op, simd.ThreadsOp | simd.AllocOp) or not has_effects(op):
+                continue
+            elif any(result.uses for result in op.results):
+                refuse("a block builds a plan outside its threads' loops. Use stage-plan, not place-plan")
+            else:
+                with threads("one", constant(1)):
+                    clone([op], {})
+        replace(op)
+    # The next task of this block uses the same shared memory.
+    _add_barriers(grid.body.block, {op.result for op in _steps(grid) if isinstance(op, simd.AllocOp)})
+
+
+def shared_bytes(grid: simd.ParallelOp) -> float:
+    return sum(
+        math.prod(math.inf if size is None else size for size in shape_of(op.result))
+        * getattr(element_of(op.result), "size", 8)
+        for op in _steps(grid)
+        if isinstance(op, simd.AllocOp)
+    )
+
+
+def _holds_steps(op: Operation) -> bool:
+    return not isinstance(op, COLLECTIVE) and any(isinstance(inner, COLLECTIVE) for inner in op.walk())
+
+
+def _blocks(op: Operation) -> list[Block]:
+    return [block for region in op.regions for block in region.blocks]
+
+
+def _steps(scope: Operation) -> Iterator[Operation]:
+    """The ops that all threads reach together."""
+    for op in (op for block in _blocks(scope) for op in block.ops):
+        yield from _steps(op) if _holds_steps(op) else [op]
+
+
+def _spread_banks(alloc: simd.AllocOp) -> None:
+    """Threads fill a tile along one axis and copy it along another. With odd rows, neither stalls on a bank."""
+    tile, order = Buffer(alloc.result), alloc.option("order")
+    users = [use.operation for use in alloc.result.uses]
+    if None in tile.shape or sum(size != 1 for size in tile.shape) < 2:
+        return
+    views = [op for op in users if isinstance(op, simd.ViewOp)]
+    onward = [use.operation for view in views for use in view.result.uses]
+    if any(isinstance(op, simd.ReshapeOp) for op in users) or not all(
+        isinstance(op, COLLECTIVE) for op in onward
+    ):
+        return
+    with building(alloc):
+        sizes = [(size or 0) | (axis == order[-1]) for axis, size in enumerate(tile.shape)]
+        padded = Buffer.allocate(alloc.result.name_hint, tile.element, sizes, order)
+    for view in views:
+        with building(view):
+            moved = padded.view(
+                list(map(Value, view.offsets)), list(map(Value, view.sizes)), view.option("steps")
+            )
+        replace(view, [Value(moved.ssa)])
+    replace(alloc, [Value(padded.ssa)])
+
+
+def _copy(source: Buffer | None, target: Buffer, grid: Operation) -> None:
+    """Neighbouring threads take neighbours in global memory. With no source, they write zeros."""
+    outside = (
+        source if source and not any(defined_in(root, grid) for root in roots_of(source.ssa)) else target
+    )
+    sizes, strides = outside.sizes(), outside.strides
+    order = sorted(range(len(sizes)), key=lambda axis: strides[axis] == 1)
+    # Dividing by a constant is far cheaper, so threads walk a whole tile and skip what a border cuts off.
+    spans = [sizes[axis] if (n := upper_bound(sizes[axis].ssa)) is None else constant(n) for axis in order]
+    with threads("copy" if source else "clear", product(spans)) as item:
+        at = [position for _, position in sorted(zip(order, unflatten(item, spans)))]
+
+        def move() -> list[Value]:
+            target[at] = source[at] if source else constant(0, target.element)
+            return []
+
+        cut = [position < size for position, size in zip(at, sizes) if size.known is None]
+        branch(reduce(Value.__and__, cut), move) if cut else move()
+
+
+def _add_barriers(block: Block, reused: set[SSAValue]) -> None:
+    """One goes between any two steps that touch a buffer which either writes, and at the end for `reused` ones."""
+    read: set[SSAValue] = set()
+    written: set[SSAValue] = set()
+    for op in list(block.ops):
+        reads, writes = read_in(op), written_in(op)
+        if writes & (read | written) or reads & written:
+            block.insert_op_before(simd.BarrierOp.make(), op)
+            read, written = set(), set()
+        if _holds_steps(op):
+            for inner in _blocks(op):
+                _add_barriers(inner, writes)
+            read |= reads - writes
+        else:
+            read, written = read | reads, written | writes
+    if reused & (read | written):
+        end = block.last_op
+        with building(end if end and end.name == "scf.yield" else block):
+            emit(simd.BarrierOp.make())
