@@ -45,7 +45,10 @@ def checked(case: Case, settings: Settings) -> tuple[Contender, list[Contender],
             contender.result()
     if not any(contender.comparable for contender in rivals + beside):
         check_with_interpreter(p, result)
-    return us, rivals, beside + floors(p, result)
+    for floor in floors(p, result):
+        floor.call()
+        beside.append(floor)
+    return us, rivals, beside
 
 
 def compare(case: Case, settings: Settings, row: Row) -> None:

@@ -114,6 +114,7 @@ def onnxruntime(p: Problem) -> Contender | None:
     import onnxruntime as ort
 
     ort.disable_telemetry_events()
+    ort.set_default_logger_severity(3)
     make, feed = onnx.helper, {f"input{k}": array for k, array in enumerate(others)}
     inputs = [
         make.make_tensor_value_info(name, make.np_dtype_to_tensor_dtype(array.dtype), array.shape)
@@ -127,7 +128,7 @@ def onnxruntime(p: Problem) -> Contender | None:
         graph, opset_imports=[make.make_opsetid(domain, 1 if domain else 16)], ir_version=8
     )
     options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = p.threads, 3
+    options.intra_op_num_threads = p.threads
     session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
     def call() -> np.ndarray:
@@ -183,7 +184,10 @@ def openvino(p: Problem, kernel_alone: bool = False) -> Contender | None:
         return request.infer([_plain(x), *others], share_inputs=True, share_outputs=True)[0]
 
     if not kernel_alone:
-        return _with_tail(p, Contender("OpenVINO", call, tolerance=REORDERED))
+        outliers = 1e-3 * (
+            p.op == "roi_align_rotated"
+        )  # an ulp decides if a sample at the edge is on the map
+        return _with_tail(p, Contender("OpenVINO", call, tolerance=REORDERED, outliers=outliers))
     totals = [0.0]
 
     def profiled() -> np.ndarray:

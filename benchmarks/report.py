@@ -14,6 +14,8 @@ class Row:
     """Seconds, or whatever `unit` says. So are the rivals, and the figures only shown beside them."""
     rivals: dict[str, float] = field(default_factory=dict)
     beside: dict[str, float] = field(default_factory=dict)
+    refused: list[str] = field(default_factory=list)
+    """The passes that the schedule cannot do without."""
     unit: str = "s"
     target: float | None = None
     note: str = ""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks import peers
+from benchmarks import ablation, peers, processes
 from benchmarks.compare import Case, Rival, Section, Settings, compare
 from benchmarks.ours import one_by_one, own, then_numpy
 from benchmarks.report import Row
@@ -156,7 +156,7 @@ SECTIONS = [
             *cases("mask crop", [peers.onnxruntime], ANYTHING_ELSE, op="crop_and_resize"),
             *cases("mask crop", [], None, op="crop_and_resize", backward=True),
             *cases("mask", [peers.onnxruntime], ANYTHING_ELSE, mode="corner_max"),
-            *cases("mask", [peers.openvino], ANYTHING_ELSE, op="roi_align_rotated"),
+            *cases("tiny", [peers.openvino], ANYTHING_ELSE, op="roi_align_rotated"),
             *both_ways("heatmap keypoints-3x3", SOFTMAXES, ANYTHING_ELSE, op="spatial_softmax"),
         ],
     ),
@@ -191,5 +191,37 @@ SECTIONS = [
         "tensors-after-op",
         "Tensors on two threads, straight after another torch op, against NumPy arrays at rest",
         both_ways(f"{HEADS} heatmap", [NUMPY], ON_TENSORS, interface="torch", after_torch_op=True, threads=2),
+    ),
+    Section(
+        "start-up",
+        "From the start of a process to its first result",
+        cases("mask", [], 1, "empty cache") + cases("mask", [], 5, "warm cache"),
+        measure=processes.start_up,
+    ),
+    Section(
+        "memory",
+        "Scratch memory on two threads: the larger of two measures, against its bound",
+        [
+            *both_ways("box pyramid", [], 1, threads=2),
+            *cases("c4 target", [], 1, threads=2),
+            *cases("box", [], 1, "float16", dtype="float16", backward=True, threads=2),
+            *cases("box", [], 1, op="roi_align_rotated", threads=2),
+            *cases("mask", [], 1, op="roi_pool", backward=True, threads=2),
+            *cases("c4", [], 1, "mean", tail="mean", threads=2),
+        ],
+        measure=processes.scratch_memory,
+    ),
+    Section(
+        "passes",
+        "The default schedule with each pass switched off: time, and how many times the default's",
+        [
+            *cases("box", [], None),
+            *cases("box", [], None, "channels-last", **NHWC),
+            *cases("mask", [], None, backward=True),
+            *cases("crop", [], None),
+            *cases("mask", [], None, "mean", tail="mean"),
+        ],
+        measure=ablation.switch_off,
+        show=ablation.show,
     ),
 ]

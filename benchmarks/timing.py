@@ -48,7 +48,7 @@ class Effort(NamedTuple):
     """A contender that would take longer than this sits out some rounds."""
 
 
-FULL, QUICK = Effort(9, 3, 0.6), Effort(3, 1, 0.15)
+FULL, QUICK = Effort(7, 3, 0.4), Effort(3, 1, 0.15)
 
 
 def to_numpy(value: Any) -> np.ndarray:
