@@ -84,7 +84,7 @@ def _cache(args: argparse.Namespace) -> None:
         print(f"{cache.cache_directory()}: {summary} of at most {cache.MOST_BYTES // 2**20} MiB")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _arguments(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("roicomp", description="Inspect, compile and run region-of-interest IR.")
     parser.add_argument("--version", action="version", version=f"roicomp {version('roicomp')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -120,7 +120,9 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("cache", help="describe or empty the kernel cache")
     command.add_argument("action", choices=("info", "clear"), nargs="?", default="info")
     command.set_defaults(command=_cache)
-    return parser
+    if words[:1] == ["run"]:  # only this way may options stand between the file and its inputs
+        return commands.choices["run"].parse_intermixed_args(words[1:])
+    return parser.parse_args(words)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -129,7 +131,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == ["opt"]:  # it has a parser of its own
             Opt(words[1:]).run()
         else:
-            args = _parser().parse_args(words)
+            args = _arguments(words)
             args.command(args)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `roicomp ... | head`. Python flushes once more at exit

@@ -90,6 +90,7 @@ class Source:
         start = max(column - 1 - EXCERPT // 2, 0)
         excerpt = self.text.split("\n")[line - 1][start : start + EXCERPT]
         excerpt = "".join(c if c.isprintable() else " " for c in excerpt)
+        message = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
         return IRError(f"{self.name}:{line}:{column}: {message}\n{excerpt}\n{'^':>{column - start}}")
 
     @contextmanager
@@ -122,7 +123,7 @@ def _reason(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return "this nests too deeply"
     expected = isinstance(error, Error) or type(error).__module__.startswith("xdsl.")
-    return str(error).strip() if expected else f"this is malformed ({type(error).__name__}: {error})"
+    return str(error).strip() if expected else f"cannot handle this ({type(error).__name__}: {error})"
 
 
 def verify(module: ModuleOp, what: str) -> None:

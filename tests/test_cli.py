@@ -96,7 +96,7 @@ def test_the_suffix_chooses_what_to_emit(roicomp, output, written, part):
 @pytest.mark.parametrize("dtype", ["float32", "float64", ">f8", "int64", "uint8"])
 def test_run_takes_boxes_as_people_save_them(roicomp, dtype):
     np.save("boxes.npy", np.asfortranarray(BOXES.astype(dtype)))
-    roicomp("run", "pool.mlir", "x.npy", "boxes.npy", "0.5", "-p", "", "-o", "y.npy")
+    roicomp("run", "pool.mlir", "-p", "", "x.npy", "boxes.npy", "0.5", "-o", "y.npy")
     np.testing.assert_allclose(np.load("y.npy"), rc.interpret(pool)(X, BOXES, 0.5), rtol=1e-5)
 
 
@@ -136,6 +136,7 @@ def test_a_bad_file_gets_its_line(roicomp, text, command, old, new):
         ("opt pool.mlir -p roi-tyle", "roi-tile"),
         ("opt pool.mlir -p roi-tile{", "roi-tile"),
         ("opt pool.mlir -p roi-parallelize{axes=z}", "no nest matches"),
+        ("opt pool.mlir -t llvm", "pool.mlir:2:3"),
         ("compile x.npy", "x.npy:1:1"),
         ("compile pool.mlir -p roi-tyle", "roi-tile"),
         ("compile pool.mlir --emit object", "add -o"),

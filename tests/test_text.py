@@ -90,9 +90,10 @@ def test_the_back_end_names_the_line(lowered):
         ("", "1:1: "),
         ("\n  %a = arith.constant 1 : index", "2:3: a program must be exactly one func.func"),
         ("builtin.module {" * 2000, r"1:\d+: this nests too deeply"),
+        ("\xa0builtin.module {}", r"1:1: .*\\xa0"),
         ("builtin.module {}".encode("utf-16"), "1:1: save the file as UTF-8"),
     ],
-    ids=["empty", "no function", "deep", "utf-16"],
+    ids=["empty", "no function", "deep", "invisible", "utf-16"],
 )
 def test_text_that_is_no_program(text, message):
     with pytest.raises(rc.IRError, match=f"^<text>:{message}"):

@@ -118,7 +118,7 @@ def test_neighbours_keep_a_tile_and_its_lanes_together():
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Scripted times (incumbent, candidate) for trials and for the final, so no test depends on the machine."""
+    """Scripted times (incumbent, candidate) for trials and the final, so no test depends on the machine."""
 
     def script(trial, final):
         times = {tuning.FINAL_SECONDS: final}

@@ -3,7 +3,7 @@
 import io
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import IO
 
@@ -43,8 +43,15 @@ class Opt(xDSLOptMain):
         return self.source.parse(self.ctx)
 
     def apply_passes(self, prog: ModuleOp) -> None:
-        with self.source.blamed(ScheduleError) if self.source else nullcontext():
+        with self.blamed():
             super().apply_passes(prog)
+
+    def output_resulting_program(self, prog: ModuleOp) -> str:
+        with self.blamed():
+            return super().output_resulting_program(prog)
+
+    def blamed(self) -> AbstractContextManager[None]:
+        return self.source.blamed(ScheduleError) if self.source else nullcontext()
 
     def prepare_output(self) -> IO[str]:
         return sys.stdout if self.args.output_file is None else self.output

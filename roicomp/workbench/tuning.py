@@ -10,7 +10,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from roicomp.errors import ScheduleError
-from roicomp.passes import Fuse, Interchange, Parallelize, Sort, Tile, Unroll, Vectorize
+from roicomp.passes import Fuse, Interchange, Parallelize, Tile, Unroll, Vectorize
+from roicomp.passes.base import NestPass
 from roicomp.runtime.abi import Binary
 from roicomp.runtime.kernel import Kernel
 from roicomp.runtime.variants import VARIANTS
@@ -51,11 +52,11 @@ def _resized(passes: tuple[Any, ...], k: int) -> Iterator[dict[int, Any]]:
 
 
 def _varied(each: Any) -> Iterator[Any]:
+    """One of our passes, with a number doubled or halved, or with other axes."""
+    for name, value in vars(each).items() if isinstance(each, NestPass) else ():
+        if type(value) is int:
+            yield from (replace(each, **{name: number}) for number in (value * 2, value // 2) if number)
     match each:
-        case Sort(bands=bands):
-            yield from (replace(each, bands=count) for count in (bands * 4, bands // 4) if count)
-        case Vectorize(lanes=int(lanes)):
-            yield from (replace(each, lanes=count) for count in (lanes * 2, lanes // 2) if count)
         case Interchange(axes=axes):
             for k in range(len(axes) - 1):
                 yield replace(each, axes=(*axes[:k], axes[k + 1], axes[k], *axes[k + 2 :]))
