@@ -25,6 +25,7 @@ from roicomp.passes.base import STAGES, lowerings_to
 from roicomp.passes.finish import finish
 from roicomp.runtime.abi import Binary
 from roicomp.runtime.cache import load_kernel
+from roicomp.runtime.cuda import CudaKernel
 from roicomp.runtime.variants import VARIANTS
 from roicomp.schedules.defaults import default_schedule
 from roicomp.schedules.gpu import gpu_schedule
@@ -159,11 +160,12 @@ class Lowered:
 
     def compile(self) -> Any:
         """A callable kernel. Its cache key is the scheduled IR, which covers edits and users' passes."""
-        if not self.target.runs_here:
+        if not (self.target.runs_here or self.target.is_gpu):
             raise ArgumentError(
                 f"this machine cannot run {self.target.name} code; export it, or use target='cpu'"
             )
-        return self.wrap(load_kernel(f"{self.target.name} {self.module}", self.binary))
+        kernel = load_kernel(f"{self.target.name} {self.module}", self.binary)
+        return self.wrap(CudaKernel(kernel) if self.target.is_gpu else kernel)
 
     def report(self, path: str | os.PathLike[str] | None = None) -> str | Path:
         """One HTML page that steps through the passes. Writes it and gives the path, or gives the text."""
