@@ -238,6 +238,6 @@ class Emitter:
         self.accesses.store(memory, self.get(op.at), op.option("steps"), value, mask, op.stream is not None)
 
     def simd_prefetch(self, op: Any, memory: Memory, *at: Any) -> None:
-        read, into_level_two, data = I32(0), I32(2), I32(1)
-        operands = [self.accesses.address(memory, at), read, into_level_two, data]
+        read, into_level_one, data = I32(0), I32(3), I32(1)
+        operands = [self.accesses.address(memory, at), read, into_level_one, data]
         numbers.call(self.builder, "llvm.prefetch", VOID, operands, [POINTER])

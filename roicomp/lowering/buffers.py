@@ -115,6 +115,9 @@ class Buffer:
             )
         )
 
+    def prefetch(self, at: Sequence[Value]) -> None:
+        emit(simd.PrefetchOp.make(buffer=self.ssa, at=unwrap(at)))
+
     def view(self, offsets: Sequence[Value], sizes: Sequence[Value], steps: Sequence[int]) -> "Buffer":
         strides = tuple(
             None if stride is None else stride * step for stride, step in zip(self.strides, steps)

@@ -176,10 +176,6 @@ def maximum_or_nan(a: Value, b: Value) -> Value:
     return result_of(arith.MaximumfOp(a.ssa, b.ssa))
 
 
-def maximum_skipping_nan(a: Value, b: Value) -> Value:
-    return result_of(arith.MaxnumfOp(a.ssa, b.ssa))
-
-
 def clamp(value: Any, low: Any, high: Any) -> Any:
     return minimum(maximum(value, low), high)
 

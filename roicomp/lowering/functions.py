@@ -2,16 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
+import numpy as np
 from xdsl.dialects.builtin import f32, f64, i32, i64
+from xdsl.ir import Attribute
 
 from roicomp.lowering.builder import INDEX
 from roicomp.lowering.dsl import Value, bitcast, clamp, constant, maximum, muladd, where
 from roicomp.lowering.dual import Dual
 
-_FORMATS = {f32: (i32, 23, 127, 7), f64: (i64, 52, 1023, 13)}
-"""The integer of the same width, mantissa bits, exponent bias, and the terms of exp that reach an ulp."""
+LOG2_E = math.log2(math.e)
+
+_FORMATS = {f32: (i32, 23, 127), f64: (i64, 52, 1023)}
+"""The integer of the same width, the mantissa's bits and the exponent's bias."""
 
 # Each constant is split so that its first part times a small integer is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4
@@ -27,35 +32,40 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def _rounder(x: Value) -> float:
     """Adding this rounds to an integer and leaves it, biased as an exponent, in the lowest bits."""
-    _, mantissa, bias, _ = _FORMATS[x.type]
+    _, mantissa, bias = _FORMATS[x.type]
     return 1.5 * 2**mantissa + bias
 
 
 def _power_of_two(rounded: Value) -> Value:
-    integer, mantissa, _, _ = _FORMATS[rounded.type]
+    integer, mantissa, _ = _FORMATS[rounded.type]
     return bitcast(bitcast(rounded, integer) << mantissa, rounded.type)
 
 
-def _exp_of_remainder(x: Value, n: Value) -> Value:
-    remainder = muladd(n, -_LN2_LOW, muladd(n, -_LN2_HIGH, x))
-    return _polynomial(remainder, [1 / math.factorial(k) for k in range(_FORMATS[x.type][3])])
+@cache
+def _fraction_coefficients(type: Attribute) -> list[float]:
+    """Of 2^f on [-0.5, 0.5], to about an ulp. Exact at 0."""
+    if type == f64:
+        return [math.log(2) ** k / math.factorial(k) for k in range(14)]
+    slope = np.polynomial.Chebyshev.interpolate(lambda f: np.expm1(f * math.log(2)) / f, 5, (-0.5, 0.5))
+    return [1.0, *map(float, slope.truncate(5).convert(kind=np.polynomial.Polynomial).coef)]
 
 
-def exp_of_negative(x: Value) -> Value:
-    """exp for x <= 0, with subnormal results flushed to 0."""
-    x = maximum(x, -_FORMATS[x.type][2] * math.log(2))
-    rounded = muladd(x, math.log2(math.e), _rounder(x))
-    return _exp_of_remainder(x, rounded - _rounder(x)) * _power_of_two(rounded)
+def exp2_of_negative(x: Value) -> Value:
+    """2^x for x <= 0, with subnormal results flushed to 0."""
+    x = maximum(x, -_FORMATS[x.type][2])
+    rounded = x + _rounder(x)
+    return _polynomial(x - (rounded - _rounder(x)), _fraction_coefficients(x.type)) * _power_of_two(rounded)
 
 
 def exp(x: Value) -> Value:
     limit = 1.5 * _FORMATS[x.type][2] * math.log(2)
     x = clamp(x, -limit, limit)
-    n = muladd(x, math.log2(math.e), _rounder(x)) - _rounder(x)
+    n = muladd(x, LOG2_E, _rounder(x)) - _rounder(x)
+    fraction = muladd(n, -_LN2_LOW, muladd(n, -_LN2_HIGH, x)) * LOG2_E
     # Scaling in two steps reaches subnormals and infinity.
     half = muladd(n, 0.5, _rounder(x))
     rest = n - (half - _rounder(x)) + _rounder(x)
-    return _exp_of_remainder(x, n) * _power_of_two(half) * _power_of_two(rest)
+    return _polynomial(fraction, _fraction_coefficients(x.type)) * _power_of_two(half) * _power_of_two(rest)
 
 
 def sin_cos(angle: Any) -> tuple[Any, Any]:

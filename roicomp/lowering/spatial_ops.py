@@ -15,12 +15,12 @@ from roicomp.lowering.dsl import (
     constant,
     fold,
     maximum,
-    maximum_skipping_nan,
+    maximum_or_nan,
     muladd,
     sum_over,
     where,
 )
-from roicomp.lowering.functions import exp_of_negative
+from roicomp.lowering.functions import LOG2_E, exp2_of_negative
 from roicomp.lowering.tensors import Tensor, same_size, tabulate, tabulate_many
 from roicomp_dialects.roi.spatial_ops import SoftArgmaxOp, SpatialOp
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
@@ -71,7 +71,7 @@ class SpatialLowering:
         if not self.softmax:
             return self.value(n, f, s) * self.inverse(f)
         # Subtracting before scaling keeps large logits exact.
-        return exp_of_negative(muladd(self.value(n, f, s), self.sign(f), -peak) * abs(self.inverse(f)))
+        return exp2_of_negative((self.value(n, f, s) - peak * self.sign(f)) * (self.inverse(f) * LOG2_E))
 
     def lowest(self) -> Value:
         """A finite floor for peaks, so that a map of -inf has no mass rather than NaN."""
@@ -85,7 +85,7 @@ class SpatialLowering:
 
         def sums(n: Value, f: Value) -> list[Value]:
             def raise_peak(s: Value, peak: Value) -> list[Value]:
-                return [maximum_skipping_nan(peak, self.value(n, f, s) * self.sign(f))]
+                return [maximum_or_nan(peak, self.value(n, f, s) * self.sign(f))]
 
             def add(s: Value, total: Value, *moments: Value) -> list[Value]:
                 mass = self.mass(n, f, s, peak)
@@ -113,11 +113,11 @@ class SpatialLowering:
             return self.peak[n, f].to(f64) * abs(1 / self.temperature[f].to(f64))
 
         def scale(n: Value, f: Value, highest: Value) -> Value:
-            return exp_of_negative(logit(n, f) - highest).to(self.float)
+            return exp2_of_negative((logit(n, f) - highest) * LOG2_E).to(self.float)
 
         def over_fields(n: Value) -> list[Value]:
             def raise_peak(f: Value, peak: Value) -> list[Value]:
-                return [maximum_skipping_nan(peak, logit(n, f))]
+                return [maximum_or_nan(peak, logit(n, f))]
 
             (highest,) = fold("k", "reduce", self.maps[1], [constant(-np.inf, f64)], raise_peak)
             return [highest, self.sum("k", self.maps[1], lambda f: total[n, f] * scale(n, f, highest))]

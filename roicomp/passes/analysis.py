@@ -59,6 +59,11 @@ def is_image(buffer: SSAValue) -> bool:
     return isinstance(buffer.owner, simd.ImageOp)
 
 
+def is_scratch(buffer: SSAValue) -> bool:
+    """Whether a buffer is private to a thread."""
+    return isinstance(buffer.owner, simd.AllocOp) and not isinstance(buffer.owner.parent_op(), func.FuncOp)
+
+
 def defined_in(value: SSAValue, scope: Operation) -> bool:
     return scope.is_ancestor(value.owner)
 

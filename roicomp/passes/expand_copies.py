@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import building, emit
 from roicomp.lowering.dsl import Value, constant, iota, loop, minimum, product, splat, unwrap
-from roicomp.passes.analysis import replace, upper_bound
+from roicomp.passes.analysis import is_image, replace, upper_bound
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectorize import in_vectors, power_of_two_above
 from roicomp_dialects import simd
+
+LOOK_AHEAD = 128
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,11 @@ class _Copy:
         # Shuffles are cheapest on the wider type, which is the scratch's.
         element = max(self.source.element, self.target.element, key=lambda type: type.bitwidth)
         mask = _mask(active[read], self.lanes)
+        if isinstance(view := self.source.ssa.owner, simd.ViewOp) and is_image(view.source):
+            # A map's channels are more streams than the CPU follows by itself.
+            for at in self.rows(written, active[written]):
+                at[read] = at[read] + LOOK_AHEAD
+                self.source.prefetch(at)
         rows = [
             self.source.load(at, self.along(read), self.lanes, mask).to(element)
             for at in self.rows(written, active[written])

@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 from roicomp.lowering import buffers, dsl
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import INDEX, building, recompute, slice_of
-from roicomp.lowering.dsl import Value, maximum
+from roicomp.lowering.dsl import Value, constant, maximum
 from roicomp.lowering.program import make_labels_unique
 from roicomp.lowering.tidy import tidy
 from roicomp.passes.analysis import accesses_in, index_of, is_image, kind_of, loops_in, replace, run_body
@@ -18,20 +18,20 @@ from roicomp_dialects import simd
 
 @dataclass(frozen=True)
 class Sort(NestPass):
-    """Visit the boxes by image, and within it from top to bottom in `bands`, so that neighbours share cache.
+    """Visit the boxes by image, and in it by `band`s of that many pixels, so that neighbours share the cache.
 
     for r: body(r)  ->  order = counting sort of the boxes;  for r: body(order[r])
     """
 
     name = "roi-sort"
 
-    bands: int = 1
+    band: int | None = None
 
     def needs(self) -> tuple[str, ...]:
         return ("r",)
 
     def check_options(self) -> None:
-        self.check_range("bands", 1, 1024)
+        self.check_range("band", 1, 2**30)
 
     def rewrite(self, nest: simd.NestOp) -> None:
         loop = self.only_loop(nest, "r")
@@ -39,67 +39,28 @@ class Sort(NestPass):
         image = accesses[0].memref.owner if accesses else None
         if not isinstance(image, simd.ImageOp) or image.parent_op() is not loop or loop.iter_args:
             self.refuse(
-                "r must choose an image and read it with scalars. Apply this once, before pack and vectorize"
+                "r must choose an image and read scalars from it. Apply this before pack or vectorize"
             )
         window = accesses[0].indices[1].owner
         if not isinstance(window, simd.WithinOp):
-            self.refuse("the rows that a box touches are not declared. Apply this before separate")
+            self.refuse("the rows that a box touches are not declared by simd.within")
         needed = slice_of([loop.ub, image.result, window.start], nest)
         others = {index_of(other) for other in loops_in(nest) if other is not loop}
         scratch = any(isinstance(op, simd.AllocOp) for op in needed)
         if scratch or any(value in others for op in needed for value in op.operands):
-            self.refuse(
-                "a box's place is not known before the nest runs. Apply this before place-plan and tiling r"
-            )
+            self.refuse("a box's place is not known before the nest runs. Apply this before place-plan")
         with building(nest):
-            count = Value(recompute([loop.ub], nest, {})[0])
-            images = Buffer(image.batches[0]).size(0) * len(image.batches)
-            order, starts = self.sort(nest, loop, count, images, image, window.start)
+            boxes = _SortedBoxes(nest, loop, image, window.start, self.band)
+        assert nest.parent is not None and nest.prev_op is not None
+        tidy(nest.prev_op)
         with building(loop):
-            self.visit(loop, image, images, order, starts)
+            self.visit(loop, image, boxes)
         replace(loop)
-        assert nest.parent is not None
         make_labels_unique(list(nest.parent.ops))
 
-    def sort(
-        self,
-        nest: simd.NestOp,
-        loop: scf.ForOp,
-        count: Value,
-        images: Value,
-        image: simd.ImageOp,
-        top: SSAValue,
-    ) -> tuple[Buffer, Buffer]:
-        """The boxes in order, and where each image's bands start. Stable, so sums keep a fixed order."""
-
-        def key(box: Value) -> Value:
-            number, row = map(Value, recompute([image.index, top], nest, {index_of(loop): box.ssa}))
-            height = reduce(maximum, (Buffer(batch).size(2) for batch in image.batches))
-            return number * self.bands + (row * self.bands // height if self.bands > 1 else 0)
-
-        keys = images * self.bands
-        order, starts = Buffer.allocate("order", i64, [count]), Buffer.allocate("first_box", i64, [keys + 2])
-        with buffers.nest("sort"):
-            with dsl.loop("key", "parallel", keys + 2) as k:
-                starts[k] = dsl.constant(0)
-            with dsl.loop("box", "ordered", count) as box:
-                slot = key(box) + 2
-                starts[slot] = starts[slot] + 1
-            with dsl.loop("key", "ordered", keys) as k:
-                starts[k + 2] = starts[k + 2] + starts[k + 1]
-            with dsl.loop("box", "ordered", count) as box:
-                slot = key(box) + 1
-                order[starts[slot].to(INDEX)] = box
-                starts[slot] = starts[slot] + 1
-        assert nest.prev_op is not None
-        tidy(nest.prev_op)
-        return order, starts
-
-    def visit(
-        self, loop: scf.ForOp, image: simd.ImageOp, images: Value, order: Buffer, starts: Buffer
-    ) -> None:
+    def visit(self, loop: scf.ForOp, image: simd.ImageOp, boxes: "_SortedBoxes") -> None:
         with dsl.loop("r", kind_of(loop), Value(loop.ub)) as r:
-            run_body(loop, order[r].to(INDEX), ())
+            run_body(loop, boxes.order[r].to(INDEX), ())
 
 
 @dataclass(frozen=True)
@@ -111,10 +72,41 @@ class Group(Sort):
 
     name = "roi-group"
 
-    def visit(
-        self, loop: scf.ForOp, image: simd.ImageOp, images: Value, order: Buffer, starts: Buffer
-    ) -> None:
-        with dsl.loop("n", "parallel", images) as n:
-            first, stop = (starts[k * self.bands].to(INDEX) for k in (n, n + 1))
+    def visit(self, loop: scf.ForOp, image: simd.ImageOp, boxes: "_SortedBoxes") -> None:
+        with dsl.loop("n", "parallel", boxes.images) as n:
+            first, stop = (boxes.starts[k * boxes.bands].to(INDEX) for k in (n, n + 1))
             with dsl.loop("r", kind_of(loop), stop - first) as r:
-                run_body(loop, order[first + r].to(INDEX), (), {image.index: n.ssa})
+                run_body(loop, boxes.order[first + r].to(INDEX), (), {image.index: n.ssa})
+
+
+class _SortedBoxes:
+    """The boxes in `order`, and where each band of each image `starts`. Stable, so sums keep a fixed order."""
+
+    def __init__(
+        self, nest: simd.NestOp, loop: scf.ForOp, image: simd.ImageOp, top: SSAValue, band: int | None
+    ):
+        batches = list(map(Buffer, image.batches))
+        height, width = (reduce(maximum, (batch.size(axis) for batch in batches)) for axis in (2, 3))
+        rows = maximum(constant(band) // maximum(width, 1) if band else height, 1)
+        self.images, self.bands = batches[0].size(0) * len(batches), height // rows + 1
+
+        def key(box: Value) -> Value:
+            number, row = map(Value, recompute([image.index, top], nest, {index_of(loop): box.ssa}))
+            return number * self.bands + (row // rows if band else 0)
+
+        count, keys = Value(recompute([loop.ub], nest, {})[0]), self.images * self.bands
+        self.order = Buffer.allocate("order", i64, [count])
+        self.starts = starts = Buffer.allocate("first_box", i64, [keys + 2])
+        with buffers.nest("sort"):
+            with dsl.loop("key", "parallel", keys + 2) as k:
+                starts[k] = constant(0)
+            with dsl.loop("box", "ordered", count) as box:
+                slot = key(box) + 2
+                starts[slot] = starts[slot] + 1
+            with dsl.loop("key", "ordered", keys) as k:
+                starts[k + 2] = starts[k + 2] + starts[k + 1]
+            # Placing the boxes moves each key's start along, so that it ends up one slot earlier.
+            with dsl.loop("box", "ordered", count) as box:
+                slot = key(box) + 1
+                self.order[starts[slot].to(INDEX)] = box
+                starts[slot] = starts[slot] + 1

@@ -18,6 +18,7 @@ from roicomp.passes.analysis import (
     axis_of,
     defined_in,
     is_image,
+    is_scratch,
     kind_of,
     loop_indexed_by,
     loops_around,
@@ -122,7 +123,7 @@ class Pack(NestPass):
         """For each buffer to stage: its accesses, the op of the loop's body around them, and its extents."""
         groups: dict[SSAValue, list[Access]] = {}
         for access in accesses_in(loop):
-            if is_image(access.memref) == (self.buffers == "maps") and not _is_scratch(access.memref):
+            if is_image(access.memref) == (self.buffers == "maps") and not is_scratch(access.memref):
                 groups.setdefault(access.memref, []).append(access)
         tiles = []
         for buffer, accesses in groups.items():
@@ -178,10 +179,6 @@ class Pack(NestPass):
         for access in accesses:
             with building(access):
                 _use_tile(access, tile, [extent.place(v) for extent, v in zip(extents, access.indices)])
-
-
-def _is_scratch(buffer: SSAValue) -> bool:
-    return isinstance(buffer.owner, simd.AllocOp) and not isinstance(buffer.owner.parent_op(), func.FuncOp)
 
 
 def _conversions(access: Access) -> list[Operation]:

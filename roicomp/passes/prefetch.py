@@ -2,81 +2,108 @@ import math
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from roicomp.lowering import dsl
 from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import building, emit, recompute
-from roicomp.lowering.dsl import Value, constant, minimum, unwrap
-from roicomp.passes.analysis import defined_in, index_of, upper_bound
+from roicomp.lowering.builder import building, recompute
+from roicomp.lowering.dsl import Value, constant, minimum
+from roicomp.passes.analysis import defined_in, depends_on, index_of, is_image, is_scratch, upper_bound
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 
-CACHE_LINE = 64
+CACHE_LINE_BITS = 512
 
 
 @dataclass(frozen=True)
 class Prefetch(NestPass):
-    """While loop `at` works on one tile, fetch the memory that its next tile will be copied to or from.
+    """While loop `at` works on one box, fetch the bins of the next.
 
-    Each iteration of the inner loop `over` fetches an equal share, since a burst would stall.
+    for r: for p: ...; copy tile to y[r]  ->  for r: for p: prefetch a share of y[r + 1]; ...; copy ...
+
+    A staged tile is fetched in equal shares along the inner loop `over`, since a burst would stall. Bins that
+    are loaded in place, as vectors, are each fetched beside their load.
     """
 
     name = "roi-prefetch"
     NEEDS = (
-        "Loop `at` must copy a gapless tile and hold a loop `over` of fixed length, "
-        'so apply this after pack("bins") and before expand-copies. '
+        "Loop `at` must load vectors of bins, or copy a gapless tile and hold a loop `over` of fixed length. "
+        'So apply this after vectorize, or between pack("bins") and expand-copies. '
     )
 
     at: str = "r"
     over: str = "p"
 
     def needs(self) -> tuple[str, ...]:
-        return (self.at, self.over)
+        return (self.at,)
 
     def matches(self, nest: simd.NestOp) -> bool:
-        return super().matches(nest) and bool(self.places(self.only_loop(nest, self.at)))
+        if not super().matches(nest):
+            return False
+        loop = self.only_loop(nest, self.at)
+        return bool(self.tiles(loop) or _vector_loads(loop))
 
-    def places(self, loop: scf.ForOp) -> list[tuple[scf.ForOp, SSAValue]]:
-        copies = [op for op in loop.walk() if isinstance(op, simd.CopyOp)]
-        parts = [view for copy in copies for view in copy.operands if defined_in(view, loop) and _span(view)]
+    def tiles(self, loop: scf.ForOp) -> list[tuple[scf.ForOp, SSAValue]]:
         return [
             (inner, part)
+            for copy in loop.walk()
+            if isinstance(copy, simd.CopyOp) and copy.parent
+            for part in copy.operands
+            if defined_in(part, loop) and _span(part)
             for inner in self.loops(loop, self.over)
-            for part in parts
-            if inner is not loop and upper_bound(inner.ub) and part.owner.parent.is_ancestor(inner)
+            if copy.parent.is_ancestor(inner) and upper_bound(inner.ub)
         ]
 
     def rewrite(self, nest: simd.NestOp) -> None:
         loop = self.only_loop(nest, self.at)
-        for inner, part in self.places(loop):
-            self.fetch(loop, inner, part)
+        for inner, part in self.tiles(loop):
+            share = math.ceil(_span(part) / _per_line(part) / (upper_bound(inner.ub) or 1))
+            assert inner.body.block.first_op is not None
+            with building(inner.body.block.first_op):
+                (ahead,) = _in_next_iteration(loop, [part])
+                with dsl.loop("line", "parallel", share) as line:
+                    offset = (Value(index_of(inner)) * share + line) * _per_line(part)
+                    *outer, _ = Buffer(part).shape
+                    Buffer(ahead).prefetch([*(constant(0) for _ in outer), offset])
+        for load in _vector_loads(loop):
+            with building(load):
+                at = list(map(Value, _in_next_iteration(loop, list(load.at))))
+                for lane in range(0, simd.lanes_of(load.result) or 0, _per_line(load.buffer)):
+                    Buffer(load.buffer).prefetch(
+                        [v + lane * step for v, step in zip(at, load.option("steps"))]
+                    )
 
-    def fetch(self, loop: scf.ForOp, inner: scf.ForOp, part: SSAValue) -> None:
-        per_line = CACHE_LINE * 8 // Buffer(part).element.bitwidth
-        share = math.ceil(_span(part) / per_line / (upper_bound(inner.ub) or 1))
-        assert inner.body.block.first_op is not None
-        with building(inner.body.block.first_op):
-            following = minimum(Value(index_of(loop)) + 1, Value(loop.ub) - 1)
-            (ahead,) = recompute([part], loop, {index_of(loop): following.ssa})
-            unit = Buffer(part).strides.index(1)
-            with dsl.loop("line", "parallel", share) as line:
-                offset = (Value(index_of(inner)) * share + line) * per_line
-                at = [offset if axis == unit else constant(0) for axis in range(len(Buffer(part).shape))]
-                emit(simd.PrefetchOp.make(buffer=ahead, at=unwrap(at)))
+
+def _in_next_iteration(loop: scf.ForOp, values: list[SSAValue]) -> list[SSAValue]:
+    following = minimum(Value(index_of(loop)) + 1, Value(loop.ub) - 1)
+    return recompute(values, loop, {index_of(loop): following.ssa})
+
+
+def _per_line(buffer: SSAValue) -> int:
+    return CACHE_LINE_BITS // Buffer(buffer).element.bitwidth
+
+
+def _vector_loads(loop: scf.ForOp) -> list[simd.LoadOp]:
+    def fits(op: Operation) -> bool:
+        if not isinstance(op, simd.LoadOp) or defined_in(op.buffer, loop) or any(map(simd.lanes_of, op.at)):
+            return False
+        moving = [
+            (stride, step) for stride, step in zip(Buffer(op.buffer).strides, op.option("steps")) if step
+        ]
+        bins = not is_scratch(op.buffer) and not is_image(op.buffer) and len(op.at) == 4
+        return bins and moving == [(1, 1)] and depends_on(op.at, index_of(loop), loop)
+
+    return [op for op in loop.walk() if isinstance(op, simd.LoadOp) and fits(op)]
 
 
 def _span(view: SSAValue) -> int:
     """The elements of a view into an array, if they form one run of bounded length. Else 0."""
-    op = view.owner
-    if not isinstance(op, simd.ViewOp) or (
-        isinstance(op.source.owner, simd.AllocOp) and op.source.owner.capacity
-    ):
+    op, strides = view.owner, Buffer(view).strides
+    if not isinstance(op, simd.ViewOp) or is_scratch(op.source) or is_image(op.source) or strides[-1] != 1:
         return 0
-    axes = [(stride, upper_bound(size)) for stride, size in zip(Buffer(view).strides, op.sizes)]
     span = 1
-    for stride, size in reversed(axes):
+    for stride, size in zip(reversed(strides), map(upper_bound, reversed(op.sizes))):
         if size != 1 and (size is None or stride != span):
             return 0
         span *= size or 0
-    return span if span > 1 else 0
+    return span

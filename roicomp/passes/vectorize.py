@@ -18,7 +18,6 @@ DEFAULT_LANES = 16
 IDENTITIES: dict[type, float] = {
     arith.AddfOp: 0.0,
     arith.MaximumfOp: -math.inf,
-    arith.MaxnumfOp: -math.inf,
     arith.MaxSIOp: -(2**63),
     arith.MinSIOp: 2**63 - 1,
 }

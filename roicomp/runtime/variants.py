@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-VARIANTS = ("dense", "sparse")
-"""Dense work repays packing whole maps and using many lanes; sparse work does not."""
+VARIANTS = ("dense", "sparse", "tiny")
+"""Many boxes for their maps; few boxes; and, for softmax, maps too small to fill vectors."""
 
 PIXELS_PER_BIN = 6
 """Where boxes have fewer bins than one for this many pixels, packing a map costs more than it saves."""
-SMALL_MAP = 512
+TINY_MAP = 24
 
 
 class BoxWork(NamedTuple):
@@ -29,4 +29,4 @@ def choose_variant(workloads: Iterable[BoxWork | MapWork]) -> str:
         work = max(box_ops, key=lambda work: work.boxes * work.bins * work.channels)
         # Whatever its bins, a box usually covers a few dozen pixels.
         return "sparse" if work.boxes * max(work.bins, 32) * PIXELS_PER_BIN < work.pixels else "dense"
-    return "sparse" if workloads and max(work.pixels for work in workloads) < SMALL_MAP else "dense"
+    return "tiny" if workloads and max(work.pixels for work in workloads) < TINY_MAP else "dense"

@@ -1,6 +1,4 @@
-"""Default schedules for nests that gather from maps or scatter to them."""
-
-import os
+"""Default schedules for nests that gather from maps or scatter to them. docs/schedules.md explains them."""
 
 from xdsl.dialects import memref
 
@@ -22,60 +20,67 @@ from roicomp.passes.vectorize import power_of_two_above
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd
 
-
-def T(name, default):
-    return int(os.environ.get(name, default))
-
-
-BANDS = 32
+BAND = 4096
+"""Pixels. A band of packed pixels, with the rows below it that its boxes reach, fits a second-level cache."""
+ROWS_AT_ONCE = 16
+STREAM_MEGABYTES = 16
 
 
 class BoxNest:
     def __init__(self, nest: simd.NestOp, target: Target):
         loops, accesses = loops_in(nest), accesses_in(nest)
-        self.target, self.loops = target, {axis_of(loop): loop for loop in loops}
-        self.outer = [axis_of(loop) for loop in loops if not loop.iter_args and axis_of(loop) not in "ij"]
-        taps = [access for access in accesses if is_image(access.memref)]
-        self.scatters = any(isinstance(access, memref.StoreOp) for access in taps)
-        self.lanes = target.vector_bits // max(32, Buffer(taps[0].memref).element.bitwidth)
-        self.stored = any(isinstance(op, simd.CasesOp) for op in slice_of([self.loops["j"].ub], nest))
-        self.separable = self.stored and not self.scatters and kind_of(self.loops["i"]) == "reduce"
-        self.channels = self.length("c")
-        channel = Linear.of(taps[0].indices[0]).terms
-        self.position_sensitive = any(
-            index_of(self.loops[axis]) in channel for axis in "pq" if axis in self.loops
-        )
-        self.channels_last = (
-            all(Buffer(tap.memref).strides[0] == 1 for tap in taps) and not self.position_sensitive
-        )
-        stores = [access for access in accesses if isinstance(access, memref.StoreOp)]
-        self.writes_along_channels = all(self.runs_along_channels(store) for store in stores)
+        self.loops = {axis_of(loop): loop for loop in loops}
+        self.outer = [axis_of(f) for f in loops if not f.iter_args and axis_of(f) not in ("i", "j")]
+        self.channels = (upper_bound(self.loops["c"].ub) or 1) if "c" in self.loops else 1
 
-    def length(self, axis: str) -> int:
-        return (upper_bound(self.loops[axis].ub) or 1) if axis in self.loops else 1
+        taps = [access for access in accesses if is_image(access.memref)]
+        bits = max(32, Buffer(taps[0].memref).element.bitwidth)
+        self.lanes, self.line = target.vector_bits // bits, 512 // bits
+        self.most_lanes = self.lanes * target.registers // 4
+
+        self.scatters = any(isinstance(access, memref.StoreOp) for access in taps)
+        self.stored = any(isinstance(op, simd.CasesOp) for op in slice_of([self.loops["j"].ub], nest))
+        self.ranks = any(kind_of(loop) == "ordered" for loop in loops)
+        channel = Linear.of(taps[0].indices[0]).terms
+        self.position_sensitive = any(index_of(loop) in channel for loop in loops if axis_of(loop) != "c")
+        self.maps_channels_last = all(map(self.runs_along_channels, taps))
+        bins = [access for access in accesses if len(access.indices) == 4]
+        self.bins_channels_last = any(map(self.runs_along_channels, filter(self.has_bins, bins)))
+        self.reduces = not {"p", "q"} & set(self.outer)
+
+    def uses(self, access: Access, axis: str) -> list[int | None]:
+        """The strides of the buffer's axes that a loop indexes directly."""
+        position = index_of(self.loops[axis]) if axis in self.loops else None
+        return [stride for v, stride in zip(access.indices, Buffer(access.memref).strides) if v is position]
 
     def runs_along_channels(self, access: Access) -> bool:
-        channel = index_of(self.loops["c"]) if "c" in self.loops else None
-        return any(
-            v is channel and stride == 1 for v, stride in zip(access.indices, Buffer(access.memref).strides)
-        )
+        return self.uses(access, "c") == [1]
+
+    def has_bins(self, access: Access) -> bool:
+        return bool(self.uses(access, "r"))
 
     def schedule(self, variant: str) -> Schedule:
-        few = self.channels <= max(self.lanes // 4, 1)
-        by_rows = self.separable and not self.position_sensitive and {"r", "c", "p", "q"} <= set(self.loops)
-        if by_rows and (few or (variant == "sparse" and not self.channels_last)):
+        few_boxes, few_channels = variant == "sparse", self.channels <= 4
+        if self.can_separate() and (few_channels or (few_boxes and not self.maps_channels_last)):
             return self.along_rows()
         if "c" not in self.loops:
             return Schedule().parallelize(self.outer[0])
         if self.position_sensitive and {"p", "q"} <= set(self.outer):
             return self.bin_by_bin()
-        if self.channels_last and not self.scatters:
+        if self.maps_channels_last and (few_boxes or (self.bins_channels_last and not self.scatters)):
             return self.in_place()
-        return self.packed(whole_maps=variant == "dense")
+        return self.packed(whole_maps=not few_boxes)
 
-    def channel_tile(self, vectors: int) -> int:
-        """As many lanes as the channels fill with little padding."""
-        width = min(vectors * self.lanes, power_of_two_above(self.channels))
+    def can_separate(self) -> bool:
+        plain = self.stored and not (self.scatters or self.ranks or self.position_sensitive)
+        axes = list(self.loops)
+        if not (plain and {"r", "c", "p", "q"} <= set(axes)):
+            return False
+        return {"p", "q"} <= set(self.outer) or (self.reduces and axes.index("p") < axes.index("q"))
+
+    def channel_tile(self, lines: int) -> int:
+        """Up to this many cache lines of channels, but fewer where the last tile would be mostly padding."""
+        width = min(lines * self.line, self.most_lanes, power_of_two_above(self.channels))
         while width > self.lanes and -self.channels % width > self.channels // 8:
             width //= 2
         return width
@@ -83,60 +88,58 @@ class BoxNest:
     def order(self, *first: str) -> list[str]:
         return [*first, *(axis for axis in self.outer if axis not in ("r", "c", *first))]
 
-    def across_channels(self, width: int) -> Schedule:
-        """Unroll the taps and put channels in lanes."""
+    def across_channels(self, width: int, prefetch: str | None = None) -> Schedule:
+        """Put channels in lanes. Unrolled taps pay only where a tap is too little work to hide its loop."""
         schedule = Schedule()
-        if self.stored and kind_of(self.loops["i"]) != "ordered" and T("UN", 1):
-            schedule = schedule.unroll("i", "j") if T("UN", 1) == 1 else schedule.unroll("j")
+        if self.stored and not self.ranks and width <= 2 * self.line:
+            schedule = schedule.unroll("i", "j")
         if width > 1:
             schedule = schedule.vectorize("c_i", width)
+        if prefetch:
+            schedule = schedule.prefetch(prefetch, "p")
         return schedule.expand_copies(self.lanes)
 
     def packed(self, whole_maps: bool) -> Schedule:
         """Copy a block of channels to [H, W, block], for a whole image or for one box's window."""
-        width = self.channel_tile(T("V", 1 if self.stored else 4))
+        if not self.stored or self.bins_channels_last:
+            lines = 4  # to share each sample's geometry, or to touch longer runs of the bins
+        else:
+            lines = 2 if self.scatters or self.ranks or self.reduces or self.maps_channels_last else 1
+        width = self.channel_tile(lines)
         schedule = Schedule().tile("c", width)
         if whole_maps:
-            schedule = schedule.group(T("B", BANDS)).interchange(*self.order("n", "c_o", "r", "c_i"))
+            schedule = schedule.group(BAND).interchange(*self.order("n", "c_o", "r", "c_i"))
             schedule, shared = schedule.pack("maps", at="c_o"), ["n", "c_o"]
         else:
             schedule = schedule.interchange(*self.order("c_o", "r", "c_i")).pack("maps", at="r")
             shared = ["c_o"] if self.scatters else ["c_o", "r"]
-        schedule = schedule.pack("bins", at="r")
-        if T("PF", 1):
-            schedule = schedule.prefetch("r", "p")
-        return schedule.then(self.across_channels(width)).parallelize(*shared)
+        return schedule.pack("bins", at="r").then(self.across_channels(width, "r")).parallelize(*shared)
 
     def in_place(self) -> Schedule:
         """Channels already lie along memory."""
-        width = self.channel_tile(T("V", 4))
-        schedule = Schedule().tile("c", width).sort(T("B", BANDS))
-        if self.writes_along_channels and not T("CO", 0):
+        width = self.channel_tile(8)
+        schedule = Schedule().tile("c", width)
+        if self.scatters:
+            schedule = schedule.group().interchange(*self.order("n", "c_o", "r", "c_i")).pack("bins", at="r")
+            return schedule.then(self.across_channels(width)).parallelize("n", "c_o")
+        schedule = schedule.sort(BAND)
+        if self.bins_channels_last:
             schedule = schedule.interchange(*self.order("r"), "c_o", "c_i").then(self.across_channels(width))
-            return schedule.stream(T("MB", 24)).parallelize("r")
+            return schedule.stream(STREAM_MEGABYTES).parallelize("r")
         schedule = schedule.interchange(*self.order("r", "c_o", "c_i")).pack("bins", at="c_o")
-        return (
-            schedule.prefetch("c_o", "p")
-            .then(self.across_channels(width))
-            .stream(T("MB", 24))
-            .parallelize("r")
-        )
+        return schedule.then(self.across_channels(width)).parallelize("r", "c_o")
 
     def along_rows(self) -> Schedule:
-        schedule = Schedule().tile("p", T("PT", 16))
-        if {"p", "q"} <= set(self.outer):
-            schedule, columns = (
-                schedule.tile("q", self.lanes).interchange("r", "c", "p_o", "q_o", "p_i", "q_i"),
-                "q_i",
-            )
-        else:
-            columns = "q"
-        schedule = schedule.place_plan("r").separate("p_o")
-        schedule = schedule.interchange("x", "row_p_i") if T("XI", 1) else schedule
-        schedule = schedule.unroll("i", at="p_o").unroll("j", at="p_o")
+        """Blend source rows along x, then pick columns with bins in lanes. Nothing is transposed."""
+        schedule, columns = Schedule().tile("p", ROWS_AT_ONCE), "q"
+        if not self.reduces:
+            schedule = schedule.tile("q", self.lanes).interchange("r", "c", "p_o", "q_o", "p_i", "q_i")
+            columns = "q_i"
+        schedule = schedule.place_plan("r").separate("p_o").unroll("i", at="p_o").unroll("j", at="p_o")
         return schedule.vectorize("x", self.lanes).vectorize(columns, self.lanes).parallelize("r")
 
     def bin_by_bin(self) -> Schedule:
+        """Each bin has channels of its own, so pack those and visit every box."""
         width = self.channel_tile(1)
         schedule = Schedule().tile("c", width).group().interchange("n", "c_o", "p", "q", "r", "c_i")
         return schedule.pack("maps", at="q").then(self.across_channels(width)).parallelize("n", "c_o", "p")

@@ -39,7 +39,7 @@ def default_schedule(function: func.FuncOp, target: Target, variant: str) -> Ite
     plain = [nest for nest in nests_of(function) if not is_plan(nest)]
     # Box nests go first, since packing a gradient can do away with the nests that clear and round it.
     for nest in sorted(plain, key=lambda nest: not _has_maps(nest)):
-        if nest.parent is None:
+        if nest.parent is None or any(upper_bound(loop.ub) == 0 for loop in loops_in(nest)):
             continue
         chosen = (
             BoxNest(nest, target).schedule(variant) if _has_maps(nest) else _plain_nest(nest, target, variant)
@@ -57,18 +57,18 @@ def _has_maps(nest: simd.NestOp) -> bool:
 def _plain_nest(nest: simd.NestOp, target: Target, variant: str) -> Schedule:
     """Vectorise the loop that most accesses run along, and share the loops outside it."""
     schedule, loops = Schedule(), loops_in(nest)
-    if not loops or any(kind_of(loop) == "ordered" and not loop.iter_args for loop in loops):
+    if any(kind_of(loop) == "ordered" and not loop.iter_args for loop in loops):
         return schedule
     outer = [axis_of(loop) for loop in loops if kind_of(loop) == "parallel"]
-    if (along := _best_vector_loop(nest)) is not None:
-        axis, lanes = axis_of(along), target.vector_bits // _widest_float(along)
-        if kind_of(along) == "reduce" and variant == "dense":
+    if (along := _best_vector_loop(nest, barred={"s"} if variant == "tiny" else set())) is not None:
+        axis, bound = axis_of(along), upper_bound(along.ub)
+        lanes, inner_work = target.vector_bits // _widest_float(along), len(loops_in(along)) > 1
+        if kind_of(along) == "reduce" or (inner_work and bound):
             lanes *= 2  # two registers of sums hide the latency of adding
-        lanes = min(lanes, power_of_two_above(upper_bound(along.ub) or lanes))
+        lanes = min(lanes, power_of_two_above(bound or lanes))
         if axis in outer:
             outer = outer[: outer.index(axis)]
-            if not outer or upper_bound(along.ub) is None:
-                inner_work = len(loops_in(along)) > 1
+            if not outer or bound is None:
                 schedule = schedule.tile(axis, 4 * lanes if inner_work else TASK_ELEMENTS)
                 outer, axis = [*outer, f"{axis}_o"], f"{axis}_i"
         schedule = schedule.vectorize(axis, lanes)
@@ -83,9 +83,9 @@ def _widest_float(loop: scf.ForOp) -> int:
     )
 
 
-def _best_vector_loop(nest: simd.NestOp) -> scf.ForOp | None:
+def _best_vector_loop(nest: simd.NestOp, barred: set[str]) -> scf.ForOp | None:
     scores: Counter[scf.ForOp] = Counter()
-    barred = {
+    barred = barred | {
         axis_of(loop) for loop in loops_in(nest) if kind_of(loop) == "ordered" or _carries_through(loop)
     }
     for access in accesses_in(nest):

@@ -44,11 +44,11 @@ class Schedule:
     def interchange(self, *axes: str, on: str | None = None) -> "Schedule":
         return self.then(passes.Interchange(axes, on=on))
 
-    def sort(self, bands: int = 1, *, on: str | None = None) -> "Schedule":
-        return self.then(passes.Sort(bands, on=on))
+    def sort(self, band: int | None = None, *, on: str | None = None) -> "Schedule":
+        return self.then(passes.Sort(band, on=on))
 
-    def group(self, bands: int = 1, *, on: str | None = None) -> "Schedule":
-        return self.then(passes.Group(bands, on=on))
+    def group(self, band: int | None = None, *, on: str | None = None) -> "Schedule":
+        return self.then(passes.Group(band, on=on))
 
     def place_plan(self, at: str = "r", *, on: str | None = None) -> "Schedule":
         return self.then(passes.PlacePlan(at, on=on))
