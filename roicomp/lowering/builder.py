@@ -141,9 +141,25 @@ def _clone_region(region: Region, mapping: Mapping) -> Region:
     return copy
 
 
+def walk(scope: Operation) -> list[Operation]:
+    """An op and all the ops inside it, in order. Several times quicker than xDSL's nested generators."""
+    found: list[Operation] = []
+
+    def visit(op: Operation) -> None:
+        found.append(op)
+        for region in op.regions:
+            inner = region.first_block and region.first_block.first_op
+            while inner is not None:
+                visit(inner)
+                inner = inner.next_op
+
+    visit(scope)
+    return found
+
+
 def inputs_of(op: Operation) -> Iterator[SSAValue]:
     """The operands of an op and of the ops in its regions."""
-    for inner in op.walk() if op.regions else (op,):
+    for inner in walk(op) if op.regions else (op,):
         yield from inner.operands
 
 
@@ -157,9 +173,9 @@ def slice_of(values: Iterable[SSAValue], scope: Operation, stop: Iterable[SSAVal
         if value not in seen and isinstance(op, Operation) and op is not scope and scope.is_ancestor(op):
             seen.add(value)
             needed.add(op)
-            own = {r for inner in op.walk() if inner is not op for r in inner.results}
+            own = {result for inner in walk(op)[1:] for result in inner.results}
             pending.extend(operand for operand in inputs_of(op) if operand not in own)
-    return [op for op in scope.walk() if op in needed]
+    return [op for op in walk(scope) if op in needed]
 
 
 def recompute(values: Iterable[SSAValue], scope: Operation, mapping: Mapping) -> list[SSAValue]:

@@ -1,16 +1,18 @@
 """Clean-up that lets lowerings and passes write each value where they need it: hoist, merge, delete."""
 
-from xdsl.dialects import func, memref, scf
+from functools import cache
+
+from xdsl.dialects import func, memref, scf, vector
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsTerminator, Pure
 
-from roicomp.lowering.builder import inputs_of
+from roicomp.lowering.builder import inputs_of, walk
 from roicomp_dialects import simd, taps
 
 LOADS = (memref.LoadOp, simd.LoadOp)
 STRUCTURE = (scf.ForOp, scf.IfOp, scf.YieldOp, simd.NestOp, simd.ParallelOp, taps.MapOp)
-_UNMARKED_PURE = ("arith", "math", "vector")
-"""Dialects whose ops we use as pure values, though xDSL marks only some as such."""
+WRITES = {memref.StoreOp: 1, simd.StoreOp: 1, simd.CopyOp: 1, simd.ClearOp: 0}
+"""Which operand each op writes."""
 
 
 def roots_of(buffer: SSAValue) -> set[SSAValue]:
@@ -23,23 +25,20 @@ def roots_of(buffer: SSAValue) -> set[SSAValue]:
     return {buffer}
 
 
-def written_buffer(op: Operation) -> SSAValue | None:
-    match op:
-        case memref.StoreOp() | simd.StoreOp() | simd.CopyOp():
-            return op.operands[1]
-        case simd.ClearOp():
-            return op.operands[0]
-    return None
-
-
 def written_in(scope: Operation) -> set[SSAValue]:
-    return {root for op in scope.walk() if (buffer := written_buffer(op)) for root in roots_of(buffer)}
+    buffers = {op.operands[WRITES[type(op)]] for op in walk(scope) if type(op) in WRITES}
+    return set().union(*map(roots_of, buffers))
 
 
 def _is_value(op: Operation) -> bool:
-    if op.name in ("vector.store", "vector.maskedstore", "vector.load", "vector.maskedload"):
-        return False
-    return op.dialect_name() in _UNMARKED_PURE or isinstance(op, memref.DimOp) or op.has_trait(Pure)
+    return _is_value_type(type(op))
+
+
+@cache
+def _is_value_type(kind: type[Operation]) -> bool:
+    """xDSL marks only some of the ops of arith and math as pure."""
+    unmarked = kind.dialect_name() in ("arith", "math") or kind in (memref.DimOp, vector.BroadcastOp)
+    return unmarked or kind.has_trait(Pure)
 
 
 def has_effects(op: Operation) -> bool:
@@ -52,12 +51,12 @@ def has_effects(op: Operation) -> bool:
 
 
 def read_in(scope: Operation) -> set[SSAValue]:
-    return {root for op in scope.walk() if isinstance(op, LOADS) for root in roots_of(op.operands[0])}
+    return {root for op in walk(scope) if type(op) in LOADS for root in roots_of(op.operands[0])}
 
 
 def tidy(scope: Operation) -> None:
-    for op in list(scope.walk(region_first=True)):
-        if isinstance(op, scf.ForOp | simd.ParallelOp):
+    for op in reversed(walk(scope)):
+        if type(op) in (scf.ForOp, simd.ParallelOp):
             _hoist(op)
     for region in scope.regions:
         _merge(region.block, {}, written_in(scope) if not isinstance(scope, func.FuncOp) else None)
@@ -87,7 +86,7 @@ def _hoist(loop: Operation) -> None:
     inside: set[SSAValue] = set(body.args)
     assert loop.parent is not None
     for op in body.ops:
-        stays = any(value in inside for value in inputs_of(op)) or op.has_trait(IsTerminator)
+        stays = op.next_op is None or not inside.isdisjoint(inputs_of(op))
         if stays or has_effects(op) or not written.isdisjoint(read_in(op)):
             inside.update(op.results)
         else:

@@ -9,7 +9,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import Mapping, clone, inputs_of, known_int, slice_of
+from roicomp.lowering.builder import Mapping, clone, inputs_of, known_int, slice_of, walk
 from roicomp.lowering.dsl import Value, constant, unwrap
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import from_attribute, terminator
@@ -22,7 +22,7 @@ def nests_of(function: func.FuncOp) -> list[simd.NestOp]:
 
 
 def loops_in(scope: Operation) -> list[scf.ForOp]:
-    return [op for op in scope.walk() if isinstance(op, scf.ForOp)]
+    return [op for op in walk(scope) if type(op) is scf.ForOp]
 
 
 def loops_around(op: Operation) -> list[scf.ForOp]:
@@ -52,7 +52,7 @@ def loop_indexed_by(value: SSAValue) -> scf.ForOp | None:
 
 
 def accesses_in(scope: Operation) -> list[Access]:
-    return [op for op in scope.walk() if isinstance(op, Access)]
+    return [op for op in walk(scope) if type(op) is memref.LoadOp or type(op) is memref.StoreOp]
 
 
 def is_image(buffer: SSAValue) -> bool:

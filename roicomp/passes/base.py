@@ -12,7 +12,7 @@ from xdsl.passes import ModulePass
 from xdsl.utils.hints import isa, type_repr
 
 from roicomp.errors import ScheduleError
-from roicomp.lowering.builder import known_int
+from roicomp.lowering.builder import known_int, walk
 from roicomp.lowering.program import function_of, stage_of
 from roicomp.lowering.tidy import tidy
 from roicomp.lowering.to_loops import LowerToLoops
@@ -91,7 +91,7 @@ class NestPass(ModulePass):
     def check_growth(self, op: Operation, copies: int) -> None:
         nest = op.get_toplevel_object()
         assert isinstance(nest, Operation)
-        if sum(1 for _ in op.walk()) * (copies - 1) + sum(1 for _ in nest.walk()) > MAX_OPS:
+        if len(walk(op)) * (copies - 1) + len(walk(nest)) > MAX_OPS:
             self.refuse(f"the kernel would pass {MAX_OPS} ops. Make fewer copies of the loop's body")
 
     def loops(self, nest: Operation, axis: str) -> list[scf.ForOp]:

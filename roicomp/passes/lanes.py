@@ -11,7 +11,7 @@ from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import Mapping, clone, known_int
 from roicomp.lowering.dsl import Value, branch, constant, fold, iota, result_of, splat, unwrap, where
 from roicomp.lowering.tidy import STRUCTURE, has_effects
-from roicomp.passes.analysis import Access, axis_of, index_of, kind_of
+from roicomp.passes.analysis import Access, accesses_in, axis_of, index_of, kind_of
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import terminator
 
@@ -131,21 +131,23 @@ class Lanes:
     def access(self, op: Access, mask: Value | None) -> list[Value]:
         buffer, at = Buffer(self.first(op.memref).ssa), list(map(self.first, op.indices))
         steps = [self.steps.get(position, 0) for position in op.indices]
-        if self.stays_in_padding(buffer, at, steps):
+        if self.stays_in_padding(op) and not self.diverged:
             mask = None
         if isinstance(op, memref.LoadOp):
             return [buffer.load(at, steps, self.lanes, mask)]
         buffer.store(at, steps, self.vector(op.value), mask)
         return []
 
-    def stays_in_padding(self, buffer: Buffer, at: Sequence[Value], steps: Sequence[int]) -> bool:
+    def stays_in_padding(self, op: Access) -> bool:
         """`pack` pads its tiles to whole vectors, and what lies in the padding does not matter."""
-        tile = buffer.ssa.owner
-        if not isinstance(tile, simd.AllocOp) or tile.capacity is None or sorted(steps)[-2:] != [0, 1]:
-            return False
-        axis = steps.index(1)
-        plain = not any(simd.lanes_of(position.ssa) for position in at) and min(steps) == 0
-        return plain and at[axis].known == 0 and buffer.shape[axis] == self.lanes and not self.diverged
+        tile = op.memref.owner
+        moving = [(v, size) for v, size in zip(op.indices, Buffer(op.memref).shape) if v in self.varying]
+        padded = isinstance(tile, simd.AllocOp) and tile.capacity is not None
+        return padded and moving == [(index_of(self.loop), self.lanes)]
+
+    def needs_mask(self) -> bool:
+        varying = [op for op in accesses_in(self.loop) if not self.varying.isdisjoint(op.operands)]
+        return bool(self.loop.iter_args) or not all(map(self.stays_in_padding, varying))
 
     def partly(self, block: Block, mask: Value) -> Sequence[SSAValue]:
         self.diverged += 1

@@ -91,6 +91,8 @@ class Vectorize(NestPass):
             updated = body.run(start, totals, mask)
             return updated if mask is None else [where(mask, new, old) for new, old in zip(updated, totals)]
 
+        if bound is not None and bound <= lanes and not body.needs_mask():
+            return branch(Value(loop.ub) > 0, lambda: step(constant(0), None))
         totals = in_vectors(axis_of(loop), kind_of(loop), Value(loop.ub), lanes, identities, step)
         return [
             result_of(op(v.ssa, reduce_lanes(op, total).ssa))
