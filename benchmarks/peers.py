@@ -183,11 +183,11 @@ def openvino(p: Problem, kernel_alone: bool = False) -> Contender | None:
     def call() -> np.ndarray:
         return request.infer([_plain(x), *others], share_inputs=True, share_outputs=True)[0]
 
+    # Its rounding differs for a rotated sample at the map's edge, and for a bin edge at a whole pixel.
+    outliers = {"roi_align_rotated": 1e-3, "roi_pool": 1e-2}.get(p.op, 0)
+    contender = partial(Contender, tolerance=REORDERED, outliers=outliers)
     if not kernel_alone:
-        outliers = 1e-3 * (
-            p.op == "roi_align_rotated"
-        )  # an ulp decides if a sample at the edge is on the map
-        return _with_tail(p, Contender("OpenVINO", call, tolerance=REORDERED, outliers=outliers))
+        return _with_tail(p, contender("OpenVINO", call))
     totals = [0.0]
 
     def profiled() -> np.ndarray:
@@ -197,7 +197,7 @@ def openvino(p: Problem, kernel_alone: bool = False) -> Contender | None:
         totals.append(info.real_time.total_seconds() * len(totals))
         return result
 
-    return Contender("OpenVINO kernel", profiled, tolerance=REORDERED, clock=lambda: totals[-1] - totals[-2])
+    return contender("OpenVINO kernel", profiled, clock=lambda: totals[-1] - totals[-2])
 
 
 def openvino_kernel(p: Problem) -> Contender | None:

@@ -70,6 +70,8 @@ def _draw(rng: random.Random, kind: Problem) -> Problem:
     least = 32 if kind.op == "multiscale_roi_align" else 3
     height = between(least, 2160)
     width = min(max(round(height * 2 ** rng.uniform(-1, 1)), least), 3840)
+    if kind.seed % 40 == 38:  # chance alone would hardly ever fit a 4K map
+        height, width = 2160, 3840
     channels = rng.choice([between(1, 2048), between(1, 2048), 2 ** rng.randint(0, 11), 3])
     batch = rng.choice([1, between(1, 64)])
     if kind.op in SPATIAL_OPS:
@@ -80,7 +82,7 @@ def _draw(rng: random.Random, kind: Problem) -> Problem:
         channels = max(channels // math.prod(size), 1) * math.prod(size)
     scale = 1 / 4 if kind.op == "multiscale_roi_align" else 1 / 2 ** rng.randint(0, 4)
     side = tuple(sorted(between(2, max(height, width)) / scale for _ in range(2)))
-    boxes = 0 if rng.random() < 0.002 else between(1, 10_000)  # most other draws are refused as too large
+    boxes = between(1, 10_000)
     ratio = rng.choice([-1, -1, 1, 2, 2, 3]) if "align" in kind.op else -1
     shape = (batch, channels, height, width)
     return kind.but(shape=shape, boxes=boxes, side=side, size=size, scale=scale, ratio=ratio)
@@ -110,8 +112,8 @@ def random_case(seed: int, number: int) -> Case:
     )
     while work(p := _draw(rng, kind)) > MOST_WORK or p.shape[1] > 2048:
         pass
-    # With no boxes, only torchvision runs.
-    p = p.but(boxes=1) if not p.boxes and not has_autograd else p
+    if number % 20 == 19 and has_autograd:  # of the peers, only torchvision takes no boxes
+        p = p.but(boxes=0)
     native = (op, dtype, p.result_layout, p.tail) == ("roi_align", "float32", "nhwc", "")
     return Case(str(number), p, [*peers.EVERY_PEER, *[peers.openvino_kernel] * native], 2)
 
