@@ -30,12 +30,14 @@ _idle: deque[Block] = deque(maxlen=MOST_IDLE_BLOCKS)
 
 def block_size(least: int) -> int:
     """Eight sizes to an octave, so that calls with similar box counts share blocks."""
-    unit = 1 << max(least.bit_length() - 4, 0)
-    return max(-(-least // unit) * unit, SMALLEST_BLOCK)
+    if least <= SMALLEST_BLOCK:
+        return SMALLEST_BLOCK
+    unit = 1 << (least.bit_length() - 4)
+    return -(-least // unit) * unit
 
 
 def take(size: int) -> Block:
-    for block in reversed(tuple(_idle)):
+    for block in tuple(_idle)[::-1]:
         if block.size == size:
             try:
                 _idle.remove(block)
