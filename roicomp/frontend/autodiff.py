@@ -192,7 +192,7 @@ def differentiate(
                 continue
             if isinstance(gradient, str):
                 raise GradientError(
-                    f"{op.name} lacks {gradient}. Use argnums to leave out what that depends on"
+                    f"{op.name} lacks {gradient}. Leave out what that depends on, with argnums or detach()"
                 )
             accumulate(x, gradient)
     return [

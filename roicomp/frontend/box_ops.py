@@ -8,37 +8,16 @@ from typing import Any
 import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
+from roicomp.frontend.backward import Backward
 from roicomp.frontend.boxes import BoxKind
-from roicomp.frontend.movement import as_tensor, holds_traced, pinned
-from roicomp.frontend.options import integer, scalar
-from roicomp.frontend.sizes import Dim, as_size, show, static
-from roicomp.frontend.tracing import Trace
-from roicomp.runtime.arrays import FLOATS
+from roicomp.frontend.options import scalar
+from roicomp.frontend.pytorch import opaque
 from roicomp_dialects.limits import MAX_LEVELS
 
 OutputSize = int | Sequence[int]
 
-MAX_SIZE = 2**31 - 1
-
-
-class _AlignBackward(BoxKind):
-    def __call__(self, trace: Trace, operands: dict[str, Any], *options: Any, **_: Any) -> Any:
-        padded, channels_last, shape, *rest = options
-        grad = as_tensor(trace, operands.pop("grad"), "grad")
-        if len(grad.shape) != 4:
-            raise ArgumentError(f"grad must have shape [K, C, P, Q], got {show(grad.shape)}")
-        if grad.element not in FLOATS:
-            raise ArgumentTypeError(f"grad must hold one of {', '.join(FLOATS)}; got {grad.element}")
-        for axis in (1, 2, 3):
-            grad = pinned(trace, grad, axis, "grad")
-        shape = shape or trace.tensor(operands["input_shape"], "input_shape").shape[:4]
-        operands["input_shape"] = trace.full(0.0, shape, grad.element)
-        size = static(grad.shape[2]), static(grad.shape[3])
-        return super().__call__(trace, operands, padded, channels_last, size, *rest, cotangent=grad)
-
-
 _ALIGN = BoxKind("roi.align", ("sampling_ratio", "aligned", "mode"))
-_ALIGN_BACKWARD = _AlignBackward(_ALIGN.op, _ALIGN.options)
+_ALIGN_BACKWARD = Backward(_ALIGN.op, _ALIGN.options)
 _POOL = BoxKind("roi.pool", ("return_argmax",))
 _PS_ALIGN = BoxKind("roi.ps_align", ("sampling_ratio",), position_sensitive=True)
 _PS_POOL = BoxKind("roi.ps_pool", position_sensitive=True)
@@ -54,6 +33,7 @@ def _one_map(input: Any, spatial_scale: Any) -> dict[str, Any]:
     return {"input": input, "spatial_scale": scalar(spatial_scale, "spatial_scale", -math.inf)}
 
 
+@opaque
 def roi_align(
     input: Any,
     boxes: Any,
@@ -87,6 +67,7 @@ def roi_align(
     return _ALIGN.apply(operands, boxes, batch_index, options, padded, channels_last, out)
 
 
+@opaque
 def roi_align_backward(
     grad: Any,
     boxes: Any,
@@ -101,22 +82,13 @@ def roi_align_backward(
     out: Any = None,
 ) -> Any:
     """Average `roi_align`'s gradient for its input: `grad` [K, C, P, Q] to `input_shape` (N, C, H, W)."""
-    if not isinstance(input_shape, tuple | list) or len(input_shape) != 4:
-        raise ArgumentError(f"input_shape must be (N, C, H, W), got {input_shape!r}")
-    shape = [
-        as_size(n) if isinstance(n, Dim) else integer(n, "input_shape", 0, MAX_SIZE) for n in input_shape
-    ]
-    traced, carrier = tuple(shape) if holds_traced(shape) else None, None
-    if traced is None:
-        if math.prod(max(n, 1) for n in shape) > 2**56:
-            raise ArgumentError(f"input_shape must describe an array that fits in memory, got {input_shape}")
-        carrier = np.empty((*shape, 0), np.uint8)  # takes N, H and W to the kernel as run-time values
-    scale = scalar(spatial_scale, "spatial_scale", -math.inf)
-    operands = {"grad": grad, "input_shape": carrier, "spatial_scale": scale}
-    options = (traced, sampling_ratio, aligned, "avg")
-    return _ALIGN_BACKWARD.apply(operands, boxes, batch_index, options, padded, channels_last, out)
+    options = (sampling_ratio, aligned, "avg")
+    return _ALIGN_BACKWARD.apply_to(
+        grad, boxes, input_shape, spatial_scale, options, batch_index, padded, channels_last, out
+    )
 
 
+@opaque
 def roi_pool(
     input: Any,
     boxes: Any,
@@ -138,6 +110,7 @@ def roi_pool(
     return _POOL.apply(operands, boxes, batch_index, options, padded, channels_last, out)
 
 
+@opaque
 def ps_roi_align(
     input: Any,
     boxes: Any,
@@ -158,6 +131,7 @@ def ps_roi_align(
     return _PS_ALIGN.apply(operands, boxes, batch_index, options, padded, channels_last, out)
 
 
+@opaque
 def ps_roi_pool(
     input: Any,
     boxes: Any,
@@ -177,6 +151,7 @@ def ps_roi_pool(
     return _PS_POOL.apply(operands, boxes, batch_index, options, padded, channels_last, out)
 
 
+@opaque
 def roi_align_rotated(
     input: Any,
     boxes: Any,
@@ -200,6 +175,7 @@ def roi_align_rotated(
     return _ROTATED.apply(operands, boxes, batch_index, options, padded, channels_last, out)
 
 
+@opaque
 def precise_roi_pool(
     input: Any,
     boxes: Any,
@@ -219,6 +195,7 @@ def precise_roi_pool(
     return _PRECISE.apply(operands, boxes, batch_index, options, padded, channels_last, out)
 
 
+@opaque
 def crop_and_resize(
     input: Any,
     boxes: Any,
@@ -240,6 +217,7 @@ def crop_and_resize(
     return _CROP.apply(operands, boxes, batch_index, options, padded, channels_last, out)
 
 
+@opaque
 def multiscale_roi_align(
     inputs: Sequence[Any],
     boxes: Any,

@@ -13,6 +13,7 @@ from roicomp.frontend.execution import call_op
 from roicomp.frontend.graph import Exact
 from roicomp.frontend.movement import as_tensor, concatenate, holds_traced, pinned, reshaped, sliced
 from roicomp.frontend.options import choice, flag, integer, positive_constant, scalar
+from roicomp.frontend.pytorch import concrete, is_torch_tensor, opaque
 from roicomp.frontend.scope import trace_error, trace_of
 from roicomp.frontend.sizes import agree, example, examples, shapes_agree, show, static
 from roicomp.frontend.tracing import Tensor, TensorType, Trace
@@ -57,13 +58,16 @@ def _traced_in(value: Any) -> Any:
 
 
 def _join_images(images: Sequence[Any], columns: int) -> tuple[Any, Any]:
-    """One [K, columns] table and its batch indices. NumPy joins plain arrays, so any N shares one kernel."""
+    """One [K, columns] table and its batch indices. Outside a graph, any N then shares one kernel."""
     trace = trace_of(_traced_in(images)) if holds_traced(images) else None
     parts: dict[int, Any] = {}
     for image, given in enumerate(images):
         name = f"boxes[{image}]"
-        part = as_tensor(trace, given, name) if trace else as_array(given, name)
-        if len(part.shape) == 2 and agree(part.shape[1], columns):
+        if trace:
+            part: Any = as_tensor(trace, given, name)
+        else:
+            part = given if is_torch_tensor(given) else as_array(given, name)
+        if len(part.shape) == 2 and agree(concrete(part.shape[1]), columns):
             parts[image] = part
         elif examples(part.shape) != [0]:
             raise ArgumentError(f"{name} must have shape [L, {columns}], got {show(part.shape)}")
@@ -73,6 +77,10 @@ def _join_images(images: Sequence[Any], columns: int) -> tuple[Any, Any]:
         indices = [trace.full(image, part.shape[:1], "int32") for image, part in parts.items()]
         return concatenate(trace, list(parts.values())), concatenate(trace, indices)
     tables = list(parts.values())
+    if any(map(is_torch_tensor, tables)):
+        from roicomp.torch.tensors import join_images
+
+        return join_images(parts)
     if any(table.dtype != tables[0].dtype for table in tables):
         tables = [table.astype(np.float64) for table in tables]
     return np.concatenate(tables), np.array(list(parts)).repeat([len(table) for table in tables])
@@ -144,6 +152,8 @@ class BoxKind:
             batch_index = indices if batch_index is None else batch_index
         if out is not None and isinstance(out, np.ndarray):
             channels_last = out.ndim == 4 and not out.flags.c_contiguous and out.strides[1] == out.itemsize
+        elif out is not None and is_torch_tensor(out):
+            channels_last = out.ndim == 4 and not out.is_contiguous() and bool(out.stride(1) == 1)
         operands["boxes"], operands["batch_index"] = boxes, batch_index
         return call_op(self, operands, (padded, channels_last, *options), out)
 
@@ -171,7 +181,7 @@ class BoxKind:
         if levels is not None:
             groups["levels"] = _per_box(trace, levels, "levels", boxes)
         shape = (boxes.shape[0], self._channels(maps[0], size), *size)
-        _note_work(trace, named, maps, boxes, size)
+        _refuse_empty_maps(named, maps, boxes)
 
         attributes = [
             ("size", size),
@@ -235,21 +245,14 @@ class BoxKind:
         return boxes, trace.full(0, rows, "int32")
 
 
-def _note_work(
-    trace: Trace, named: Sequence[Any], maps: list[Tensor], boxes: Tensor, size: tuple[int, int]
-) -> None:
-    """Refuse boxes on an empty map, and note the work, which picks the kernel's variant."""
-    count = example(boxes.shape[0])
-    shapes = [examples(x.shape) for x in maps]
-    if count is None or any([None in shape for shape in shapes]):
-        return
-    pixels = [n * h * w for n, _, h, w in shapes]
-    if count and 0 in pixels:
-        empty = pixels.index(0)
-        raise ArgumentError(
-            f"{named[empty][0]} needs N, H and W of 1 or more for its boxes, got {shapes[empty]}"
-        )
-    trace.box_work.append((count, size[0] * size[1], sum(pixels), shapes[0][1]))
+def _refuse_empty_maps(named: Sequence[Any], maps: list[Tensor], boxes: Tensor) -> None:
+    if example(boxes.shape[0]):
+        for (name, _), x in zip(named, maps):
+            images, _, height, width = examples(x.shape)
+            if 0 in (images, height, width):
+                raise ArgumentError(
+                    f"{name} needs N, H and W of 1 or more for its boxes, got {show(x.shape)}"
+                )
 
 
 def _constant(value: Any, name: str) -> Any:
@@ -270,6 +273,7 @@ def _external_kind(op: Any, options: tuple[str, ...]) -> BoxKind:
     return BoxKind(op, options, op.BOX_COLUMNS, op.POSITION_SENSITIVE)
 
 
+@opaque
 def apply_box_op(
     op: type,
     input: Any,

@@ -1,18 +1,21 @@
 """From a trace to its results: finding or compiling its kernel, and remembering how to launch it."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from roicomp.errors import ArgumentTypeError
 from roicomp.frontend.graph import Graph
+from roicomp.frontend.pytorch import concrete, is_torch_tensor
 from roicomp.frontend.scope import ACTIVE, trace_error, trace_of
 from roicomp.frontend.sizes import Dim
 from roicomp.frontend.tracer import new_trace
 from roicomp.frontend.tracing import Tensor, Trace, host_array, is_number, is_ready, to_float
 from roicomp.frontend.trees import flatten, unflatten
+from roicomp.frontend.workload import Shapes, variant_for
 from roicomp.runtime.arrays import Spec
 
 if TYPE_CHECKING:
@@ -34,10 +37,8 @@ def is_array(value: Any) -> bool:
     )
 
 
-def variant_for(trace: Trace) -> str:
-    from roicomp.runtime.variants import BoxWork, MapWork, choose_variant
-
-    return choose_variant([*map(BoxWork._make, trace.box_work), *map(MapWork, trace.map_work)])
+def shapes_of(values: Sequence[Any]) -> Shapes:
+    return [getattr(value, "shape", ()) for value in values]
 
 
 def lower(graph: Graph, variant: str, schedule: Any = None, **options: Any) -> "Lowered":
@@ -48,7 +49,7 @@ def lower(graph: Graph, variant: str, schedule: Any = None, **options: Any) -> "
 
 
 @lru_cache(maxsize=1024)
-def _kernel(graph: Graph, variant: str, schedule: Any) -> "Kernel":
+def kernel_for(graph: Graph, variant: str, schedule: Any) -> "Kernel":
     if schedule is not None or any(isinstance(node.op, type) for node in graph.nodes):
         # Users' passes and ops can change while the graph stays the same, so their IR is the key.
         return lower(graph, variant, schedule).compile()
@@ -57,8 +58,14 @@ def _kernel(graph: Graph, variant: str, schedule: Any) -> "Kernel":
     return load_kernel(f"{variant} {graph!r}", lambda: lower(graph, variant).binary())
 
 
+@cache
+def _torch_calls() -> Any:
+    """Quicker than an import statement, which would be a tenth of a small call."""
+    return import_module("roicomp.torch.calls")
+
+
 def _bind(key: Hashable, trace: Trace, graph: Graph, schedule: Any = None) -> Any:
-    launch = _kernel(graph, variant_for(trace), schedule).bind(*trace.values)
+    launch = kernel_for(graph, variant_for(graph, shapes_of(trace.values)), schedule).bind(*trace.values)
     if len(_launches) >= MAX_LAUNCHES:
         _launches.clear()  # one step, so it needs no lock; the kernels stay
     _launches[key] = launch
@@ -95,6 +102,8 @@ def run(trace: Trace, results: Results, interpreted: bool, schedule: Any = None)
     if not results.tensors:
         return results.restore(())
     graph = trace.graph(results.tensors)
+    if trace.on_torch:
+        return results.restore(_torch_calls().run_graph(graph, schedule, interpreted, trace.values))
     if interpreted:
         from roicomp.frontend.to_ir import build_module
         from roicomp.reference import evaluate
@@ -105,11 +114,21 @@ def run(trace: Trace, results: Results, interpreted: bool, schedule: Any = None)
     return results.restore(launch(*trace.values))
 
 
-def _host_operand(value: Any, name: str) -> Any:
+def host_operand(value: Any, name: str) -> Any:
     """An eager op's operand as a float or a NumPy array."""
     if isinstance(value, Tensor | Dim):
         trace_of(value)
+    value = concrete(value)
     return to_float(value) if is_number(value) else host_array(value, name)
+
+
+def trace_op(
+    body: Callable[..., Any], operands: dict[str, Any], options: tuple[Any, ...]
+) -> tuple[Trace, Graph]:
+    with new_trace() as trace:
+        traced = {name: x if x is None else trace.argument(x, name) for name, x in operands.items()}
+        returned = body(trace, traced, *options)
+    return trace, trace.graph(returned if type(returned) is tuple else (returned,))
 
 
 def call_op(
@@ -132,15 +151,12 @@ def call_op(
             parts.append(None)
             continue
         if type(value) is not float and not is_ready(value):
-            value = operands[name] = _host_operand(value, name)
+            if is_torch_tensor(value):
+                return _torch_calls().call_op(body, operands, options, out)
+            value = operands[name] = host_operand(value, name)
         parts.append(float if type(value) is float else (value.shape, value.strides, value.dtype))
         values.append(value)
     key = tuple(parts)
-    launch = _launches.get(key)
-    if launch is None:
-        with new_trace() as trace:
-            traced = {name: x if x is None else trace.argument(x, name) for name, x in operands.items()}
-            returned = body(trace, traced, *options)
-        launch = _bind(key, trace, trace.graph(returned if type(returned) is tuple else (returned,)))
+    launch = _launches.get(key) or _bind(key, *trace_op(body, operands, options))
     arrays = launch(*values, out=out)
     return arrays[0] if len(arrays) == 1 else tuple(arrays)

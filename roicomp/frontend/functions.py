@@ -8,12 +8,15 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, Literal
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.frontend.execution import Results, is_array, lower, run, variant_for
+from roicomp.frontend.execution import Results, is_array, lower, run, shapes_of
+from roicomp.frontend.graph import Graph
+from roicomp.frontend.pytorch import concrete, dynamo_is_tracing, is_torch_tensor, opaque
 from roicomp.frontend.scope import ACTIVE, trace_of
 from roicomp.frontend.sizes import Dim
 from roicomp.frontend.tracer import new_trace
 from roicomp.frontend.tracing import Tensor, Trace
 from roicomp.frontend.trees import flatten, map_leaves
+from roicomp.frontend.workload import variant_for
 from roicomp.runtime.arrays import Spec
 
 if TYPE_CHECKING:
@@ -44,6 +47,7 @@ def trace_arguments(trace: Trace, names: list[str], args: tuple[Any, ...], kwarg
     def convert(leaf: Any, name: str) -> Any:
         if isinstance(leaf, (Tensor, Dim)):
             trace_of(leaf)
+        leaf = concrete(leaf)
         return trace.argument(leaf, name) if is_run_time(leaf) else leaf
 
     positional = [
@@ -77,6 +81,7 @@ class Function:
             args, kwargs = trace_arguments(trace, self._names, args, kwargs)
             return trace, Results(trace, self.function(*args, **kwargs))
 
+    @opaque
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         outer = ACTIVE.get()
         if outer is not None:
@@ -94,13 +99,18 @@ class Function:
         if not results.tensors:
             raise ArgumentError("the function returns no array, so there is nothing to compile")
         schedule = self.schedule if schedule is None else _checked(schedule)
-        wrap = partial(Compiled, Arguments(args, kwargs), trace, results)
         graph = trace.graph(results.tensors)
-        return lower(graph, variant_for(trace), schedule, target=target, wrap=wrap)
+        wrap = partial(Compiled, Arguments(args, kwargs), trace, results, graph)
+        variant = variant_for(graph, shapes_of(trace.values))
+        return lower(graph, variant, schedule, target=target, wrap=wrap)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> "Function":
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:
             return self
+        if dynamo_is_tracing():
+            from roicomp.torch.dynamo import record_method
+
+            return partial(record_method, self, instance)
         bound = object.__new__(Function)
         method = MethodType(self.function, instance)
         vars(bound).update(vars(self), function=method, __wrapped__=method, _names=self._names[1:])
@@ -168,18 +178,24 @@ class Arguments:
 class Compiled:
     """A kernel that is called like the function it came from. It holds that function's closed-over arrays."""
 
-    def __init__(self, arguments: Arguments, trace: Trace, results: Results, kernel: "Kernel"):
-        self.kernel, self._arguments, self._results = kernel, arguments, results
-        self._hidden = trace.values[arguments.run_time_count :]
+    def __init__(self, arguments: Arguments, trace: Trace, results: Results, graph: Graph, kernel: "Kernel"):
+        self.kernel, self._arguments, self._results, self._graph = kernel, arguments, results, graph
+        self.hidden = trace.values[arguments.run_time_count :]
         self.inputs = kernel.inputs[: arguments.run_time_count]
         self.outputs, self.options = kernel.outputs, kernel.options
 
     def _values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        return self._arguments.run_time_values(args, kwargs) + self._hidden
+        return self._arguments.run_time_values(args, kwargs) + self.hidden
 
+    @opaque
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """Run the kernel. `out` receives the first result."""
-        arrays = self.kernel(*self._values(args, kwargs), out=out)
+        values = self._values(args, kwargs)
+        if any(map(is_torch_tensor, values)):
+            from roicomp.torch.calls import run_kernel
+
+            return self._results.restore(run_kernel(self._graph, self.kernel, values, out))
+        arrays = self.kernel(*values, out=out)
         return self._results.restore(arrays if isinstance(arrays, tuple) else (arrays,))
 
     def workspace_size(self, /, *args: Any, **kwargs: Any) -> int:

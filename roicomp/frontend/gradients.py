@@ -15,6 +15,7 @@ from roicomp.frontend.functions import (
 )
 from roicomp.frontend.movement import as_tensor, cast, dense_layout
 from roicomp.frontend.options import integer
+from roicomp.frontend.pytorch import eager
 from roicomp.frontend.scope import ACTIVE, trace_of
 from roicomp.frontend.sizes import shapes_agree, show
 from roicomp.frontend.tracer import new_trace
@@ -102,6 +103,7 @@ def _traced_vjp(
     return output, pull
 
 
+@eager
 def vjp(
     function: Callable[..., Any], /, *args: Any, argnums: Argnums = None, **kwargs: Any
 ) -> tuple[Any, Pull]:
@@ -129,10 +131,10 @@ def vjp(
             gradients = Results(fork, traced_pull(cotangent))
         return run(fork, gradients, trace.interpreted)
 
-    return run(trace, results, trace.interpreted), pull
+    return run(trace, results, trace.interpreted), eager(pull)
 
 
-class _Gradient:
+class Gradient:
     """A class and no closure, so that it pickles."""
 
     def __init__(self, function: Callable[..., Any], argnums: int | Sequence[int]):
@@ -153,4 +155,4 @@ class _Gradient:
 
 def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Function:
     """The gradient of a function that returns one float: for argument `argnums`, or a tuple for several."""
-    return Function(_Gradient(function, argnums), "inherit")
+    return Function(Gradient(function, argnums), "inherit")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
+from roicomp.frontend.pytorch import concrete
 from roicomp.frontend.scope import trace_error
 from roicomp.frontend.sizes import Dim
 from roicomp.frontend.tracing import Tensor, to_float
@@ -21,6 +22,7 @@ def _wrong_type(value: Any, name: str, wanted: str) -> Exception:
 
 def integer(value: Any, name: str, low: float, high: float) -> int:
     if type(value) is not int:
+        value = concrete(value)
         if isinstance(value, bool) or not isinstance(value, Integral):
             raise _wrong_type(value, name, "an int")
         value = int(value)
@@ -43,7 +45,7 @@ def choice(value: Any, name: str, choices: Sequence[str]) -> str:
 
 
 def positive_constant(value: Any, name: str) -> float:
-    if not isinstance(value, Real):
+    if not isinstance(concrete(value), Real):
         raise _wrong_type(value, name, "a number")
     return scalar(value, name, above=0)
 
@@ -55,6 +57,7 @@ def scalar(value: Any, name: str, above: float | None = None) -> Any:
     """
     number = value
     if type(value) is not float:
+        value = concrete(value)
         if isinstance(value, bool | np.bool_ | str | complex) or value is None:
             raise _wrong_type(value, name, "a real number")
         if isinstance(value, Real):

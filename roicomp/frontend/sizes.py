@@ -14,11 +14,11 @@ FOLD: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
-    "div": lambda a, b: a // b if a >= 0 else -(-a // b),
+    "div": lambda a, b: a // max(b, 1) if a >= 0 else -(-a // max(b, 1)),
     "min": min,
     "max": max,
 }
-"""The operations on sizes. "div" truncates, and its divisor is positive."""
+"""The operations on sizes. "div" truncates; in a valid call its divisor is positive."""
 
 
 def _operators(exact: Callable[[Any, Any], Any] | None, real: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
@@ -112,11 +112,11 @@ def as_size(value: Any) -> Size:
 
 
 def example(size: Size) -> int | None:
-    return size if isinstance(size, int) else size.example
+    return size.example if isinstance(size, Dim) else size
 
 
 def examples(shape: Iterable[Size]) -> list[Any]:
-    return [size if isinstance(size, int) else size.example for size in shape]
+    return [size.example if isinstance(size, Dim) else size for size in shape]
 
 
 def static(size: Size) -> int | None:

@@ -7,6 +7,7 @@ from roicomp.frontend.boxes import result_element
 from roicomp.frontend.execution import call_op
 from roicomp.frontend.movement import as_tensor, cast, pinned, reshaped
 from roicomp.frontend.options import choice, flag, scalar
+from roicomp.frontend.pytorch import opaque
 from roicomp.frontend.sizes import Size, agree, example, examples, product, show
 from roicomp.frontend.tracing import Tensor, Trace, is_number
 
@@ -45,14 +46,12 @@ def _record(trace: Trace, operands: dict[str, Any], op: str, joint: Any, *option
         attributes += [("softmax", flag(softmax, "softmax")), ("normalized", flag(normalized, "normalized"))]
         attributes += [("order", choice(order, "order", ("xy", "yx")))]
         tail = (fields, 2)
-    rows, columns = example(height), example(width)
-    if rows is not None and columns is not None:
-        trace.map_work.append(rows * columns)
     result = ((maps.shape[0], *tail), element, "contiguous")
     y = trace.emit(op, result, tuple(attributes), input=maps, temperature=temperature)
     return reshaped(trace, y, (*leading, *tail))
 
 
+@opaque
 def spatial_softmax(input: Any, temperature: Any = 1.0, *, joint: bool = False) -> Any:
     """The softmax of `input / temperature` over each map: [..., F, H, W] to the same shape.
 
@@ -63,6 +62,7 @@ def spatial_softmax(input: Any, temperature: Any = 1.0, *, joint: bool = False) 
     return call_op(_record, operands, ("roi.spatial_softmax", joint))
 
 
+@opaque
 def spatial_soft_argmax(
     input: Any,
     temperature: Any = 1.0,

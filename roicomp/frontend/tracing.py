@@ -9,6 +9,7 @@ import numpy as np
 
 from roicomp.errors import ArgumentError
 from roicomp.frontend.graph import Exact, Graph, Node, TensorKey
+from roicomp.frontend.pytorch import is_torch_tensor
 from roicomp.frontend.scope import ACTIVE, trace_of
 from roicomp.frontend.sizes import FOLD, Dim, Shape, Size
 from roicomp.runtime.arrays import Spec, as_array, layout_of
@@ -43,7 +44,7 @@ def is_ready(value: Any) -> bool:
 
 
 def host_array(value: Any, name: str) -> np.ndarray:
-    """Every argument or operand that is not a plain NumPy array enters here, in eager ops and in traces."""
+    """Every array that is neither plain NumPy nor a PyTorch tensor enters here, traced or not."""
     array = as_array(value, name)
     _DTYPE_NAMES[array.dtype] = array.dtype.name
     return array
@@ -65,13 +66,12 @@ class Trace:
         self.owner = object()
         self.arguments: list[tuple[str, Tensor]] = []
         self.values: list[Any] = []
-        """For each argument, its array, float or Spec."""
+        """For each argument, its array, PyTorch tensor, float or Spec."""
         self.captured: dict[int, tuple[Any, Tensor]] = {}
         self.sizes: list[tuple[Dim, str, Size, Size]] = []
         self.nodes: list[tuple[Any, ...]] = []
-        self.box_work: list[tuple[int, int, int, int]] = []
-        """Boxes, bins, pixels and channels of each box op. With `map_work`, it picks the kernel's variant."""
-        self.map_work: list[int] = []
+        self.on_torch = False
+        """Whether an argument is a PyTorch tensor, which makes the results tensors too."""
         self.result_count = 0
         self.interpreted = False
         """Whether a function from `interpret` took part."""
@@ -101,13 +101,19 @@ class Trace:
             shape = [Dim(owner, (position, a), None) if n is None else n for a, n in enumerate(value.shape)]
             tensor = self.tensor_class(owner, ~position, tuple(shape), value.dtype, value.layout)
         else:
-            value = value if is_ready(value) else host_array(value, name)
-            shape = [Dim(owner, (position, axis), size) for axis, size in enumerate(value.shape)]
+            if is_torch_tensor(value):
+                from roicomp.torch.tensors import describe
+
+                self.on_torch = True
+                sizes, element, layout = describe(value, name)
+            else:
+                value = value if is_ready(value) else host_array(value, name)
+                sizes, element, layout = value.shape, _DTYPE_NAMES[value.dtype], layout_of(value)
+            shape = [Dim(owner, (position, axis), size) for axis, size in enumerate(sizes)]
             # Channels and box columns are fixed in a model, and Python code often needs their count.
-            if len(shape) == 4 or (len(shape) == 2 and 4 <= value.shape[1] <= 6):
-                shape[1] = value.shape[1]
-            element = _DTYPE_NAMES[value.dtype]
-            tensor = self.tensor_class(owner, ~position, tuple(shape), element, layout_of(value))
+            if (len(shape) == 4 and sizes[1] is not None) or (len(shape) == 2 and sizes[1] in (4, 5, 6)):
+                shape[1] = sizes[1]
+            tensor = self.tensor_class(owner, ~position, tuple(shape), element, layout)
         self.arguments.append((name, tensor))
         self.values.append(value)
         return tensor

@@ -1,0 +1,54 @@
+"""Recognising PyTorch's values without importing it. If the caller has not imported torch, it has none."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+Entry = TypeVar("Entry", bound=Callable[..., Any])
+
+
+def is_torch_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether the value is a number that torch.compile or torch.export is tracing."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, (torch.SymInt, torch.SymFloat))
+
+
+def concrete(value: Any) -> Any:
+    """A plain number for a symbolic one, which makes PyTorch guard on it. Other values pass through."""
+    if not is_symbolic(value):
+        return value
+    return float(value) if value.node.is_float() else int(value)
+
+
+def dynamo_is_tracing() -> bool:
+    """Whether torch.compile is reading the caller's bytecode, rather than Python running it."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def opaque(function: Entry, recordable: bool = True) -> Entry:
+    """Mark a public function, so that torch.compile does not read our bytecode.
+
+    It records a call whole, as one op. Where it cannot, it breaks its graph and makes the call eagerly.
+    """
+
+    @wraps(function)
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        if dynamo_is_tracing():
+            from roicomp.torch.dynamo import call_eagerly, record_call
+
+            return (record_call if recordable else call_eagerly)(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    return entry  # type: ignore[return-value]
+
+
+def eager(function: Entry) -> Entry:
+    """Keep torch.compile out of a function that it cannot record, or that PyTorch calls back."""
+    return opaque(function, recordable=False)

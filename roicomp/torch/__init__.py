@@ -1,0 +1,31 @@
+"""PyTorch support: modules, and the patch for torchvision. The ops in `roicomp` itself take tensors.
+
+Importing this registers `torch.ops.roicomp.run`, which exported programs need before they are loaded.
+"""
+
+from roicomp.torch import dispatch  # noqa: F401
+from roicomp.torch.modules import (
+    MultiScaleRoIAlign,
+    PreciseRoIPool,
+    PSRoIAlign,
+    PSRoIPool,
+    RoIAlign,
+    RoIAlignRotated,
+    RoIPool,
+    SpatialSoftArgmax,
+)
+from roicomp.torch.patching import is_patched, patch, unpatch
+
+__all__ = [
+    "MultiScaleRoIAlign",
+    "PSRoIAlign",
+    "PSRoIPool",
+    "PreciseRoIPool",
+    "RoIAlign",
+    "RoIAlignRotated",
+    "RoIPool",
+    "SpatialSoftArgmax",
+    "is_patched",
+    "patch",
+    "unpatch",
+]

@@ -1,0 +1,166 @@
+"""Running a program so that autograd and PyTorch's transforms see it.
+
+One op, `torch.ops.roicomp.run`, takes any program as a string. Plain eager calls go round the dispatcher,
+which would cost more than a small kernel.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _dispatch_keys,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+
+from roicomp.errors import GradientError
+from roicomp.frontend.pytorch import eager
+from roicomp.torch.encoding import decode, encode
+from roicomp.torch.gradients import gradient_program, unread_maps
+from roicomp.torch.program import Program, Values
+from roicomp.torch.tensors import DEVICES, describe, shape_carrier
+
+Compute = Callable[[Program, Values], Sequence[Tensor]]
+
+_ORDINARY_KEYS = {"DispatchKeySet", "ADInplaceOrView", "BackendSelect"} | {
+    prefix + key for key in DEVICES.values() for prefix in ("", "Autograd", "Autocast")
+}
+"""A tensor with any other dispatch key, such as a fake or a negated one, is not the values at its address."""
+_verdicts: dict[int, bool] = {}
+
+
+def are_ordinary(keys: torch._C.DispatchKeySet) -> bool:
+    verdict = _verdicts.get(keys.raw_repr())
+    if verdict is None:
+        verdict = _verdicts[keys.raw_repr()] = set(re.findall(r"\w+", repr(keys))) <= _ORDINARY_KEYS
+    return verdict
+
+
+def is_direct(values: Values) -> bool:
+    """Whether the tensors simply hold their values, and no mode, tracer or transform waits to see the op."""
+    if _len_torch_dispatch_stack() or _is_torch_function_mode_enabled():
+        return False
+    if _are_functorch_transforms_active() or _is_tracing():
+        return False
+    return all([are_ordinary(_dispatch_keys(x)) for x in values if type(x) is not float])
+
+
+def needs_autograd(values: Values) -> bool:
+    if forward_ad._current_level >= 0:  # a tensor with a tangent need not require grad
+        return True
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*values)
+
+
+def run(program: Program, values: Values) -> Sequence[Tensor]:
+    if is_direct(values):
+        return _with_autograd(Program.execute, program, values)
+    if _are_functorch_transforms_active():
+        # `apply` passes torch function modes by, and `dynamo.py` has one that must see each tensor.
+        return _Transformable.apply(run, program, *[x if type(x) is float else x.view_as(x) for x in values])
+    return _call_op(program, values)
+
+
+def _with_autograd(compute: Compute, program: Program, values: Values) -> Sequence[Tensor]:
+    if needs_autograd(values):
+        return _Differentiable.apply(compute, program, *values)
+    return compute(program, values)
+
+
+def _save(ctx: Any, program: Program, values: Values) -> None:
+    ctx.program, ctx.wanted = program, ctx.needs_input_grad[2:]
+    unread = unread_maps(program, ctx.wanted)
+    values = [shape_carrier(x.shape, x) if k in unread else x for k, x in enumerate(values)]
+    tensors, ctx.numbers = _split(values)
+    ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, compute: Compute, program: Program, *values: Any) -> tuple[Tensor, ...]:
+        _save(ctx, program, values)
+        return tuple(compute(program, values))
+
+    @staticmethod
+    @eager
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
+        """The gradient is a program too, so it has gradients of its own and can be compiled."""
+        layouts = tuple([None if g is None else describe(g, "grad")[2] for g in cotangents])
+        if not any(layouts):
+            return (None,) * (2 + len(ctx.wanted))
+        values = _join(ctx.program, ctx.saved_tensors, ctx.numbers) + [g for g in cotangents if g is not None]
+        gradients = iter(run(gradient_program(ctx.program, ctx.wanted, layouts), values))
+        return None, None, *[next(gradients) if wanted else None for wanted in ctx.wanted]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise GradientError(
+            "roicomp has no forward-mode derivatives (jvp, jacfwd, hessian); use backward, vjp or jacrev"
+        )
+
+
+class _Transformable(_Differentiable):
+    """The form that torch.func needs. It is several times slower to apply, so other calls avoid it."""
+
+    @staticmethod
+    def forward(compute: Compute, program: Program, *values: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return tuple(compute(program, values))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _save(ctx, inputs[1], inputs[2:])
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], _: Compute, program: Program, *values: Any) -> Any:
+        rows = [
+            run(program, [x if axis is None else x.select(axis, row) for x, axis in zip(values, axes[2:])])
+            for row in range(info.batch_size)
+        ]
+        return tuple(map(torch.stack, zip(*rows))), 0
+
+
+def _split(values: Values) -> tuple[list[Tensor], list[float]]:
+    return [x for x in values if type(x) is not float], [x for x in values if type(x) is float]
+
+
+def _join(program: Program, tensors: Sequence[Tensor], numbers: Sequence[float]) -> list[Any]:
+    arrays, floats = iter(tensors), iter(numbers)
+    return [next(floats) if key is None else next(arrays) for _, key in program.graph.arguments]
+
+
+def _call_op(program: Program, values: Values) -> Sequence[Tensor]:
+    return torch.ops.roicomp.run.default(encode(program), *_split(values))
+
+
+def _call_op_below_autograd(program: Program, values: Values) -> Sequence[Tensor]:
+    with torch._C._AutoDispatchBelowAutograd():
+        return _call_op(program, values)
+
+
+def _op_kernel(compute: Compute) -> Callable[..., list[Tensor]]:
+    @eager
+    def kernel(text: str, tensors: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
+        program = decode(text)
+        return list(compute(program, _join(program, tensors, numbers)))
+
+    return kernel
+
+
+def _op_autograd(program: Program, values: Values) -> Sequence[Tensor]:
+    return _with_autograd(_call_op_below_autograd, program, values)
+
+
+_library = torch.library.Library("roicomp", "DEF")
+_library.define(
+    "run(str program, Tensor[] tensors, float[] numbers) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,)
+)
+_library.impl("run", _op_kernel(_op_autograd), "Autograd")
+for _key in DEVICES.values():
+    _library.impl("run", _op_kernel(Program.execute), _key)
+torch.library.register_fake("roicomp::run", _op_kernel(Program.empty_results), lib=_library)

@@ -1,0 +1,185 @@
+"""Calls under torch.compile. Its bytecode tracer records each whole; the next stage runs it on fake tensors.
+
+A jit function may also read tensors and numbers that are not among its arguments. `record_call` finds those
+and passes them too, so that they get gradients and guards, and are not frozen into the compiled code.
+"""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from roicomp.errors import TraceError
+from roicomp.frontend.functions import Compiled, Function
+from roicomp.frontend.gradients import Gradient
+from roicomp.frontend.pytorch import concrete
+
+Path = tuple[tuple[str, Any], ...]
+"""Steps from an object to a value: ("attribute", name) or ("item", key)."""
+
+_LIBRARIES = ("roicomp", "numpy", "torch", "builtins")
+_RECORDABLE = (Tensor, int, float, str)
+_thread = threading.local()
+_held: list[Any] = []
+"""Graphs cannot hold Python objects, so they hold positions in this list."""
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(c) for c in code.co_consts if isinstance(c, CodeType)))
+
+
+def _parts(value: Any, names: set[str]) -> Iterator[Path]:
+    """The steps to what a call can read through `value`. `names` gathers the names that its code uses."""
+    if isinstance(value, Compiled):
+        yield (("attribute", "hidden"),)
+    elif isinstance(value, Function | Gradient):
+        yield (("attribute", "function"),)
+    elif isinstance(value, MethodType):
+        yield from ((("attribute", name),) for name in ("__func__", "__self__"))
+    elif isinstance(value, FunctionType):
+        if (value.__module__ or "").partition(".")[0] not in _LIBRARIES:
+            names |= (own := _names_in(value.__code__))
+            for name in sorted(own & value.__globals__.keys()):
+                yield ("attribute", "__globals__"), ("item", name)
+            for position in range(len(value.__closure__ or ())):
+                yield ("attribute", "__closure__"), ("item", position), ("attribute", "cell_contents")
+    elif isinstance(value, list | tuple | dict):
+        yield from ((("item", key),) for key in (value if isinstance(value, dict) else range(len(value))))
+    elif not inspect.ismodule(value) and not inspect.isclass(value):
+        for name in sorted(names):
+            member = getattr(type(value), name, None)
+            if isinstance(member, Function | FunctionType):
+                yield ("attribute", "__class__"), ("attribute", name)
+            elif isinstance(member, property):
+                yield ("attribute", "__class__"), ("attribute", name), ("attribute", "fget")
+            elif hasattr(value, name):
+                yield (("attribute", name),)
+
+
+def _follow(value: Any, path: Path) -> Any:
+    for kind, key in path:
+        value = getattr(value, key) if kind == "attribute" else value[key]
+    return value
+
+
+def _paths(value: Any, path: Path, names: set[str], seen: dict[int, Any]) -> Iterator[Path]:
+    if isinstance(value, _RECORDABLE):
+        yield path
+    elif id(value) not in seen and not isinstance(value, np.ndarray | np.generic):
+        seen[id(value)] = value
+        for steps in _parts(value, names):
+            yield from _paths(_follow(value, steps), path + steps, names, seen)
+
+
+@torch.compiler.assume_constant_result
+def _hold(value: Any) -> int:
+    if not any(value is other for other in _held):
+        _held.append(value)
+    return next(position for position, other in enumerate(_held) if other is value)
+
+
+@torch.compiler.assume_constant_result
+def _hidden_paths(*handles: int) -> tuple[Path, ...]:
+    """From the list of these held objects, to each tensor and number that their code may read."""
+    names = {"forward"}
+    while True:
+        known, paths = len(names), tuple(_paths([_held[handle] for handle in handles], (), names, {}))
+        if len(names) == known:
+            return paths
+
+
+class _Substitute(TorchFunctionMode):
+    """Gives PyTorch's functions the graph's tensor wherever the Python code passes a real one."""
+
+    def __init__(self, stand_ins: dict[int, Tensor]):
+        super().__init__()
+        self.stand_ins = stand_ins
+
+    def _swap(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self.stand_ins and not is_fake(tensor):
+            raise TraceError(
+                "torch.compile cannot find where this jit function gets one of its tensors from; "
+                "pass the tensor as an argument"
+            )
+        return self.stand_ins.get(id(tensor), tensor)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(Tensor, self._swap, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _form(value: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
+    """A result as nested tuples of constants. Its tensors go to the list."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return "tensor", len(tensors) - 1
+    if isinstance(value, dict):
+        return "dict", tuple((key, _form(item, tensors)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        kind = "list" if isinstance(value, list) else type(value) if hasattr(value, "_make") else "tuple"
+        return kind, tuple(_form(item, tensors) for item in value)
+    return "constant", value
+
+
+def _rebuild(form: tuple[Any, ...], tensors: list[Tensor]) -> Any:
+    kind, content = form
+    if kind in ("tensor", "constant"):
+        return tensors[content] if kind == "tensor" else content
+    if kind == "dict":
+        return {key: _rebuild(item, tensors) for key, item in content}
+    items = [_rebuild(item, tensors) for item in content]
+    return items if kind == "list" else tuple(items) if kind == "tuple" else tuple.__new__(kind, items)
+
+
+@torch.compiler.allow_in_graph
+def _call(handles: list[int], hidden: list[Any], args: Any, kwargs: Any) -> list[Tensor]:
+    """A graph's node can only give tensors, so `_last_form` tells how they nest."""
+    function, *owners = [_held[handle] for handle in handles]
+    mode: Any = nullcontext()  # with real tensors, a backend is running the graph as it is
+    if owners and any(is_fake(x) for x in tree_leaves((hidden, args, kwargs))):
+        real = [_follow(owners, path) for path in _hidden_paths(*handles[1:])]
+        mode = _Substitute({id(x): concrete(y) for x, y in zip(real, hidden)})
+    with mode:
+        result = function(*owners, *args, **kwargs)
+    tensors: list[Tensor] = []
+    _thread.form = _form(result, tensors)
+    return tensors
+
+
+@torch.compiler.assume_constant_result
+def _last_form() -> tuple[Any, ...]:
+    return _thread.form
+
+
+@torch.compiler.disable(reason="roicomp records calls on tensors and numbers, other than rc.vjp")
+def call_eagerly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+def record_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    is_method = len(args) > 0 and isinstance(args[0], (Function, Compiled))
+    return _record(function, args[:1], args[1:], kwargs) if is_method else _record(function, (), args, kwargs)
+
+
+def record_method(function: Function, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _record(Function.__call__, (function, instance), args, kwargs)
+
+
+def _record(function: Any, owners: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """torch.compile reads this function's bytecode, so it keeps to what that understands."""
+    if not all([x is None or isinstance(x, (*_RECORDABLE, torch.Size)) for x in tree_leaves((args, kwargs))]):
+        return call_eagerly(function, (*owners, *args), kwargs)
+    # Adding 0 gives a plain constant. torch.compile fails when it tries to guard on `_hold`'s own result.
+    handles = [_hold(value) + 0 for value in (function, *owners)]
+    hidden = [_follow(owners, path) for path in _hidden_paths(*handles[1:])]
+    tensors = _call(handles, hidden, args, kwargs)
+    return _rebuild(_last_form(), tensors)

@@ -1,0 +1,84 @@
+"""The program that gives another's gradients. It adds a "pull" node, for `frontend.autodiff` to expand."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from roicomp.frontend.graph import Exact, Graph, Node
+from roicomp.torch.program import Program, program_for
+
+
+def _dense(layout: str) -> str:
+    return "channels_last" if layout == "channels_last" else "contiguous"
+
+
+def _is_linear(node: Node) -> bool:
+    built_in = isinstance(node.op, str)
+    return built_in and node.op != "roi.pool" and dict(node.attributes).get("mode", "avg") == "avg"
+
+
+@lru_cache(maxsize=1024)
+def unread_maps(program: Program, wanted: tuple[bool, ...]) -> frozenset[int]:
+    """The arguments whose values the wanted gradients ignore: the maps of a linear op that ends the graph.
+
+    Autograd must not save those. As with torchvision, a model may free them, or change them in place.
+    """
+    graph = program.graph
+    last = graph.nodes[-1] if graph.nodes else None
+    maps = dict(last.operands).get("maps", ()) if last and _is_linear(last) else ()
+    elsewhere = {
+        id
+        for node in graph.nodes
+        for name, ids in node.operands
+        if node is not last or name != "maps"
+        for id in ids
+    }
+    unread = frozenset(~id for id in maps if id < 0 and id not in elsewhere)
+    return unread if all(k in unread for k, needed in enumerate(wanted) if needed) else frozenset()
+
+
+def _without_values(graph: Graph, positions: Sequence[int]) -> tuple[Graph, dict[int, int]]:
+    """Take only the shapes of these arguments, and use zeros for their values. Also give the zeros' ids."""
+    arguments, zeros = list(graph.arguments), []
+    for position in positions:
+        name, key = arguments[position]
+        assert key is not None
+        shape, element, layout = key
+        arguments[position] = name, ((*shape, 0), "uint8", "contiguous")
+        zeros.append(Node("roi.full", (), (("value", Exact(0.0)),), (), ((shape, element, _dense(layout)),)))
+    replaced = {~position: id for id, position in enumerate(positions)}
+
+    def renumber(ids: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(id + len(zeros) if id >= 0 else replaced.get(id, id) for id in ids)
+
+    nodes = [
+        node._replace(operands=tuple((name, renumber(ids)) for name, ids in node.operands))
+        for node in graph.nodes
+    ]
+    return Graph(tuple(arguments), graph.sizes, (*zeros, *nodes), renumber(graph.outputs)), replaced
+
+
+@lru_cache(maxsize=1024)
+def gradient_program(program: Program, wanted: tuple[bool, ...], layouts: tuple[str | None, ...]) -> Program:
+    """It takes the program's arguments, then a cotangent for each result that has a layout here, not None.
+
+    It gives a gradient for each wanted argument. For `unread_maps` it takes shape carriers.
+    """
+    graph, replaced = _without_values(program.graph, sorted(unread_maps(program, wanted)))
+    arguments, outputs, cotangents = list(graph.arguments), [], []
+    for id, (shape, element, _), layout in zip(graph.outputs, program.outputs, layouts):
+        if layout is not None:
+            position = len(arguments)
+            sizes = tuple(size if type(size) is int else (position, axis) for axis, size in enumerate(shape))
+            arguments.append(("grad", (sizes, element, _dense(layout))))
+            outputs.append(id)
+            cotangents.append(~position)
+    positions = [position for position, needed in enumerate(wanted) if needed]
+    inputs = tuple(replaced.get(~position, ~position) for position in positions)
+    keys: list[Any] = [program.graph.arguments[position][1] for position in positions]
+    operands = (("inputs", inputs), ("outputs", tuple(outputs)), ("cotangents", tuple(cotangents)))
+    pull = Node("pull", operands, (), (), tuple((shape, element, _dense(x)) for shape, element, x in keys))
+    first = sum(len(node.results) for node in graph.nodes)
+    results = tuple(range(first, first + len(inputs)))
+    graph = Graph(tuple(arguments), graph.sizes, (*graph.nodes, pull), results)
+    return program_for(graph, None, program.interpreted)

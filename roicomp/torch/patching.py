@@ -1,0 +1,169 @@
+"""Routing torchvision's ops to our kernels.
+
+The ops are replaced in PyTorch's dispatcher, so this also reaches functions that were imported earlier, and
+models that were scripted, exported or compiled. The multi-scale pooler is Python, and is replaced as such.
+"""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from roicomp.frontend import box_ops
+from roicomp.frontend.backward import Backward
+from roicomp.frontend.pytorch import eager
+from roicomp.runtime.arrays import FLOATS
+from roicomp.torch.dispatch import are_ordinary
+from roicomp.torch.tensors import DEVICES, TORCH_DTYPES
+from roicomp_dialects.limits import MAX_LEVELS
+
+_FLOATS = tuple(TORCH_DTYPES[name] for name in FLOATS)
+_PS_ALIGN_BACKWARD = Backward("roi.ps_align", ("sampling_ratio",), position_sensitive=True)
+_PS_POOL_BACKWARD = Backward("roi.ps_pool", position_sensitive=True)
+
+_undo: ExitStack | None = None
+
+
+def _with_channel_map(pooled: Tensor) -> tuple[Tensor, Tensor]:
+    """torchvision's position-sensitive ops also return the channel that each bin read."""
+    channels = torch.arange(pooled.shape[1:].numel(), dtype=torch.int32, device=pooled.device)
+    return pooled, channels.view(pooled.shape[1:]).repeat(len(pooled), 1, 1, 1)
+
+
+_FORWARD: dict[str, Callable[..., Any]] = {
+    "roi_align": lambda x, rois, scale, p, q, ratio, aligned: box_ops.roi_align(
+        x, rois, (p, q), scale, ratio, aligned
+    ),
+    "roi_pool": lambda x, rois, scale, p, q: box_ops.roi_pool(x, rois, (p, q), scale, return_argmax=True),
+    "ps_roi_align": lambda x, rois, scale, p, q, ratio: _with_channel_map(
+        box_ops.ps_roi_align(x, rois, (p, q), scale, ratio)
+    ),
+    "ps_roi_pool": lambda x, rois, scale, p, q: _with_channel_map(
+        box_ops.ps_roi_pool(x, rois, (p, q), scale)
+    ),
+}
+_BACKWARD: dict[str, Callable[..., Any]] = {
+    "_roi_align_backward": lambda g, rois, scale, p, q, n, c, h, w, ratio, aligned: (
+        box_ops.roi_align_backward(g, rois, (n, c, h, w), scale, ratio, aligned)
+    ),
+    "_ps_roi_align_backward": lambda g, rois, _, scale, p, q, ratio, *shape: _PS_ALIGN_BACKWARD.apply_to(
+        g, rois, shape, scale, (ratio,)
+    ),
+    "_ps_roi_pool_backward": lambda g, rois, _, scale, p, q, *shape: _PS_POOL_BACKWARD.apply_to(
+        g, rois, shape, scale, ()
+    ),
+}
+
+
+def _supported(x: Tensor, rois: Tensor) -> bool:
+    return x.dtype in _FLOATS and rois.dtype in _FLOATS and x.device == rois.device
+
+
+def _override(library: torch.library.Library, name: str, key: str, ours: Callable[..., Any]) -> None:
+    original = torch.library.get_kernel(f"torchvision::{name}", key)
+
+    @eager
+    def kernel(keyset: Any, x: Tensor, rois: Tensor, *options: Any) -> Any:
+        # A traced graph keeps torchvision's op, so that a cached or exported one does not need roicomp.
+        if not (are_ordinary(keyset) and _supported(x, rois)):
+            return original.call_boxed(keyset, x, rois, *options)
+        return ours(x, rois.detach() if rois.requires_grad else rois, *options)  # boxes get no gradient there
+
+    library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+
+
+def _override_ops(library: torch.library.Library, key: str) -> None:
+    for name, ours in (_FORWARD | _BACKWARD).items():
+        _override(library, name, key, ours)
+    # Taking the call before autocast avoids float32 copies. Taking it before autograd gives a gradient in
+    # the map's layout.
+    _override(library, "roi_align", f"Autocast{key}", _FORWARD["roi_align"])
+    for name, ours in _FORWARD.items():
+        _override(library, name, f"Autograd{key}", ours)
+
+
+def _multiscale_for(poolers: Any) -> Callable[..., Tensor]:
+    original = poolers._multiscale_roi_align
+
+    def fits(maps: list[Tensor], boxes: list[Tensor], scales: Any, mapper: Any) -> bool:
+        """Whether we would choose the same levels. If not, the original loop calls the patched op."""
+        if type(mapper) is not poolers.LevelMapper or mapper.eps != 1e-6 or not boxes:
+            return False
+        levels = range(mapper.k_min, mapper.k_max + 1)
+        return (
+            1 < len(maps) <= MAX_LEVELS
+            and scales == [2.0**-level for level in levels]
+            and all([x.dtype == maps[0].dtype and x.device.type in DEVICES for x in maps])
+            and all([_supported(maps[0], table) for table in boxes])
+        )
+
+    def pool(
+        maps: Any, boxes: Any, output_size: Any, sampling_ratio: int, scales: Any, mapper: Any
+    ) -> Tensor:
+        saving = torch.jit.is_tracing() or torch.compiler.is_exporting()
+        if saving or not fits(maps, boxes, scales, mapper):
+            return original(maps, boxes, output_size, sampling_ratio, scales, mapper)
+        boxes = [table.detach() for table in boxes]
+        return box_ops.multiscale_roi_align(
+            maps,
+            boxes,
+            output_size,
+            scales,
+            sampling_ratio,
+            canonical_scale=mapper.s0,
+            canonical_level=mapper.lvl0,
+        )
+
+    vars(pool)["__prepare_scriptable__"] = lambda: original
+    return pool
+
+
+class Patch:
+    """What `patch()` returns. At the end of a `with` block, it restores the state from before that call."""
+
+    def __init__(self, was_patched: bool):
+        self._was_patched = was_patched
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._was_patched:
+            unpatch()
+
+
+def patch() -> Patch:
+    """Make torchvision's ROI ops and `MultiScaleRoIAlign` use roicomp, in every thread of this process.
+
+    It takes effect at once, and lasts until `unpatch()` or the end of a `with` block.
+    """
+    global _undo
+    if _undo is not None:
+        return Patch(was_patched=True)
+    from torchvision.ops import poolers  # type: ignore[import-untyped]
+
+    with ExitStack() as undo, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library = torch.library.Library("torchvision", "IMPL")
+        undo.callback(library._destroy)
+        for key in DEVICES.values():
+            _override_ops(library, key)
+        undo.callback(setattr, poolers, "_multiscale_roi_align", poolers._multiscale_roi_align)
+        poolers._multiscale_roi_align = _multiscale_for(poolers)
+        _undo = undo.pop_all()
+    return Patch(was_patched=False)
+
+
+def unpatch() -> None:
+    """Give torchvision its own kernels back. This does nothing if it is not patched."""
+    global _undo
+    if _undo is not None:
+        _undo.close()
+        _undo = None
+
+
+def is_patched() -> bool:
+    return _undo is not None

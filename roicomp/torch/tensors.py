@@ -1,0 +1,111 @@
+"""Tensors as kernels see them: their types, layouts and memory, and which devices kernels can reach."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from roicomp.errors import ArgumentTypeError, TraceError
+from roicomp.runtime import memory
+from roicomp.runtime.arrays import CHANNELS_LAST, DTYPES, LAYOUTS, as_array, has_layout, numpy_dtype
+
+DEVICES = {"cpu": "CPU"}
+"""The device types that have kernels, each with its dispatch key. `patch()` leaves the others alone."""
+
+TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
+ELEMENTS = {dtype: name for name, dtype in TORCH_DTYPES.items()} | {torch.bool: "uint8"}
+
+
+def _examples(sizes: Sequence[Any], unknown: int | None) -> tuple[Any, ...]:
+    """Symbolic sizes stay dynamic: tracing only looks at an example, and so adds no guard.
+
+    A size that depends on data, such as a count of boxes after a filter, has no example.
+    """
+    if all([type(size) is int for size in sizes]):
+        return tuple(sizes)
+    from torch.fx.experimental.symbolic_shapes import has_guarding_hint, optimization_hint
+
+    return tuple([optimization_hint(n, unknown) if unknown or has_guarding_hint(n) else None for n in sizes])
+
+
+def describe(tensor: Tensor, name: str) -> tuple[tuple[Any, ...], str, str]:
+    """A tensor's shape, element type and most specific layout. This refuses what kernels cannot read."""
+    if torch.jit.is_tracing():
+        raise TraceError("torch.jit.trace cannot record roicomp's ops; use torch.export or torch.compile")
+    if tensor.device.type not in DEVICES and not tensor.is_meta:
+        raise ArgumentTypeError(f"{name} must be on {' or '.join(DEVICES)}, got {tensor.device}; move it")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise ArgumentTypeError(f"{name} must be a dense tensor, got a sparse, nested or opaque one")
+    if tensor.dtype not in ELEMENTS:
+        raise ArgumentTypeError(f"{name} must hold one of {', '.join(DTYPES)}; got {tensor.dtype}")
+    shape, strides = _examples(tensor.shape, unknown=2), _examples(tensor.stride(), unknown=2)
+    layout = next(layout for layout in LAYOUTS if has_layout(shape, strides, layout))
+    return _examples(tensor.shape, unknown=None), ELEMENTS[tensor.dtype], layout
+
+
+def memory_format(layout: str) -> torch.memory_format:
+    return torch.channels_last if "channels" in layout else torch.contiguous_format
+
+
+def to_tensor(value: Any, name: str) -> Tensor:
+    """Another library's array, passed beside tensors. It is copied only if PyTorch could not view it."""
+    if isinstance(value, Tensor):
+        return value
+    array = as_array(value, name)
+    if not array.flags.writeable or any(stride < 0 for stride in array.strides):
+        array = array.copy("K")
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    bits = tensor.detach().view(TORCH_DTYPES[f"int{8 * tensor.itemsize}"])  # NumPy cannot import bfloat16
+    return bits.numpy().view(numpy_dtype(ELEMENTS[tensor.dtype]))
+
+
+def shape_carrier(shape: Sequence[Any], like: Tensor) -> Tensor:
+    """A tensor with no elements, which takes a shape to a kernel."""
+    return like.new_empty((*shape, 0), dtype=torch.uint8)
+
+
+def join_images(images: dict[int, Any]) -> tuple[Tensor, Tensor]:
+    """The boxes of the numbered images as one table, and each row's image."""
+    tables = [to_tensor(table, f"boxes[{image}]") for image, table in images.items()]
+    if any([table.device != tables[0].device for table in tables]):
+        raise ArgumentTypeError(f"boxes must be on one device, got {[str(table.device) for table in tables]}")
+    indices = [t.new_full(t.shape[:1], image, dtype=torch.int64) for image, t in zip(images, tables)]
+    if len(tables) == 1:
+        return tables[0], indices[0]
+    if any([table.dtype != tables[0].dtype for table in tables]):
+        tables = [table.double() for table in tables]  # PyTorch's own promotion could round to 16 bits
+    return torch.cat(tables), torch.cat(indices)
+
+
+def allocator(shape: Sequence[int], element: str, layout: str, device: torch.device) -> Callable[[], Tensor]:
+    """A function that makes results of one type, with the strides that `torch.empty` would give them."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(CHANNELS_LAST if layout == "channels_last" else range(len(shape))):
+        strides[axis] = step
+        step *= shape[axis] if layout == "channels_last" else max(shape[axis], 1)
+    dtype = TORCH_DTYPES[element]
+    size = math.prod(shape) * dtype.itemsize
+    if size < memory.SMALLEST_BLOCK:
+        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+    def recycled() -> Tensor:
+        storage = torch.from_numpy(memory.empty((size,), np.dtype(np.uint8), "contiguous")).untyped_storage()
+        # A view would not do: autograd forbids changing, in place, a view that a custom function made.
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+
+    return recycled
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether the tensors' storages share memory."""
+    x, y = a.untyped_storage(), b.untyped_storage()
+    return x.data_ptr() < y.data_ptr() + y.nbytes() and y.data_ptr() < x.data_ptr() + x.nbytes()
