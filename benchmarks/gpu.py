@@ -1,4 +1,4 @@
-"""On a machine with a GPU: run the op tests, then again under compute-sanitizer, then time against torchvision.
+"""On a GPU: run the op tests, then again under compute-sanitizer, then time roicomp against torchvision.
 
 Times are medians between CUDA events, with L2 flushed before each call, so they include any gaps between our
 launches. The floor is one copy that moves as many bytes as the inputs and results hold. "host" is how long

@@ -78,7 +78,7 @@ class NestKernel(EntryPoint):
     def __init__(self, module: Any, program: Program, target: Target, nest: simd.NestOp):
         super().__init__(module, cuda_abi.kernel_name(program.nests.index(nest)), VOID, program, target)
         builder, words, inputs = self.builder, self.argument, program.signature.inputs
-        self.accesses, (grid, self.size) = LaneAccesses(builder, target), _grid_of(nest)
+        self.accesses, self.size = LaneAccesses(builder, target), _grid_of(nest)[1]
         first = cuda_abi.first_address(program.signature)
         self.declare(first + 1 + len(inputs) + len(program.results))
         self.bind_arguments(
@@ -147,10 +147,11 @@ class NestKernel(EntryPoint):
     def simd_barrier(self, op: Any) -> None:
         call(self.builder, INTRINSICS["barrier"], VOID, [I32(0)])
 
-    def ignore(self, op: Any, *operands: Any) -> None:
-        """The host has checked the sizes, a GPU cannot raise, and other warps hide a load's latency."""
+    def simd_require(self, op: Any, *operands: Any) -> None:
+        """The host has checked the sizes, and a check on data cannot raise from here."""
 
-    simd_require = simd_prefetch = ignore
+    def simd_prefetch(self, op: Any, memory: Memory, *at: Any) -> None:
+        """Other warps hide a load's latency."""
 
 
 class _ByValue(ir.values.ArgumentAttributes):

@@ -18,6 +18,7 @@ from roicomp.frontend.scope import trace_error, trace_of
 from roicomp.frontend.sizes import agree, example, examples, shapes_agree, show, static
 from roicomp.frontend.tracing import Tensor, TensorType, Trace
 from roicomp.runtime.arrays import FLOATS, as_array
+from roicomp.runtime.cuda_arrays import is_cupy_array, join_cupy_images
 from roicomp_dialects.limits import MAX_BINS, MAX_CANONICAL_LEVEL, MAX_SAMPLING_RATIO
 
 _OPTIONS: dict[str, tuple[str, Callable[[Any, str], Any]]] = {
@@ -66,7 +67,7 @@ def _join_images(images: Sequence[Any], columns: int) -> tuple[Any, Any]:
         if trace:
             part: Any = as_tensor(trace, given, name)
         else:
-            part = given if is_torch_tensor(given) else as_array(given, name)
+            part = given if is_torch_tensor(given) or is_cupy_array(given) else as_array(given, name)
         if len(part.shape) == 2 and agree(concrete(part.shape[1]), columns):
             parts[image] = part
         elif examples(part.shape) != [0]:
@@ -81,6 +82,8 @@ def _join_images(images: Sequence[Any], columns: int) -> tuple[Any, Any]:
         from roicomp.torch.tensors import join_images
 
         return join_images(parts)
+    if any(map(is_cupy_array, tables)):
+        return join_cupy_images(parts)
     if any(table.dtype != tables[0].dtype for table in tables):
         tables = [table.astype(np.float64) for table in tables]
     return np.concatenate(tables), np.array(list(parts)).repeat([len(table) for table in tables])
@@ -150,7 +153,7 @@ class BoxKind:
                 raise ArgumentError("a list of boxes for each image needs no batch_index; drop one of them")
             boxes, indices = _join_images(boxes, self.columns)
             batch_index = indices if batch_index is None else batch_index
-        if out is not None and isinstance(out, np.ndarray):
+        if out is not None and (isinstance(out, np.ndarray) or is_cupy_array(out)):
             channels_last = out.ndim == 4 and not out.flags.c_contiguous and out.strides[1] == out.itemsize
         elif out is not None and is_torch_tensor(out):
             channels_last = out.ndim == 4 and not out.is_contiguous() and bool(out.stride(1) == 1)

@@ -16,11 +16,11 @@ from roicomp.frontend.tracer import new_trace
 from roicomp.frontend.tracing import Tensor, Trace, host_array, is_number, is_ready, to_float
 from roicomp.frontend.trees import flatten, unflatten
 from roicomp.frontend.workload import Shapes, variant_for
-from roicomp.runtime.arrays import Spec
+from roicomp.runtime.arrays import Spec, as_array
+from roicomp.runtime.cuda_arrays import place_of
 
 if TYPE_CHECKING:
     from roicomp.compiler import Lowered
-    from roicomp.runtime.kernel import Kernel
 
 MAX_LAUNCHES = 4096
 _launches: dict[Hashable, Any] = {}
@@ -49,13 +49,17 @@ def lower(graph: Graph, variant: str, schedule: Any = None, **options: Any) -> "
 
 
 @lru_cache(maxsize=1024)
-def kernel_for(graph: Graph, variant: str, schedule: Any) -> "Kernel":
+def kernel_for(graph: Graph, variant: str, schedule: Any, target: str = "cpu") -> Any:
     if schedule is not None or any(isinstance(node.op, type) for node in graph.nodes):
         # Users' passes and ops can change while the graph stays the same, so their IR is the key.
-        return lower(graph, variant, schedule).compile()
+        return lower(graph, variant, schedule, target=target).compile()
     from roicomp.runtime.cache import load_kernel
+    from roicomp.runtime.cuda import CudaKernel
 
-    return load_kernel(f"{variant} {graph!r}", lambda: lower(graph, variant).binary())
+    kernel = load_kernel(
+        f"{target} {variant} {graph!r}", lambda: lower(graph, variant, target=target).binary()
+    )
+    return kernel if target == "cpu" else CudaKernel(kernel)
 
 
 @cache
@@ -65,7 +69,10 @@ def _torch_calls() -> Any:
 
 
 def _bind(key: Hashable, trace: Trace, graph: Graph, schedule: Any = None) -> Any:
-    launch = kernel_for(graph, variant_for(graph, shapes_of(trace.values)), schedule).bind(*trace.values)
+    from roicomp.runtime.cuda import target_for
+
+    variant = variant_for(graph, shapes_of(trace.values))
+    launch = kernel_for(graph, variant, schedule, target_for(trace.values)).bind(*trace.values)
     if len(_launches) >= MAX_LAUNCHES:
         _launches.clear()  # one step, so it needs no lock; the kernels stay
     _launches[key] = launch
@@ -108,8 +115,10 @@ def run(trace: Trace, results: Results, interpreted: bool, schedule: Any = None)
         from roicomp.frontend.to_ir import build_module
         from roicomp.reference import evaluate
 
-        return results.restore(evaluate(build_module(graph), *trace.values))
-    key = (graph, schedule, *[(x.shape, x.strides) for x in trace.values if type(x) is not float])
+        values = [x if type(x) is float else as_array(x, "an interpreted argument") for x in trace.values]
+        return results.restore(evaluate(build_module(graph), *values))
+    arrays = [x for x in trace.values if type(x) is not float]
+    key = (graph, schedule, *[(x.shape, x.strides, type(x) is np.ndarray or place_of(x)) for x in arrays])
     launch = _launches.get(key) or _bind(key, trace, graph, schedule)
     return results.restore(launch(*trace.values))
 
@@ -154,6 +163,8 @@ def call_op(
             if is_torch_tensor(value):
                 return _torch_calls().call_op(body, operands, options, out)
             value = operands[name] = host_operand(value, name)
+            if place := place_of(value):
+                parts.append(place)
         parts.append(float if type(value) is float else (value.shape, value.strides, value.dtype))
         values.append(value)
     key = tuple(parts)

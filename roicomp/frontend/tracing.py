@@ -12,7 +12,8 @@ from roicomp.frontend.graph import Exact, Graph, Node, TensorKey
 from roicomp.frontend.pytorch import is_torch_tensor
 from roicomp.frontend.scope import ACTIVE, trace_of
 from roicomp.frontend.sizes import FOLD, Dim, Shape, Size
-from roicomp.runtime.arrays import Spec, as_array, layout_of
+from roicomp.runtime.arrays import DTYPES, Spec, as_array, layout_of
+from roicomp.runtime.cuda_arrays import is_cupy_array
 
 TensorType = tuple[Shape, str, str]
 """Shape, element type and layout."""
@@ -45,7 +46,7 @@ def is_ready(value: Any) -> bool:
 
 def host_array(value: Any, name: str) -> np.ndarray:
     """Every array that is neither plain NumPy nor a PyTorch tensor enters here, traced or not."""
-    array = as_array(value, name)
+    array = value if is_cupy_array(value) and value.dtype.name in DTYPES else as_array(value, name)
     _DTYPE_NAMES[array.dtype] = array.dtype.name
     return array
 

@@ -1,4 +1,4 @@
-"""What a GPU block does outside its threads' loops: every thread runs that code, so only values may remain."""
+"""A GPU block's code outside its threads' loops. Every thread runs it, so only values may remain there."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -75,7 +75,7 @@ def _steps(scope: Operation) -> Iterator[Operation]:
 
 
 def _spread_banks(alloc: simd.AllocOp) -> None:
-    """Threads fill a tile along one axis and copy it along another. With odd rows, neither stalls on a bank."""
+    """Threads fill a tile along one axis and copy it along another. Odd rows keep both off one bank."""
     tile, order = Buffer(alloc.result), alloc.option("order")
     users = [use.operation for use in alloc.result.uses]
     if None in tile.shape or sum(size != 1 for size in tile.shape) < 2:
@@ -119,7 +119,7 @@ def _copy(source: Buffer | None, target: Buffer, grid: Operation) -> None:
 
 
 def _add_barriers(block: Block, reused: set[SSAValue]) -> None:
-    """One goes between any two steps that touch a buffer which either writes, and at the end for `reused` ones."""
+    """Between steps that share a buffer which either writes, and after the last use of a `reused` one."""
     read: set[SSAValue] = set()
     written: set[SSAValue] = set()
     for op in list(block.ops):

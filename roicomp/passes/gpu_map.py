@@ -36,7 +36,7 @@ MAX_SHARED_BYTES = 48 * 1024
 
 @dataclass(frozen=True)
 class GpuMap(NestPass):
-    """Give each iteration of the outermost loops to a block of `size` threads, which share the `threads` loops.
+    """Give each iteration of the `blocks` loops to `size` threads, which share the `threads` loops.
 
     for r: tile = ...; for p: for q: body; copy tile  ->  blocks r: threads p*q: body; barrier; threads: copy
 
@@ -77,7 +77,7 @@ class GpuMap(NestPass):
         cooperation.cooperate(grid, self.refuse)
         if cooperation.shared_bytes(grid) > MAX_SHARED_BYTES:
             self.refuse(
-                f"a block's scratch must have a fixed size, of at most {MAX_SHARED_BYTES} bytes. Use smaller tiles"
+                f"scratch must have a fixed size, of at most {MAX_SHARED_BYTES} bytes. Use smaller tiles"
             )
 
     def spread(self, nest: simd.NestOp, axes: tuple[str, ...]) -> simd.ParallelOp:
@@ -120,7 +120,7 @@ class GpuMap(NestPass):
     def share_reductions(self, grid: simd.ParallelOp) -> None:
         for loop in self.loops(grid, *self.threads):
             try:
-                combiners = list(map(Vectorize(*self.threads).combiner, loop.body.block.args[1:]))
+                combiners = list(map(Vectorize(axis_of(loop)).combiner, loop.body.block.args[1:]))
             except ScheduleError:
                 self.refuse(f"{axis_of(loop)} is not a plain sum, minimum or maximum. Use a loop outside it")
             with building(loop):
@@ -159,7 +159,7 @@ def _one_block(nest: simd.NestOp) -> simd.ParallelOp:
 
 
 def _drop_checks(nest: simd.NestOp) -> None:
-    """A GPU cannot raise. A loop that was ordered only so that its first failure be reported is then parallel."""
+    """A GPU cannot raise. A loop that was ordered only to report its first failure is then parallel."""
     for check in [op for op in nest.walk() if isinstance(op, simd.RequireOp)]:
         loop = check.parent_op()
         replace(check)

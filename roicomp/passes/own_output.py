@@ -1,5 +1,7 @@
 import math
+import operator
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import reduce
 
@@ -48,7 +50,7 @@ WORD = 64
 
 @dataclass(frozen=True)
 class OwnOutput(NestPass):
-    """Tile a scatter by its destination. A tile sums the boxes that touch it, in order, so tiles are independent.
+    """Tile a scatter by destination. Each tile sums the boxes that touch it, so tiles are independent.
 
     for r, c, p, q: map[c, y, x] += ...  ->  for n, y_o, x_o, c_o: tile = 0
                                                  for c_i, the r and bins that touch it: tile[c_i, y, x] += ...
@@ -80,6 +82,7 @@ class OwnOutput(NestPass):
             scatter = _Scatter(nest, chain, stores, (self.rows, self.columns))
             if not scatter.covers_channels():
                 self.refuse("the parallel loops must visit each channel of the map once, in order")
+            scatter.find_winners()
             scatter.find_boxes()
         with building(chain[0]):
             scatter.sum_tiles(self.channels)
@@ -104,7 +107,7 @@ def _ones_in(word: Value) -> Value:
 
 
 class _Scatter:
-    """A strip is a row of tiles or a column of them. A box touches a tile if it touches both of its strips."""
+    """A strip is a row or a column of tiles. A box touches a tile if it touches both of its strips."""
 
     def __init__(
         self, nest: simd.NestOp, chain: list[scf.ForOp], stores: list[memref.StoreOp], sides: tuple[int, int]
@@ -113,6 +116,7 @@ class _Scatter:
         assert isinstance(image, simd.ImageOp)
         self.nest, self.chain, self.stores, self.sides, self.image = nest, chain, stores, sides, image
         self.bins = chain[2:4]
+        self.winners: dict[SSAValue, Buffer | None] = {}
         self.owners = [each for each in chain if kind_of(each) == "parallel"]
         self.boxes, self.channels = self.value(chain[0].ub, {}), Buffer(image.result).shape[0] or 0
         maps = list(map(Buffer, image.batches))
@@ -141,7 +145,7 @@ class _Scatter:
     def touches(self, axis: int, strip: Value, mapping: Mapping) -> Value:
         """Whether any tap of a sample lies in a strip."""
         pixels = recompute(self.pixels(axis), self.nest, dict(mapping))
-        return reduce(Value.__or__, (self.inside(axis, Value(pixel), strip) for pixel in pixels))
+        return reduce(operator.or_, (self.inside(axis, Value(pixel), strip) for pixel in pixels))
 
     def reach(self, axis: int, strip: Value, box: Value) -> list[Value]:
         """The first of a box's bins that touch a strip, and the one after the last."""
@@ -165,8 +169,23 @@ class _Scatter:
 
         return scan(needed, {index_of(self.chain[0]): box.ssa}, constant(2**31 - 1), constant(0))
 
+    def find_winners(self) -> None:
+        """A maximum searches its whole bin. Do that once, not in each tile that the bin touches."""
+        searches = [op for op in self.bins[1].body.ops if isinstance(op, scf.ForOp) and op.results]
+        sizes, outer = [self.value(each.ub, {}) for each in self.chain[:4]], self.chain[:4]
+        for result in (result for op in searches for result in op.results):
+            self.winners[result] = Buffer.allocate("winners", result.type, sizes) if result.uses else None
+        if not (tables := {result: table for result, table in self.winners.items() if table}):
+            return
+        with buffers.nest("winners"), ExitStack() as loops:
+            at = [loops.enter_context(loop(axis_of(f), "parallel", size)) for f, size in zip(outer, sizes)]
+            found = recompute(tables, self.nest, dict(zip(map(index_of, outer), unwrap(at))))
+            for table, winner in zip(tables.values(), found):
+                table[at] = Value(winner)
+        self.tidy_last()
+
     def find_boxes(self) -> None:
-        """Fill `spans` with each box's bins in each strip, and `masks` with the boxes of each strip and image."""
+        """`spans` lists each box's bins in each strip, and `masks` the boxes of each strip and image."""
         rows, strips, words = self.strips[0], self.strips[0] + self.strips[1], ceil_div(self.boxes, WORD)
         self.spans = Buffer.allocate("spans", i32, [strips, self.boxes, 2])
         self.masks = Buffer.allocate("masks", i64, [strips + self.images, words])
@@ -256,6 +275,9 @@ class _Scatter:
 
     def add_taps(self, loops: Sequence[scf.ForOp], box: Value, mapping: Mapping) -> None:
         if not loops:
+            bin = [Value(mapping[index_of(each)]) for each in self.chain[:4]]
+            for result, table in self.winners.items():
+                mapping[result] = (table[bin] if table else constant(0, result.type)).ssa
             run_chain(self.chain, mapping)
             return
         this, *inner = loops
@@ -283,7 +305,7 @@ class _Scatter:
 
         def add() -> list[Value]:
             at = [self.channel, *(0 if n == 1 else v - k * n for v, k, n in zip(pixel, self.at, self.sides))]
-            old = {load.res: self.tile[at].ssa for load in loads if load.memref is store.memref}
+            old: Mapping = {load.res: self.tile[at].ssa for load in loads if load.memref is store.memref}
             self.tile[at] = Value(recompute([store.value], scope, old)[0])
             return []
 

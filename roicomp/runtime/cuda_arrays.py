@@ -92,7 +92,7 @@ def place_of(value: Any) -> tuple[Library, int] | None:
 
 
 def shared_place(named: Sequence[tuple[str, Any]]) -> tuple[Library, int]:
-    """Of a call's arrays. One in host memory may be among them only if it is empty: it just carries a shape."""
+    """Of a call's arrays. An empty one just carries a shape, so it may be in host memory."""
     places = {place_of(x): name for name, x in reversed(named) if place_of(x) or 0 not in x.shape}
     if len(places) == 1 and (place := next(iter(places))):
         return place

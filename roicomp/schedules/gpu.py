@@ -144,7 +144,7 @@ class _BoxNest:
         return schedule.vectorize("c_i_o", lanes), "c_i_i", width // lanes
 
     def own_tiles(self) -> Schedule:
-        """A block sums a tile of pixels in shared memory. Its threads differ only in channel, so none waits."""
+        """A block sums a tile in shared memory. Its threads differ only in channel, so they never diverge."""
         width = min(BLOCK, power_of_two_above(self.channels))
         in_lanes, axis, threads = self.in_lanes(width, 2)
         schedule = Schedule().own_output(4, 8, width).then(in_lanes)

@@ -17,9 +17,11 @@ from roicomp.frontend.backward import Backward
 from roicomp.frontend.pytorch import eager
 from roicomp.runtime.arrays import FLOATS
 from roicomp.torch.dispatch import are_ordinary
-from roicomp.torch.tensors import DEVICES, TORCH_DTYPES
+from roicomp.torch.tensors import TORCH_DTYPES
 from roicomp_dialects.limits import MAX_LEVELS
 
+_PATCHED_DEVICES = {"cpu": "CPU"}
+"""Not CUDA, whose kernels have not run on hardware."""
 _FLOATS = tuple(TORCH_DTYPES[name] for name in FLOATS)
 _PS_ALIGN_BACKWARD = Backward("roi.ps_align", ("sampling_ratio",), position_sensitive=True)
 _PS_POOL_BACKWARD = Backward("roi.ps_pool", position_sensitive=True)
@@ -96,7 +98,7 @@ def _multiscale_for(poolers: Any) -> Callable[..., Tensor]:
         return (
             1 < len(maps) <= MAX_LEVELS
             and scales == [2.0**-level for level in levels]
-            and all([x.dtype == maps[0].dtype and x.device.type in DEVICES for x in maps])
+            and all([x.dtype == maps[0].dtype and x.device.type in _PATCHED_DEVICES for x in maps])
             and all([_supported(maps[0], table) for table in boxes])
         )
 
@@ -149,7 +151,7 @@ def patch() -> Patch:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         library = torch.library.Library("torchvision", "IMPL")
         undo.callback(library._destroy)
-        for key in DEVICES.values():
+        for key in _PATCHED_DEVICES.values():
             _override_ops(library, key)
         undo.callback(setattr, poolers, "_multiscale_roi_align", poolers._multiscale_roi_align)
         poolers._multiscale_roi_align = _multiscale_for(poolers)

@@ -13,6 +13,7 @@ from roicomp.frontend.graph import Graph, TensorKey
 from roicomp.frontend.sizes import FOLD
 from roicomp.frontend.workload import shape_reader, value_types, variant_for
 from roicomp.runtime.arrays import has_layout
+from roicomp.runtime.cuda import CudaKernel, target_for
 from roicomp.runtime.kernel import Kernel, Launch
 from roicomp.runtime.threads import MAX_THREADS
 from roicomp.torch import team
@@ -112,8 +113,13 @@ class Program:
             return lambda values, out: self.execute(
                 [x.clone(memory_format=misfits[k]) if k in misfits else x for k, x in enumerate(values)], out
             )
-        variant = variant_for(self.graph, shapes_of(values))
-        return _launcher(self.kernel or kernel_for(self.graph, variant, self.schedule), values, device)
+        variant, target = variant_for(self.graph, shapes_of(values)), target_for(values)
+        kernel = self.kernel or kernel_for(self.graph, variant, self.schedule, target)
+        if isinstance(kernel, CudaKernel):
+            return kernel.bind(*values).run
+        if target != "cpu":
+            raise ArgumentTypeError(f"this kernel was compiled for the CPU; lower it with target={target!r}")
+        return _launcher(kernel, values, device)
 
     def _interpret(self, values: Values, out: None) -> list[Tensor]:
         from roicomp.frontend.to_ir import build_module

@@ -13,8 +13,8 @@ from roicomp.errors import ArgumentTypeError, TraceError
 from roicomp.runtime import memory
 from roicomp.runtime.arrays import CHANNELS_LAST, DTYPES, LAYOUTS, as_array, has_layout, numpy_dtype
 
-DEVICES = {"cpu": "CPU"}
-"""The device types that have kernels, each with its dispatch key. `patch()` leaves the others alone."""
+DEVICES = {"cpu": "CPU", "cuda": "CUDA"}
+"""The device types that have kernels, each with its dispatch key."""
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 ELEMENTS = {dtype: name for name, dtype in TORCH_DTYPES.items()} | {torch.bool: "uint8"}
@@ -65,7 +65,7 @@ def to_tensor(value: Any, name: str) -> Tensor:
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
     bits = tensor.detach().view(TORCH_DTYPES[f"int{8 * tensor.itemsize}"])  # NumPy cannot import bfloat16
-    return bits.numpy().view(numpy_dtype(ELEMENTS[tensor.dtype]))
+    return bits.cpu().numpy().view(numpy_dtype(ELEMENTS[tensor.dtype]))
 
 
 def shape_carrier(shape: Sequence[Any], like: Tensor) -> Tensor:
