@@ -148,6 +148,12 @@ def test_wide_and_single_channels(gpu, rng, channels, layout, channels_last):
     check(gpu, rng, OPS["align_fixed"].bind((4, 3), channels_last=channels_last), [x, boxes], (0,))
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_one_box_on_a_large_map(gpu, rng, layout):
+    x = in_layout(noise(rng, (1, 40, 13, 23)), layout)
+    check(gpu, rng, OPS["align"].bind(), [x, random_corners(rng, 1, x.shape)], ())
+
+
 def test_a_crowded_gradient_has_the_same_bits_in_any_order_of_threads(gpu, rng):
     shape = (3, 9, 5, 9)
     boxes, grad = random_corners(rng, 150, shape).astype("float32"), noise(rng, (150, 9, 2, 3))

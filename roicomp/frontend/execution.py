@@ -118,7 +118,8 @@ def run(trace: Trace, results: Results, interpreted: bool, schedule: Any = None)
         values = [x if type(x) is float else as_array(x, "an interpreted argument") for x in trace.values]
         return results.restore(evaluate(build_module(graph), *values))
     arrays = [x for x in trace.values if type(x) is not float]
-    key = (graph, schedule, *[(x.shape, x.strides, type(x) is np.ndarray or place_of(x)) for x in arrays])
+    forms: list[Any] = [(x.shape, x.strides, type(x) is np.ndarray or place_of(x)) for x in arrays]
+    key = (graph, schedule, *forms)
     launch = _launches.get(key) or _bind(key, trace, graph, schedule)
     return results.restore(launch(*trace.values))
 

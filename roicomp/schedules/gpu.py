@@ -86,10 +86,9 @@ class _BoxNest:
         self.bins = [axis for axis in self.outer if axis not in ("r", "c")]
         self.channels = Buffer(taps[0].memref).shape[0] or 1
         self.position_sensitive = self.channels != self.length("c")
-        self.stores = [access for access in accesses_in(nest) if isinstance(access, memref.StoreOp)]
-        self.scatters = is_image(self.stores[0].memref)
-        self.channels_last = Buffer((self.stores if self.scatters else taps)[0].memref).strides[0] == 1
-        self.bytes = max(4, *(Buffer(access.memref).element.size for access in (*taps, *self.stores)))
+        self.others = [access for access in accesses_in(nest) if access not in taps]
+        written = [tap for tap in taps if isinstance(tap, memref.StoreOp)]
+        self.scatters, self.channels_last = bool(written), Buffer((written or taps)[0].memref).strides[0] == 1
 
     def length(self, axis: str) -> int:
         return (upper_bound(self.loops[axis].ub) or 1) if axis in self.loops else 1
@@ -124,8 +123,9 @@ class _BoxNest:
         """Channels-last: threads take neighbouring channels. An NCHW result turns round in shared memory."""
         bins = math.prod(map(self.length, self.bins))
         width = min(lanes * WARP, power_of_two_above(self.channels))
-        turns = not all(_runs_along(store, self.loops["c"]) for store in self.stores)
-        bytes_per_channel = bins * self.bytes * len(self.stores)
+        channel = self.loops["c"]
+        turns = [x for x in self.others if index_of(channel) in x.indices and not _runs_along(x, channel)]
+        bytes_per_channel = bins * sum(max(4, Buffer(access.memref).element.size) for access in turns)
         while turns and width > WARP // 2 and width * bytes_per_channel > TILE_BYTES:
             width //= 2
         schedule = Schedule().tile("c", width).interchange("r", "c_o", *self.bins, "c_i").stage_plan("c_o")
