@@ -3,6 +3,7 @@
 import ctypes
 import math
 import struct
+import sys
 import threading
 import uuid
 from collections.abc import Callable, Sequence
@@ -29,7 +30,9 @@ _linking = threading.Lock()
 def _jit() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # The older linker maps code and constants separately. In a process as large as PyTorch's they can land
+    # over 2 GiB apart, and it aborts. JITLink keeps them together.
+    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
 def _address(array: np.ndarray) -> int:
