@@ -44,7 +44,9 @@ def variant_for(graph: Graph, shapes: Shapes) -> str:
             if count is not None and not any(None in shape for shape in maps):
                 rows, columns = dict(node.attributes)["size"]
                 pixels = sum(n * h * w for n, _, h, w in maps)
-                workloads.append(BoxWork(count, rows * columns, pixels, maps[0][1]))
+                pooled = operands["cotangent"][0] if operands.get("cotangent") else node.results[0]
+                channels = shape_of(pooled)[1]
+                workloads.append(BoxWork(count, rows * columns, pixels, channels, channels != maps[0][1]))
         elif "temperature" in operands:
             height, width = shape_of(operands["input"][0])[2:]
             if height is not None and width is not None:

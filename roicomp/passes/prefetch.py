@@ -2,12 +2,13 @@ import math
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from roicomp.lowering import dsl
 from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import building, recompute
+from roicomp.lowering.builder import building, recompute, slice_of, walk
 from roicomp.lowering.dsl import Value, constant, minimum
+from roicomp.lowering.tidy import LOADS
 from roicomp.passes.analysis import defined_in, depends_on, index_of, is_image, is_scratch, upper_bound
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
@@ -17,17 +18,17 @@ CACHE_LINE_BITS = 512
 
 @dataclass(frozen=True)
 class Prefetch(NestPass):
-    """While loop `at` works on one box, fetch the bins of the next.
+    """While loop `at` runs one iteration, fetch the memory of the next.
 
     for r: for p: ...; copy tile to y[r]  ->  for r: for p: prefetch a share of y[r + 1]; ...; copy ...
 
-    A staged tile is fetched in equal shares along the inner loop `over`, since a burst would stall. Bins that
-    are loaded in place, as vectors, are each fetched beside their load.
+    A staged tile is fetched in equal shares along the inner loop `over`, since a burst would stall. Vectors
+    that are loaded in place are each fetched beside their load.
     """
 
     name = "roi-prefetch"
     NEEDS = (
-        "Loop `at` must load vectors of bins, or copy a gapless tile and hold a loop `over` of fixed length. "
+        "Loop `at` must load vectors in place, or copy a gapless tile and hold a loop `over` of fixed length. "
         'So apply this after vectorize, or between pack("bins") and expand-copies. '
     )
 
@@ -84,16 +85,24 @@ def _per_line(buffer: SSAValue) -> int:
 
 
 def _vector_loads(loop: scf.ForOp) -> list[simd.LoadOp]:
-    def fits(op: Operation) -> bool:
-        if not isinstance(op, simd.LoadOp) or defined_in(op.buffer, loop) or any(map(simd.lanes_of, op.at)):
-            return False
-        moving = [
-            (stride, step) for stride, step in zip(Buffer(op.buffer).strides, op.option("steps")) if step
-        ]
-        bins = not is_scratch(op.buffer) and not is_image(op.buffer) and len(op.at) == 4
-        return bins and moving == [(1, 1)] and depends_on(op.at, index_of(loop), loop)
+    """Loads along memory, from a map or from bins, whose place in the next iteration is safe to work out."""
+    position = index_of(loop)
 
-    return [op for op in loop.walk() if isinstance(op, simd.LoadOp) and fits(op)]
+    def fits(op: simd.LoadOp) -> bool:
+        steps = zip(Buffer(op.buffer).strides, op.option("steps"))
+        run = [(stride, step) for stride, step in steps if step] == [(1, 1)] and not any(
+            map(simd.lanes_of, op.at)
+        )
+        large = is_image(op.buffer) or (len(op.at) == 4 and not is_scratch(op.buffer))
+        if not (run and large) or defined_in(op.buffer, loop) or not depends_on(op.at, position, loop):
+            return False
+        # A table that inner loops index may be shorter in the next iteration.
+        tables = [
+            each for each in slice_of(op.at, loop) if isinstance(each, LOADS) and each.parent_op() is not loop
+        ]
+        return not any(depends_on(each.operands, position, loop) for each in tables)
+
+    return [op for op in walk(loop) if isinstance(op, simd.LoadOp) and fits(op)]
 
 
 def _span(view: SSAValue) -> int:

@@ -6,8 +6,6 @@ from typing import NamedTuple
 VARIANTS = ("dense", "sparse", "tiny")
 """Many boxes for their maps; few boxes; and, for softmax, maps too small to fill vectors."""
 
-PIXELS_PER_BIN = 6
-"""Where boxes have fewer bins than one for this many pixels, packing a map costs more than it saves."""
 TINY_MAP = 24
 
 
@@ -16,6 +14,12 @@ class BoxWork(NamedTuple):
     bins: int
     pixels: int
     channels: int
+    position_sensitive: bool = False
+
+    def repays_packing(self) -> bool:
+        """Measured: about how many pixels can be packed in the time that packing saves on one box."""
+        saved = 32 if self.position_sensitive else 1000 + 2 * self.bins
+        return self.boxes * saved >= self.pixels
 
 
 class MapWork(NamedTuple):
@@ -27,6 +31,5 @@ def choose_variant(workloads: Iterable[BoxWork | MapWork]) -> str:
     workloads = list(workloads)
     if box_ops := [work for work in workloads if isinstance(work, BoxWork)]:
         work = max(box_ops, key=lambda work: work.boxes * work.bins * work.channels)
-        # Whatever its bins, a box usually covers a few dozen pixels.
-        return "sparse" if work.boxes * max(work.bins, 32) * PIXELS_PER_BIN < work.pixels else "dense"
+        return "dense" if work.repays_packing() else "sparse"
     return "tiny" if workloads and max(work.pixels for work in workloads) < TINY_MAP else "dense"

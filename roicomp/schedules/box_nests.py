@@ -22,6 +22,7 @@ from roicomp_dialects import simd
 
 BAND = 4096
 """Pixels. A band of packed pixels, with the rows below it that its boxes reach, fits a second-level cache."""
+BINS_TILE = 2**15
 ROWS_AT_ONCE = 16
 STREAM_MEGABYTES = 16
 
@@ -31,7 +32,7 @@ class BoxNest:
         loops, accesses = loops_in(nest), accesses_in(nest)
         self.loops = {axis_of(loop): loop for loop in loops}
         self.outer = [axis_of(f) for f in loops if not f.iter_args and axis_of(f) not in ("i", "j")]
-        self.channels = (upper_bound(self.loops["c"].ub) or 1) if "c" in self.loops else 1
+        self.channels = self.length("c")
 
         taps = [access for access in accesses if is_image(access.memref)]
         bits = max(32, Buffer(taps[0].memref).element.bitwidth)
@@ -46,7 +47,11 @@ class BoxNest:
         self.maps_channels_last = all(map(self.runs_along_channels, taps))
         bins = [access for access in accesses if len(access.indices) == 4]
         self.bins_channels_last = any(map(self.runs_along_channels, filter(self.has_bins, bins)))
+        self.keeps_bins = {"p", "q"} <= set(self.outer)
         self.reduces = not {"p", "q"} & set(self.outer)
+
+    def length(self, axis: str) -> int:
+        return (upper_bound(self.loops[axis].ub) or 1) if axis in self.loops else 1
 
     def uses(self, access: Access, axis: str) -> list[int | None]:
         """The strides of the buffer's axes that a loop indexes directly."""
@@ -65,8 +70,8 @@ class BoxNest:
             return self.along_rows()
         if "c" not in self.loops:
             return Schedule().parallelize(self.outer[0])
-        if self.position_sensitive and {"p", "q"} <= set(self.outer):
-            return self.bin_by_bin()
+        if self.position_sensitive:
+            return self.one_by_one() if few_boxes or not self.keeps_bins else self.bin_by_bin()
         if self.maps_channels_last and (few_boxes or (self.bins_channels_last and not self.scatters)):
             return self.in_place()
         return self.packed(whole_maps=not few_boxes)
@@ -76,7 +81,7 @@ class BoxNest:
         axes = list(self.loops)
         if not (plain and {"r", "c", "p", "q"} <= set(axes)):
             return False
-        return {"p", "q"} <= set(self.outer) or (self.reduces and axes.index("p") < axes.index("q"))
+        return self.keeps_bins or (self.reduces and axes.index("p") < axes.index("q"))
 
     def channel_tile(self, lines: int) -> int:
         """Up to this many cache lines of channels, but fewer where the last tile would be mostly padding."""
@@ -88,15 +93,23 @@ class BoxNest:
     def order(self, *first: str) -> list[str]:
         return [*first, *(axis for axis in self.outer if axis not in ("r", "c", *first))]
 
-    def across_channels(self, width: int, prefetch: str | None = None) -> Schedule:
+    def across_channels(self, width: int, at: str | None = None) -> Schedule:
         """Put channels in lanes. Unrolled taps pay only where a tap is too little work to hide its loop."""
         schedule = Schedule()
         if self.stored and not self.ranks and width <= 2 * self.line:
-            schedule = schedule.unroll("i", "j")
-        if width > 1:
-            schedule = schedule.vectorize("c_i", width)
-        if prefetch:
-            schedule = schedule.prefetch(prefetch, "p")
+            schedule = schedule.unroll("i", "j", at=at)
+        return schedule.vectorize("c_i", width) if width > 1 else schedule
+
+    def through_tiles(self, width: int, *outer: str, maps_at: str | None = None) -> Schedule:
+        """Under the loops `outer`, stage a box's bins, or a row of them if they would overflow the cache."""
+        by_rows = self.keeps_bins and self.length("p") * self.length("q") * width > BINS_TILE
+        outer = (*outer, "p") if by_rows else outer
+        schedule = Schedule().interchange(*self.order(*outer, "c_i"))
+        if maps_at:
+            schedule = schedule.pack("maps", at=maps_at)
+        schedule = schedule.pack("bins", at=outer[-1]).then(self.across_channels(width, at=outer[-1]))
+        if outer[-1] == "r":
+            schedule = schedule.prefetch("r", "p")
         return schedule.expand_copies(self.lanes)
 
     def packed(self, whole_maps: bool) -> Schedule:
@@ -108,26 +121,21 @@ class BoxNest:
         width = self.channel_tile(lines)
         schedule = Schedule().tile("c", width)
         if whole_maps:
-            schedule = schedule.group(BAND).interchange(*self.order("n", "c_o", "r", "c_i"))
-            schedule, shared = schedule.pack("maps", at="c_o"), ["n", "c_o"]
-        else:
-            schedule = schedule.interchange(*self.order("c_o", "r", "c_i")).pack("maps", at="r")
-            shared = ["c_o"] if self.scatters else ["c_o", "r"]
-        return schedule.pack("bins", at="r").then(self.across_channels(width, "r")).parallelize(*shared)
+            schedule = schedule.group(BAND).then(self.through_tiles(width, "n", "c_o", "r", maps_at="c_o"))
+            return schedule.parallelize("n", "c_o")
+        schedule = schedule.then(self.through_tiles(width, "c_o", "r", maps_at="r"))
+        return schedule.parallelize("c_o") if self.scatters else schedule.parallelize("c_o", "r")
 
     def in_place(self) -> Schedule:
         """Channels already lie along memory."""
         width = self.channel_tile(8)
         schedule = Schedule().tile("c", width)
         if self.scatters:
-            schedule = schedule.group().interchange(*self.order("n", "c_o", "r", "c_i")).pack("bins", at="r")
-            return schedule.then(self.across_channels(width)).parallelize("n", "c_o")
-        schedule = schedule.sort(BAND)
-        if self.bins_channels_last:
-            schedule = schedule.interchange(*self.order("r"), "c_o", "c_i").then(self.across_channels(width))
-            return schedule.stream(STREAM_MEGABYTES).parallelize("r")
-        schedule = schedule.interchange(*self.order("r", "c_o", "c_i")).pack("bins", at="c_o")
-        return schedule.then(self.across_channels(width)).parallelize("r", "c_o")
+            return schedule.group().then(self.through_tiles(width, "n", "c_o", "r")).parallelize("n", "c_o")
+        if not self.bins_channels_last:
+            return schedule.then(self.through_tiles(width, "r", "c_o")).parallelize("r", "c_o")
+        schedule = schedule.sort(BAND).interchange(*self.order("r"), "c_o", "c_i")
+        return schedule.then(self.across_channels(width)).stream(STREAM_MEGABYTES).parallelize("r")
 
     def along_rows(self) -> Schedule:
         """Blend source rows along x, then pick columns with bins in lanes. Nothing is transposed."""
@@ -136,10 +144,17 @@ class BoxNest:
             schedule = schedule.tile("q", self.lanes).interchange("r", "c", "p_o", "q_o", "p_i", "q_i")
             columns = "q_i"
         schedule = schedule.place_plan("r").separate("p_o").unroll("i", at="p_o").unroll("j", at="p_o")
-        return schedule.vectorize("x", self.lanes).vectorize(columns, self.lanes).parallelize("r")
+        schedule = schedule.vectorize("x", self.lanes).vectorize(columns, self.lanes)
+        return schedule.prefetch("c").parallelize("r")
+
+    def one_by_one(self) -> Schedule:
+        """Scalars, for bins that share no pixels with their neighbours."""
+        schedule = Schedule().interchange(*self.order("c", "r")).unroll("i", "j")
+        return schedule.parallelize("c") if self.scatters else schedule.parallelize("c", "r")
 
     def bin_by_bin(self) -> Schedule:
         """Each bin has channels of its own, so pack those and visit every box."""
         width = self.channel_tile(1)
         schedule = Schedule().tile("c", width).group().interchange("n", "c_o", "p", "q", "r", "c_i")
-        return schedule.pack("maps", at="q").then(self.across_channels(width)).parallelize("n", "c_o", "p")
+        schedule = schedule.pack("maps", at="q").then(self.across_channels(width))
+        return schedule.expand_copies(self.lanes).parallelize("n", "c_o", "p")

@@ -10,7 +10,7 @@ from xdsl.passes import ModulePass
 from roicomp.backend.targets import Target
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.tidy import is_plan
-from roicomp.passes import ExpandCopies, Pack, Prefetch, Stream
+from roicomp.passes import ExpandCopies, Pack, Prefetch, Stream, Unroll
 from roicomp.passes.analysis import (
     Linear,
     accesses_in,
@@ -30,6 +30,8 @@ from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd
 
 WHERE_POSSIBLE = (Pack, Prefetch, ExpandCopies, Stream)
+MOST_UNROLLED = 3
+"""Unrolling triples a box nest's compile time, which a graph with more of them would feel."""
 TASK_ELEMENTS = 16384
 """A flat loop is shared among threads in runs of this length."""
 
@@ -37,6 +39,7 @@ TASK_ELEMENTS = 16384
 def default_schedule(function: func.FuncOp, target: Target, variant: str) -> Iterator[ModulePass]:
     """For a function whose nests are still plain. Apply each pass before asking for the next."""
     plain = [nest for nest in nests_of(function) if not is_plan(nest)]
+    unrolling = sum(map(_has_maps, plain)) <= MOST_UNROLLED
     # Box nests go first, since packing a gradient can do away with the nests that clear and round it.
     for nest in sorted(plain, key=lambda nest: not _has_maps(nest)):
         if nest.parent is None or any(upper_bound(loop.ub) == 0 for loop in loops_in(nest)):
@@ -46,7 +49,8 @@ def default_schedule(function: func.FuncOp, target: Target, variant: str) -> Ite
         )
         for each in chosen:
             assert isinstance(each, NestPass)
-            if not isinstance(each, WHERE_POSSIBLE) or each.matches(nest):
+            useless = isinstance(each, WHERE_POSSIBLE) and not each.matches(nest)
+            if not useless and (unrolling or not isinstance(each, Unroll)):
                 yield replace(each, on=nest.option("label"))
 
 
