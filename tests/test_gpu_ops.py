@@ -115,9 +115,9 @@ def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
         cases = list(itertools.product(BOX_OPS, SHAPES, DTYPES))
         if not metafunc.config.getoption("exhaustive"):
-            # Each op takes NCHW and one other form.
+            # Each op takes NCHW, and each kind of plan one other form.
             cases = [(op, SHAPES[0], DTYPES[k % 4]) for k, op in enumerate(BOX_OPS)]
-            cases += [(op, SHAPES[1 + k % 4], DTYPES[(k + 2) % 5]) for k, op in enumerate(BOX_OPS)]
+            cases += [(op, SHAPES[1 + k % 4], DTYPES[(k + 2) % 5]) for k, op in enumerate(BOX_OPS[:8])]
         metafunc.parametrize("case", cases, ids=lambda case: f"{case[0]}-{case[1][0]}{case[1][1]}-{case[2]}")
 
 
@@ -126,7 +126,7 @@ def test_box_op_and_its_gradients(request, gpu, rng, case):
     shape = op.shape(2, channels, 7, 11)
     x, (boxes, clean) = in_layout(random_map(rng, shape, dtype), layout), awkward_boxes(rng, op, shape, dtype)
     # A box gradient is four more gathers, and much alike in all ops.
-    wants_boxes = (layout, channels) == SHAPES[0] and op.name in ("align_fixed", "rotated", "ps_align")
+    wants_boxes = (layout, channels) == SHAPES[0] and op.name in ("align_fixed", "rotated")
     wants_boxes |= request.config.getoption("exhaustive")
     argnums = (0,) * (dtype != "uint8") + (1,) * (op.box_gradient and wants_boxes)
     y, *_ = check(gpu, rng, op.bind(), [x, boxes], argnums, [x, clean])

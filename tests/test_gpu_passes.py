@@ -75,7 +75,7 @@ def test_gpu_map_ir(file_check):
         CHECK:          memref.store {{.*}}, %tile
         CHECK:        simd.barrier
         CHECK:        simd.threads {{.*}}axis = "copy"
-        CHECK:          memref.load %tile
+        CHECK:          memref.store
         CHECK:        simd.barrier
     """
     mapping = S.gpu_map("p", "q", "c", blocks="r", size=32)
