@@ -145,11 +145,13 @@ def test_what_a_jit_function_closes_over_is_not_frozen(monkeypatch):
 
 def test_a_tensor_that_cannot_be_found_is_refused():
     module = torch.nn.ParameterList([torch.zeros(3)])
-    hidden = rc.jit(lambda x: x * next(module.parameters()))
+    hidden = rc.interpret(lambda x: x * next(module.parameters()))
     with pytest.raises(RuntimeError, match="pass the tensor as an argument"):
         compiled(lambda x: hidden(x))(torch.ones(3))
     torch.compile(lambda x: hidden(x), backend="aot_eager")(torch.ones(3)).sum().backward()
     close(module[0].grad, torch.ones(3))
+    nested = rc.interpret(lambda x: {"y": x + next(module.parameters())})
+    close(torch.compile(lambda x: nested(x), backend="aot_eager")(torch.ones(3)), {"y": torch.ones(3)})
 
 
 def test_numpy_vjp_and_backward_work_between_graph_breaks():

@@ -13,7 +13,7 @@ import roicomp as rc
 
 torchvision = pytest.importorskip("torchvision")
 ops = torchvision.ops
-pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|quantize_per_tensor)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|quantize_per_tensor|Converting a tensor)")
 
 MODULES = {
     "RoIAlign": ((2, 3), 0.8, 2, True),
@@ -112,6 +112,20 @@ def test_bad_boxes_follow_our_rules_when_patched():
         assert ops.roi_align(x, boxes, (2, 3), 1.0, 2, True)[0].isnan().all()
 
 
+def test_forward_mode_raises_when_patched():
+    x, boxes = sample()
+    with rct.patch(), pytest.raises(rc.GradientError, match="forward-mode"):
+        torch.func.jvp(lambda x: ops.roi_align(x, boxes, (2, 3), 1.0, 2, True), (x,), (x,))
+
+
+def test_tv_tensors_give_plain_tensors():
+    x, boxes = sample()
+    image = pytest.importorskip("torchvision.tv_tensors").Image(x)
+    y = rc.roi_align(image, boxes, (2, 3), 1.0, 2, True)
+    assert type(y) is torch.Tensor
+    close(y, ops.roi_align(x, boxes, (2, 3), 1.0, 2, True))
+
+
 def test_patches_nest_and_undo(launches):
     original = ops.poolers._multiscale_roi_align
     rct.patch()
@@ -161,7 +175,9 @@ def test_mask_r_cnn_on_a_photograph(launches):
     detection = torchvision.models.detection
     torch.manual_seed(0)
     backbone = detection.backbone_utils.resnet_fpn_backbone(backbone_name="resnet18", weights=None)
-    model = detection.MaskRCNN(backbone, 3, min_size=256, box_batch_size_per_image=16)
+    model = detection.MaskRCNN(
+        backbone, 3, min_size=160, rpn_post_nms_top_n_train=200, box_batch_size_per_image=12
+    )
     image = torch.from_numpy(data.astronaut()).permute(2, 0, 1) / 255
     boxes = torch.tensor([[20.0, 15, 365, 511], [175, 60, 275, 180], [355, 0, 470, 290]])
     target = {"boxes": boxes, "labels": torch.tensor([1, 2, 2]), "masks": (image > 0.5).to(torch.uint8)}

@@ -200,7 +200,8 @@ class Compiled:
 
     def workspace_size(self, /, *args: Any, **kwargs: Any) -> int:
         """The bytes of scratch memory that a call with these arguments uses."""
-        return self.kernel.workspace_size(*self._values(args, kwargs))
+        values = [x.detach() if is_torch_tensor(x) else x for x in self._values(args, kwargs)]
+        return self.kernel.workspace_size(*values)
 
 
 def jit(function: Callable[..., Any] | None = None, /, *, schedule: "Schedule | None" = None) -> Any:

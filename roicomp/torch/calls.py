@@ -21,6 +21,7 @@ def call_op(body: Callable[..., Any], operands: dict[str, Any], options: tuple[A
     """Like the frontend's `call_op`: a call that repeats shapes, strides, types and options skips tracing."""
     parts: list[Any] = [body, repr(options)]
     values = []
+    value: Any
     for name, value in operands.items():
         if value is None:
             parts.append(None)

@@ -28,6 +28,8 @@ from roicomp.torch.tensors import DEVICES, describe, shape_carrier
 
 Compute = Callable[[Program, Values], Sequence[Tensor]]
 
+NO_FORWARD_MODE = "roicomp has no forward-mode derivatives (jvp, jacfwd, hessian); use backward or jacrev"
+
 _ORDINARY_KEYS = {"DispatchKeySet", "ADInplaceOrView", "BackendSelect"} | {
     prefix + key for key in DEVICES.values() for prefix in ("", "Autograd", "Autocast")
 }
@@ -100,9 +102,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise GradientError(
-            "roicomp has no forward-mode derivatives (jvp, jacfwd, hessian); use backward, vjp or jacrev"
-        )
+        raise GradientError(NO_FORWARD_MODE)
 
 
 class _Transformable(_Differentiable):

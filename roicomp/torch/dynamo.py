@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._dynamo.eval_frame import skip_code
 from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -176,10 +177,16 @@ def record_method(function: Function, instance: Any, /, *args: Any, **kwargs: An
 
 def _record(function: Any, owners: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """torch.compile reads this function's bytecode, so it keeps to what that understands."""
-    if not all([x is None or isinstance(x, (*_RECORDABLE, torch.Size)) for x in tree_leaves((args, kwargs))]):
+    leaves = tree_leaves((args, kwargs))
+    recordable = all([x is None or isinstance(x, (*_RECORDABLE, torch.Size)) for x in leaves])
+    if not (recordable and torch.compiler.is_dynamo_compiling()):
         return call_eagerly(function, (*owners, *args), kwargs)
     # Adding 0 gives a plain constant. torch.compile fails when it tries to guard on `_hold`'s own result.
     handles = [_hold(value) + 0 for value in (function, *owners)]
     hidden = [_follow(owners, path) for path in _hidden_paths(*handles[1:])]
     tensors = _call(handles, hidden, args, kwargs)
     return _rebuild(_last_form(), tensors)
+
+
+# If recording fails, the call runs eagerly. Resuming halfway would keep one call's form for every later call.
+skip_code(_record.__code__)

@@ -4,6 +4,7 @@ The ops are replaced in PyTorch's dispatcher, so this also reaches functions tha
 models that were scripted, exported or compiled. The multi-scale pooler is Python, and is replaced as such.
 """
 
+import inspect
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,18 +12,21 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from roicomp.errors import GradientError
 from roicomp.frontend import box_ops
 from roicomp.frontend.backward import Backward
 from roicomp.frontend.pytorch import eager
 from roicomp.runtime.arrays import FLOATS
-from roicomp.torch.dispatch import are_ordinary
+from roicomp.torch.dispatch import NO_FORWARD_MODE, are_ordinary
 from roicomp.torch.tensors import TORCH_DTYPES
 from roicomp_dialects.limits import MAX_LEVELS
 
 _PATCHED_DEVICES = {"cpu": "CPU"}
 """Not CUDA, whose kernels have not run on hardware."""
 _FLOATS = tuple(TORCH_DTYPES[name] for name in FLOATS)
+_roi_align = inspect.unwrap(box_ops.roi_align)  # `_override` already keeps torch.compile out
 _PS_ALIGN_BACKWARD = Backward("roi.ps_align", ("sampling_ratio",), position_sensitive=True)
 _PS_POOL_BACKWARD = Backward("roi.ps_pool", position_sensitive=True)
 
@@ -36,7 +40,7 @@ def _with_channel_map(pooled: Tensor) -> tuple[Tensor, Tensor]:
 
 
 _FORWARD: dict[str, Callable[..., Any]] = {
-    "roi_align": lambda x, rois, scale, p, q, ratio, aligned: box_ops.roi_align(
+    "roi_align": lambda x, rois, scale, p, q, ratio, aligned: _roi_align(
         x, rois, (p, q), scale, ratio, aligned
     ),
     "roi_pool": lambda x, rois, scale, p, q: box_ops.roi_pool(x, rois, (p, q), scale, return_argmax=True),
@@ -61,7 +65,7 @@ _BACKWARD: dict[str, Callable[..., Any]] = {
 
 
 def _supported(x: Tensor, rois: Tensor) -> bool:
-    return x.dtype in _FLOATS and rois.dtype in _FLOATS and x.device == rois.device
+    return x.dtype in _FLOATS and rois.dtype in _FLOATS
 
 
 def _override(library: torch.library.Library, name: str, key: str, ours: Callable[..., Any]) -> None:
@@ -69,6 +73,8 @@ def _override(library: torch.library.Library, name: str, key: str, ours: Callabl
 
     @eager
     def kernel(keyset: Any, x: Tensor, rois: Tensor, *options: Any) -> Any:
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+            raise GradientError(NO_FORWARD_MODE)  # torchvision would give a derivative of zero
         # A traced graph keeps torchvision's op, so that a cached or exported one does not need roicomp.
         if not (are_ordinary(keyset) and _supported(x, rois)):
             return original.call_boxed(keyset, x, rois, *options)
@@ -98,7 +104,8 @@ def _multiscale_for(poolers: Any) -> Callable[..., Tensor]:
         return (
             1 < len(maps) <= MAX_LEVELS
             and scales == [2.0**-level for level in levels]
-            and all([x.dtype == maps[0].dtype and x.device.type in _PATCHED_DEVICES for x in maps])
+            and all([x.dtype == maps[0].dtype for x in maps])
+            and all([x.device.type in _PATCHED_DEVICES for x in (*maps, *boxes)])
             and all([_supported(maps[0], table) for table in boxes])
         )
 
