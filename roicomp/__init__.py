@@ -31,6 +31,7 @@ from roicomp.runtime.arrays import Spec
 
 if TYPE_CHECKING:
     from roicomp.compiler import Lowered, parse
+    from roicomp.runtime.memory import release_memory
     from roicomp.runtime.threads import get_num_threads, set_num_threads
     from roicomp.schedules.schedule import Schedule
     from roicomp.workbench.checking import MismatchError, verify
@@ -45,6 +46,7 @@ _LAZY = {
     "verify": "roicomp.workbench.checking",
     "benchmark": "roicomp.workbench.timing",
     "tune": "roicomp.workbench.tuning",
+    "release_memory": "roicomp.runtime.memory",
     "get_num_threads": "roicomp.runtime.threads",
     "set_num_threads": "roicomp.runtime.threads",
 }
@@ -77,6 +79,7 @@ __all__ = [
     "precise_roi_pool",
     "ps_roi_align",
     "ps_roi_pool",
+    "release_memory",
     "relu",
     "roi_align",
     "roi_align_backward",

@@ -1,6 +1,10 @@
-"""The limits of the box ops. This module imports no xDSL, so that a frontend can check them without it."""
+"""The limits of ops and graphs. This module imports no xDSL, so that a frontend can check them without it."""
 
 MAX_BINS = 16384
 MAX_SAMPLING_RATIO = 1024
 MAX_LEVELS = 16
 MAX_CANONICAL_LEVEL = 64
+
+MAX_TRACED_OPS = 4096
+MAX_PROGRAM_OPS = 8 * MAX_TRACED_OPS
+"""Of `roi` IR, which also holds gradients and arithmetic on sizes."""

@@ -107,7 +107,7 @@ class SelectOp(PureOp):
 
 @irdl_op_definition
 class CastOp(PureOp):
-    """Convert a number, lane by lane. Floats round to nearest even, or truncate to an integer that must fit."""
+    """Convert a number, lane by lane. Floats round to even, or truncate to an integer that must fit."""
 
     name = "simd.cast"
     input = operand_def()

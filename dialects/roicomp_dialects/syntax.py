@@ -85,7 +85,7 @@ class Op(IRDLOperation):
     """Base of our ops. Attributes hold plain Python values: see `make` and `option`."""
 
     @classmethod
-    def make(cls, results: Sequence[Attribute] = (), **parts: Any) -> Self:
+    def make(cls, results: Sequence[Attribute] = (), /, **parts: Any) -> Self:
         """Build from operand groups, regions and attributes, each under its name. None means absent."""
         definition = cls.get_irdl_definition()
         operands = [parts.pop(name, None) for name, _ in definition.operands]
@@ -150,7 +150,7 @@ class Op(IRDLOperation):
 
 
 def _parse_bare_operands(parser: Parser) -> list[SSAValue]:
-    """A value name that `=` follows belongs to the next op, so bare operands must start on the op's own line."""
+    """Bare operands must start on the op's own line, since a value on the next is that op's result."""
     text = parser.lexer.input.content
     before = text[text.rfind("\n", 0, parser.pos) + 1 : parser.pos]
     if not before.strip() or not text.startswith("%", parser.pos):

@@ -172,7 +172,7 @@ class ApplyOp(Op):
 
 @irdl_op_definition
 class GatherOp(ApplyOp):
-    """The bin's value, or `blank` if it has no taps. Under a maximum, a second result is the winner's pixel."""
+    """The bin's value, or `blank` if it has no taps. A maximum may also give the winner's pixel."""
 
     name = "taps.gather"
     maps = var_operand_def(TensorType)
@@ -187,7 +187,7 @@ class GatherOp(ApplyOp):
 
 @irdl_op_definition
 class ScatterOp(ApplyOp):
-    """Add `value` to the bin's taps in the enclosing spread. Under a maximum, `maps` decide which sample won."""
+    """Add `value` to the bin's taps in the enclosing spread. For a maximum, `maps` pick the winner."""
 
     name = "taps.scatter"
     value = operand_def()

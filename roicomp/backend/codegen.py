@@ -1,5 +1,6 @@
 """A `loops` function as LLVM IR, assembly and an object file."""
 
+import weakref
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -24,6 +25,8 @@ class CodeGenerator:
         self.add_entry_points(program)
         try:
             self._parsed = llvm.parse_assembly(str(self.module), llvm.create_context())
+            # Left to the cycle collector, the module's context could be freed first, which is fatal.
+            weakref.finalize(self, self._parsed.close).atexit = False
             self._parsed.verify()
         except RuntimeError as error:
             raise IRError(f"the loops stage does not give valid LLVM IR: {error}") from None
@@ -39,15 +42,20 @@ class CodeGenerator:
         tuning = llvm.create_pipeline_tuning_options(speed_level=2)
         tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
         passes = llvm.create_pass_builder(self.machine, tuning)
-        passes.getModulePassManager().run(module, passes)
+        manager = passes.getModulePassManager()
+        manager.run(module, passes)
+        # llvmlite's close() overlooks this method, and so leaks the passes.
+        llvm.newpassmanagers.NewPassManager._dispose(manager)
+        manager.detach()
         return module
 
     def assembly(self) -> str:
-        return self.machine.emit_assembly(self.optimized.clone())
+        with self.optimized.clone() as module:
+            return self.machine.emit_assembly(module)
 
     def binary(self, symbols: Mapping[str, str] | None = None) -> Binary:
         """`symbols` renames entry points, so that several kernels can link into one program."""
-        module = self.optimized.clone()
-        for old, new in (symbols or {}).items():
-            module.get_function(old).name = new
-        return Binary(self.signature, self.machine.emit_object(module))
+        with self.optimized.clone() as module:
+            for old, new in (symbols or {}).items():
+                module.get_function(old).name = new
+            return Binary(self.signature, self.machine.emit_object(module))

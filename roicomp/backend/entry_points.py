@@ -1,4 +1,4 @@
-"""A program's two entry points (see runtime/abi.py): sizing its memory, and sharing its nests among threads."""
+"""A program's two entry points (see runtime/abi.py): sizing its memory, and running its nests."""
 
 from collections.abc import Sequence
 from dataclasses import replace

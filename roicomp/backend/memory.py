@@ -124,7 +124,7 @@ class Accesses:
         )
 
     def look_up(self, base: Any, offsets: Any, type: Any, mask: Any) -> Any:
-        """A gather that first tries permutes: lanes that fall within a few vectors are several times quicker."""
+        """A gather that first tries permutes: they are much quicker where lanes lie within a few vectors."""
         builder, lanes = self.builder, type.count
         zeros = constant(offsets.type, 0)
         first = builder.select(

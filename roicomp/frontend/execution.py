@@ -18,6 +18,7 @@ from roicomp.frontend.trees import flatten, unflatten
 from roicomp.frontend.workload import Shapes, variant_for
 from roicomp.runtime.arrays import Spec, as_array
 from roicomp.runtime.cuda_arrays import place_of
+from roicomp.runtime.locking import compiling
 
 if TYPE_CHECKING:
     from roicomp.compiler import Lowered
@@ -50,16 +51,22 @@ def lower(graph: Graph, variant: str, schedule: Any = None, **options: Any) -> "
 
 @lru_cache(maxsize=1024)
 def kernel_for(graph: Graph, variant: str, schedule: Any, target: str = "cpu") -> Any:
-    if schedule is not None or any(isinstance(node.op, type) for node in graph.nodes):
-        # Users' passes and ops can change while the graph stays the same, so their IR is the key.
-        return lower(graph, variant, schedule, target=target).compile()
-    from roicomp.runtime.cache import load_kernel
-    from roicomp.runtime.cuda import CudaKernel
+    with compiling:
+        if schedule is not None or any(isinstance(node.op, type) for node in graph.nodes):
+            # Users' passes and ops can change while the graph stays the same, so their IR is the key.
+            return lower(graph, variant, schedule, target=target).compile()
+        from roicomp.runtime.cache import load_kernel
 
-    kernel = load_kernel(
-        f"{target} {variant} {graph!r}", lambda: lower(graph, variant, target=target).binary()
-    )
-    return kernel if target == "cpu" else CudaKernel(kernel)
+        kernel = load_kernel(
+            f"{target} {variant} {graph!r}", lambda: lower(graph, variant, target=target).binary()
+        )
+        return kernel if target == "cpu" else _cuda().CudaKernel(kernel)
+
+
+@cache
+def _cuda() -> Any:
+    with compiling:  # this loads LLVM, and a fork must not catch it half imported
+        return import_module("roicomp.runtime.cuda")
 
 
 @cache
@@ -69,10 +76,8 @@ def _torch_calls() -> Any:
 
 
 def _bind(key: Hashable, trace: Trace, graph: Graph, schedule: Any = None) -> Any:
-    from roicomp.runtime.cuda import target_for
-
     variant = variant_for(graph, shapes_of(trace.values))
-    launch = kernel_for(graph, variant, schedule, target_for(trace.values)).bind(*trace.values)
+    launch = kernel_for(graph, variant, schedule, _cuda().target_for(trace.values)).bind(*trace.values)
     if len(_launches) >= MAX_LAUNCHES:
         _launches.clear()  # one step, so it needs no lock; the kernels stay
     _launches[key] = launch

@@ -10,10 +10,11 @@ import numpy as np
 from roicomp.errors import ArgumentError
 from roicomp.frontend.graph import Exact, Graph, Node, TensorKey
 from roicomp.frontend.pytorch import is_torch_tensor
-from roicomp.frontend.scope import ACTIVE, trace_of
+from roicomp.frontend.scope import ACTIVE, trace_error, trace_of
 from roicomp.frontend.sizes import FOLD, Dim, Shape, Size
 from roicomp.runtime.arrays import DTYPES, Spec, as_array, layout_of
 from roicomp.runtime.cuda_arrays import is_cupy_array
+from roicomp_dialects.limits import MAX_TRACED_OPS
 
 TensorType = tuple[Shape, str, str]
 """Shape, element type and layout."""
@@ -157,6 +158,10 @@ class Trace:
         sizes: tuple[tuple[str, Size], ...],
         operands: dict[str, Any],
     ) -> list[Tensor]:
+        if len(self.nodes) >= MAX_TRACED_OPS:
+            raise trace_error(
+                f"a graph holds at most {MAX_TRACED_OPS} ops. Python loops are unrolled, so loop outside it"
+            )
         groups = []
         for name, group in operands.items():
             groups.append((name, tuple([t.id for t in group]) if type(group) is list else (group.id,)))

@@ -282,9 +282,8 @@ class BoxLowering:
 
             def add_row(p: Value, total: Value) -> list[Value]:
                 def add_bin(q: Value, row: Value) -> list[Value]:
-                    return [
-                        muladd(*self.gather(plans, (r, c, p, q), zero), cotangent.widened(r, c, p, q), row)
-                    ]
+                    (slope,) = self.gather(plans, (r, c, p, q), zero)
+                    return [muladd(slope, cotangent.widened(r, c, p, q), row)]
 
                 return [total + fold("q", "reduce", self.sizes[3], [zero], add_bin)[0]]
 

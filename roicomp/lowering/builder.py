@@ -112,7 +112,7 @@ def _fold(op: Operation) -> SSAValue | int | None:
 
 
 def clone(ops: Iterable[Operation], mapping: Mapping) -> None:
-    """Emit copies of the ops, replacing values by `mapping` and extending it. Ops already in it are skipped."""
+    """Emit copies of the ops, replacing values by `mapping` and extending it. Ops in it are skipped."""
     for op in ops:
         if op.results and op.results[0] in mapping:
             continue
@@ -148,7 +148,7 @@ def walk(scope: Operation) -> list[Operation]:
     def visit(op: Operation) -> None:
         found.append(op)
         for region in op.regions:
-            inner = region.first_block and region.first_block.first_op
+            inner = region.first_block.first_op if region.first_block is not None else None
             while inner is not None:
                 visit(inner)
                 inner = inner.next_op

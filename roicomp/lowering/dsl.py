@@ -162,14 +162,18 @@ def _is_integer(*operands: Any) -> bool:
     return all(isinstance(o, int) or (isinstance(o, Value) and not o.is_float) for o in operands)
 
 
+def _apply(op: Callable[..., Operation], *operands: Any) -> Value:
+    return result_of(op(*unwrap(_unify(*operands))))
+
+
 def minimum(a: Any, b: Any) -> Any:
     """A NaN in `a` stays."""
-    return result_of(arith.MinSIOp(*unwrap(_unify(a, b)))) if _is_integer(a, b) else where(a > b, b, a)
+    return _apply(arith.MinSIOp, a, b) if _is_integer(a, b) else where(a > b, b, a)
 
 
 def maximum(a: Any, b: Any) -> Any:
     """A NaN in `a` stays."""
-    return result_of(arith.MaxSIOp(*unwrap(_unify(a, b)))) if _is_integer(a, b) else where(a < b, b, a)
+    return _apply(arith.MaxSIOp, a, b) if _is_integer(a, b) else where(a < b, b, a)
 
 
 def maximum_or_nan(a: Value, b: Value) -> Value:
@@ -300,4 +304,6 @@ def branch(
         with building(regions[-1].block):
             values = unwrap(side())
             emit(scf.YieldOp(*values))
-    return list(map(Value, emit(scf.IfOp(condition.ssa, [value.type for value in values], *regions))))
+    return list(
+        map(Value, emit(scf.IfOp(condition.ssa, [value.type for value in values], regions[0], regions[1])))
+    )

@@ -1,4 +1,4 @@
-"""Plans in loops. A plan is either stored, with taps on the same pixel merged, or computed where it is used."""
+"""Plans in loops. A plan is stored, with taps on the same pixel merged, or computed where it is used."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import i1, i32
 from xdsl.ir import SSAValue
 
 from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import INDEX, known_int, recompute
+from roicomp.lowering.builder import INDEX, Mapping, known_int, recompute
 from roicomp.lowering.dsl import (
     Value,
     branch,
@@ -22,6 +22,7 @@ from roicomp.lowering.dsl import (
     where,
 )
 from roicomp_dialects import simd, taps
+from roicomp_dialects.syntax import from_attribute
 
 SHORT = 4
 """A box whose bins all have 1 to SHORT taps is also stored padded to one length, so its loops can unroll."""
@@ -47,8 +48,8 @@ class Plan:
         self.windows = Buffer.allocate("windows", i32, [self.boxes, self.rank, 2])
 
     def compute(self, values: Sequence[SSAValue], *arguments: Value) -> list[Value]:
-        mapping = dict(zip(self.op.body.block.args, unwrap(arguments)))
-        return list(map(Value, recompute(values, self.op, mapping)))  # type: ignore[arg-type]
+        mapping: Mapping = dict(zip(self.op.body.block.args, unwrap(arguments)))
+        return list(map(Value, recompute(values, self.op, mapping)))
 
     def live_and_counts(self, r: Value, *bin: Value) -> list[Value]:
         return self.compute([self.op.sample.live, *self.op.sample.counts], r, *bin)
@@ -169,9 +170,8 @@ class StoredPlan(Plan):
                 )
 
             self.starts[r, p] = start
-            end, *bounds = fold(
-                "b_u", "ordered", *self.live_and_counts(r, p)[1:], [start, *window], add_sample
-            )
+            _, samples = self.live_and_counts(r, p)
+            end, *bounds = fold("b_u", "ordered", samples, [start, *window], add_sample)
             return [end, minimum(fewest, end - start), maximum(most, end - start), *bounds]
 
         initial = list(map(constant, (self.short * self.count, FAR, 0, FAR, -1)))
@@ -210,6 +210,6 @@ class StoredPlan(Plan):
 
 def plan_for(op: taps.PlanOp) -> Plan:
     """Taps may merge only under a sum; a lone tap has nothing to merge with."""
-    combiners = {use.operation.option("combiner") for use in op.result.uses}  # type: ignore[attr-defined]
+    combiners = {from_attribute(use.operation.attributes["combiner"]) for use in op.result.uses}
     mergeable = combiners == {"sum"} or len(op.sample.pixels) == 1
     return StoredPlan(op) if len(op.option("bins")) == 1 and mergeable else Plan(op)

@@ -11,7 +11,7 @@ from roicomp_dialects import simd, taps
 
 LOADS = (memref.LoadOp, simd.LoadOp)
 STRUCTURE = (scf.ForOp, scf.IfOp, scf.YieldOp, simd.NestOp, simd.ParallelOp, taps.MapOp)
-WRITES = {memref.StoreOp: 1, simd.StoreOp: 1, simd.CopyOp: 1, simd.ClearOp: 0}
+WRITES: dict[type, int] = {memref.StoreOp: 1, simd.StoreOp: 1, simd.CopyOp: 1, simd.ClearOp: 0}
 """Which operand each op writes."""
 
 

@@ -21,6 +21,7 @@ from roicomp.lowering.tensor_ops import TensorLowering
 from roicomp.lowering.tensors import Tensor, same_size
 from roicomp.lowering.tidy import tidy
 from roicomp_dialects import taps
+from roicomp_dialects.limits import MAX_PROGRAM_OPS
 from roicomp_dialects.roi.box_ops import BoxOp
 from roicomp_dialects.roi.spatial_ops import SpatialOp
 from roicomp_dialects.roi.tensor_ops import DimOp, TensorOp
@@ -77,6 +78,8 @@ def _check_program(function: func.FuncOp) -> None:
             except VerifyException as error:
                 raise IRError(str(error)) from None
     *ops, returned = function.body.block.ops
+    if len(ops) > MAX_PROGRAM_OPS:
+        raise IRError(f"a program holds at most {MAX_PROGRAM_OPS} ops, got {len(ops)}. Split it")
     for op in (*ops, returned):
         scalar = isinstance(op, SIZE_OPS) and op.results[0].type == INDEX
         scalar |= isinstance(op, arith.ConstantOp) and op.results[0].type in (INDEX, f64)

@@ -119,7 +119,8 @@ def run_body(
     loop: scf.ForOp, position: Value, carried: Sequence[Value], mapping: Mapping | None = None
 ) -> list[Value]:
     """Emit one iteration of a loop, and give the values that it carries on."""
-    local = {**(mapping or {}), **dict(zip(loop.body.block.args, unwrap([position, *carried])))}
+    local = dict(mapping or {})
+    local.update(zip(loop.body.block.args, unwrap([position, *carried])))
     end = terminator(loop.body)
     clone((op for op in loop.body.ops if op is not end), local)
     return [Value(local.get(value, value)) for value in end.operands]

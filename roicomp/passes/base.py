@@ -22,7 +22,7 @@ from roicomp_dialects import simd
 
 STAGES = ("roi", "taps", "loops")
 MAX_OPS = 50_000
-"""Past this, LLVM takes minutes."""
+"""In one nest. Past this, LLVM takes minutes."""
 
 
 def lowerings_to(stage: str, module: ModuleOp) -> Iterator[ModulePass]:
@@ -89,10 +89,11 @@ class NestPass(ModulePass):
             self.refuse(f"{option} must be an int from {low} to {high}, got {value!r}")
 
     def check_growth(self, op: Operation, copies: int) -> None:
-        nest = op.get_toplevel_object()
-        assert isinstance(nest, Operation)
+        nest = op
+        while not isinstance(nest, simd.NestOp) and (parent := nest.parent_op()):
+            nest = parent
         if len(walk(op)) * (copies - 1) + len(walk(nest)) > MAX_OPS:
-            self.refuse(f"the kernel would pass {MAX_OPS} ops. Make fewer copies of the loop's body")
+            self.refuse(f"the nest would pass {MAX_OPS} ops. Make fewer copies of the loop's body")
 
     def loops(self, nest: Operation, axis: str) -> list[scf.ForOp]:
         """A nest's loops over an axis, innermost and last first, so that rewriting one keeps the rest."""

@@ -109,7 +109,7 @@ class _Copy:
         return [int(other == axis) for other in range(len(self.at))]
 
     def rows(self, axis: int, active: Value | None) -> list[list[Value]]:
-        """The square's rows along an axis. Those past the end repeat the last, or are left out if that is known."""
+        """The square's rows along an axis. Any past the end repeat the last, or are left out if known."""
         count = self.lanes if active is None or active.known is None else active.known
         offsets = [k if active is None else minimum(active - 1, k) for k in range(count)]
         return [

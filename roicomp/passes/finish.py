@@ -11,7 +11,7 @@ from roicomp_dialects import simd
 
 
 def finish(module: ModuleOp) -> None:
-    """Expand the copies that are left, and drop the declarations for passes with whatever only they needed."""
+    """Expand the copies that are left. Drop the declarations for passes, and whatever only they needed."""
     function, copies = function_of(module), ExpandCopies()
     for nest in filter(copies.matches, nests_of(function)):
         copies.rewrite(nest)

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from roicomp.lowering.builder import INDEX, building, known_int, recompute
+from roicomp.lowering.builder import INDEX, building, known_int, recompute, walk
 from roicomp.lowering.dsl import Value
 from roicomp.lowering.program import expect_stage
 from roicomp.lowering.tidy import has_effects, tidy
@@ -16,6 +16,9 @@ from roicomp.passes.base import lower_to
 from roicomp_dialects import simd, taps
 from roicomp_dialects.syntax import terminator, to_attribute
 
+MAX_FUSED_OPS = 512
+"""A reader this large takes in no more, so that compile time grows no faster than the graph."""
+
 
 @dataclass(frozen=True)
 class Fuse(ModulePass):
@@ -23,7 +26,7 @@ class Fuse(ModulePass):
 
     y = map { gather };  z = map { relu(y[..]) }  ->  z = map { relu(gather) }
 
-    A map that only moves data always fuses. Any other fuses if that computes each element at most once.
+    A map that only moves data fuses. Any other fuses if that computes each element at most once.
     """
 
     name = "roi-fuse"
@@ -39,6 +42,8 @@ class Fuse(ModulePass):
             if not reads or has_effects(producer):
                 continue
             consumers = dict.fromkeys(map(_consumer, reads))
+            if any(len(walk(consumer)) > MAX_FUSED_OPS for consumer in consumers):
+                continue
             if _moves_data(producer) or (reads == users and _computed_once(producer, reads)):
                 _inline(producer, reads)
                 for consumer in consumers:
@@ -100,7 +105,7 @@ def _keeps_bin_axes(producer: taps.MapOp, read: taps.ReadOp, consumer: taps.Doma
 def _inline(producer: taps.MapOp, reads: list[taps.ReadOp]) -> None:
     if _gathers(producer):
         _adopt_names(producer, reads[0])
-    yielded = dict(zip(producer.results, terminator(producer.body).operands))
+    yielded: dict[SSAValue, SSAValue] = dict(zip(producer.results, terminator(producer.body).operands))
     shared = not _moves_data(producer)
     mapping: dict[SSAValue, SSAValue] = {}
     for read in [op for op in reads[0].parent.ops if op in reads] if shared else reads:  # type: ignore[union-attr]

@@ -80,7 +80,7 @@ class Group(Sort):
 
 
 class _SortedBoxes:
-    """The boxes in `order`, and where each band of each image `starts`. Stable, so sums keep a fixed order."""
+    """The boxes in `order`, and where each band of each image `starts`. Stable, so sums keep their order."""
 
     def __init__(
         self, nest: simd.NestOp, loop: scf.ForOp, image: simd.ImageOp, top: SSAValue, band: int | None

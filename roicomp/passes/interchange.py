@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import pairwise
 
 from xdsl.dialects import scf
 from xdsl.ir import Operation
@@ -54,7 +55,7 @@ class Interchange(NestPass):
 
 
 def perfect_chain(refuser: NestPass, loops: Sequence[scf.ForOp]) -> list[scf.ForOp]:
-    """The loops from the outermost of these to the innermost, if only pure values are computed between them."""
+    """The loops from the outermost of these to the innermost, if only pure values lie between them."""
     innermost = max(loops, key=lambda loop: len(loops_around(loop)))
     chain = [*reversed(loops_around(innermost)), innermost]
     if not set(loops) <= set(chain):
@@ -64,11 +65,11 @@ def perfect_chain(refuser: NestPass, loops: Sequence[scf.ForOp]) -> list[scf.For
     for loop in chain:
         if loop.iter_args:
             refuser.refuse(f"{axis_of(loop)} carries a running value. Name only loops outside it")
-    for outer, inner in zip(chain, chain[1:]):
+    for outer, inner in pairwise(chain):
         between = [op for op in outer.body.ops if op is not inner]
         if inner.parent_op() is not outer or any(has_effects(op) or written & read_in(op) for op in between):
             refuser.refuse(
-                f"work is done between {axis_of(outer)} and {axis_of(inner)}. Apply this pass before that work is placed"
+                f"work is done between {axis_of(outer)} and {axis_of(inner)}. Apply this pass earlier"
             )
     return chain
 

@@ -49,7 +49,7 @@ def _varying_values(loop: scf.ForOp) -> set[SSAValue]:
 
 
 class Lanes:
-    """A varying value maps to a vector or, if it grows by a fixed step from lane to lane, to its first lane."""
+    """A varying value maps to a vector or, if it grows by a fixed step, to its first lane."""
 
     def __init__(self, loop: scf.ForOp, lanes: int, refuse: Callable[[str], NoReturn]):
         self.loop, self.lanes, self.refuse = loop, lanes, refuse
@@ -156,7 +156,7 @@ class Lanes:
         return yielded
 
     def inner_loop(self, loop: scf.ForOp, mask: Value | None) -> list[Value]:
-        """If its length varies, it runs as long as any lane needs, and lanes that are done keep their values."""
+        """If its length varies, it runs while any lane needs it, and finished lanes keep their values."""
         count = self.first(loop.ub)
         if ragged := loop.ub in self.varying:
             counts = self.vector(loop.ub) if mask is None else where(mask, self.vector(loop.ub), 0)

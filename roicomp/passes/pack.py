@@ -191,7 +191,7 @@ def _conversions(access: Access) -> list[Operation]:
 def _allocate_tile(
     buffer: Buffer, lengths: Sequence[Value], inner: int, accesses: Sequence[Access]
 ) -> Buffer:
-    """Narrow storage that is only used as float32 is staged so: it is then converted once, not at each tap."""
+    """Narrow storage that is only used as float32 is staged so, and converted once, not at each tap."""
     casts = [op for access in accesses for op in _conversions(access)]
     widened = buffer.element in NARROW and all(
         isinstance(op, simd.CastOp) and f32 in (op.input.type, op.result.type) for op in casts
@@ -222,9 +222,9 @@ def _use_tile(access: Access, tile: Buffer, at: Sequence[Value]) -> None:
 def _take_over_gradient(
     nest: simd.NestOp, image: Buffer, scope: Operation, extents: Sequence[Extent]
 ) -> Buffer | None:
-    """If each pixel of a gradient lies in exactly one tile, tiles can start at zero and go straight to the result.
+    """If each pixel of a gradient lies in one tile, tiles can start at zero and go straight to the result.
 
-    That saves the nests that clear the sums and round them. Gives the image that the tile should be copied to.
+    That saves the nests that clear the sums and round them. Gives the image to copy the tile to.
     """
     chosen, function = image.ssa.owner, nest.parent_op()
     once = all(kind_of(loop) == "parallel" for loop in loops_around(scope)) and extents[1:] == [WHOLE, WHOLE]

@@ -22,13 +22,13 @@ class Prefetch(NestPass):
 
     for r: for p: ...; copy tile to y[r]  ->  for r: for p: prefetch a share of y[r + 1]; ...; copy ...
 
-    A staged tile is fetched in equal shares along the inner loop `over`, since a burst would stall. Vectors
-    that are loaded in place are each fetched beside their load.
+    A staged tile is fetched in equal shares along the inner loop `over`, since a burst would stall.
+    Vectors that are loaded in place are each fetched beside their load.
     """
 
     name = "roi-prefetch"
     NEEDS = (
-        "Loop `at` must load vectors in place, or copy a gapless tile and hold a loop `over` of fixed length. "
+        "Loop `at` must load vectors in place, or copy a gapless tile and hold a fixed loop `over`. "
         'So apply this after vectorize, or between pack("bins") and expand-copies. '
     )
 

@@ -79,7 +79,7 @@ class Unroll(NestPass):
             cases = [op for op in slice_of([loop.ub], nest) if isinstance(op, simd.CasesOp)]
             if not cases:
                 self.refuse(
-                    f"the length of {axis_of(loop)} is known only at run time. Give a factor, or tile it first"
+                    f"the length of {axis_of(loop)} is known only at run time. Give a factor, or tile it"
                 )
             scopes.setdefault(self.widest_scope(loop, cases), {}).update(dict.fromkeys(cases))
         for scope, cases_ops in scopes.items():

@@ -109,6 +109,4 @@ class Vectorize(NestPass):
                 return self.combiner(inner.body.block.args[use.index - 2])
             case op if type(op) in IDENTITIES:
                 return type(op)
-        self.refuse(
-            f"{self.axis} carries a value that is not a plain sum, minimum or maximum. Vectorize a loop outside it"
-        )
+        self.refuse(f"{self.axis} carries more than a sum, minimum or maximum. Vectorize a loop outside it")

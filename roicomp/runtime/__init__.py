@@ -1,1 +1,1 @@
-"""Running compiled kernels: arrays, memory, threads and the cache. Imports no xDSL, so a warm start is quick."""
+"""Running compiled kernels: arrays, memory, threads and the cache. No xDSL, so a warm start is quick."""

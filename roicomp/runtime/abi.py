@@ -1,14 +1,14 @@
-"""The contract between machine code and its callers. A kernel has two entry points, on blocks of 64-bit words.
+"""The contract between machine code and its callers: two entry points, on blocks of 64-bit words.
 
-`prepare(sizes)` checks the inputs' sizes, and writes the results' sizes and the workspace's. It returns a status.
+`prepare(sizes)` checks the inputs' sizes, writes those of the results and the workspace, and gives a status.
 
-    sizes: threads, 3 failure values, workspace bytes; each array input's sizes, then its strides (in elements);
-           each result's sizes
+    sizes: threads, 3 failure values, workspace bytes; each array input's sizes, then its strides in
+           elements; each result's sizes
 
-`run(call)` does the work. Up to `threads` threads may call it on the same block, and any number can finish it.
+`run(call)` does the work. Up to `threads` threads may call it on one block, and any number can finish it.
 
-    call:  address of sizes, 3 failure values, status, address of the workspace; each input's address (a float's
-           bits); each result's address; COUNTERS zeros for each nest
+    call:  address of sizes, 3 failure values, status, address of the workspace; each input's address, or a
+           float's bits; each result's address; COUNTERS zeros for each nest
 
 A status is 0, or 1 + the position of a message in the signature. Failure values are float64.
 """
@@ -64,4 +64,5 @@ class Binary:
         fields = json.loads(header)
         for group in ("inputs", "outputs"):
             fields[group] = [spec and Spec(**spec) for spec in fields[group]]
-        return cls(Signature(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}), code)
+        fields.update({name: tuple(value) for name, value in fields.items() if isinstance(value, list)})
+        return cls(Signature(**fields), code)

@@ -52,7 +52,7 @@ class Spec:
 
 
 def as_array(value: Any, name: str) -> np.ndarray:
-    """`value` as an array that kernels can read. Only lists, bools and byte-swapped or unaligned data are copied."""
+    """An array that kernels can read. Only lists, bools and byte-swapped or unaligned data are copied."""
     try:
         foreign = not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__")
         array = np.from_dlpack(value) if foreign else np.asarray(value)

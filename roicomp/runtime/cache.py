@@ -1,4 +1,4 @@
-"""The kernel cache, in memory and on disk. The disk's is disposable: any failure there only costs a compile."""
+"""The kernel cache, in memory and on disk. Any failure on disk only costs a compile."""
 
 import hashlib
 import importlib.util
@@ -15,6 +15,7 @@ import platformdirs
 
 from roicomp.runtime.abi import Binary
 from roicomp.runtime.kernel import Kernel
+from roicomp.runtime.locking import compiling
 
 MOST_LOADED = 512
 MOST_BYTES = 2**28
@@ -94,13 +95,14 @@ def _slot(key: str) -> list[Kernel]:
 
 def load_kernel(key: str, build: Callable[[], Binary]) -> Kernel:
     """The host's kernel for a key that covers the program and its schedule."""
-    loaded = _slot(key)
-    if not loaded:
-        path = cache_directory() / (hashlib.sha256(_environment() + key.encode()).hexdigest() + SUFFIX)
-        # A dump of the passes needs them to run.
-        binary = None if os.environ.get("ROICOMP_DUMP_DIR") else _read(path)
-        if binary is None:
-            binary = build()
-            _write(path, binary)
-        loaded.append(Kernel(binary))
-    return loaded[0]
+    with compiling:
+        loaded = _slot(key)
+        if not loaded:
+            path = cache_directory() / (hashlib.sha256(_environment() + key.encode()).hexdigest() + SUFFIX)
+            # A dump of the passes needs them to run.
+            binary = None if os.environ.get("ROICOMP_DUMP_DIR") else _read(path)
+            if binary is None:
+                binary = build()
+                _write(path, binary)
+            loaded.append(Kernel(binary))
+        return loaded[0]

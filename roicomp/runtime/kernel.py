@@ -4,7 +4,6 @@ import ctypes
 import math
 import struct
 import sys
-import threading
 import uuid
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -16,14 +15,13 @@ import numpy as np
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.runtime import abi, memory, threads
 from roicomp.runtime.arrays import Spec, as_array, element_strides, has_layout, numpy_dtype
+from roicomp.runtime.locking import compiling
 
 SHARED_ELEMENTS = 2**17
 """Calls on fewer elements are over before another thread could wake."""
 
 Geometry = tuple[Sequence[int], Sequence[int]]
 """An array's shape, and its strides in elements."""
-
-_linking = threading.Lock()
 
 
 @cache
@@ -53,14 +51,14 @@ class Kernel:
             self.signature.options,
         )
         builder = llvm.JITLibraryBuilder().add_object_img(binary.code).add_current_process()
-        with _linking:
+        with compiling:
             # The code stays mapped while this is referenced.
             self.library = (
                 builder.export_symbol(abi.PREPARE).export_symbol(abi.RUN).link(_jit(), uuid.uuid4().hex)
             )
         self.prepare = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self.library[abi.PREPARE])
         self.run: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.library[abi.RUN])
-        self.run.library = self.library
+        vars(self.run)["library"] = self.library  # a late thread may outlive the kernel
         arguments = "".join("d" if spec is None else "Q" for spec in self.inputs) + "Q" * len(self.outputs)
         self.call_format = struct.Struct(f"Q32xQ{arguments}{8 * abi.COUNTERS * self.signature.nests}x")
         self.call_block = ctypes.c_int64 * (self.call_format.size // 8)

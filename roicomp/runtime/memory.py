@@ -1,4 +1,4 @@
-"""Memory for results and workspaces. Large blocks are recycled: faulting fresh pages in costs more than most ops."""
+"""Memory for results and workspaces. Large blocks are recycled: fresh pages cost more than most ops."""
 
 import math
 from collections import deque

@@ -1,4 +1,4 @@
-"""The threads that share a kernel. They claim tasks from counters in the call block, so a late one costs nothing."""
+"""The threads that share a kernel. They claim tasks from counters, so a late one costs nothing."""
 
 import operator
 import os
@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 MAX_THREADS = 1024
 
 _count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_pool: "ThreadPoolExecutor | None" = None
+_pool: "tuple[ThreadPoolExecutor, int] | None" = None
+"""The helpers, and how many there may be."""
 
 
 def get_num_threads() -> int:
@@ -43,18 +44,25 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_pool)
 
 
-def run_shared(entry: Callable[[Any], None], call: Any, count: int, memory: list[Any]) -> None:
-    """Run a kernel on this thread and `count` - 1 others. `memory` is whatever the call block points to."""
+def _pool_of(helpers: int) -> "ThreadPoolExecutor":
+    """No larger than needed: a pool with room starts a thread whenever its others are slow to wake."""
     global _pool
-    if _pool is None:
+    pool = _pool
+    if pool is None or pool[1] < helpers:
         from concurrent.futures import ThreadPoolExecutor
 
-        _pool = ThreadPoolExecutor(MAX_THREADS, "roicomp")
+        _pool = pool = ThreadPoolExecutor(helpers, "roicomp"), helpers
+    return pool[0]
+
+
+def run_shared(entry: Callable[[Any], None], call: Any, count: int, memory: list[Any]) -> None:
+    """Run a kernel on this thread and `count` - 1 others. `memory` is whatever the call block points to."""
     # If Ctrl-C stops this thread here, the helpers finish alone, and keep the memory alive until they do.
     held = [memory]
     with suppress(RuntimeError):  # no new threads, as at exit: this thread then does their share
+        pool = _pool_of(count - 1)
         for _ in range(count - 1):
-            _pool.submit(_help, entry, call, held)
+            pool.submit(_help, entry, call, held)
     entry(call)
     held.clear()
 

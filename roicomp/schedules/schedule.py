@@ -15,14 +15,14 @@ from roicomp.passes.base import NestPass
 class Schedule:
     """`Schedule()` is the plain scalar nest, and each method gives a schedule with one more pass.
 
-    A pass applies to every nest with the axes it names, or to the nest labelled `on`. `str()` gives a pipeline
-    for `roicomp opt -p` and `Schedule.parse`; `repr()` gives Python code. docs/schedules.md shows each pass.
+    A pass applies to every nest with the axes it names, or to the nest labelled `on`. `str()` gives a
+    pipeline for `roicomp opt -p` and `Schedule.parse`; `repr()` gives Python code. See docs/schedules.md.
     """
 
     passes: tuple[ModulePass, ...] = ()
 
     def then(self, *more: "ModulePass | Schedule") -> "Schedule":
-        """Add passes or schedules. A pass sees the loops stage, unless its `stage` attribute names another."""
+        """Add passes or schedules. A pass sees the loops stage, unless its `stage` names another."""
         added: list[ModulePass] = []
         for item in more:
             if not isinstance(item, ModulePass | Schedule):
@@ -129,8 +129,6 @@ def _call(each: ModulePass) -> str:
             arguments += map(repr, value)
         elif value is not None:
             arguments.append(
-                f"{field.name}={value!r}"
-                if field.name in ("at", "factor", "inner", "over")
-                else repr(value)
+                f"{field.name}={value!r}" if field.name in ("at", "factor", "inner", "over") else repr(value)
             )
     return f".{method}({', '.join(arguments)})"

@@ -10,7 +10,7 @@ from roicomp_dialects.syntax import Shape, check, element_of, shape_of
 
 
 class SpatialOp(TensorOp):
-    """Takes `input` [B, F, H, W] / `temperature` [F] as logits; `joint` normalises a batch item's F maps as one.
+    """Takes `input` [B, F, H, W] / `temperature` [F] as logits; `joint` normalises F maps as one.
 
     With a `cotangent`, shaped like the result, the op gives the gradient for `wrt`: "input" or "temperature".
     """
@@ -56,7 +56,7 @@ class SpatialSoftmaxOp(SpatialOp):
 
 @irdl_op_definition
 class SoftArgmaxOp(SpatialOp):
-    """[B, F, 2]: the grid positions weighted by the softmax, or by the logits themselves without `softmax`."""
+    """[B, F, 2]: grid positions weighted by the softmax, or by the logits themselves without `softmax`."""
 
     name = "roi.soft_argmax"
     softmax = attr_def(BoolAttr)

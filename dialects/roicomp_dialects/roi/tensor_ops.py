@@ -302,7 +302,7 @@ class ConcatenateOp(TensorOp):
 
 
 class StridedOp(TensorOp):
-    """Relates position k of a part to position start + k*step of a whole. `size` is the result's, on `axis`."""
+    """Position k of a part is start + k*step of a whole. `size` is the result's, on `axis`."""
 
     input = operand_def(TensorType)
     start = operand_def(IndexType)

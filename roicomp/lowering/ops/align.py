@@ -1,4 +1,4 @@
-"""RoIAlign: a regular grid of bilinear samples in each bin. Coordinates follow torchvision to the last bit."""
+"""RoIAlign: a regular grid of bilinear samples in each bin. Coordinates match torchvision's exactly."""
 
 from dataclasses import dataclass
 

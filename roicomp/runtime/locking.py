@@ -1,0 +1,27 @@
+"""One compile at a time, so that threads build a kernel once, and a fork can wait its turn."""
+
+import os
+import sys
+import threading
+from contextlib import ExitStack
+
+compiling = threading.RLock()
+
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    """A child has only the forking thread, so a lock that another holds would never be released there."""
+    _forking.held = held = ExitStack()
+    held.enter_context(compiling)
+    # Any thread may be inside LLVM, if only to free something.
+    if library := getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None):
+        held.enter_context(library._lock)
+
+
+def _after_fork() -> None:
+    _forking.held.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
