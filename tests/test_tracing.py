@@ -317,3 +317,13 @@ def test_a_leaked_tracer_is_refused(use):
     rc.interpret(leaks.append)(np.ones(3))
     with pytest.raises(rc.TraceError, match="leaked"):
         use(leaks[0])
+
+
+def test_a_call_that_skips_tracing_still_sees_a_rebound_constant():
+    gain = 2.0
+    scaled = rc.jit(lambda x, shift: rc.relu(x) * gain + shift)
+    x = np.ones(3, np.float32)
+    assert [scaled(x * k, 1.0)[0] for k in (1, 2)] == [3, 5]
+    assert scaled(x, 2.0)[0] == 4
+    gain = 3.0
+    assert scaled(x, 1.0)[0] == 4

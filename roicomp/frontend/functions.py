@@ -1,4 +1,4 @@
-"""`jit` and `interpret`: functions that are traced at every call, and then run as one graph."""
+"""`jit` and `interpret`: functions that are traced, and then run as one graph."""
 
 import inspect
 import sys
@@ -8,9 +8,10 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, Literal
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.frontend.execution import Results, is_array, lower, run, shapes_of
+from roicomp.frontend.execution import Results, is_array, lower, recall, run, shapes_of
 from roicomp.frontend.graph import Graph
 from roicomp.frontend.pytorch import concrete, dynamo_is_tracing, is_torch_tensor, opaque
+from roicomp.frontend.repeats import call_key
 from roicomp.frontend.scope import ACTIVE, trace_of
 from roicomp.frontend.sizes import Dim
 from roicomp.frontend.tracer import new_trace
@@ -59,7 +60,7 @@ def trace_arguments(trace: Trace, names: list[str], args: tuple[Any, ...], kwarg
 class Function:
     """A function that runs as a graph. Called from another traced function, it becomes part of that graph.
 
-    It is traced again at every call, so it always sees the present state of what it closes over.
+    Unless a call provably repeats an earlier one, it is traced again, so it sees what it closes over afresh.
     The "inherit" engine interprets if the function calls one from `interpret`, and compiles otherwise.
     """
 
@@ -87,9 +88,15 @@ class Function:
         if outer is not None:
             outer.interpreted |= self.engine == "interpret"
             return self.function(*map(partial(map_leaves, _captured), args), **map_leaves(_captured, kwargs))
+        repeat = None if kwargs or self.engine != "compile" else call_key(self.function, args)
+        call = repeat and (repeat, self.schedule)
+        if call and (launch := recall(call)):
+            return launch(*args)[0]
         trace, results = self._trace(args, kwargs)
         interpreted = trace.interpreted if self.engine == "inherit" else self.engine == "interpret"
-        return run(trace, results, interpreted, self.schedule)
+        return run(
+            trace, results, interpreted, self.schedule, call if len(trace.values) == len(args) else None
+        )
 
     def lower(
         self, /, *args: Any, schedule: "Schedule | None" = None, target: str = "cpu", **kwargs: Any
