@@ -61,13 +61,18 @@ def torchvision(p: Problem) -> Contender | None:
     )
 
 
+def _softmax_tolerance(p: Problem) -> dict[str, float]:
+    """Positions span [-1, 1], though those of noise all lie near 0."""
+    return {"tolerance": 1e-4, "scale": 0.1 * (p.op == "spatial_soft_argmax" and not p.backward)}
+
+
 def kornia(p: Problem) -> Contender | None:
     if p.op not in SPATIAL_OPS:
         return None
     from kornia.geometry import subpix
 
     op = getattr(subpix, f"{p.op}2d")
-    return on_tensors("kornia", _widened(p, lambda maps, _: op(maps[0])), p, tolerance=1e-4)
+    return on_tensors("kornia", _widened(p, lambda maps, _: op(maps[0])), p, **_softmax_tolerance(p))
 
 
 def softmax_matmul(p: Problem) -> Contender | None:
@@ -82,7 +87,7 @@ def softmax_matmul(p: Problem) -> Contender | None:
         weights = maps[0].flatten(2).softmax(-1)
         return weights.view(p.shape) if p.op == "spatial_softmax" else weights @ grid
 
-    return on_tensors("torch softmax", _widened(p, function), p, tolerance=1e-4)
+    return on_tensors("torch softmax", _widened(p, function), p, **_softmax_tolerance(p))
 
 
 def _plain(x: np.ndarray) -> np.ndarray:

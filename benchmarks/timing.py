@@ -25,6 +25,8 @@ class Contender:
     """Whether it computes what we do, and not just something of like cost."""
     tolerance: float = 1e-5
     """The largest error allowed, relative to the largest value."""
+    scale: float = 0.0
+    """What the tolerance is relative to, if more: sums that cancel have errors far above their own size."""
     outliers: float = 0.0
     """The share of values that may differ, for a peer that rounds a discontinuous choice another way."""
     region: Any = ...
@@ -68,7 +70,8 @@ def check(ours: Sequence[np.ndarray], rival: Contender, dtype: str = "float32") 
         if not actual.size:
             continue
         error = np.abs(actual - expected)
-        wrong = 1 - np.count_nonzero(error <= tolerance * max(expected.max(), -expected.min())) / error.size
+        largest = max(expected.max(), -expected.min(), rival.scale)
+        wrong = 1 - np.count_nonzero(error <= tolerance * largest) / error.size
         if wrong > rival.outliers:
             raise Disagreement(
                 f"{wrong:.3%} of values differ from {rival.name}'s, by up to {error.max():.3g}"

@@ -219,3 +219,13 @@ def test_grad_needs_one_float_and_valid_argnums(x):
         rc.grad(rc.relu)(x)
     with pytest.raises(rc.ArgumentError, match="argnums"):
         rc.grad(lambda x: x.sum(), 1)(x)
+
+
+def test_a_repeated_pull_reads_its_own_arguments():
+    def product(pair):
+        return pair[0] * pair[1]
+
+    for k in (1, 2):
+        a, b = np.full(3, k, np.float32), np.full(3, 10 * k, np.float32)
+        ((da, db),) = rc.vjp(product, [a, b])[1](np.full(3, k, np.float32))
+        assert (da[0], db[0]) == (10 * k * k, k * k)

@@ -11,6 +11,8 @@ from roicomp.backend.numbers import F32, I1, I32, I64, POINTER, bytes_of, call, 
 from roicomp.backend.targets import Target
 
 VOID = ir.VoidType()
+INTERLEAVED = range(2, 9)
+"""Lane strides at which shuffling whole vectors beats a gather."""
 OVERREAD = 256
 """Bytes after the workspace's last buffer that a table look-up may load and ignore."""
 
@@ -80,19 +82,22 @@ class Accesses:
         base, stride, lanes = self.address(memory, at), self.lane_stride(memory, at, steps), type.count
         if stride == 1:
             return self.load_run(base, type, mask)
-        if stride in (2, 3, 4):
+        if stride in INTERLEAVED:
             # Interleaved channels: load the whole run, and keep every stride-th element.
             span = (lanes - 1) * stride + 1
-            if mask is not None:
-                spread = [lanes if k % stride else k // stride for k in range(span)]
-                mask = shuffle(self.builder, mask, constant(mask.type, 0), spread)
-            run = self.load_run(base, ir.VectorType(type.element, span), mask)
+            run = self.load_run(base, ir.VectorType(type.element, span), mask and self.spread(mask, stride))
             return shuffle(self.builder, run, None, range(0, span, stride))
         offsets = self.lane_offsets(memory, at, steps, lanes)
         mask = constant(ir.VectorType(I1, lanes), 1) if mask is None else mask
         if memory.in_workspace and any(map(_is_vector, at)) and self.can_permute(type):
             return self.look_up(base, offsets, type, mask)
         return self.gather(base, offsets, type, mask)
+
+    def spread(self, vector: Any, stride: int) -> Any:
+        """The lanes `stride` apart, with zeros between."""
+        lanes = vector.type.count
+        places = [lanes if k % stride else k // stride for k in range((lanes - 1) * stride + 1)]
+        return shuffle(self.builder, vector, constant(vector.type, 0), places)
 
     def load_run(self, base: Any, type: Any, mask: Any) -> Any:
         if mask is None:
@@ -178,7 +183,12 @@ class Accesses:
         self, memory: Memory, at: Sequence[Any], steps: Sequence[int], value: Any, mask: Any, stream: bool
     ) -> None:
         builder, type, base = self.builder, value.type, self.address(memory, at)
-        if self.lane_stride(memory, at, steps) != 1:
+        stride = self.lane_stride(memory, at, steps)
+        if stride in INTERLEAVED and self.target.vector_bits == 512:  # elsewhere masked stores are slow
+            mask = self.spread(constant(ir.VectorType(I1, type.count), 1) if mask is None else mask, stride)
+            value, stride = self.spread(value, stride), 1
+            type = value.type
+        if stride != 1:
             pointers = self.pointers(base, type.element, self.lane_offsets(memory, at, steps, type.count))
             mask = constant(ir.VectorType(I1, type.count), 1) if mask is None else mask
             self.aligned(

@@ -78,10 +78,11 @@ def _torch_calls() -> Any:
 def _bind(key: Hashable, trace: Trace, graph: Graph, schedule: Any = None) -> Any:
     variant = variant_for(graph, shapes_of(trace.values))
     kernel = kernel_for(graph, variant, schedule, _cuda().target_for(trace.values))
-    return _remember(key, kernel.bind(*trace.values))
+    return remember(key, kernel.bind(*trace.values))
 
 
-def _remember(key: Hashable, launch: Any) -> Any:
+def remember(key: Hashable, launch: Any) -> Any:
+    """Keep a launch, or a tuple that starts with one, for calls that repeat this one."""
     if len(_launches) >= MAX_LAUNCHES:
         _launches.clear()  # one step, so it needs no lock; the kernels stay
     _launches[key] = launch
@@ -94,6 +95,8 @@ class Results:
     def __init__(self, trace: Trace, returned: Any):
         self.leaves, self.nesting = flatten(returned)
         self.tensors: list[Tensor] = []
+        self.launch: Any = None
+        """Once `run` has computed them with a kernel."""
         for position, leaf in enumerate(self.leaves):
             if isinstance(leaf, Dim):
                 leaf = trace.full(leaf, (), "int64")
@@ -111,18 +114,12 @@ class Results:
         return unflatten([next(remaining) if isinstance(x, Tensor) else x for x in self.leaves], self.nesting)
 
 
-def recall(call: Hashable) -> Any:
-    """The launch that `run` remembered under this key, if any."""
-    return _launches.get(call)
+def recall(key: Hashable) -> Any:
+    return _launches.get(key)
 
 
-def run(
-    trace: Trace, results: Results, interpreted: bool, schedule: Any = None, call: Hashable | None = None
-) -> Any:
-    """Compute the results of a finished trace, on the arguments that it was traced with.
-
-    If that is all they are, and there is one result, later calls with the key `call` can `recall` the launch.
-    """
+def run(trace: Trace, results: Results, interpreted: bool, schedule: Any = None) -> Any:
+    """Compute the results of a finished trace, on the arguments that it was traced with."""
     if any([isinstance(value, Spec) for value in trace.values]):
         raise ArgumentTypeError("a Spec holds no data, so only .lower() takes one; pass an array")
     if not results.tensors:
@@ -139,10 +136,8 @@ def run(
     arrays = [x for x in trace.values if type(x) is not float]
     forms: list[Any] = [(x.shape, x.strides, type(x) is np.ndarray or place_of(x)) for x in arrays]
     key = (graph, schedule, *forms)
-    launch = _launches.get(key) or _bind(key, trace, graph, schedule)
-    if call is not None and results.nesting is None:
-        _remember(call, launch)
-    return results.restore(launch(*trace.values))
+    results.launch = _launches.get(key) or _bind(key, trace, graph, schedule)
+    return results.restore(results.launch(*trace.values))
 
 
 def host_operand(value: Any, name: str) -> Any:

@@ -8,7 +8,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, Literal
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.frontend.execution import Results, is_array, lower, recall, run, shapes_of
+from roicomp.frontend.execution import Results, is_array, lower, recall, remember, run, shapes_of
 from roicomp.frontend.graph import Graph
 from roicomp.frontend.pytorch import concrete, dynamo_is_tracing, is_torch_tensor, opaque
 from roicomp.frontend.repeats import call_key
@@ -94,9 +94,10 @@ class Function:
             return launch(*args)[0]
         trace, results = self._trace(args, kwargs)
         interpreted = trace.interpreted if self.engine == "inherit" else self.engine == "interpret"
-        return run(
-            trace, results, interpreted, self.schedule, call if len(trace.values) == len(args) else None
-        )
+        returned = run(trace, results, interpreted, self.schedule)
+        if call and results.launch and results.nesting is None and len(trace.values) == len(args):
+            remember(call, results.launch)
+        return returned
 
     def lower(
         self, /, *args: Any, schedule: "Schedule | None" = None, target: str = "cpu", **kwargs: Any

@@ -5,7 +5,7 @@ from functools import update_wrapper
 from typing import Any
 
 from roicomp.errors import ArgumentError, ArgumentTypeError, GradientError
-from roicomp.frontend.execution import Results, run
+from roicomp.frontend.execution import Results, recall, remember, run
 from roicomp.frontend.functions import (
     Function,
     is_run_time,
@@ -19,8 +19,8 @@ from roicomp.frontend.pytorch import eager
 from roicomp.frontend.scope import ACTIVE, trace_of
 from roicomp.frontend.sizes import shapes_agree, show
 from roicomp.frontend.tracer import new_trace
-from roicomp.frontend.tracing import Tensor, Trace
-from roicomp.frontend.trees import map_leaves
+from roicomp.frontend.tracing import Tensor, Trace, is_ready
+from roicomp.frontend.trees import map_leaves, unflatten
 from roicomp.runtime.arrays import FLOATS
 
 Argnums = int | Sequence[int] | None
@@ -122,14 +122,24 @@ def vjp(
         traced = trace_arguments(trace, parameter_names(function), args, kwargs)
         output, traced_pull = _traced_vjp(trace, function, *traced, argnums)
         results = Results(trace, output)
+    form = repr((argnums, map_leaves(lambda leaf, _: isinstance(leaf, Tensor), traced[0])))
 
     def pull(cotangent: Any) -> tuple[Any, ...]:
         if ACTIVE.get() is not None:  # pull itself is being traced
             return vjp(function, *args, argnums=argnums, **kwargs)[1](cotangent)
+        call = None
+        if results.launch and is_ready(cotangent):
+            # The forward launch stands for its graph and shapes, and so for the backward's.
+            call = (results.launch, form, cotangent.shape, cotangent.strides, cotangent.dtype)
+            if known := recall(call):
+                return unflatten(known[0](*trace.values, cotangent), known[1])
         with trace.fork() as fork:
             (cotangent,), _ = trace_arguments(fork, ["cotangent"], (cotangent,), {})
             gradients = Results(fork, traced_pull(cotangent))
-        return run(fork, gradients, trace.interpreted)
+        returned = run(fork, gradients, trace.interpreted)
+        if call and gradients.launch and len(gradients.tensors) == len(gradients.leaves):
+            remember(call, (gradients.launch, gradients.nesting))
+        return returned
 
     return run(trace, results, trace.interpreted), eager(pull)
 

@@ -2,12 +2,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from xdsl.dialects import memref, scf
+from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 
 from roicomp.lowering import dsl
 from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import building, recompute, slice_of
-from roicomp.lowering.dsl import Value, constant, fold, product
+from roicomp.lowering.builder import Mapping, building, clone, recompute, slice_of
+from roicomp.lowering.dsl import Value, branch, constant, fold, product
 from roicomp.passes.analysis import (
     accesses_in,
     axis_of,
@@ -17,6 +18,7 @@ from roicomp.passes.analysis import (
     is_image,
     kind_of,
     loops_around,
+    loops_in,
     replace,
     run_body,
     upper_bound,
@@ -35,12 +37,17 @@ class Separate(NestPass):
                                                    for p, q: sum_j wx * rows[p, x]
 
     The new loops are `x`, and `row_p` for each loop `p` that the blend depends on. The first pass reads along
-    memory whatever the boxes are, so it suits maps with few channels or few boxes.
+    memory whatever the boxes are, so it suits maps with few channels or few boxes. It is wasted on a box whose
+    samples lie far apart: one that spans more than `widest` pixels keeps its loops, renamed `wide_p` and so on.
     """
 
     name = "roi-separate"
 
     at: str
+    widest: int | None = None
+
+    def check_options(self) -> None:
+        self.check_range("widest", 0, 2**30)
 
     def needs(self) -> tuple[str, ...]:
         return (self.at, "i", "j")
@@ -61,10 +68,32 @@ class Separate(NestPass):
         gather = _Gather(scope, down, across, reads[0], window)
         if any(upper_bound(loop.ub) is None or defined_in(loop.ub, scope) for loop in gather.row_loops):
             self.refuse(f"the loops between {self.at} and i need fixed lengths. Name a loop further in")
+        if self.widest is not None:
+            _keep_for_wide_boxes(scope, Value(window.count), self.widest)
         with building(scope):
             rows = gather.blend_rows()
         with building(down):
             replace(down, gather.pick_columns(rows))
+
+
+def _keep_for_wide_boxes(scope: Operation, width: Value, widest: int) -> None:
+    """Move `scope` under `if width <= widest`, with a renamed copy of it as the other branch."""
+
+    def copy() -> list[Value]:
+        mapping: Mapping = {}
+        clone([scope], mapping)
+        return [Value(mapping[result]) for result in scope.results]
+
+    with building(scope):
+        results = branch(width > widest, copy, lambda: list(map(Value, scope.results)))
+    choice = scope.prev_op
+    assert isinstance(choice, scf.IfOp) and scope.parent is not None
+    for loop in loops_in(choice):
+        loop.attributes["axis"] = StringAttr(f"wide_{axis_of(loop)}")
+    end = terminator(choice.false_region)
+    for old, new in zip(scope.results, results):
+        old.replace_uses_with_if(new.ssa, lambda use: use.operation is not end)
+    choice.false_region.block.insert_op_before(scope.parent.detach_op(scope), end)
 
 
 class _Gather:

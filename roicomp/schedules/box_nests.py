@@ -71,7 +71,13 @@ class BoxNest:
         if "c" not in self.loops:
             return Schedule().parallelize(self.outer[0])
         if self.position_sensitive:
-            return self.one_by_one() if few_boxes or not self.keeps_bins else self.bin_by_bin()
+            return (
+                self.bin_by_bin()
+                if self.keeps_bins and not few_boxes and self.channels > 2
+                else self.one_by_one()
+            )
+        if self.channels == 1 or (few_channels and few_boxes):
+            return self.one_by_one()
         if self.maps_channels_last and (few_boxes or (self.bins_channels_last and not self.scatters)):
             return self.in_place()
         return self.packed(whole_maps=not few_boxes)
@@ -143,14 +149,25 @@ class BoxNest:
         if not self.reduces:
             schedule = schedule.tile("q", self.lanes).interchange("r", "c", "p_o", "q_o", "p_i", "q_i")
             columns = "q_i"
-        schedule = schedule.place_plan("r").separate("p_o").unroll("i", at="p_o").unroll("j", at="p_o")
-        schedule = schedule.vectorize("x", self.lanes).vectorize(columns, self.lanes)
+        schedule = schedule.place_plan("r").separate("p_o", self.widest_window())
+        schedule = schedule.unroll("i", at="p_o").unroll("j", at="p_o").vectorize("x", self.lanes)
+        if self.length("q") > 3:
+            schedule = schedule.vectorize(columns, self.lanes)
         return schedule.prefetch("c").parallelize("r")
 
+    def widest_window(self) -> int | None:
+        """With a fixed number of samples, the width past which scalars on just their taps are quicker."""
+        tables = [access.memref for access in accesses_in(self.loops["j"]) if len(access.indices) == 2]
+        slots = Buffer(tables[0]).shape[1] if tables else None
+        return slots and max(slots * self.lanes // 3, 2 * self.lanes)
+
     def one_by_one(self) -> Schedule:
-        """Scalars, for bins that share no pixels with their neighbours."""
-        schedule = Schedule().interchange(*self.order("c", "r")).unroll("i", "j")
-        return schedule.parallelize("c") if self.scatters else schedule.parallelize("c", "r")
+        """Scalars, where there is too little work on each pixel to repay moving it."""
+        schedule, shared = (Schedule().group(), ("n", "c")) if self.scatters else (Schedule(), ("c", "r"))
+        schedule = schedule.interchange(*self.order(*shared[: 1 + self.scatters], "r"))
+        if self.stored and not self.ranks:
+            schedule = schedule.unroll("i", "j")
+        return schedule.parallelize(*shared)
 
     def bin_by_bin(self) -> Schedule:
         """Each bin has channels of its own, so pack those and visit every box."""

@@ -1,20 +1,22 @@
 """The schedules that users get without asking. Each nest is scheduled by what it reads and writes."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from xdsl.dialects import func, memref, scf
+from xdsl.dialects import func, scf
 from xdsl.passes import ModulePass
 
+from roicomp.backend.memory import INTERLEAVED
 from roicomp.backend.targets import Target
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.tidy import is_plan
 from roicomp.passes import ExpandCopies, Pack, Prefetch, Stream, Unroll
 from roicomp.passes.analysis import (
+    Access,
     Linear,
     accesses_in,
     axis_of,
+    depends_on,
     index_of,
     is_image,
     kind_of,
@@ -88,25 +90,33 @@ def _widest_float(loop: scf.ForOp) -> int:
 
 
 def _best_vector_loop(nest: simd.NestOp, barred: set[str]) -> scf.ForOp | None:
-    scores: Counter[scf.ForOp] = Counter()
-    barred = barred | {
-        axis_of(loop) for loop in loops_in(nest) if kind_of(loop) == "ordered" or _carries_through(loop)
-    }
-    for access in accesses_in(nest):
-        around = loops_around(access)
-        for position, stride in zip(access.indices, Buffer(access.memref).strides):
-            terms = Linear.of(position).terms
-            for loop in around:
-                if stride == 1 and terms.get(index_of(loop)) == 1 and axis_of(loop) not in barred:
-                    scores[loop] += 8 ** len(around) * (3 if isinstance(access, memref.StoreOp) else 2)
-    candidates = [loop for loop, _ in scores.most_common() if (upper_bound(loop.ub) or 4) >= 4]
-    # A short innermost axis, like a photograph's three channels, leaves the one outside it.
-    parallel = [
-        loop
-        for loop in reversed(loops_in(nest))
-        if kind_of(loop) == "parallel" and (upper_bound(loop.ub) or 4) >= 4
-    ]
-    return next(iter(candidates + parallel), None)
+    """The one that makes the innermost accesses cheapest, allowing for the lanes that a short loop wastes."""
+    loops = loops_in(nest)
+    barred = barred | {axis_of(f) for f in loops if kind_of(f) == "ordered" or _carries_through(f)}
+
+    def cost(loop: scf.ForOp) -> float:
+        total = 0.0
+        for access in accesses_in(nest):
+            around = loops_around(access)
+            along = next((other for other in around if axis_of(other) == axis_of(loop)), None)
+            lanes = min(upper_bound(along.ub) or 12, 16) if along else 1
+            total += 8 ** len(around) * (_vector_cost(access, along) if along else 1) / lanes
+        return total
+
+    candidates = [f for f in reversed(loops) if axis_of(f) not in barred and (upper_bound(f.ub) or 2) > 1]
+    return min(candidates, key=cost, default=None)
+
+
+def _vector_cost(access: Access, loop: scf.ForOp) -> float:
+    """Roughly, in loads, and with the arithmetic that goes with an access."""
+    position, distance = index_of(loop), 0
+    for index, stride in zip(access.indices, Buffer(access.memref).strides):
+        terms = Linear.of(index).terms
+        if any(term is not position and depends_on([term], position, loop) for term in terms):
+            return 32  # the index itself must be worked out lane by lane
+        if position in terms:
+            distance += terms[position] * (stride or INTERLEAVED.stop)
+    return 1 if distance in (0, 1) else (1 + distance) / 2 if distance in INTERLEAVED else 12
 
 
 def _carries_through(loop: scf.ForOp) -> bool:

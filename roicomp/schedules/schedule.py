@@ -56,8 +56,8 @@ class Schedule:
     def pack(self, buffers: str, at: str, inner: str = "c_i", *, on: str | None = None) -> "Schedule":
         return self.then(passes.Pack(buffers, at, inner, on=on))
 
-    def separate(self, at: str, *, on: str | None = None) -> "Schedule":
-        return self.then(passes.Separate(at, on=on))
+    def separate(self, at: str, widest: int | None = None, *, on: str | None = None) -> "Schedule":
+        return self.then(passes.Separate(at, widest, on=on))
 
     def unroll(
         self, *axes: str, factor: int | None = None, at: str | None = None, on: str | None = None
@@ -129,6 +129,8 @@ def _call(each: ModulePass) -> str:
             arguments += map(repr, value)
         elif value is not None:
             arguments.append(
-                f"{field.name}={value!r}" if field.name in ("at", "factor", "inner", "over") else repr(value)
+                f"{field.name}={value!r}"
+                if field.name in ("at", "factor", "inner", "over", "widest")
+                else repr(value)
             )
     return f".{method}({', '.join(arguments)})"
