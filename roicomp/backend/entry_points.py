@@ -60,15 +60,17 @@ class EntryPoint(Emitter):
 
     def evaluate(self, value: SSAValue) -> Any:
         """A value that depends on sizes alone, emitted here whatever its place in the program."""
-        if value not in self.values:
-            if not self.program.is_size(value):
-                raise IRError(
-                    "a buffer's size or capacity, and a check outside nests, may depend on sizes alone"
-                )
-            assert isinstance(value.owner, Operation)
-            for operand in value.owner.operands:
-                self.evaluate(operand)
-            self.emit(value.owner)
+        if value not in self.values and value not in self.program.sizes:
+            raise IRError("a buffer's size or capacity, and a check outside nests, may depend on sizes alone")
+        pending = [value]  # a stack, since a long chain of sizes would overflow Python's
+        while value not in self.values:
+            op = pending[-1].owner
+            assert isinstance(op, Operation)
+            if missing := [operand for operand in op.operands if operand not in self.values]:
+                pending.append(missing[0])
+            else:
+                self.emit(op)
+                pending.pop()
         return self.values[value]
 
     def simd_alloc(self, op: Any, *operands: Any) -> Memory:

@@ -41,7 +41,7 @@ class Program:
             [op for op in ops if isinstance(op, simd.AllocOp) and op not in self.results]
         )
         self.signature = self.describe()
-        self.sizes: dict[SSAValue, bool] = {argument: argument.type != f64 for argument in function.args}
+        self.sizes = self.find_sizes()
 
     def share_slots(self, allocs: list[simd.AllocOp]) -> list[list[simd.AllocOp]]:
         """Buffers that no nest uses together, and whose lives do not overlap, share memory."""
@@ -61,17 +61,15 @@ class Program:
             ).append(alloc)
         return slots
 
-    def is_size(self, value: SSAValue) -> bool:
-        """Whether a value is known before any memory is read."""
-        if value not in self.sizes:
-            op = value.owner
-            plain = (
-                isinstance(op, Operation)
-                and not op.regions
-                and not isinstance(op, memref.LoadOp | simd.LoadOp)
-            )
-            self.sizes[value] = plain and all(map(self.is_size, op.operands))  # type: ignore[union-attr]
-        return self.sizes[value]
+    def find_sizes(self) -> set[SSAValue]:
+        """The values that are known before any memory is read."""
+        sizes: set[SSAValue] = {argument for argument in self.function.args if argument.type != f64}
+        for op in self.function.walk():
+            if not (op.regions or isinstance(op, memref.LoadOp | simd.LoadOp)) and sizes.issuperset(
+                op.operands
+            ):
+                sizes.update(op.results)
+        return sizes
 
     def status_of(self, message: str) -> int:
         return self.signature.messages.index(message) + 1

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
-from functools import cached_property, partial, reduce, update_wrapper
+from functools import partial, reduce, update_wrapper
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -72,10 +72,7 @@ class Function:
     ):
         update_wrapper(self, require_callable(function), updated=())
         self.function, self.engine, self.schedule = function, engine, _checked(schedule)
-
-    @cached_property
-    def _names(self) -> list[str]:
-        return parameter_names(self.function)
+        self._names = parameter_names(function)
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Results]:
         with new_trace() as trace:

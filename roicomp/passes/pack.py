@@ -162,10 +162,10 @@ class Pack(NestPass):
         buffer, (inner,) = Buffer(accesses[0].memref), self.inner_axes(extents)
         stores = [access for access in accesses if isinstance(access, memref.StoreOp)]
         with building(scope):
-            lengths = [extent.length(buffer, axis) for axis, extent in enumerate(extents)]
+            owned = _take_over_gradient(nest, buffer, scope, extents) if stores else None
+            lengths = [extent.length(owned or buffer, axis) for axis, extent in enumerate(extents)]
             tile = _allocate_tile(buffer, lengths, inner, accesses)
             used = tile.view([constant(0)] * len(lengths), lengths, [1] * len(lengths))
-            owned = _take_over_gradient(nest, buffer, scope, extents) if stores else None
             starts, steps = [extent.start.emit() for extent in extents], [extent.step for extent in extents]
             part = (owned or buffer).view(starts, lengths, steps)
             if owned:

@@ -1,5 +1,6 @@
 """Arrays as kernels see them: an element type, a shape and a layout."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -58,7 +59,8 @@ def as_array(value: Any, name: str) -> np.ndarray:
         array = np.from_dlpack(value) if foreign else np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentTypeError(f"{name} must be a rectangular array in host memory: {error}") from error
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+    # np.ma is imported on first use, which is slow, and which a fork could catch half done.
+    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ArgumentTypeError(f"{name} has masked elements; choose their values with .filled()")
     if array.dtype.kind == "b":
         return array.astype(np.uint8)

@@ -19,6 +19,8 @@ from roicomp.runtime.locking import compiling
 
 SHARED_ELEMENTS = 2**17
 """Calls on fewer elements are over before another thread could wake."""
+THREAD_SCRATCH = 4_000_000
+"""Bytes. Beyond this each, extra threads together get no more scratch than the arrays take as float32."""
 
 Geometry = tuple[Sequence[int], Sequence[int]]
 """An array's shape, and its strides in elements."""
@@ -83,7 +85,7 @@ class Kernel:
     def workspace_size(self, *args: Any) -> int:
         """The bytes of scratch that a call on these arguments needs, at the current number of threads."""
         launch = self.bind(*self.checked(args))
-        return launch.sizes_for(launch.threads_for(threads.get_num_threads()))[abi.WORKSPACE_BYTES]
+        return launch.workspace(launch.threads_for(threads.get_num_threads()))
 
     def checked(self, args: Sequence[Any]) -> list[Any]:
         if len(args) != len(self.inputs):
@@ -128,10 +130,18 @@ class Launch:
         self.shapes = [tuple(next(sizes) for _ in spec.shape) for spec in kernel.outputs]
         elements = sum(math.prod(shape) for shape in (*self.shapes, *(shape for shape, _ in arrays)))
         self.most_threads = max(elements // SHARED_ELEMENTS, 1) if kernel.signature.parallel else 1
+        self.most_workspace = self.workspace(1) + 4 * elements
         self.results = list(zip(self.shapes, kernel.dtypes, (spec.layout for spec in kernel.outputs)))
 
     def threads_for(self, allowed: int) -> int:
-        return min(allowed, self.most_threads)
+        """Fewer than allowed where work is small, or where each would reserve scratch as large as a map."""
+        count = min(allowed, self.most_threads)
+        while count > 1 and self.workspace(count) > self.most_workspace + count * THREAD_SCRATCH:
+            count -= 1
+        return count
+
+    def workspace(self, count: int) -> int:
+        return self.sizes_for(count)[abi.WORKSPACE_BYTES]
 
     def sizes_for(self, count: int) -> Any:
         if (sizes := self.prepared.get(count)) is None:

@@ -2,20 +2,20 @@
 
 import operator
 import os
+import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from queue import SimpleQueue
+from typing import Any
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
-
-if TYPE_CHECKING:
-    from concurrent.futures import ThreadPoolExecutor
 
 MAX_THREADS = 1024
 
 _count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_pool: "tuple[ThreadPoolExecutor, int] | None" = None
-"""The helpers, and how many there may be."""
+# Not a ThreadPoolExecutor: Ctrl-C inside its submit() can leave a lock held, and every later call would hang.
+_calls: SimpleQueue[Any] = SimpleQueue()
+_helpers: list[threading.Thread] = []
 
 
 def get_num_threads() -> int:
@@ -35,36 +35,38 @@ def set_num_threads(count: int) -> None:
     _count = count
 
 
-def _forget_pool() -> None:
-    global _pool
-    _pool = None
+def _forget_helpers() -> None:
+    global _calls, _helpers
+    _calls, _helpers = SimpleQueue(), []
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_pool)
-
-
-def _pool_of(helpers: int) -> "ThreadPoolExecutor":
-    """No larger than needed: a pool with room starts a thread whenever its others are slow to wake."""
-    global _pool
-    pool = _pool
-    if pool is None or pool[1] < helpers:
-        from concurrent.futures import ThreadPoolExecutor
-
-        _pool = pool = ThreadPoolExecutor(helpers, "roicomp"), helpers
-    return pool[0]
+    os.register_at_fork(after_in_child=_forget_helpers)
 
 
 def run_shared(entry: Callable[[Any], None], call: Any, count: int, memory: list[Any]) -> None:
     """Run a kernel on this thread and `count` - 1 others. `memory` is whatever the call block points to."""
+    if len(_helpers) < count - 1:
+        _start_helpers(count - 1)
     # If Ctrl-C stops this thread here, the helpers finish alone, and keep the memory alive until they do.
     held = [memory]
-    with suppress(RuntimeError):  # no new threads, as at exit: this thread then does their share
-        pool = _pool_of(count - 1)
-        for _ in range(count - 1):
-            pool.submit(_help, entry, call, held)
+    for _ in _helpers[: count - 1]:
+        _calls.put((entry, call, held))
     entry(call)
     held.clear()
+
+
+def _start_helpers(count: int) -> None:
+    with suppress(RuntimeError):  # no new threads, as at exit: the others then do their share
+        while len(_helpers) < count:
+            helper = threading.Thread(target=_serve, args=(_calls,), name="roicomp", daemon=True)
+            helper.start()
+            _helpers.append(helper)
+
+
+def _serve(calls: SimpleQueue[Any]) -> None:
+    while True:
+        _help(*calls.get())
 
 
 def _help(entry: Callable[[Any], None], call: Any, held: list[Any]) -> None:
