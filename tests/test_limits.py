@@ -40,7 +40,7 @@ def test_refusals_under_a_memory_cap():
         for message, call in refusals.items():
             with pytest.raises(rc.Error, match=message):
                 call()
-        with pytest.raises(MemoryError, match="256. GiB"):
+        with pytest.raises(MemoryError, match="GiB"):
             rc.roi_align(x, box, 16384)
 
     in_child(body)

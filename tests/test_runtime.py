@@ -86,6 +86,12 @@ def test_out_may_overlap_an_input(x, boxes, start):
     np.testing.assert_array_equal(out, expected)
 
 
+def test_equal_results_get_memory_of_their_own(x):
+    results = rc.jit(lambda x: (x, x, x.T.T, x + 0, (x.T.T + 0).reshape(-1)))(x)
+    assert [y.tobytes() for y in results] == [x.tobytes()] * 5
+    assert len({y.ctypes.data for y in (x, *results)}) == 6
+
+
 def untouched(shape, dtype):
     """Zeros that take no memory until they are written."""
     size, no_reserve = int(np.prod(shape)) * np.dtype(dtype).itemsize, 0x4000

@@ -106,9 +106,17 @@ def _merge(block: Block, outer: dict[object, Operation], written: set[SSAValue] 
         if not (steady or _is_value(op) or (isinstance(op, taps.MapOp) and not has_effects(op))):
             continue
         twin = known.setdefault(_fingerprint(op, {}), op)
-        if twin is not op:
+        if twin is not op and not (isinstance(op, taps.MapOp) and _is_returned(op) and _is_returned(twin)):
             for old, new in zip(op.results, twin.results):
                 old.replace_all_uses_with(new)
+
+
+def _is_returned(op: Operation) -> bool:
+    """Each result needs memory of its own, even if it equals another."""
+    return any(
+        isinstance(user, func.ReturnOp) or (isinstance(user, taps.ReshapeOp) and _is_returned(user))
+        for user in (use.operation for result in op.results for use in result.uses)
+    )
 
 
 def _fingerprint(op: Operation, local: dict[SSAValue, int]) -> object:
