@@ -176,7 +176,7 @@ ILLEGAL = [
     (rotated, FUSED.separate("c"), "only a sum or maximum over stored plans"),
     (align, FUSED.interchange("c", "r").separate("c"), "the box must be chosen outside c"),
     (align, FUSED.unroll("r"), "known only at run time. Give a factor"),
-    (align, FUSED.unroll("c", "q").unroll("r", factor=256), "the kernel would pass 50000 ops"),
+    (align, FUSED.unroll("c", "q").unroll("r", factor=256), "the nest would pass 50000 ops"),
     (gradient, FUSED.vectorize("q"), "may add to the same pixel. Vectorize the channels"),
     (argmax, FUSED.vectorize("j"), "depends on the order of the iterations"),
     (align, FUSED.vectorize("q").vectorize("c"), "already holds vectors"),
