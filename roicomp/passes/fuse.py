@@ -17,7 +17,7 @@ from roicomp_dialects import simd, taps
 from roicomp_dialects.syntax import terminator, to_attribute
 
 MAX_FUSED_OPS = 512
-"""A reader this large takes in no more, so that compile time grows no faster than the graph."""
+"""A reader this large takes in no more arithmetic, so that compile time grows no faster than the graph."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Fuse(ModulePass):
 
     y = map { gather };  z = map { relu(y[..]) }  ->  z = map { relu(gather) }
 
-    A map that only moves data fuses. Any other fuses if that computes each element at most once.
+    A map that only moves data always fuses. Any other fuses if that computes each element at most once.
     """
 
     name = "roi-fuse"
@@ -42,8 +42,6 @@ class Fuse(ModulePass):
             if not reads or has_effects(producer):
                 continue
             consumers = dict.fromkeys(map(_consumer, reads))
-            if any(len(walk(consumer)) > MAX_FUSED_OPS for consumer in consumers):
-                continue
             if _moves_data(producer) or (reads == users and _computed_once(producer, reads)):
                 _inline(producer, reads)
                 for consumer in consumers:
@@ -76,6 +74,8 @@ def _computed_once(producer: taps.MapOp, reads: list[taps.ReadOp]) -> bool:
     if not isinstance(consumer, taps.DomainOp) or any(
         other.parent is not read.parent or other.at != read.at for other in reads
     ):
+        return False
+    if len(walk(consumer)) > MAX_FUSED_OPS:
         return False
     indices = [
         *zip(consumer.body.block.args, consumer.sizes),
