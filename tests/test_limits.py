@@ -46,6 +46,12 @@ def test_refusals_under_a_memory_cap():
     in_child(body)
 
 
+def test_a_plan_is_not_placed_inside_itself_for_ever(rng):
+    align = rc.jit(rc.roi_align, schedule=rc.Schedule().place_plan("b", on="plan"))
+    with pytest.raises(rc.ScheduleError, match="no shared plan is read inside b"):
+        align(noise(rng, (1, 1, 8, 8)), BOX, 2)
+
+
 def test_a_program_with_too_many_ops_is_refused(monkeypatch):
     text = rc.jit(lambda x: x**64).lower(rc.Spec([4])).as_text("roi")
     monkeypatch.setattr(to_taps, "MAX_PROGRAM_OPS", 5)

@@ -38,7 +38,9 @@ class PlacePlan(NestPass):
         loop, function = self.only_loop(nest, self.at), nest.parent_op()
         assert isinstance(function, func.FuncOp)
         plans = [
-            other for other in nests_of(function) if is_plan(other) and written_in(other) & read_in(loop)
+            other
+            for other in nests_of(function)
+            if other is not nest and is_plan(other) and written_in(other) & read_in(loop)
         ]
         if not plans:
             self.refuse(f"no shared plan is read inside {self.at}. Name the loop over boxes, once")
