@@ -263,7 +263,17 @@ class AccessOp(Op):
     steps = attr_def(DenseArrayBase[I64])
     irdl_options = (AttrSizedOperandSegments(),)
 
-    def check_access(self, vector: SSAValue) -> None:
+    @property
+    def vector(self) -> SSAValue:
+        """What is loaded or stored."""
+        return (*self.results, *self.operands)[0]
+
+    @property
+    def lanes(self) -> int:
+        return lanes_of(self.vector) or 0
+
+    def verify_(self) -> None:
+        vector = self.vector
         rank = len(shape_of(self.buffer))
         check(len(self.at) == len(self.option("steps")) == rank, "expected an index and a step for each axis")
         check(element_of(vector) == element_of(self.buffer), "the vector must hold the buffer's elements")
@@ -279,9 +289,6 @@ class LoadOp(AccessOp):
     result = result_def(VectorType)
     traits = traits_def(MemoryReadEffect())
 
-    def verify_(self) -> None:
-        self.check_access(self.result)
-
 
 @irdl_op_definition
 class StoreOp(AccessOp):
@@ -291,9 +298,6 @@ class StoreOp(AccessOp):
     value = operand_def(VectorType)
     stream = opt_attr_def(UnitAttr)
     traits = traits_def(MemoryWriteEffect())
-
-    def verify_(self) -> None:
-        self.check_access(self.value)
 
 
 @irdl_op_definition

@@ -36,6 +36,10 @@ def _is_vector(value: Any) -> bool:
     return isinstance(value.type, ir.VectorType)
 
 
+def _all_lanes(lanes: int) -> Any:
+    return constant(ir.VectorType(I1, lanes), 1)
+
+
 class Accesses:
     def __init__(self, builder: Any, target: Target):
         self.builder, self.target = builder, target
@@ -84,11 +88,14 @@ class Accesses:
             return self.load_run(base, type, mask)
         if stride in INTERLEAVED:
             # Interleaved channels: load the whole run, and keep every stride-th element.
-            span = (lanes - 1) * stride + 1
-            run = self.load_run(base, ir.VectorType(type.element, span), mask and self.spread(mask, stride))
-            return shuffle(self.builder, run, None, range(0, span, stride))
+            if self.target.vector_bits == 512:  # masks are free there, and odd lengths are not
+                mask = mask or _all_lanes(lanes)
+            mask = mask and self.spread(mask, stride)
+            span = mask.type.count if mask else (lanes - 1) * stride + 1
+            run = self.load_run(base, ir.VectorType(type.element, span), mask)
+            return shuffle(self.builder, run, None, range(0, lanes * stride, stride))
         offsets = self.lane_offsets(memory, at, steps, lanes)
-        mask = constant(ir.VectorType(I1, lanes), 1) if mask is None else mask
+        mask = mask or _all_lanes(lanes)
         if memory.in_workspace and any(map(_is_vector, at)) and self.can_permute(type):
             return self.look_up(base, offsets, type, mask)
         return self.gather(base, offsets, type, mask)
@@ -96,7 +103,7 @@ class Accesses:
     def spread(self, vector: Any, stride: int) -> Any:
         """The lanes `stride` apart, with zeros between."""
         lanes = vector.type.count
-        places = [lanes if k % stride else k // stride for k in range((lanes - 1) * stride + 1)]
+        places = [lanes if k % stride else k // stride for k in range(lanes * stride)]
         return shuffle(self.builder, vector, constant(vector.type, 0), places)
 
     def load_run(self, base: Any, type: Any, mask: Any) -> Any:
@@ -185,12 +192,12 @@ class Accesses:
         builder, type, base = self.builder, value.type, self.address(memory, at)
         stride = self.lane_stride(memory, at, steps)
         if stride in INTERLEAVED and self.target.vector_bits == 512:  # elsewhere masked stores are slow
-            mask = self.spread(constant(ir.VectorType(I1, type.count), 1) if mask is None else mask, stride)
+            mask = self.spread(mask or _all_lanes(type.count), stride)
             value, stride = self.spread(value, stride), 1
             type = value.type
         if stride != 1:
             pointers = self.pointers(base, type.element, self.lane_offsets(memory, at, steps, type.count))
-            mask = constant(ir.VectorType(I1, type.count), 1) if mask is None else mask
+            mask = mask or _all_lanes(type.count)
             self.aligned(
                 call(builder, "llvm.masked.scatter", VOID, [value, pointers, mask], [type, pointers.type]),
                 1,

@@ -11,7 +11,7 @@ from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import Mapping, clone, known_int
 from roicomp.lowering.dsl import Value, branch, constant, fold, iota, result_of, splat, unwrap, where
 from roicomp.lowering.tidy import STRUCTURE, has_effects
-from roicomp.passes.analysis import Access, accesses_in, axis_of, index_of, kind_of
+from roicomp.passes.analysis import Access, Linear, accesses_in, axis_of, index_of, kind_of
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import terminator
 
@@ -139,11 +139,14 @@ class Lanes:
         return []
 
     def stays_in_padding(self, op: Access) -> bool:
-        """`pack` pads its tiles to whole vectors, and what lies in the padding does not matter."""
+        """Passes pad their scratch to whole vectors, and what lies in the padding does not matter."""
         tile = op.memref.owner
-        moving = [(v, size) for v, size in zip(op.indices, Buffer(op.memref).shape) if v in self.varying]
-        padded = isinstance(tile, simd.AllocOp) and tile.capacity is not None
-        return padded and moving == [(index_of(self.loop), self.lanes)]
+        if not isinstance(tile, simd.AllocOp) or tile.capacity is None:
+            return False
+        moving = [(v, Linear.of(size)) for v, size in zip(op.indices, tile.sizes) if v in self.varying]
+        if len(moving) != 1 or moving[0][0] is not index_of(self.loop):
+            return False
+        return all(n % self.lanes == 0 for n in (moving[0][1].offset, *moving[0][1].terms.values()))
 
     def needs_mask(self) -> bool:
         varying = [op for op in accesses_in(self.loop) if not self.varying.isdisjoint(op.operands)]

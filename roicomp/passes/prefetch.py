@@ -23,17 +23,22 @@ class Prefetch(NestPass):
     for r: for p: ...; copy tile to y[r]  ->  for r: for p: prefetch a share of y[r + 1]; ...; copy ...
 
     A staged tile is fetched in equal shares along the inner loop `over`, since a burst would stall.
-    Vectors that are loaded in place are each fetched beside their load.
+    Vectors that are loaded or stored in place are each fetched beside their access. With `rows`, each load from a
+    map inside `at` instead fetches the pixels that many rows further down.
     """
 
     name = "roi-prefetch"
     NEEDS = (
-        "Loop `at` must load vectors in place, or copy a gapless tile and hold a fixed loop `over`. "
+        "Loop `at` must touch vectors in place, or copy a gapless tile and hold a fixed loop `over`. "
         'So apply this after vectorize, or between pack("bins") and expand-copies. '
     )
 
     at: str = "r"
     over: str = "p"
+    rows: int | None = None
+
+    def check_options(self) -> None:
+        self.check_range("rows", 1, 1024)
 
     def needs(self) -> tuple[str, ...]:
         return (self.at,)
@@ -42,7 +47,7 @@ class Prefetch(NestPass):
         if not super().matches(nest):
             return False
         loop = self.only_loop(nest, self.at)
-        return bool(self.tiles(loop) or _vector_loads(loop))
+        return bool(_map_loads(loop) if self.rows else self.tiles(loop) or _vector_accesses(loop))
 
     def tiles(self, loop: scf.ForOp) -> list[tuple[scf.ForOp, SSAValue]]:
         return [
@@ -57,6 +62,12 @@ class Prefetch(NestPass):
 
     def rewrite(self, nest: simd.NestOp) -> None:
         loop = self.only_loop(nest, self.at)
+        if self.rows:
+            for load in _map_loads(loop):
+                with building(load):
+                    channel, row, column = map(Value, load.at)
+                    Buffer(load.buffer).prefetch([channel, row + self.rows, column])
+            return
         for inner, part in self.tiles(loop):
             share = math.ceil(_span(part) / _per_line(part) / (upper_bound(inner.ub) or 1))
             assert inner.body.block.first_op is not None
@@ -66,12 +77,12 @@ class Prefetch(NestPass):
                     offset = (Value(index_of(inner)) * share + line) * _per_line(part)
                     *outer, _ = Buffer(part).shape
                     Buffer(ahead).prefetch([*(constant(0) for _ in outer), offset])
-        for load in _vector_loads(loop):
-            with building(load):
-                at = list(map(Value, _in_next_iteration(loop, list(load.at))))
-                for lane in range(0, simd.lanes_of(load.result) or 0, _per_line(load.buffer)):
-                    Buffer(load.buffer).prefetch(
-                        [v + lane * step for v, step in zip(at, load.option("steps"))]
+        for access in _vector_accesses(loop):
+            with building(access):
+                at = list(map(Value, _in_next_iteration(loop, list(access.at))))
+                for lane in range(0, access.lanes, _per_line(access.buffer)):
+                    Buffer(access.buffer).prefetch(
+                        [v + lane * step for v, step in zip(at, access.option("steps"))]
                     )
 
 
@@ -84,11 +95,16 @@ def _per_line(buffer: SSAValue) -> int:
     return CACHE_LINE_BITS // Buffer(buffer).element.bitwidth
 
 
-def _vector_loads(loop: scf.ForOp) -> list[simd.LoadOp]:
-    """Loads along memory, from a map or from bins, whose place in the next iteration is safe to work out."""
+def _map_loads(loop: scf.ForOp) -> list[simd.LoadOp]:
+    loads = [op for op in walk(loop) if isinstance(op, simd.LoadOp) and is_image(op.buffer)]
+    return [load for load in loads if not any(map(simd.lanes_of, load.at))]
+
+
+def _vector_accesses(loop: scf.ForOp) -> list[simd.AccessOp]:
+    """Accesses along memory, to a map or to bins, whose place in the next iteration is safe to work out."""
     position = index_of(loop)
 
-    def fits(op: simd.LoadOp) -> bool:
+    def fits(op: simd.AccessOp) -> bool:
         steps = zip(Buffer(op.buffer).strides, op.option("steps"))
         run = [(stride, step) for stride, step in steps if step] == [(1, 1)] and not any(
             map(simd.lanes_of, op.at)
@@ -102,7 +118,7 @@ def _vector_loads(loop: scf.ForOp) -> list[simd.LoadOp]:
         ]
         return not any(depends_on(each.operands, position, loop) for each in tables)
 
-    return [op for op in walk(loop) if isinstance(op, simd.LoadOp) and fits(op)]
+    return [op for op in walk(loop) if isinstance(op, simd.AccessOp) and fits(op)]
 
 
 def _span(view: SSAValue) -> int:

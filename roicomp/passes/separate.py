@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 from roicomp.lowering import dsl
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import Mapping, building, clone, recompute, slice_of
-from roicomp.lowering.dsl import Value, branch, constant, fold, product
+from roicomp.lowering.dsl import Value, branch, ceil_div, constant, fold, product
 from roicomp.passes.analysis import (
     accesses_in,
     axis_of,
@@ -25,6 +25,7 @@ from roicomp.passes.analysis import (
 )
 from roicomp.passes.base import NestPass
 from roicomp.passes.pack import largest_size
+from roicomp.passes.vectorize import DEFAULT_LANES
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import terminator
 
@@ -76,6 +77,11 @@ class Separate(NestPass):
             replace(down, gather.pick_columns(rows))
 
 
+def _padded(width: Value) -> Value:
+    """Rows of whole vectors are aligned, and are stored without masks."""
+    return ceil_div(width, DEFAULT_LANES) * DEFAULT_LANES
+
+
 def _keep_for_wide_boxes(scope: Operation, width: Value, widest: int) -> None:
     """Move `scope` under `if width <= widest`, with a renamed copy of it as the other branch."""
 
@@ -114,8 +120,8 @@ class _Gather:
     def blend_rows(self) -> Buffer:
         down, start, width = self.down, Value(self.window.start), Value(self.window.count)
         sizes = [constant(upper_bound(loop.ub) or 0) for loop in self.row_loops]
-        capacity = product([*sizes, largest_size(Buffer(self.read.memref), 2)])
-        rows = Buffer.allocate("rows", self.pixel.type, [*sizes, width], capacity=capacity)
+        capacity = product([*sizes, _padded(largest_size(Buffer(self.read.memref), 2))])
+        rows = Buffer.allocate("rows", self.pixel.type, [*sizes, _padded(width)], capacity=capacity)
         with ExitStack() as loops:
             outer = {
                 index_of(loop): loops.enter_context(

@@ -23,6 +23,8 @@ from roicomp_dialects import simd
 BAND = 4096
 """Pixels. A band of packed pixels, with the rows below it that its boxes reach, fits a second-level cache."""
 BINS_TILE = 2**15
+CHANNELS_AT_ONCE = 8
+ROWS_AHEAD = 8
 ROWS_AT_ONCE = 16
 STREAM_MEGABYTES = 16
 
@@ -146,14 +148,20 @@ class BoxNest:
     def along_rows(self) -> Schedule:
         """Blend source rows along x, then pick columns with bins in lanes. Nothing is transposed."""
         schedule, columns = Schedule().tile("p", ROWS_AT_ONCE), "q"
-        if not self.reduces:
-            schedule = schedule.tile("q", self.lanes).interchange("r", "c", "p_o", "q_o", "p_i", "q_i")
-            columns = "q_i"
+        # With many channels, a few go innermost, where they share the work of finding each tap.
+        blocked = self.keeps_bins and self.channels > 4
+        channel, inner = ("c_o", ["p_i", "c_i"]) if blocked else ("c", ["p_i"])
+        if self.keeps_bins:
+            schedule, columns = schedule.tile("q", self.lanes), "q_i"
+            schedule = schedule.tile("c", CHANNELS_AT_ONCE) if blocked else schedule
+            schedule = schedule.interchange("r", channel, "p_o", "q_o", *inner, "q_i")
         schedule = schedule.place_plan("r").separate("p_o", self.widest_window())
+        schedule = schedule.interchange("x", "row_c_i") if blocked else schedule
         schedule = schedule.unroll("i", at="p_o").unroll("j", at="p_o").vectorize("x", self.lanes)
         if self.length("q") > 3:
             schedule = schedule.vectorize(columns, self.lanes)
-        return schedule.prefetch("c").parallelize("r")
+        schedule = schedule.prefetch(channel) if blocked else schedule.prefetch("c", rows=ROWS_AHEAD)
+        return schedule.parallelize("r")
 
     def widest_window(self) -> int | None:
         """With a fixed number of samples, the width past which scalars on just their taps are quicker."""

@@ -67,8 +67,10 @@ class Schedule:
     def vectorize(self, axis: str, lanes: int | None = None, *, on: str | None = None) -> "Schedule":
         return self.then(passes.Vectorize(axis, lanes, on=on))
 
-    def prefetch(self, at: str = "r", over: str = "p", *, on: str | None = None) -> "Schedule":
-        return self.then(passes.Prefetch(at, over, on=on))
+    def prefetch(
+        self, at: str = "r", over: str = "p", *, rows: int | None = None, on: str | None = None
+    ) -> "Schedule":
+        return self.then(passes.Prefetch(at, over, rows, on=on))
 
     def expand_copies(self, lanes: int = 1, *, on: str | None = None) -> "Schedule":
         return self.then(passes.ExpandCopies(lanes, on=on))
@@ -130,7 +132,7 @@ def _call(each: ModulePass) -> str:
         elif value is not None:
             arguments.append(
                 f"{field.name}={value!r}"
-                if field.name in ("at", "factor", "inner", "over", "widest")
+                if field.name in ("at", "factor", "inner", "over", "widest", "rows")
                 else repr(value)
             )
     return f".{method}({', '.join(arguments)})"
