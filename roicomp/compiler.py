@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,7 @@ from roicomp.lowering.outline import outline
 from roicomp.lowering.program import function_of, stage_of
 from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
-from roicomp.passes import BlankBadBoxes, Fuse
+from roicomp.passes import BlankBadBoxes, Collapse, Fuse
 from roicomp.passes.base import STAGES, lowerings_to
 from roicomp.passes.finish import finish
 from roicomp.runtime.abi import Binary
@@ -86,7 +86,13 @@ class Lowered:
         default = self._requested is None and stage_of(module) != "loops"
         if self.target.is_gpu and stage_of(module) == "roi":
             yield BlankBadBoxes(), False
-        for each in self._schedule_for(module) if default else self._requested or ():
+        if default:
+            yield from self._staged([Fuse()] if self.target.is_gpu else [Fuse(), Collapse()], module)
+        yield from self._staged(self._for_loops(module) if default else self._requested or (), module)
+
+    def _staged(self, passes: Iterable[ModulePass], module: ModuleOp) -> Iterator[tuple[ModulePass, bool]]:
+        """The passes, with the lowerings that they need, and then those that reach the loops stage."""
+        for each in passes:
             stage = getattr(each, "stage", _LOWERS_FROM.get(type(each), "loops"))
             if stage not in STAGES or STAGES.index(stage) < STAGES.index(stage_of(module)):
                 raise ScheduleError(
@@ -95,12 +101,9 @@ class Lowered:
                 )
             yield from ((lowering, False) for lowering in lowerings_to(stage, module))
             yield each, True
-            if default and isinstance(each, Fuse):
-                yield from ((lowering, False) for lowering in lowerings_to("loops", module))
         yield from ((lowering, False) for lowering in lowerings_to("loops", module))
 
-    def _schedule_for(self, module: ModuleOp) -> Iterator[ModulePass]:
-        yield Fuse()
+    def _for_loops(self, module: ModuleOp) -> Iterator[ModulePass]:
         if self.target.is_gpu:
             yield from gpu_schedule(function_of(module), self.variant)
         else:

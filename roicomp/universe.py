@@ -13,6 +13,7 @@ DIALECTS = ("roi", "taps", "simd")
 PASSES = (
     "roi-to-taps",
     "roi-fuse",
+    "roi-collapse",
     "roi-to-loops",
     "roi-tile",
     "roi-interchange",

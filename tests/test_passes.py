@@ -77,6 +77,18 @@ def square(x):
     return x * x
 
 
+def square_last(x):
+    return square(x) + x.max(axis=(2, 3), keepdims=True)
+
+
+def map_sums(x):
+    return square(x).sum(axis=(1, 2, 3))
+
+
+def cropped_sums(x):
+    return x[:, :, :, :-1].sum(axis=(2, 3))
+
+
 def arguments(f, rng, images=3, height=7, width=13, count=17):
     """As many of a map, boxes and a cotangent as `f` takes. The middle image of three gets no box."""
     shape = (images, CHANNELS, height, width)
@@ -97,6 +109,12 @@ ALONG_CHANNELS = FUSED.interchange("p", "q", "c").vectorize("c", 4)
 
 LEGAL = {
     "no pass": (align, rc.Schedule()),
+    "collapse": (square, FUSED.collapse()),
+    "collapse channels-last": (square_last, FUSED.collapse()),
+    "collapse a sum": (map_sums, FUSED.collapse()),
+    "collapse no part of a row": (cropped_sums, FUSED.collapse()),
+    "separate narrow boxes only": (align, FUSED.separate("c", widest=5)),
+    "prefetch rows": (align, FUSED.separate("c").vectorize("x", 4).prefetch("c", rows=3)),
     "tile": (align, FUSED.tile("c", 4).tile("c_i", 3).tile("r", 5).tile("q", 100)),
     "tile sums": (align, FUSED.tile("i", 2).tile("j", 3)),
     "tile a maximum": (argmax, FUSED.tile("j", 2)),
@@ -173,6 +191,7 @@ ILLEGAL = [
     (align, BY_BOX.vectorize("c_i").pack("bins", at="r"), "before vectorize"),
     (align_last, FUSED.tile("c", 4).pack("bins", at="r"), "no nest matches"),
     (gradient, FUSED.separate("c"), "only a sum or maximum over stored plans"),
+    (align, FUSED.place_plan("c").separate("r"), "a plan is built inside the loops of r"),
     (rotated, FUSED.separate("c"), "only a sum or maximum over stored plans"),
     (align, FUSED.interchange("c", "r").separate("c"), "the box must be chosen outside c"),
     (align, FUSED.unroll("r"), "known only at run time. Give a factor"),

@@ -86,7 +86,7 @@ class Accesses:
         base, stride, lanes = self.address(memory, at), self.lane_stride(memory, at, steps), type.count
         if stride == 1:
             return self.load_run(base, type, mask)
-        if stride in INTERLEAVED:
+        if stride and stride in INTERLEAVED:
             # Interleaved channels: load the whole run, and keep every stride-th element.
             if self.target.vector_bits == 512:  # masks are free there, and odd lengths are not
                 mask = mask or _all_lanes(lanes)
@@ -191,7 +191,9 @@ class Accesses:
     ) -> None:
         builder, type, base = self.builder, value.type, self.address(memory, at)
         stride = self.lane_stride(memory, at, steps)
-        if stride in INTERLEAVED and self.target.vector_bits == 512:  # elsewhere masked stores are slow
+        if (
+            stride and stride in INTERLEAVED and self.target.vector_bits == 512
+        ):  # elsewhere masked stores are slow
             mask = self.spread(mask or _all_lanes(type.count), stride)
             value, stride = self.spread(value, stride), 1
             type = value.type

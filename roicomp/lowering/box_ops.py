@@ -20,7 +20,6 @@ from roicomp.lowering.dsl import (
     muladd,
     require,
     sqrt,
-    sum_over,
     unwrap,
     where,
 )
@@ -263,7 +262,7 @@ class BoxLowering:
                 return [total + slope[r, c] for total, slope in zip(sums, slopes)]
 
             box = self.box(r)
-            sums = sum_over("d1", self.sizes[1], [constant(0, self.float)] * len(slopes), add)
+            sums = fold("d1", "reduce", self.sizes[1], [constant(0, self.float)] * len(slopes), add)
             return [where(box.live, total, box.void) for total in sums]
 
         columns = tabulate_many("sum", [self.count], sum_channels)

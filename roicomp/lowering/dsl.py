@@ -17,9 +17,6 @@ from roicomp_dialects import simd
 from roicomp_dialects.elements import FLOATS
 from roicomp_dialects.syntax import element_of
 
-SUM_BLOCK = 4096
-"""Long sums go in blocks of this many terms: a serial float32 sum is 1% off at 2^20."""
-
 
 def _binary(on_ints: Any, on_floats: Any = None, flip: bool = False) -> Callable[..., Any]:
     def method(self: "Value", other: Any) -> Any:
@@ -274,22 +271,6 @@ def _emit_loop(
     op = scf.ForOp(start, stop, step, unwrap(initial), body)
     op.attributes.update(axis=StringAttr(axis), kind=StringAttr(kind))
     return list(map(Value, emit(op)))
-
-
-def sum_over(
-    axis: str, count: Value, zeros: Sequence[Value], add: Callable[..., Sequence[Value]]
-) -> list[Value]:
-    """Sums that stay accurate however long they are: `add(index, *sums)` adds one term to each."""
-    if count.known is not None and count.known <= SUM_BLOCK:
-        return fold(axis, "reduce", count, zeros, add)
-
-    def add_block(block: Value, *totals: Value) -> list[Value]:
-        start = block * SUM_BLOCK
-        terms = minimum(count - start, SUM_BLOCK)
-        sums = fold(axis, "reduce", terms, zeros, lambda k, *sums: add(start + k, *sums))
-        return [total + part for total, part in zip(totals, sums)]
-
-    return fold(f"{axis}_block", "reduce", ceil_div(count, SUM_BLOCK), zeros, add_block)
 
 
 def branch(

@@ -17,7 +17,6 @@ from roicomp.lowering.dsl import (
     maximum,
     maximum_or_nan,
     muladd,
-    sum_over,
     where,
 )
 from roicomp.lowering.functions import LOG2_E, exp2_of_negative
@@ -78,7 +77,7 @@ class SpatialLowering:
         return constant(float(np.finfo(np.float64 if self.float == f64 else np.float32).min), self.float)
 
     def sum(self, axis: str, count: Value, term: Callable[[Value], Value]) -> Value:
-        return sum_over(axis, count, [constant(0, self.float)], lambda k, total: [total + term(k)])[0]
+        return fold(axis, "reduce", count, [constant(0, self.float)], lambda k, total: [total + term(k)])[0]
 
     def measure(self, factors: Factors, count: int) -> list[Tensor]:
         """Set `peak` and `share`, and give each map's sum of mass times each of `count` factors."""
@@ -97,7 +96,7 @@ class SpatialLowering:
             peak = self.lowest()
             if self.softmax:
                 (peak,) = fold("s", "reduce", self.pixels, [peak], raise_peak)
-            return [peak, *sum_over("s", self.pixels, [constant(0, self.float)] * (1 + count), add)]
+            return [peak, *fold("s", "reduce", self.pixels, [constant(0, self.float)] * (1 + count), add)]
 
         self.peak, total, *moments = tabulate_many("moments", self.maps, sums, "nf")
         if self.softmax and self.op.option("joint"):

@@ -149,7 +149,9 @@ class TensorLowering:
             if len(inner) == len(sizes):
                 return self.term(at, inner)
             depth, zero = len(inner), constant(0, type)
-            return dsl.sum_over(f"k{depth}", sizes[depth], [zero], lambda k, t: [t + total(at, *inner, k)])[0]
+            return fold(f"k{depth}", "reduce", sizes[depth], [zero], lambda k, t: [t + total(at, *inner, k)])[
+                0
+            ]
 
         def element(*at: Value) -> Value:
             value = total(at) / product(sizes).to(type) if isinstance(self.op, roi.MeanOp) else total(at)

@@ -6,22 +6,25 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from xdsl.context import Context
-from xdsl.dialects import func
+from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp, TensorType
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from roicomp.lowering.buffers import Buffer, nest
-from roicomp.lowering.builder import Mapping, building, clone
-from roicomp.lowering.dsl import Value, arithmetic_type, constant, loop, product, unwrap
+from roicomp.lowering.builder import Mapping, building, clone, walk
+from roicomp.lowering.dsl import Value, arithmetic_type, ceil_div, constant, fold, loop, minimum, product
 from roicomp.lowering.matrix_row import MatrixRow
 from roicomp.lowering.plans import Plan, plan_for
 from roicomp.lowering.program import expect_stage, make_labels_unique
+from roicomp.lowering.rewriting import initial_values, replace, run_body
 from roicomp.lowering.tidy import tidy
 from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
-from roicomp_dialects.syntax import element_of, shape_of, terminator, to_attribute
+from roicomp_dialects.syntax import element_of, from_attribute, shape_of, terminator, to_attribute
+
+SUM_BLOCK = 4096
 
 
 def memory_order(tensor: SSAValue) -> Sequence[int]:
@@ -39,6 +42,9 @@ class LowerToLoops(ModulePass):
         _bufferize_arguments(function)
         lowering = _Lowering()
         _put_plans_last(function)
+        for inner in reversed(walk(function)):
+            if isinstance(inner, scf.ForOp):
+                _sum_in_blocks(inner)
         for is_plan, ops in groupby(list(function.body.block.ops), lambda op: isinstance(op, taps.PlanOp)):
             if is_plan:
                 lowering.build_plans(list(ops))
@@ -49,14 +55,28 @@ class LowerToLoops(ModulePass):
             Rewriter.erase_op(plan.owner)  # type: ignore[arg-type]
         for read in [op for op in function.walk() if isinstance(op, taps.ReadOp)]:
             with building(read):
-                _replace(read, [Buffer(read.tensor)[list(map(Value, read.at))].ssa])
+                replace(read, [Buffer(read.tensor)[list(map(Value, read.at))]])
         function.update_function_type()
         tidy(function)
         make_labels_unique(list(function.body.block.ops))
 
 
-def _replace(op: Operation, values: Sequence[SSAValue]) -> None:
-    Rewriter.replace_op(op, [], values)
+def _sum_in_blocks(loop: scf.ForOp) -> None:
+    """If it is a long sum, or may be. A serial float32 sum is 1% off at 2^20 terms."""
+    axis, count, zeros = from_attribute(loop.attributes.get("axis")), Value(loop.ub), initial_values(loop)
+    starts = [from_attribute(getattr(zero.ssa.owner, "value", None)) for zero in zeros]
+    is_sum = from_attribute(loop.attributes.get("kind")) == "reduce" and all(start == 0 for start in starts)
+    if not is_sum or (count.known is not None and count.known <= SUM_BLOCK):
+        return
+
+    def add_block(block: Value, *totals: Value) -> list[Value]:
+        start = block * SUM_BLOCK
+        terms = minimum(count - start, SUM_BLOCK)
+        sums = fold(axis, "reduce", terms, zeros, lambda k, *sums: run_body(loop, start + k, sums))
+        return [total + part for total, part in zip(totals, sums)]
+
+    with building(loop):
+        replace(loop, fold(f"{axis}_block", "reduce", ceil_div(count, SUM_BLOCK), zeros, add_block))
 
 
 def _bufferize_arguments(function: func.FuncOp) -> None:
@@ -107,14 +127,14 @@ class _Lowering:
         with building(op):
             match op:
                 case taps.DimOp():
-                    _replace(op, [Buffer(op.tensor).size(op.option("axis")).ssa])
+                    replace(op, [Buffer(op.tensor).size(op.option("axis"))])
                 case taps.ReshapeOp():
                     sizes = list(map(Value, op.sizes))
-                    _replace(op, [Buffer(op.tensor).reshaped(sizes, memory_order(op.result)).ssa])
+                    replace(op, [Value(Buffer(op.tensor).reshaped(sizes, memory_order(op.result)).ssa)])
                 case taps.MapOp():
-                    _replace(op, self.map(op))
+                    replace(op, list(map(Value, self.map(op))))
                 case taps.SpreadOp():
-                    _replace(op, self.spread(op))
+                    replace(op, list(map(Value, self.spread(op))))
 
     def body(
         self, op: taps.DomainOp, loops: ExitStack, order: Sequence[int], kinds: Sequence[str]
@@ -167,10 +187,10 @@ class _Lowering:
             with building(op):
                 row = MatrixRow(op, [self.plans[plan] for plan in op.plans])
                 if isinstance(op, taps.GatherOp):
-                    _replace(op, unwrap(row.gather(Value(op.blank), argmax=len(op.results) == 2)))
+                    replace(op, row.gather(Value(op.blank), argmax=len(op.results) == 2))
                 else:
                     row.scatter(Value(op.value), sums)
-                    _replace(op, [])
+                    replace(op)
 
 
 def _fill(label: str, target: Buffer, source: Buffer | None) -> None:

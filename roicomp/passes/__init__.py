@@ -5,6 +5,7 @@ from xdsl.passes import ModulePass
 from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
 from roicomp.passes.blank_bad_boxes import BlankBadBoxes
+from roicomp.passes.collapse import Collapse
 from roicomp.passes.expand_copies import ExpandCopies
 from roicomp.passes.fuse import Fuse
 from roicomp.passes.gpu_map import GpuMap
@@ -27,6 +28,7 @@ PASSES: dict[str, type[ModulePass]] = {
     for each in (
         LowerToTaps,
         Fuse,
+        Collapse,
         LowerToLoops,
         Tile,
         Interchange,

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from xdsl.dialects import arith, func, memref, scf
 from xdsl.ir import Block, Operation, SSAValue
-from xdsl.rewriter import Rewriter
 
 from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import Mapping, clone, inputs_of, known_int, slice_of, walk
-from roicomp.lowering.dsl import Value, constant, unwrap
+from roicomp.lowering.builder import inputs_of, known_int, slice_of, walk
+from roicomp.lowering.dsl import Value, constant
+from roicomp.lowering.rewriting import replace
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import from_attribute, terminator
+from roicomp_dialects.syntax import from_attribute
 
 Access = memref.LoadOp | memref.StoreOp
 
@@ -113,26 +113,6 @@ class Linear:
         for term, coefficient in self.terms.items():
             total = total + Value(term) * coefficient
         return total
-
-
-def run_body(
-    loop: scf.ForOp, position: Value, carried: Sequence[Value], mapping: Mapping | None = None
-) -> list[Value]:
-    """Emit one iteration of a loop, and give the values that it carries on."""
-    local = dict(mapping or {})
-    local.update(zip(loop.body.block.args, unwrap([position, *carried])))
-    end = terminator(loop.body)
-    clone((op for op in loop.body.ops if op is not end), local)
-    return [Value(local.get(value, value)) for value in end.operands]
-
-
-def initial_values(loop: scf.ForOp) -> list[Value]:
-    return list(map(Value, loop.iter_args))
-
-
-def replace(op: Operation, values: Sequence[Value] = ()) -> None:
-    """With no values, the op's results must be unused."""
-    Rewriter.replace_op(op, [], unwrap(values) or [None] * len(op.results))
 
 
 def redirect(access: Access, buffer: Buffer, at: Sequence[Value]) -> None:

@@ -11,8 +11,9 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import INDEX, building, clone, emit
 from roicomp.lowering.dsl import Value, branch, constant, product, unflatten
+from roicomp.lowering.rewriting import replace
 from roicomp.lowering.tidy import has_effects, read_in, roots_of, written_in
-from roicomp.passes.analysis import defined_in, replace, upper_bound
+from roicomp.passes.analysis import defined_in, upper_bound
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import element_of, shape_of
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import building, emit
 from roicomp.lowering.dsl import Value, constant, iota, loop, minimum, product, splat, unwrap
-from roicomp.passes.analysis import is_image, replace, upper_bound
+from roicomp.lowering.rewriting import replace
+from roicomp.passes.analysis import is_image, upper_bound
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectorize import in_vectors, power_of_two_above
 from roicomp_dialects import simd

@@ -10,8 +10,9 @@ from xdsl.passes import ModulePass
 from roicomp.lowering.builder import INDEX, building, known_int, recompute, walk
 from roicomp.lowering.dsl import Value
 from roicomp.lowering.program import expect_stage
+from roicomp.lowering.rewriting import replace
 from roicomp.lowering.tidy import has_effects, tidy
-from roicomp.passes.analysis import depends_on, index_of, loop_indexed_by, loops_around, replace
+from roicomp.passes.analysis import depends_on, index_of, loop_indexed_by, loops_around
 from roicomp.passes.base import lower_to
 from roicomp_dialects import simd, taps
 from roicomp_dialects.syntax import terminator, to_attribute

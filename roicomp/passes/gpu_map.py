@@ -18,9 +18,10 @@ from roicomp.lowering.dsl import (
     result_of,
     unflatten,
 )
+from roicomp.lowering.rewriting import initial_values, replace, run_body
 from roicomp.lowering.tidy import has_effects, read_in, written_in
 from roicomp.passes import cooperation
-from roicomp.passes.analysis import axis_of, defined_in, index_of, initial_values, kind_of, replace, run_body
+from roicomp.passes.analysis import axis_of, defined_in, index_of, kind_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.cooperation import threads
 from roicomp.passes.interchange import perfect_chain, run_chain

@@ -10,8 +10,9 @@ from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import INDEX, building, recompute, slice_of
 from roicomp.lowering.dsl import Value, constant, maximum
 from roicomp.lowering.program import make_labels_unique
+from roicomp.lowering.rewriting import replace, run_body
 from roicomp.lowering.tidy import tidy
-from roicomp.passes.analysis import accesses_in, index_of, is_image, kind_of, loops_in, replace, run_body
+from roicomp.passes.analysis import accesses_in, index_of, is_image, kind_of, loops_in
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 

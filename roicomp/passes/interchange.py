@@ -9,8 +9,9 @@ from xdsl.ir import Operation
 from roicomp.lowering import dsl
 from roicomp.lowering.builder import Mapping, building, recompute
 from roicomp.lowering.dsl import Value
+from roicomp.lowering.rewriting import replace, run_body
 from roicomp.lowering.tidy import has_effects, read_in, written_in
-from roicomp.passes.analysis import axis_of, depends_on, index_of, kind_of, loops_around, replace, run_body
+from roicomp.passes.analysis import axis_of, depends_on, index_of, kind_of, loops_around
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 

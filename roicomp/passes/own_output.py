@@ -28,6 +28,7 @@ from roicomp.lowering.dsl import (
     where,
 )
 from roicomp.lowering.program import make_labels_unique
+from roicomp.lowering.rewriting import replace
 from roicomp.lowering.tidy import read_in, role_of, roots_of, tidy, written_in
 from roicomp.passes.analysis import (
     Linear,
@@ -38,7 +39,6 @@ from roicomp.passes.analysis import (
     kind_of,
     loops_around,
     nests_of,
-    replace,
 )
 from roicomp.passes.base import NestPass
 from roicomp.passes.interchange import run_chain

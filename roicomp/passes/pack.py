@@ -10,6 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import building, emit
 from roicomp.lowering.dsl import Value, constant, maximum, product
+from roicomp.lowering.rewriting import replace
 from roicomp.lowering.tidy import read_in, role_of, roots_of, written_in
 from roicomp.passes.analysis import (
     Access,
@@ -24,7 +25,6 @@ from roicomp.passes.analysis import (
     loops_around,
     nests_of,
     redirect,
-    replace,
     upper_bound,
 )
 from roicomp.passes.base import NestPass

@@ -5,17 +5,9 @@ from xdsl.dialects import func, scf
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import Mapping, building, recompute
 from roicomp.lowering.dsl import Value, constant
+from roicomp.lowering.rewriting import run_body
 from roicomp.lowering.tidy import delete_unread_plans, is_plan, read_in, written_in
-from roicomp.passes.analysis import (
-    Access,
-    accesses_in,
-    defined_in,
-    index_of,
-    loops_in,
-    nests_of,
-    redirect,
-    run_body,
-)
+from roicomp.passes.analysis import Access, accesses_in, defined_in, index_of, loops_in, nests_of, redirect
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 

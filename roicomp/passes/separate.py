@@ -9,18 +9,17 @@ from roicomp.lowering import dsl
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import Mapping, building, clone, recompute, slice_of
 from roicomp.lowering.dsl import Value, branch, ceil_div, constant, fold, product
+from roicomp.lowering.rewriting import initial_values, replace, run_body
+from roicomp.lowering.tidy import read_in, written_in
 from roicomp.passes.analysis import (
     accesses_in,
     axis_of,
     defined_in,
     index_of,
-    initial_values,
     is_image,
     kind_of,
     loops_around,
     loops_in,
-    replace,
-    run_body,
     upper_bound,
 )
 from roicomp.passes.base import NestPass
@@ -66,6 +65,10 @@ class Separate(NestPass):
         scope = at.body.block.find_ancestor_op_in_block(down)
         if scope is None or any(defined_in(v, scope) for v in (window.start, window.count, reads[0].memref)):
             self.refuse(f"the box must be chosen outside {self.at}. Name r, or a loop inside it")
+        if written_in(scope) & read_in(down):
+            self.refuse(
+                f"a plan is built inside the loops of {self.at}. Place it at {self.at} or further out"
+            )
         gather = _Gather(scope, down, across, reads[0], window)
         if any(upper_bound(loop.ub) is None or defined_in(loop.ub, scope) for loop in gather.row_loops):
             self.refuse(f"the loops between {self.at} and i need fixed lengths. Name a loop further in")

@@ -5,8 +5,8 @@ from xdsl.dialects import func
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import building
 from roicomp.lowering.dsl import Value, branch, product
+from roicomp.lowering.rewriting import replace
 from roicomp.lowering.tidy import read_in, roots_of
-from roicomp.passes.analysis import replace
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 

@@ -4,7 +4,8 @@ from xdsl.dialects import scf
 
 from roicomp.lowering.builder import building
 from roicomp.lowering.dsl import Value, ceil_div, constant, fold, minimum
-from roicomp.passes.analysis import axis_of, initial_values, kind_of, loops_in, replace, run_body
+from roicomp.lowering.rewriting import initial_values, replace, run_body
+from roicomp.passes.analysis import axis_of, kind_of, loops_in
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 

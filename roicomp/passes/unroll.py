@@ -8,16 +8,8 @@ from xdsl.ir import Operation
 
 from roicomp.lowering.builder import Mapping, building, clone, slice_of
 from roicomp.lowering.dsl import Value, branch, constant, fold
-from roicomp.passes.analysis import (
-    axis_of,
-    defined_in,
-    depends_on,
-    initial_values,
-    kind_of,
-    loops_around,
-    replace,
-    run_body,
-)
+from roicomp.lowering.rewriting import initial_values, replace, run_body
+from roicomp.passes.analysis import axis_of, defined_in, depends_on, kind_of, loops_around
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 

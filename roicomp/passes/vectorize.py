@@ -7,7 +7,8 @@ from xdsl.ir import SSAValue
 
 from roicomp.lowering.builder import building
 from roicomp.lowering.dsl import Value, branch, constant, fold, iota, result_of, splat, where
-from roicomp.passes.analysis import axis_of, initial_values, kind_of, replace, upper_bound
+from roicomp.lowering.rewriting import initial_values, replace
+from roicomp.passes.analysis import axis_of, kind_of, upper_bound
 from roicomp.passes.base import NestPass
 from roicomp.passes.lanes import Lanes, reduce_lanes
 from roicomp_dialects import simd

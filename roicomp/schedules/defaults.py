@@ -34,6 +34,9 @@ from roicomp_dialects import simd
 WHERE_POSSIBLE = (Pack, Prefetch, ExpandCopies, Stream)
 MOST_UNROLLED = 3
 """Unrolling triples a box nest's compile time, which a graph with more of them would feel."""
+ENOUGH_TASKS = 64
+TYPICAL_SIZE = 6
+"""Assumed of a size that is known only at run time."""
 TASK_ELEMENTS = 16384
 """A flat loop is shared among threads in runs of this length."""
 
@@ -61,26 +64,34 @@ def _has_maps(nest: simd.NestOp) -> bool:
 
 
 def _plain_nest(nest: simd.NestOp, target: Target, variant: str) -> Schedule:
-    """Vectorise the loop that most accesses run along, and share the loops outside it."""
+    """Vectorise one loop, and share the loops outside it."""
     schedule, loops = Schedule(), loops_in(nest)
     if any(kind_of(loop) == "ordered" and not loop.iter_args for loop in loops):
         return schedule
-    outer = [axis_of(loop) for loop in loops if kind_of(loop) == "parallel"]
-    if (along := _best_vector_loop(nest, barred={"s"} if variant == "tiny" else set())) is not None:
-        axis, bound = axis_of(along), upper_bound(along.ub)
-        lanes, inner_work = target.vector_bits // _widest_float(along), len(loops_in(along)) > 1
-        if kind_of(along) == "reduce" or (inner_work and bound):
-            lanes *= 2  # two registers of sums hide the latency of adding
-        lanes = min(lanes, power_of_two_above(bound or lanes))
-        if axis in outer:
-            outer = outer[: outer.index(axis)]
-            if not outer or bound is None:
-                schedule = schedule.tile(axis, 4 * lanes if inner_work else TASK_ELEMENTS)
-                outer, axis = [*outer, f"{axis}_o"], f"{axis}_i"
+    along = _best_vector_loop(nest, barred={"s"} if variant == "tiny" else set())
+    shared, tasks = [], 1
+    # Splitting a task's number into indices takes divisions, so share no more loops than are needed.
+    for loop in loops:
+        if kind_of(loop) != "parallel" or loop is along or tasks >= ENOUGH_TASKS:
+            break
+        shared.append(axis_of(loop))
+        tasks *= upper_bound(loop.ub) or TYPICAL_SIZE
+    if along is not None:
+        axis, lanes = axis_of(along), _lanes(along, target)
+        if kind_of(along) == "parallel" and tasks < ENOUGH_TASKS:
+            schedule = schedule.tile(axis, 4 * lanes if len(loops_in(along)) > 1 else TASK_ELEMENTS)
+            shared, axis = [*shared, f"{axis}_o"], f"{axis}_i"
         schedule = schedule.vectorize(axis, lanes)
-    # Splitting a task's number into indices takes divisions, so a task should be more than a short row.
-    outer = outer[:2] if len(outer) < 4 else outer[:3]
-    return schedule.parallelize(*outer) if outer else schedule
+    return schedule.parallelize(*shared) if shared else schedule
+
+
+def _lanes(loop: scf.ForOp, target: Target) -> int:
+    """Running sums get several registers, to hide the latency of adding; a plain sum of rows gets most."""
+    registers = 2 if kind_of(loop) == "reduce" else 1
+    if kind_of(loop) == "parallel" and len(loops_in(loop)) > 1:
+        registers = target.registers // 4 if len(accesses_in(loop)) <= 2 else 2
+    lanes = registers * target.vector_bits // _widest_float(loop)
+    return min(lanes, power_of_two_above(upper_bound(loop.ub) or lanes))
 
 
 def _widest_float(loop: scf.ForOp) -> int:

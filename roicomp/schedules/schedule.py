@@ -38,6 +38,9 @@ class Schedule:
     def fuse(self) -> "Schedule":
         return self.then(passes.Fuse())
 
+    def collapse(self) -> "Schedule":
+        return self.then(passes.Collapse())
+
     def tile(self, axis: str, size: int, *, on: str | None = None) -> "Schedule":
         return self.then(passes.Tile(axis, size, on=on))
 
