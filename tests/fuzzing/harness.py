@@ -1,0 +1,124 @@
+"""Compiles a random program in a random way, and holds its results against the interpreter's."""
+
+from contextlib import contextmanager
+
+import numpy as np
+
+import roicomp as rc
+from fuzzing.guards import Guards
+from fuzzing.inputs import arguments, random_shape
+from fuzzing.programs import pick
+from fuzzing.schedules import random_schedule
+from roicomp.backend.targets import TARGETS, find_target
+from roicomp.reference import evaluate
+from roicomp.runtime import kernel, threads
+from roicomp.runtime.arrays import LAYOUTS
+from roicomp.runtime.variants import VARIANTS
+
+HOST_TARGETS = [name for name in TARGETS if find_target(name).runs_here]
+PRECISIONS = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 1e-5, "float64": 1e-12}
+"""Coarsest first."""
+
+
+class Trial:
+    def __init__(self, rng, program, monkeypatch):
+        self.rng, self.program, self.monkeypatch = rng, program, monkeypatch
+        self.guards, self.notes = Guards(rng), [program.source]
+        self.guards.install(monkeypatch)
+        monkeypatch.setattr(kernel, "SHARED_ELEMENTS", 1)
+        named = [name for name in PRECISIONS if name == program.dtype or f"'{name}'" in program.source]
+        self.precision = PRECISIONS[named[0] if named else "float32"]
+
+    @contextmanager
+    def explained(self, *more):
+        try:
+            yield
+        except Exception as error:
+            error.add_note("\n".join(map(str, [*self.notes, *more])))
+            raise
+
+    def compile(self, static=0.0, scheduled=False):
+        """`static` is the probability that every size is fixed in the kernel."""
+        rng, program = self.rng, self.program
+        values = arguments(rng, program, program.shape, program.boxes, wild=False)
+        # Arrays, not Specs, so that tracing can see which sizes broadcast.
+        self.layout = pick(rng, *LAYOUTS[:2], *LAYOUTS)
+        values[0] = self.guards.copy(values[0], self.layout)
+        self.is_static = rng.random() < static
+        if self.is_static:
+            values[:-1] = [
+                rc.Spec(v.shape, v.dtype, self.layout if v.ndim == 4 else "contiguous") for v in values[:-1]
+            ]
+        options = {"variant": pick(rng, *VARIANTS), "target": pick(rng, "cpu", "cpu", *HOST_TARGETS)}
+        self.notes += [options, [v if isinstance(v, rc.Spec) else np.shape(v) for v in values], self.layout]
+        with self.explained():
+            self.module = program.function().lower(*values, schedule=rc.Schedule()).source
+            schedule = random_schedule(rng, self.module, **options) if scheduled else None
+            self.notes.append(repr(schedule))
+            self.kernel = rc.Lowered(self.module, schedule, **options).compile()
+
+    def check_traced_shape(self):
+        self.check(self.program.shape, self.program.boxes, valid=True)
+
+    def check_random_shape(self, valid):
+        count = pick(self.rng, 0, 1, 1, 2, 2, 3, 3, 5, 11)
+        self.check(random_shape(self.rng, self.program.shape[1]), count, valid)
+
+    def check(self, shape, count, valid):
+        """Unless the sizes are known to be `valid`, either side may refuse them."""
+        values = arguments(self.rng, self.program, shape, count, wild=self.rng.random() < 0.6)
+        with self.explained(f"x {shape}, scale {values[-1]}, corners", values[1].tolist()):
+            try:
+                actual, expected = (
+                    self.run(values, pick(self.rng, 1, 1, 1, 3)),
+                    evaluate(self.module, *values),
+                )
+            except rc.ArgumentError:
+                if valid:
+                    raise
+                return
+            for position, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
+                assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+                self.compare(found, wanted, values, position)
+
+    def check_vast_boxes(self):
+        """Too slow for the interpreter. Other threads, strides and garbage must change no bit."""
+        shape = random_shape(self.rng, self.program.shape[1])
+        values = arguments(self.rng, self.program, shape, pick(self.rng, 1, 4, 19), wild=True, reach=2**22)
+        with self.explained(f"x {shape}, scale {values[-1]}, corners", values[1].tolist()):
+            first, second = ([y.tobytes() for y in self.run(values, count)] for count in (1, 4))
+            assert first == second
+
+    def run(self, values, thread_count):
+        self.monkeypatch.setattr(threads, "_count", thread_count)
+        self.guards.recycle()
+        placed = [
+            v if spec is None else self.guards.copy(v, spec.layout)
+            for v, spec in zip(values, self.kernel.inputs)
+        ]
+        results = self.kernel(*placed)
+        self.guards.recycle()
+        assert all(np.asarray(a).tobytes() == np.asarray(b).tobytes() for a, b in zip(placed, values))
+        return results if isinstance(results, tuple) else (results,)
+
+    def compare(self, found, wanted, values, position):
+        found, wanted = found.astype(float), wanted.astype(float)
+        finite = np.isfinite(wanted)
+        tolerance = 4 * self.precision * np.abs(wanted).max(initial=1, where=finite)
+        if "vjp" in self.program.source and wanted.ndim < 3:
+            tolerance *= 25  # a box's or a temperature's gradient is a long sum of terms that mostly cancel
+        with np.errstate(invalid="ignore"):
+            if ((np.abs(found - wanted) <= tolerance) | ~(finite | np.isfinite(found))).all():
+                return
+        tolerance += 4 * self.sensitivity(wanted, values, position)
+        np.testing.assert_allclose(found, wanted, rtol=0, atol=tolerance)
+
+    def sensitivity(self, wanted, values, position):
+        """How far rounding alone moves the interpreter's result: sums cancel, and maxima change winners."""
+        x, moves = values[0], [0.0]
+        for _ in range(12):
+            nudged = (x * (1 + self.precision * self.rng.uniform(-1, 1, x.shape))).astype(x.dtype)
+            with np.errstate(invalid="ignore"):
+                move = np.abs(evaluate(self.module, nudged, *values[1:])[position].astype(float) - wanted)
+            moves.append(move.max(initial=0, where=np.isfinite(move)) if x.dtype != np.uint8 else 0)
+        return max(moves)
