@@ -105,8 +105,9 @@ class Trial:
         found, wanted = found.astype(float), wanted.astype(float)
         finite = np.isfinite(wanted)
         tolerance = 4 * self.precision * np.abs(wanted).max(initial=1, where=finite)
-        if "vjp" in self.program.source and wanted.ndim < 3:
-            tolerance *= 25  # a box's or a temperature's gradient is a long sum of terms that mostly cancel
+        if "vjp" in self.program.source:
+            # Gradients are long sums. A box's or a temperature's terms are as large as x, and mostly cancel.
+            tolerance *= 5 if wanted.ndim > 2 else 10 * np.abs(values[0].astype(float)).max(initial=2.5)
         with np.errstate(invalid="ignore"):
             if ((np.abs(found - wanted) <= tolerance) | ~(finite | np.isfinite(found))).all():
                 return
