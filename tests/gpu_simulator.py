@@ -15,6 +15,7 @@ import numpy as np
 
 from roicomp.backend.cuda import INTRINSICS
 from roicomp.backend.targets import find_target
+from roicomp.runtime.kernel import linker
 
 AVAILABLE = platform.libc_ver()[0] == "glibc"
 """Fibres come from glibc's makecontext."""
@@ -91,7 +92,7 @@ class Machine:
         host.machine()  # starts LLVM
         options = {"cpu": host.cpu, "features": host.features, "opt": 0, "reloc": "pic", "codemodel": "small"}
         self.compiler = llvm.Target.from_triple(host.triple).create_target_machine(**options)
-        self.jit, self.libc = llvm.create_lljit_compiler(), ctypes.CDLL(None)
+        self.jit, self.libc = linker(), ctypes.CDLL(None)
         self.libc.getcontext.argtypes = [ctypes.c_void_p]
         self.libc.swapcontext.argtypes = [ctypes.c_void_p] * 2
         self.libc.makecontext.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p]

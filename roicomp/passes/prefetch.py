@@ -23,8 +23,8 @@ class Prefetch(NestPass):
     for r: for p: ...; copy tile to y[r]  ->  for r: for p: prefetch a share of y[r + 1]; ...; copy ...
 
     A staged tile is fetched in equal shares along the inner loop `over`, since a burst would stall.
-    Vectors that are loaded or stored in place are each fetched beside their access. With `rows`, each load from a
-    map inside `at` instead fetches the pixels that many rows further down.
+    Vectors that are loaded or stored in place are each fetched beside their access.
+    With `rows`, each load from a map inside `at` instead fetches the pixels that many rows further down.
     """
 
     name = "roi-prefetch"

@@ -37,8 +37,8 @@ class Separate(NestPass):
                                                    for p, q: sum_j wx * rows[p, x]
 
     The new loops are `x`, and `row_p` for each loop `p` that the blend depends on. The first pass reads along
-    memory whatever the boxes are, so it suits maps with few channels or few boxes. It is wasted on a box whose
-    samples lie far apart: one that spans more than `widest` pixels keeps its loops, renamed `wide_p` and so on.
+    memory whatever the boxes are, so it suits maps with few channels or few boxes. It is wasted where samples
+    lie far apart, so a box over `widest` pixels wide keeps its loops, renamed `wide_p` and so on.
     """
 
     name = "roi-separate"

@@ -27,7 +27,7 @@ Geometry = tuple[Sequence[int], Sequence[int]]
 
 
 @cache
-def _jit() -> Any:
+def linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # The older linker maps code and constants separately. In a process as large as PyTorch's they can land
@@ -56,7 +56,7 @@ class Kernel:
         with compiling:
             # The code stays mapped while this is referenced.
             self.library = (
-                builder.export_symbol(abi.PREPARE).export_symbol(abi.RUN).link(_jit(), uuid.uuid4().hex)
+                builder.export_symbol(abi.PREPARE).export_symbol(abi.RUN).link(linker(), uuid.uuid4().hex)
             )
         self.prepare = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self.library[abi.PREPARE])
         self.run: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.library[abi.RUN])
