@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -18,6 +19,7 @@ def pytest_configure(config):
         cache = tempfile.TemporaryDirectory(prefix="roicomp-tests-", ignore_cleanup_errors=True)
         config.add_cleanup(cache.cleanup)
         os.environ["ROICOMP_CACHE_DIR"] = cache.name
+    gc.set_threshold(50_000)  # compiling makes many objects, and collecting took a quarter of the run
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 

@@ -1,7 +1,7 @@
 """Compiled code against the interpreter, on seeded random input in every type and layout.
 
-Each combination costs a compile, so by default an op meets every type, layout and channel count once.
---exhaustive tries every type in every layout.
+Each combination costs a compile, so by default an op meets every type, layout and channel count once,
+each time with one variant of its kernel. --exhaustive tries every type in every layout, with both.
 """
 
 import zlib
@@ -25,7 +25,9 @@ CHANNELS = [1, 3, 16, 19, 80]
 SIZES = [(2, 3), (7, 7), (1, 1), (5, 2), (3, 17)]
 
 # (images, height, width, boxes): kernels differ between many boxes on a small map and few on a large one.
-WORKLOADS = [(2, 11, 13, 40), (1, 67, 101, 2), (3, 2, 5, 7), (2, 4, 2, 1)]
+DENSE = [(2, 11, 13, 40), (3, 2, 5, 7), (2, 4, 2, 1)]
+SPARSE = [(1, 67, 101, 2), (3, 41, 59, 5)]
+WORKLOADS = DENSE + SPARSE
 
 
 def pytest_generate_tests(metafunc):
@@ -48,15 +50,17 @@ def rng(request):
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
 
 
-def test_compiled_box_op(rng, op, dtype, layout, channels):
+def test_compiled_box_op(request, rng, op, dtype, layout, channels):
+    exhaustive = request.config.getoption("--exhaustive")
+    sparse = (BOX_OPS.index(op) + 2 * DTYPES.index(dtype)) % 5 < 2
     size = SIZES[rng.integers(1 if op.position_sensitive and channels > 3 else len(SIZES))]
     channels_last = bool(rng.random() < (0.75 if layout == "channels_last" else 0.25))
     scale = float(rng.choice([1, 0.25, 0.7]))
     f = op.bind(size, scale, channels_last=channels_last)
-    argnums = [0] * (dtype != "uint8") + [1] * op.box_gradient
+    argnums = [0] * (dtype != "uint8") + [1] * (op.box_gradient and (exhaustive or dtype == "float32"))
     if op.name == "multiscale" and dtype in ("float16", "bfloat16"):
         argnums.remove(0)  # one map on two levels would round twice; test_compiled_pyramid has these
-    for images, height, width, count in WORKLOADS:
+    for images, height, width, count in WORKLOADS if exhaustive else SPARSE if sparse else DENSE:
         shape = op.shape(images, channels, height, width, size)
         x = in_layout(random_map(rng, shape, dtype), layout)
         boxes = op.boxes(random_corners(rng, count, shape), shape, scale, np.promote_types(x.dtype, "f4"))

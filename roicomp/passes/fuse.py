@@ -63,7 +63,9 @@ def _gathers(op: Operation) -> bool:
 
 
 def _moves_data(producer: taps.MapOp) -> bool:
-    return all(
+    """Or has one value throughout."""
+    uniform = not any(index.uses for index in producer.body.block.args) and len(walk(producer)) < 32
+    return (uniform and not any(isinstance(op, taps.ReadOp) for op in walk(producer))) or all(
         isinstance(op, taps.ReadOp | taps.YieldOp | simd.CastOp | arith.ConstantOp)
         or tuple(op.result_types) == (INDEX,)
         for op in producer.body.ops

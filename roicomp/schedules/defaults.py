@@ -34,6 +34,8 @@ from roicomp_dialects import simd
 WHERE_POSSIBLE = (Pack, Prefetch, ExpandCopies, Stream)
 MOST_UNROLLED = 3
 """Unrolling triples a box nest's compile time, which a graph with more of them would feel."""
+MOST_BRANCHES = 16
+"""More come from joining a long list of boxes, where vectors would only slow the compile."""
 ENOUGH_TASKS = 64
 TYPICAL_SIZE = 6
 """Assumed of a size that is known only at run time."""
@@ -69,6 +71,8 @@ def _plain_nest(nest: simd.NestOp, target: Target, variant: str) -> Schedule:
     if any(kind_of(loop) == "ordered" and not loop.iter_args for loop in loops):
         return schedule
     along = _best_vector_loop(nest, barred={"s"} if variant == "tiny" else set())
+    if sum(isinstance(op, scf.IfOp) for op in nest.walk()) > MOST_BRANCHES:
+        along = None
     shared, tasks = [], 1
     # Splitting a task's number into indices takes divisions, so share no more loops than are needed.
     for loop in loops:
