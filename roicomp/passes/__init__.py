@@ -1,4 +1,4 @@
-"""The scheduling passes, one to a file. Each is an ordinary xDSL pass that works alone on parsed text."""
+"""The scheduling passes. Each is an ordinary xDSL pass that works alone on parsed text."""
 
 from xdsl.passes import ModulePass
 

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from xdsl.dialects import arith, func, memref, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import inputs_of, known_int, slice_of, walk
-from roicomp.lowering.dsl import Value, constant
+from roicomp.lowering.dsl import Value, constant, maximum
 from roicomp.lowering.rewriting import replace
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import from_attribute
@@ -19,6 +20,12 @@ Access = memref.LoadOp | memref.StoreOp
 
 def nests_of(function: func.FuncOp) -> list[simd.NestOp]:
     return [op for op in function.body.block.ops if isinstance(op, simd.NestOp)]
+
+
+def function_around(nest: simd.NestOp) -> func.FuncOp:
+    function = nest.parent_op()
+    assert isinstance(function, func.FuncOp)
+    return function
 
 
 def loops_in(scope: Operation) -> list[scf.ForOp]:
@@ -59,6 +66,15 @@ def is_image(buffer: SSAValue) -> bool:
     return isinstance(buffer.owner, simd.ImageOp)
 
 
+def map_accesses(scope: Operation) -> list[Access]:
+    """The scalar loads from feature maps, and stores to their gradients."""
+    return [access for access in accesses_in(scope) if is_image(access.memref)]
+
+
+def map_stores(scope: Operation) -> list[memref.StoreOp]:
+    return [access for access in map_accesses(scope) if isinstance(access, memref.StoreOp)]
+
+
 def is_scratch(buffer: SSAValue) -> bool:
     """Whether a buffer is private to a thread."""
     return isinstance(buffer.owner, simd.AllocOp) and not isinstance(buffer.owner.parent_op(), func.FuncOp)
@@ -78,6 +94,18 @@ def upper_bound(value: SSAValue) -> int | None:
     if isinstance(value.owner, arith.MinSIOp):
         return min((b for b in map(upper_bound, value.owner.operands) if b is not None), default=None)
     return known_int(value)
+
+
+def count_images(image: simd.ImageOp) -> Value:
+    """How many there are to choose from, over all levels of a pyramid."""
+    return Buffer(image.batches[0]).size(0) * len(image.batches)
+
+
+def largest_size(buffer: Buffer, axis: int) -> Value:
+    """A bound on an axis that holds for the whole call."""
+    if isinstance(image := buffer.ssa.owner, simd.ImageOp):
+        return reduce(maximum, (Buffer(batch).size(axis + 1) for batch in image.batches))
+    return buffer.size(axis)
 
 
 @dataclass(frozen=True)

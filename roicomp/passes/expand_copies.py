@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import building, emit
-from roicomp.lowering.dsl import Value, constant, iota, loop, minimum, product, splat, unwrap
+from roicomp.lowering.dsl import Value, constant, loop, minimum, product, splat, unwrap
 from roicomp.lowering.rewriting import replace
 from roicomp.passes.analysis import is_image, upper_bound
 from roicomp.passes.base import NestPass
-from roicomp.passes.vectorize import in_vectors, power_of_two_above
+from roicomp.passes.vectorize import in_vectors, lane_mask, power_of_two_above
 from roicomp_dialects import simd
 
 LOOK_AHEAD = 128
@@ -43,16 +43,12 @@ class ExpandCopies(NestPass):
             replace(op)
 
 
-def _mask(active: Value | None, lanes: int) -> Value | None:
-    return None if active is None else iota(lanes) < active
-
-
 def _clear(buffer: Buffer, lanes: int) -> None:
     size = product(buffer.sizes())
     flat, zeros = buffer.reshaped([size]), splat(constant(0, buffer.element), lanes)
 
     def step(start: Value, active: Value | None) -> list[Value]:
-        flat.store([start], [1], zeros, _mask(active, lanes))
+        flat.store([start], [1], zeros, lane_mask(active, lanes))
         return []
 
     in_vectors("clear", "parallel", size, lanes, [], step)
@@ -100,7 +96,7 @@ class _Copy:
             self.transpose(active)
         else:
             ((axis, count),) = active.items()
-            mask = _mask(count, self.lanes)
+            mask = lane_mask(count, self.lanes)
             self.target.store(
                 self.at, self.along(axis), self.source.load(self.at, self.along(axis), self.lanes, mask), mask
             )
@@ -123,7 +119,7 @@ class _Copy:
         assert read is not None and written is not None
         # Shuffles are cheapest on the wider type, which is the scratch's.
         element = max(self.source.element, self.target.element, key=lambda type: type.bitwidth)
-        mask = _mask(active[read], self.lanes)
+        mask = lane_mask(active[read], self.lanes)
         if isinstance(view := self.source.ssa.owner, simd.ViewOp) and is_image(view.source):
             # A map's channels are more streams than the CPU follows by itself.
             for at in self.rows(written, active[written]):
@@ -136,7 +132,7 @@ class _Copy:
         rows += rows[-1:] * (self.lanes - len(rows))
         columns = emit(simd.TransposeOp.make([row.ssa.type for row in rows], rows=unwrap(rows)))
         stores = list(zip(self.rows(read, active[read]), columns))
-        mask = _mask(active[written], self.lanes)
+        mask = lane_mask(active[written], self.lanes)
         # Repeats of the last row hold no data, so the true one must be stored after them.
         for at, column in stores if active[read] is None else reversed(stores):
             self.target.store(at, self.along(written), Value(column), mask)

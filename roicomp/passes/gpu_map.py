@@ -23,8 +23,8 @@ from roicomp.lowering.tidy import has_effects, read_in, written_in
 from roicomp.passes import cooperation
 from roicomp.passes.analysis import axis_of, defined_in, index_of, kind_of
 from roicomp.passes.base import NestPass
+from roicomp.passes.chains import perfect_chain, run_chain
 from roicomp.passes.cooperation import threads
-from roicomp.passes.interchange import perfect_chain, run_chain
 from roicomp.passes.parallelize import Parallelize
 from roicomp.passes.vectorize import IDENTITIES, Vectorize
 from roicomp_dialects import simd

@@ -1,5 +1,4 @@
 from dataclasses import dataclass
-from functools import reduce
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i64
@@ -12,7 +11,15 @@ from roicomp.lowering.dsl import Value, constant, maximum
 from roicomp.lowering.program import make_labels_unique
 from roicomp.lowering.rewriting import replace, run_body
 from roicomp.lowering.tidy import tidy
-from roicomp.passes.analysis import accesses_in, index_of, is_image, kind_of, loops_in
+from roicomp.passes.analysis import (
+    count_images,
+    function_around,
+    index_of,
+    kind_of,
+    largest_size,
+    loops_in,
+    map_accesses,
+)
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 
@@ -36,7 +43,7 @@ class Sort(NestPass):
 
     def rewrite(self, nest: simd.NestOp) -> None:
         loop = self.only_loop(nest, "r")
-        accesses = [access for access in accesses_in(loop) if is_image(access.memref)]
+        accesses = map_accesses(loop)
         image = accesses[0].memref.owner if accesses else None
         if not isinstance(image, simd.ImageOp) or image.parent_op() is not loop or loop.iter_args:
             self.refuse(
@@ -52,12 +59,12 @@ class Sort(NestPass):
             self.refuse("a box's place is not known before the nest runs. Apply this before place-plan")
         with building(nest):
             boxes = _SortedBoxes(nest, loop, image, window.start, self.band)
-        assert nest.parent is not None and nest.prev_op is not None
+        assert nest.prev_op is not None
         tidy(nest.prev_op)
         with building(loop):
             self.visit(loop, image, boxes)
         replace(loop)
-        make_labels_unique(list(nest.parent.ops))
+        make_labels_unique(list(function_around(nest).body.ops))
 
     def visit(self, loop: scf.ForOp, image: simd.ImageOp, boxes: "_SortedBoxes") -> None:
         with dsl.loop("r", kind_of(loop), Value(loop.ub)) as r:
@@ -86,10 +93,9 @@ class _SortedBoxes:
     def __init__(
         self, nest: simd.NestOp, loop: scf.ForOp, image: simd.ImageOp, top: SSAValue, band: int | None
     ):
-        batches = list(map(Buffer, image.batches))
-        height, width = (reduce(maximum, (batch.size(axis) for batch in batches)) for axis in (2, 3))
+        height, width = (largest_size(Buffer(image.result), axis) for axis in (1, 2))
         rows = maximum(constant(band) // maximum(width, 1) if band else height, 1)
-        self.images, self.bands = batches[0].size(0) * len(batches), height // rows + 1
+        self.images, self.bands = count_images(image), height // rows + 1
 
         def key(box: Value) -> Value:
             number, row = map(Value, recompute([image.index, top], nest, {index_of(loop): box.ssa}))

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import reduce
 
-from xdsl.dialects import arith, func, memref, scf
+from xdsl.dialects import arith, memref, scf
 from xdsl.dialects.builtin import i32, i64
 from xdsl.ir import SSAValue
 
@@ -29,19 +29,22 @@ from roicomp.lowering.dsl import (
 )
 from roicomp.lowering.program import make_labels_unique
 from roicomp.lowering.rewriting import replace
-from roicomp.lowering.tidy import read_in, role_of, roots_of, tidy, written_in
+from roicomp.lowering.tidy import tidy
 from roicomp.passes.analysis import (
     Linear,
     axis_of,
+    count_images,
     depends_on,
+    function_around,
     index_of,
-    is_image,
     kind_of,
+    largest_size,
     loops_around,
-    nests_of,
+    map_stores,
 )
 from roicomp.passes.base import NestPass
-from roicomp.passes.interchange import run_chain
+from roicomp.passes.chains import run_chain
+from roicomp.passes.results import take_over_results
 from roicomp_dialects import simd
 
 WORD = 64
@@ -71,10 +74,10 @@ class OwnOutput(NestPass):
             self.check_range(option, 1, 1024)
 
     def matches(self, nest: simd.NestOp) -> bool:
-        return bool(_map_stores(nest))
+        return bool(map_stores(nest))
 
     def rewrite(self, nest: simd.NestOp) -> None:
-        stores = _map_stores(nest)
+        stores = map_stores(nest)
         chain = loops_around(stores[0])[::-1]
         if "".join(map(axis_of, chain)) != "rcpqij" or any(op.parent_op() is not chain[-1] for op in stores):
             self.refuse(f"the loops of {nest.option('label')} have been rewritten. Apply this first")
@@ -87,12 +90,7 @@ class OwnOutput(NestPass):
         with building(chain[0]):
             scatter.sum_tiles(self.channels)
         replace(chain[0])
-        assert nest.parent is not None
-        make_labels_unique(list(nest.parent.ops))
-
-
-def _map_stores(nest: simd.NestOp) -> list[memref.StoreOp]:
-    return [op for op in nest.walk() if isinstance(op, memref.StoreOp) and is_image(op.memref)]
+        make_labels_unique(list(function_around(nest).body.ops))
 
 
 def _ones_in(word: Value) -> Value:
@@ -119,11 +117,9 @@ class _Scatter:
         self.winners: dict[SSAValue, Buffer | None] = {}
         self.owners = [each for each in chain if kind_of(each) == "parallel"]
         self.boxes, self.channels = self.value(chain[0].ub, {}), Buffer(image.result).shape[0] or 0
-        maps = list(map(Buffer, image.batches))
-        self.images = maps[0].size(0) * len(maps)
+        self.images = count_images(image)
         self.strips = [
-            ceil_div(reduce(maximum, (each.size(2 + axis) for each in maps)), side)
-            for axis, side in enumerate(sides)
+            ceil_div(largest_size(Buffer(image.result), axis), side) for axis, side in enumerate(sides, 1)
         ]
 
     def value(self, value: SSAValue, mapping: Mapping) -> Value:
@@ -220,21 +216,8 @@ class _Scatter:
         assert self.nest.prev_op is not None
         tidy(self.nest.prev_op)
 
-    def take_results(self) -> list[SSAValue]:
-        """Tiles start at zero and go straight to the results, so no nest needs to clear or round the sums."""
-        function, results = self.nest.parent_op(), list(self.image.batches)
-        assert isinstance(function, func.FuncOp)
-        for k, sums in enumerate(self.image.batches):
-            for other in nests_of(function):
-                if role_of(other) == "clear" and written_in(other) == roots_of(sums):
-                    replace(other)
-                elif role_of(other) == "round" and read_in(other) == roots_of(sums):
-                    (results[k],) = written_in(other)
-                    replace(other)
-        return results
-
     def sum_tiles(self, width: int) -> None:
-        results, zero = self.take_results(), constant(0)
+        results, zero = take_over_results(self.nest, self.image), constant(0)
         with (
             loop("n", "parallel", self.images) as n,
             loop("y_o", "parallel", self.strips[0]) as y_o,

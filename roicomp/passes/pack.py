@@ -1,33 +1,34 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 
-from xdsl.dialects import func, memref, scf
+from xdsl.dialects import memref, scf
 from xdsl.dialects.builtin import f32
 from xdsl.ir import Operation, SSAValue
 
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import building, emit
-from roicomp.lowering.dsl import Value, constant, maximum, product
+from roicomp.lowering.dsl import Value, constant, product
 from roicomp.lowering.rewriting import replace
-from roicomp.lowering.tidy import read_in, role_of, roots_of, written_in
 from roicomp.passes.analysis import (
     Access,
     Linear,
     accesses_in,
     axis_of,
     defined_in,
+    index_of,
     is_image,
     is_scratch,
     kind_of,
+    largest_size,
     loop_indexed_by,
     loops_around,
-    nests_of,
+    map_stores,
     redirect,
     upper_bound,
 )
 from roicomp.passes.base import NestPass
+from roicomp.passes.results import take_over_results
 from roicomp.passes.vectorize import MAX_LANES, power_of_two_above
 from roicomp_dialects import simd
 from roicomp_dialects.elements import ELEMENT_TYPES
@@ -69,18 +70,11 @@ class Extent:
     def place(self, position: SSAValue) -> Value:
         """Where an index falls within the extent."""
         if self.loop is not None:
-            return Value(self.loop.body.block.args[0])
+            return Value(index_of(self.loop))
         return constant(0) if self.count == 1 else Value(position) - self.start.emit()
 
 
 WHOLE = Extent(Linear({}), None)
-
-
-def largest_size(buffer: Buffer, axis: int) -> Value:
-    """A bound on an axis that holds for the whole call."""
-    if isinstance(image := buffer.ssa.owner, simd.ImageOp):
-        return reduce(maximum, (Buffer(batch).size(axis + 1) for batch in image.batches))
-    return buffer.size(axis)
 
 
 @dataclass(frozen=True)
@@ -222,23 +216,9 @@ def _use_tile(access: Access, tile: Buffer, at: Sequence[Value]) -> None:
 def _take_over_gradient(
     nest: simd.NestOp, image: Buffer, scope: Operation, extents: Sequence[Extent]
 ) -> Buffer | None:
-    """If each pixel of a gradient lies in one tile, tiles can start at zero and go straight to the result.
-
-    That saves the nests that clear the sums and round them. Gives the image to copy the tile to.
-    """
-    chosen, function = image.ssa.owner, nest.parent_op()
+    """If each pixel of a gradient lies in one tile, the image of the result to copy that tile to."""
+    chosen = image.ssa.owner
     once = all(kind_of(loop) == "parallel" for loop in loops_around(scope)) and extents[1:] == [WHOLE, WHOLE]
-    writers = [op for op in nest.walk() if isinstance(op, memref.StoreOp) and is_image(op.memref)]
-    if not (isinstance(chosen, simd.ImageOp) and once and all(map(scope.is_ancestor, writers))):
+    if not (isinstance(chosen, simd.ImageOp) and once and all(map(scope.is_ancestor, map_stores(nest)))):
         return None
-    assert isinstance(function, func.FuncOp)
-    results = []
-    for sums in chosen.batches:
-        results.append(sums)
-        for other in nests_of(function):
-            if role_of(other) == "clear" and written_in(other) == roots_of(sums):
-                replace(other)
-            elif role_of(other) == "round" and read_in(other) == roots_of(sums):
-                (results[-1],) = written_in(other)
-                replace(other)
-    return Buffer.image(results, chosen.index)
+    return Buffer.image(take_over_results(nest, chosen), chosen.index)

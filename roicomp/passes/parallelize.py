@@ -8,7 +8,7 @@ from roicomp.lowering.rewriting import replace
 from roicomp.lowering.tidy import has_effects
 from roicomp.passes.analysis import axis_of, defined_in, index_of, kind_of
 from roicomp.passes.base import NestPass
-from roicomp.passes.interchange import perfect_chain, run_chain
+from roicomp.passes.chains import perfect_chain, run_chain
 from roicomp_dialects import simd
 
 

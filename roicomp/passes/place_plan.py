@@ -1,13 +1,22 @@
 from dataclasses import dataclass
 
-from xdsl.dialects import func, scf
+from xdsl.dialects import scf
 
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import Mapping, building, recompute
 from roicomp.lowering.dsl import Value, constant
 from roicomp.lowering.rewriting import run_body
 from roicomp.lowering.tidy import delete_unread_plans, is_plan, read_in, written_in
-from roicomp.passes.analysis import Access, accesses_in, defined_in, index_of, loops_in, nests_of, redirect
+from roicomp.passes.analysis import (
+    Access,
+    accesses_in,
+    defined_in,
+    function_around,
+    index_of,
+    loops_in,
+    nests_of,
+    redirect,
+)
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 
@@ -27,8 +36,7 @@ class PlacePlan(NestPass):
         return (self.at,)
 
     def rewrite(self, nest: simd.NestOp) -> None:
-        loop, function = self.only_loop(nest, self.at), nest.parent_op()
-        assert isinstance(function, func.FuncOp)
+        loop, function = self.only_loop(nest, self.at), function_around(nest)
         plans = [
             other
             for other in nests_of(function)

@@ -12,18 +12,17 @@ from roicomp.lowering.dsl import Value, branch, ceil_div, constant, fold, produc
 from roicomp.lowering.rewriting import initial_values, replace, run_body
 from roicomp.lowering.tidy import read_in, written_in
 from roicomp.passes.analysis import (
-    accesses_in,
     axis_of,
     defined_in,
     index_of,
-    is_image,
     kind_of,
+    largest_size,
     loops_around,
     loops_in,
+    map_accesses,
     upper_bound,
 )
 from roicomp.passes.base import NestPass
-from roicomp.passes.pack import largest_size
 from roicomp.passes.vectorize import DEFAULT_LANES
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import terminator
@@ -54,7 +53,7 @@ class Separate(NestPass):
 
     def rewrite(self, nest: simd.NestOp) -> None:
         down, across, at = (self.only_loop(nest, axis) for axis in ("i", "j", self.at))
-        reads = [access for access in accesses_in(down) if is_image(access.memref)]
+        reads = map_accesses(down)
         plain = (
             len(reads) == len(down.results) == 1 and across.parent_op() is down and kind_of(down) == "reduce"
         )

@@ -1,14 +1,14 @@
 import math
 from dataclasses import dataclass
 
-from xdsl.dialects import func, memref, scf
+from xdsl.dialects import memref, scf
 from xdsl.ir import SSAValue
 
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import building, emit
 from roicomp.lowering.dsl import Value, constant
 from roicomp.lowering.tidy import is_plan, written_in
-from roicomp.passes.analysis import accesses_in, defined_in, loops_in, nests_of, redirect
+from roicomp.passes.analysis import accesses_in, defined_in, function_around, loops_in, nests_of, redirect
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import shape_of
@@ -39,9 +39,10 @@ class StagePlan(NestPass):
 
     def tables(self, nest: simd.NestOp, loop: scf.ForOp) -> dict[SSAValue, list[memref.LoadOp]]:
         """Each table to stage, with its reads."""
-        function = nest.parent_op()
-        assert isinstance(function, func.FuncOp)
-        planned = {table for other in nests_of(function) if is_plan(other) for table in written_in(other)}
+        if is_plan(nest):
+            return {}
+        plans = filter(is_plan, nests_of(function_around(nest)))
+        planned = {table for plan in plans for table in written_in(plan)}
         found: dict[SSAValue, list[memref.LoadOp]] = {}
         for read in accesses_in(loop):
             if isinstance(read, memref.LoadOp) and read.memref in planned and read.parent_op() is not loop:
@@ -52,9 +53,7 @@ class StagePlan(NestPass):
             varies = others or any(defined_in(box, inner) for inner in loops_in(loop)[1:])
             return not varies and math.prod(size or math.inf for size in shape_of(table)[1:]) <= MAX_ENTRIES
 
-        return (
-            {} if is_plan(nest) else {table: reads for table, reads in found.items() if suits(table, reads)}
-        )
+        return {table: reads for table, reads in found.items() if suits(table, reads)}
 
     def rewrite(self, nest: simd.NestOp) -> None:
         loop = self.only_loop(nest, self.at)

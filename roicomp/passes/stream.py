@@ -1,12 +1,11 @@
 from dataclasses import dataclass
 
-from xdsl.dialects import func
-
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import building
 from roicomp.lowering.dsl import Value, branch, product
 from roicomp.lowering.rewriting import replace
 from roicomp.lowering.tidy import read_in, roots_of
+from roicomp.passes.analysis import is_scratch
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 
@@ -27,10 +26,10 @@ class Stream(NestPass):
         self.check_range("megabytes", 0, 2**30)
 
     def matches(self, nest: simd.NestOp) -> bool:
-        return bool(streamable(nest))
+        return bool(_streamable(nest))
 
     def rewrite(self, nest: simd.NestOp) -> None:
-        for store in streamable(nest):
+        for store in _streamable(nest):
             with building(store):
                 self.guard(store)
             replace(store)
@@ -47,14 +46,14 @@ class Stream(NestPass):
         branch(bits > self.megabytes * 2**23, lambda: write(True), lambda: write(False))
 
 
-def streamable(nest: simd.NestOp) -> list[simd.StoreOp]:
+def _streamable(nest: simd.NestOp) -> list[simd.StoreOp]:
     """Whole, gapless vectors that go to one array that the nest never reads."""
     read = read_in(nest)
 
     def fits(store: simd.StoreOp) -> bool:
         (root, *others), steps = roots_of(store.buffer), store.option("steps")
         moving = [(stride, step) for stride, step in zip(Buffer(store.buffer).strides, steps) if step]
-        shared = isinstance(root.owner, simd.AllocOp) and isinstance(root.owner.parent_op(), func.FuncOp)
+        shared = isinstance(root.owner, simd.AllocOp) and not is_scratch(root)
         whole = moving == [(1, 1)] and store.mask is None and not any(map(simd.lanes_of, store.at))
         return shared and whole and not others and root not in read and store.stream is None
 

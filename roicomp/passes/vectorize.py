@@ -28,6 +28,11 @@ def power_of_two_above(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+def lane_mask(active: Value | None, lanes: int) -> Value | None:
+    """The first `active` lanes. None, for a whole vector, needs no mask."""
+    return None if active is None else iota(lanes) < active
+
+
 def in_vectors(
     axis: str,
     kind: str,
@@ -88,7 +93,7 @@ class Vectorize(NestPass):
         body = Lanes(loop, lanes, self.refuse)
 
         def step(start: Value, active: Value | None, *totals: Value) -> list[Value]:
-            mask = None if active is None else iota(lanes) < active
+            mask = lane_mask(active, lanes)
             updated = body.run(start, totals, mask)
             return updated if mask is None else [where(mask, new, old) for new, old in zip(updated, totals)]
 

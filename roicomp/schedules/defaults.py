@@ -18,10 +18,10 @@ from roicomp.passes.analysis import (
     axis_of,
     depends_on,
     index_of,
-    is_image,
     kind_of,
     loops_around,
     loops_in,
+    map_accesses,
     nests_of,
     upper_bound,
 )
@@ -62,7 +62,7 @@ def default_schedule(function: func.FuncOp, target: Target, variant: str) -> Ite
 
 
 def _has_maps(nest: simd.NestOp) -> bool:
-    return any(is_image(access.memref) for access in accesses_in(nest))
+    return bool(map_accesses(nest))
 
 
 def _plain_nest(nest: simd.NestOp, target: Target, variant: str) -> Schedule:

@@ -16,9 +16,10 @@ from roicomp.passes.analysis import (
     accesses_in,
     axis_of,
     index_of,
-    is_image,
     kind_of,
     loops_in,
+    map_accesses,
+    map_stores,
     nests_of,
     upper_bound,
 )
@@ -40,18 +41,15 @@ LONG_SUM = 256
 def gpu_schedule(function: func.FuncOp, variant: str) -> Iterator[ModulePass]:
     """For a function whose nests are still plain. Apply each pass before asking for the next."""
     done: set[simd.NestOp] = set()
-    # Gradients go first, since owning their output removes some nests and adds others.
+    # Box nests go first, since owning a gradient's output removes some nests and adds others.
     while waiting := [nest for nest in nests_of(function) if nest not in done]:
-        nest = max(waiting, key=lambda nest: bool(_taps(nest)))
+        nest = max(waiting, key=lambda nest: bool(map_accesses(nest)))
         done.add(nest)
-        for each in _BoxNest(nest).schedule(variant) if _taps(nest) else _plain_nest(nest, variant):
+        chosen = _BoxNest(nest).schedule(variant) if map_accesses(nest) else _plain_nest(nest, variant)
+        for each in chosen:
             assert isinstance(each, NestPass)
             if not isinstance(each, Pack | StagePlan) or each.matches(nest):
                 yield replace(each, on=nest.option("label"))
-
-
-def _taps(nest: simd.NestOp) -> list[Access]:
-    return [access for access in accesses_in(nest) if is_image(access.memref)]
 
 
 def _outer_axes(nest: simd.NestOp) -> list[str]:
@@ -81,13 +79,13 @@ def _plain_nest(nest: simd.NestOp, variant: str) -> Schedule:
 
 class _BoxNest:
     def __init__(self, nest: simd.NestOp):
-        self.loops, taps = {axis_of(loop): loop for loop in loops_in(nest)}, _taps(nest)
+        self.loops, taps = {axis_of(loop): loop for loop in loops_in(nest)}, map_accesses(nest)
         self.outer = _outer_axes(nest)
         self.bins = [axis for axis in self.outer if axis not in ("r", "c")]
         self.channels = Buffer(taps[0].memref).shape[0] or 1
         self.position_sensitive = self.channels != self.length("c")
         self.others = [access for access in accesses_in(nest) if access not in taps]
-        written = [tap for tap in taps if isinstance(tap, memref.StoreOp)]
+        written = map_stores(nest)
         self.scatters, self.channels_last = bool(written), Buffer((written or taps)[0].memref).strides[0] == 1
 
     def length(self, axis: str) -> int:

@@ -1,0 +1,24 @@
+"""Writing a gradient straight to its results, for passes that sum each pixel within one tile."""
+
+from xdsl.ir import SSAValue
+
+from roicomp.lowering.rewriting import replace
+from roicomp.lowering.tidy import read_in, role_of, roots_of, written_in
+from roicomp.passes.analysis import function_around, nests_of
+from roicomp_dialects import simd
+
+
+def take_over_results(nest: simd.NestOp, image: simd.ImageOp) -> list[SSAValue]:
+    """Delete the nests that clear and round the sums that `nest` adds to. Gives each batch's result.
+
+    The caller must then start its tiles at zero, and write every pixel of those results.
+    """
+    results = list(image.batches)
+    for k, sums in enumerate(image.batches):
+        for other in nests_of(function_around(nest)):
+            if role_of(other) == "clear" and written_in(other) == roots_of(sums):
+                replace(other)
+            elif role_of(other) == "round" and read_in(other) == roots_of(sums):
+                (results[k],) = written_in(other)
+                replace(other)
+    return results
