@@ -184,6 +184,12 @@ def test_a_million_terms_lose_no_accuracy(run, name):
     assert run(one_bin(name), x, boxes).item() == pytest.approx(0.1, rel=2e-5)
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 1, 2**20), (1, 5, 2**20, 1)])
+def test_a_million_terms_in_one_line_lose_no_accuracy(run, shape):
+    x, boxes = np.full(shape, 0.1, np.float32), rows((0, 0, shape[3], shape[2]))
+    assert run(one_bin("align"), x, boxes) == pytest.approx(0.1, rel=2e-5)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bit_maps_are_summed_in_float32(run, dtype):
     x = np.ones((1, 1, 100, 100), numpy_dtype(dtype))

@@ -8,11 +8,9 @@ from typing import Any
 from llvmlite import ir
 
 from roicomp.backend.numbers import F32, I1, I32, I64, POINTER, bytes_of, call, constant, shuffle, splat
-from roicomp.backend.targets import Target
+from roicomp.backend.targets import INTERLEAVED, Target
 
 VOID = ir.VoidType()
-INTERLEAVED = range(2, 9)
-"""Lane strides at which shuffling whole vectors beats a gather."""
 OVERREAD = 256
 """Bytes after the workspace's last buffer that a table look-up may load and ignore."""
 

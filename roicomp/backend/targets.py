@@ -9,6 +9,9 @@ import llvmlite.binding as llvm
 from roicomp.errors import ArgumentError
 from roicomp.runtime.cuda_abi import ARCHITECTURES
 
+INTERLEAVED = range(2, 9)
+"""Lane strides at which shuffling whole vectors beats a gather."""
+
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _NVPTX = "nvptx64-nvidia-cuda"
 _AVX2 = "+avx2,+fma,+f16c"

@@ -46,7 +46,10 @@ def variant_for(graph: Graph, shapes: Shapes) -> str:
                 pixels = sum(n * h * w for n, _, h, w in maps)
                 pooled = operands["cotangent"][0] if operands.get("cotangent") else node.results[0]
                 channels = shape_of(pooled)[1]
-                workloads.append(BoxWork(count, rows * columns, pixels, channels, channels != maps[0][1]))
+                side = max(size for shape in maps for size in shape[2:])
+                workloads.append(
+                    BoxWork(count, rows * columns, pixels, channels, channels != maps[0][1], side)
+                )
         elif "temperature" in operands:
             height, width = shape_of(operands["input"][0])[2:]
             if height is not None and width is not None:

@@ -13,12 +13,12 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from roicomp.lowering.buffers import Buffer, nest
-from roicomp.lowering.builder import Mapping, building, clone, walk
-from roicomp.lowering.dsl import Value, arithmetic_type, ceil_div, constant, fold, loop, minimum, product
+from roicomp.lowering.builder import Mapping, building, clone, known_int, walk
+from roicomp.lowering.dsl import Value, arithmetic_type, constant, loop, product
 from roicomp.lowering.matrix_row import MatrixRow
 from roicomp.lowering.plans import Plan, plan_for
 from roicomp.lowering.program import expect_stage, make_labels_unique
-from roicomp.lowering.rewriting import initial_values, replace, run_body
+from roicomp.lowering.rewriting import is_sum, replace, split
 from roicomp.lowering.tidy import tidy
 from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
@@ -42,9 +42,7 @@ class LowerToLoops(ModulePass):
         _bufferize_arguments(function)
         lowering = _Lowering()
         _put_plans_last(function)
-        for inner in reversed(walk(function)):
-            if isinstance(inner, scf.ForOp):
-                _sum_in_blocks(inner)
+        _sum_in_blocks(function)
         for is_plan, ops in groupby(list(function.body.block.ops), lambda op: isinstance(op, taps.PlanOp)):
             if is_plan:
                 lowering.build_plans(list(ops))
@@ -61,22 +59,12 @@ class LowerToLoops(ModulePass):
         make_labels_unique(list(function.body.block.ops))
 
 
-def _sum_in_blocks(loop: scf.ForOp) -> None:
-    """If it is a long sum, or may be. A serial float32 sum is 1% off at 2^20 terms."""
-    axis, count, zeros = from_attribute(loop.attributes.get("axis")), Value(loop.ub), initial_values(loop)
-    starts = [from_attribute(getattr(zero.ssa.owner, "value", None)) for zero in zeros]
-    is_sum = from_attribute(loop.attributes.get("kind")) == "reduce" and all(start == 0 for start in starts)
-    if not is_sum or (count.known is not None and count.known <= SUM_BLOCK):
-        return
-
-    def add_block(block: Value, *totals: Value) -> list[Value]:
-        start = block * SUM_BLOCK
-        terms = minimum(count - start, SUM_BLOCK)
-        sums = fold(axis, "reduce", terms, zeros, lambda k, *sums: run_body(loop, start + k, sums))
-        return [total + part for total, part in zip(totals, sums)]
-
-    with building(loop):
-        replace(loop, fold(f"{axis}_block", "reduce", ceil_div(count, SUM_BLOCK), zeros, add_block))
+def _sum_in_blocks(function: func.FuncOp) -> None:
+    """For sums that are long, or may be."""
+    for op in reversed(walk(function)):
+        if isinstance(op, scf.ForOp) and is_sum(op) and known_int(op.ub) not in range(SUM_BLOCK + 1):
+            axis = from_attribute(op.attributes.get("axis"))
+            split(op, SUM_BLOCK, f"{axis}_block", axis)
 
 
 def _bufferize_arguments(function: func.FuncOp) -> None:

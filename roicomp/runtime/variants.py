@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-VARIANTS = ("dense", "sparse", "tiny")
-"""Many boxes for their maps; few boxes; and, for softmax, maps too small to fill vectors."""
+VARIANTS = ("dense", "sparse", "extreme")
+"""Many boxes; few boxes; and maps too small to fill vectors, or too long to sum serially."""
 
 TINY_MAP = 24
+LONG_SIDE = 8192
 
 
 class BoxWork(NamedTuple):
@@ -14,7 +15,8 @@ class BoxWork(NamedTuple):
     bins: int
     pixels: int
     channels: int
-    position_sensitive: bool = False
+    position_sensitive: bool
+    longest_side: int
 
     def repays_packing(self) -> bool:
         """Measured: about how many pixels can be packed in the time that packing saves on one box."""
@@ -30,6 +32,8 @@ def choose_variant(workloads: Iterable[BoxWork | MapWork]) -> str:
     """A graph's largest box op decides, or failing that its largest map."""
     workloads = list(workloads)
     if box_ops := [work for work in workloads if isinstance(work, BoxWork)]:
+        if any(work.longest_side > LONG_SIDE for work in box_ops):
+            return "extreme"
         work = max(box_ops, key=lambda work: work.boxes * work.bins * work.channels)
         return "dense" if work.repays_packing() else "sparse"
-    return "tiny" if workloads and max(work.pixels for work in workloads) < TINY_MAP else "dense"
+    return "extreme" if workloads and max(work.pixels for work in workloads) < TINY_MAP else "dense"

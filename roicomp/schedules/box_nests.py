@@ -5,6 +5,7 @@ from xdsl.dialects import memref
 from roicomp.backend.targets import Target
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import slice_of
+from roicomp.passes import Parallelize, Vectorize
 from roicomp.passes.analysis import (
     Access,
     Linear,
@@ -26,6 +27,7 @@ BINS_TILE = 2**15
 CHANNELS_AT_ONCE = 8
 ROWS_AHEAD = 8
 ROWS_AT_ONCE = 16
+TAPS_BLOCK = 1024
 STREAM_MEGABYTES = 16
 
 
@@ -67,7 +69,15 @@ class BoxNest:
         return bool(self.uses(access, "r"))
 
     def schedule(self, variant: str) -> Schedule:
-        few_boxes, few_channels = variant == "sparse", self.channels <= 4
+        passes = self.choose(few_boxes=variant != "dense").passes
+        if variant != "extreme" or self.scatters:
+            return Schedule(passes)
+        # A bin's side may be very long, so sum it in blocks, once the passes that need plain taps are done.
+        late = next(k for k, each in enumerate(passes) if isinstance(each, Vectorize | Parallelize))
+        return Schedule(passes[:late]).tile("i", TAPS_BLOCK).tile("j", TAPS_BLOCK).then(*passes[late:])
+
+    def choose(self, few_boxes: bool) -> Schedule:
+        few_channels = self.channels <= 4
         if self.can_separate() and (few_channels or (few_boxes and not self.maps_channels_last)):
             return self.along_rows()
         if "c" not in self.loops:

@@ -6,8 +6,7 @@ from dataclasses import replace
 from xdsl.dialects import func, scf
 from xdsl.passes import ModulePass
 
-from roicomp.backend.memory import INTERLEAVED
-from roicomp.backend.targets import Target
+from roicomp.backend.targets import INTERLEAVED, Target
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.tidy import is_plan
 from roicomp.passes import ExpandCopies, Pack, Prefetch, Stream, Unroll
@@ -70,7 +69,7 @@ def _plain_nest(nest: simd.NestOp, target: Target, variant: str) -> Schedule:
     schedule, loops = Schedule(), loops_in(nest)
     if any(kind_of(loop) == "ordered" and not loop.iter_args for loop in loops):
         return schedule
-    along = _best_vector_loop(nest, barred={"s"} if variant == "tiny" else set())
+    along = _best_vector_loop(nest, barred={"s"} if variant == "extreme" else set())
     if sum(isinstance(op, scf.IfOp) for op in nest.walk()) > MOST_BRANCHES:
         along = None
     shared, tasks = [], 1
