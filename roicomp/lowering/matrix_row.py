@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import product
 
 from xdsl.dialects.builtin import i1, i32
@@ -69,11 +70,15 @@ class MatrixRow:
     def read(self, y: Value, x: Value) -> Value:
         return self.image[self.channel, y, x].to(self.float)
 
-    def value(self, sample: Taps) -> Value:
+    def weighted(self, sample: Taps) -> Value:
         total = None
         for pixel, weight in zip(sample.pixels, sample.weights):
             total = add_weighted(total, weight, self.read(*pixel))
-        return where(sample.inside, total, 0)
+        assert total is not None
+        return total
+
+    def value(self, sample: Taps) -> Value:
+        return where(sample.inside, self.weighted(sample), 0)
 
     def over_samples(
         self, kind: str, initial: Sequence[Value], step: Callable[..., Sequence[Value]]
@@ -103,9 +108,9 @@ class MatrixRow:
     def maximum(self) -> Value:
         def raise_by_row(i: Value, best: Value) -> list[Value]:
             def raise_by_sample(j: Value, row: Value) -> list[Value]:
-                for rival in self.rivals(i, j):
-                    row = maximum_or_nan(row, self.value(rival))
-                return [row]
+                rivals = self.rivals(i, j)
+                best = reduce(maximum_or_nan, map(self.weighted, rivals))
+                return [maximum_or_nan(row, where(rivals[0].inside, best, 0))]
 
             return [maximum_or_nan(best, *fold("j", "reduce", self.counts[1], [lowest], raise_by_sample))]
 

@@ -37,7 +37,7 @@ def is_sum(loop: scf.ForOp) -> bool:
 
 
 def split(loop: scf.ForOp, size: int, outer: str, inner: str) -> None:
-    """Run a loop in tiles. A sum starts afresh in each, since a serial float32 sum is 1% off at 2^20 terms."""
+    """Run a loop in tiles. A sum starts afresh in each: a serial float32 sum is 1% off at 2^20 terms."""
     count, initial = Value(loop.ub), initial_values(loop)
     kind = from_attribute(loop.attributes.get("kind")) or "ordered"
 

@@ -132,10 +132,12 @@ class BoxNest:
 
     def packed(self, whole_maps: bool) -> Schedule:
         """Copy a block of channels to [H, W, block], for a whole image or for one box's window."""
-        if not self.stored or self.bins_channels_last:
+        if self.ranks:
+            lines = 2  # each lane's winner needs a register too
+        elif not self.stored or self.bins_channels_last:
             lines = 4  # to share each sample's geometry, or to touch longer runs of the bins
         else:
-            lines = 2 if self.scatters or self.ranks or self.reduces or self.maps_channels_last else 1
+            lines = 2 if self.scatters or self.reduces or self.maps_channels_last else 1
         width = self.channel_tile(lines)
         schedule = Schedule().tile("c", width)
         if whole_maps:
