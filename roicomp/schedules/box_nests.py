@@ -138,7 +138,10 @@ class BoxNest:
             lines = 4  # to share each sample's geometry, or to touch longer runs of the bins
         else:
             lines = 2 if self.scatters or self.reduces or self.maps_channels_last else 1
-        width = self.channel_tile(lines)
+        # Threads share blocks of channels, so one image needs at least two.
+        width = min(
+            self.channel_tile(lines), max(power_of_two_above(self.channels) // 2, self.channel_tile(1))
+        )
         schedule = Schedule().tile("c", width)
         if whole_maps:
             schedule = schedule.group(BAND).then(self.through_tiles(width, "n", "c_o", "r", maps_at="c_o"))
