@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import FloatAttr, IndexType, IntegerAttr, f64
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from roicomp.frontend.sizes import FOLD
+from roicomp.runtime.arrays import result_layout
 from roicomp_dialects.roi import tensor_ops
 from roicomp_dialects.roi.types import layout_of, tensor_type
 from roicomp_dialects.syntax import Op, element_of, shape_of
@@ -32,7 +33,7 @@ def static_shape(shape: Shape) -> tuple[int | None, ...]:
 
 
 def dense_layout(x: SSAValue) -> str:
-    return "channels_last" if layout_of(x) == "channels_last" else "contiguous"
+    return result_layout(layout_of(x))
 
 
 class Builder:

@@ -23,14 +23,14 @@ from roicomp.frontend.sizes import (
     static,
 )
 from roicomp.frontend.tracing import Tensor, Trace
-from roicomp.runtime.arrays import FLOATS
+from roicomp.runtime.arrays import FLOATS, result_layout
 
 MAX_STEP = 2**31 - 1
 MAX_BOUND = 2**61  # keeps sums of slice bounds within 64 bits
 
 
 def dense_layout(x: Tensor) -> str:
-    return "channels_last" if x.layout == "channels_last" else "contiguous"
+    return result_layout(x.layout)
 
 
 def with_size(shape: Shape, axis: int, size: Size) -> Shape:

@@ -86,13 +86,12 @@ class Buffer:
     def __setitem__(self, at: Any, value: Value) -> None:
         emit(memref.StoreOp.get(value.to(self.element).ssa, self.ssa, _indices(at)))
 
+    def _place(self, at: Sequence[Value], steps: Sequence[int], mask: Value | None) -> dict[str, Any]:
+        ssa_mask = None if mask is None else mask.ssa
+        return {"buffer": self.ssa, "at": unwrap(at), "steps": steps, "mask": ssa_mask}
+
     def load(self, at: Sequence[Value], steps: Sequence[int], lanes: int, mask: Value | None) -> Value:
-        parts = {
-            "buffer": self.ssa,
-            "at": unwrap(at),
-            "steps": steps,
-            "mask": None if mask is None else mask.ssa,
-        }
+        parts = self._place(at, steps, mask)
         return result_of(simd.LoadOp.make([VectorType(self.element, [lanes])], **parts))
 
     def store(
@@ -103,12 +102,7 @@ class Buffer:
         mask: Value | None,
         stream: bool = False,
     ) -> None:
-        parts = {
-            "buffer": self.ssa,
-            "at": unwrap(at),
-            "steps": steps,
-            "mask": None if mask is None else mask.ssa,
-        }
+        parts = self._place(at, steps, mask)
         emit(
             simd.StoreOp.make(
                 value=value.to(self.element).ssa, stream=UnitAttr() if stream else None, **parts

@@ -52,6 +52,11 @@ class Spec:
         return f"{self.dtype}[{sizes}]" + ("" if self.layout == "contiguous" else f" {self.layout}")
 
 
+def require_shape(shape: tuple[int, ...], spec: Spec, name: str) -> None:
+    if len(shape) != len(spec.shape) or any(size not in (None, n) for size, n in zip(spec.shape, shape)):
+        raise ArgumentError(f"{name} must be {spec}, got shape {shape}")
+
+
 def as_array(value: Any, name: str) -> np.ndarray:
     """An array that kernels can read. Only lists, bools and byte-swapped or unaligned data are copied."""
     try:
@@ -92,9 +97,20 @@ def has_layout(shape: Sequence[int], strides: Sequence[int], layout: str) -> boo
     return True
 
 
+def is_broadcast(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether several elements share memory through a stride of 0."""
+    return 0 not in shape and any(size > 1 and stride == 0 for size, stride in zip(shape, strides))
+
+
+def layout_for(shape: Sequence[int], strides: Sequence[int]) -> str:
+    """The most specific layout that these strides give."""
+    return next(layout for layout in LAYOUTS if has_layout(shape, strides, layout))
+
+
 def layout_of(array: np.ndarray) -> str:
-    """The most specific layout that the array has."""
-    if array.flags.c_contiguous:
-        return "contiguous"
-    strides = element_strides(array)
-    return next(layout for layout in LAYOUTS if has_layout(array.shape, strides, layout))
+    return "contiguous" if array.flags.c_contiguous else layout_for(array.shape, element_strides(array))
+
+
+def result_layout(layout: str) -> str:
+    """The layout of a result that follows an operand of this one."""
+    return "channels_last" if layout == "channels_last" else "contiguous"

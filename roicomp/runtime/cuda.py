@@ -7,10 +7,10 @@ from typing import Any
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.runtime import abi, cuda_abi
-from roicomp.runtime.arrays import Spec, has_layout
+from roicomp.runtime.arrays import Spec, has_layout, is_broadcast, require_shape
 from roicomp.runtime.cuda_arrays import place_of, shared_place
 from roicomp.runtime.cuda_driver import find_device
-from roicomp.runtime.kernel import Kernel, Launch
+from roicomp.runtime.kernel import Geometry, Kernel, Launch
 
 
 def target_for(values: Sequence[Any]) -> str:
@@ -72,13 +72,12 @@ class CudaLaunch:
         self.format = struct.Struct(f"{len(self.sizes)}sQ{arguments}")
         self.words = ctypes.c_int64 * (self.format.size // 8)
 
-    def geometry(self, name: str, x: Any, spec: Spec) -> tuple[Sequence[int], Sequence[int]]:
+    def geometry(self, name: str, x: Any, spec: Spec) -> Geometry:
         on_device = place_of(x) is not None
         if on_device and (element := self.library.element(x).replace("bool", "uint8")) != spec.dtype:
             raise ArgumentTypeError(f"{name} must be {spec}, got {element}")
         shape, strides = tuple(x.shape), self.library.strides(x) if on_device else [0] * len(x.shape)
-        if len(shape) != len(spec.shape) or any(a not in (None, b) for a, b in zip(spec.shape, shape)):
-            raise ArgumentError(f"{name} must be {spec}, got shape {shape}")
+        require_shape(shape, spec, name)
         if not has_layout(shape, strides, spec.layout):
             raise ArgumentError(f"{name} must have the {spec.layout} layout, got strides {tuple(strides)}")
         return shape, strides
@@ -125,7 +124,7 @@ class CudaLaunch:
             return start, start + sum(map(abs, reaches)) + x.itemsize
 
         strides, (start, end) = self.library.strides(out), span(out)
-        if 0 not in out.shape and any(n > 1 and not stride for n, stride in zip(out.shape, strides)):
+        if is_broadcast(out.shape, strides):
             raise ArgumentError("out must have memory for each element; got a broadcast array")
         apart = all(high <= start or end <= low for low, high in (span(values[k]) for k in self.filled))
         return apart and has_layout(out.shape, strides, self.results[0][2])

@@ -14,7 +14,15 @@ import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.runtime import abi, memory, threads
-from roicomp.runtime.arrays import Spec, as_array, element_strides, has_layout, numpy_dtype
+from roicomp.runtime.arrays import (
+    Spec,
+    as_array,
+    element_strides,
+    has_layout,
+    is_broadcast,
+    numpy_dtype,
+    require_shape,
+)
 from roicomp.runtime.locking import compiling
 
 SHARED_ELEMENTS = 2**17
@@ -106,10 +114,7 @@ def _checked(value: Any, name: str, spec: Spec | None) -> Any:
         return float(array)
     if array.dtype.name != spec.dtype:
         raise ArgumentTypeError(f"{name} must be {spec}, got {array.dtype}")
-    if array.ndim != len(spec.shape) or any(
-        size not in (None, found) for size, found in zip(spec.shape, array.shape)
-    ):
-        raise ArgumentError(f"{name} must be {spec}, got shape {array.shape}")
+    require_shape(array.shape, spec, name)
     if has_layout(array.shape, element_strides(array), spec.layout):
         return array
     copy = memory.empty(
@@ -199,8 +204,7 @@ class Launch:
             )
         if out.shape != shape:
             raise ArgumentError(f"out must have shape {shape}, got {out.shape}")
-        repeats = out.size and any(stride == 0 and size > 1 for stride, size in zip(out.strides, shape))
-        if not out.flags.writeable or repeats:
+        if not out.flags.writeable or is_broadcast(shape, out.strides):
             raise ArgumentError(
                 "out must be writable, with memory for each element; got a read-only or broadcast array"
             )

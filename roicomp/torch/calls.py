@@ -9,6 +9,7 @@ from torch import Tensor
 from roicomp.errors import ArgumentError, ArgumentTypeError, GradientError
 from roicomp.frontend.execution import MAX_LAUNCHES, host_operand, trace_op
 from roicomp.frontend.graph import Graph
+from roicomp.runtime.arrays import is_broadcast
 from roicomp.runtime.kernel import Kernel
 from roicomp.torch.dispatch import is_direct, needs_autograd, run
 from roicomp.torch.program import Program, Runner, Values, program_for
@@ -94,6 +95,6 @@ def _run_into(out: Any, program: Program, values: Values) -> list[Tensor]:
         )
     if out.shape != first.shape:
         raise ArgumentError(f"out must have shape {tuple(first.shape)}, got {tuple(out.shape)}")
-    if out.numel() and any(stride == 0 and size > 1 for stride, size in zip(out.stride(), out.shape)):
+    if is_broadcast(out.shape, out.stride()):
         raise ArgumentError("out must have memory for each element; got an expanded tensor")
     return [out.copy_(first), *others]

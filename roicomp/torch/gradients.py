@@ -5,11 +5,8 @@ from functools import lru_cache
 from typing import Any
 
 from roicomp.frontend.graph import Exact, Graph, Node
+from roicomp.runtime.arrays import result_layout
 from roicomp.torch.program import Program, program_for
-
-
-def _dense(layout: str) -> str:
-    return "channels_last" if layout == "channels_last" else "contiguous"
 
 
 def _is_linear(node: Node) -> bool:
@@ -45,7 +42,8 @@ def _without_values(graph: Graph, positions: Sequence[int]) -> tuple[Graph, dict
         assert key is not None
         shape, element, layout = key
         arguments[position] = name, ((*shape, 0), "uint8", "contiguous")
-        zeros.append(Node("roi.full", (), (("value", Exact(0.0)),), (), ((shape, element, _dense(layout)),)))
+        result = (shape, element, result_layout(layout))
+        zeros.append(Node("roi.full", (), (("value", Exact(0.0)),), (), (result,)))
     replaced = {~position: id for id, position in enumerate(positions)}
 
     def renumber(ids: tuple[int, ...]) -> tuple[int, ...]:
@@ -70,14 +68,15 @@ def gradient_program(program: Program, wanted: tuple[bool, ...], layouts: tuple[
         if layout is not None:
             position = len(arguments)
             sizes = tuple(size if type(size) is int else (position, axis) for axis, size in enumerate(shape))
-            arguments.append(("grad", (sizes, element, _dense(layout))))
+            arguments.append(("grad", (sizes, element, result_layout(layout))))
             outputs.append(id)
             cotangents.append(~position)
     positions = [position for position, needed in enumerate(wanted) if needed]
     inputs = tuple(replaced.get(~position, ~position) for position in positions)
     keys: list[Any] = [program.graph.arguments[position][1] for position in positions]
     operands = (("inputs", inputs), ("outputs", tuple(outputs)), ("cotangents", tuple(cotangents)))
-    pull = Node("pull", operands, (), (), tuple((shape, element, _dense(x)) for shape, element, x in keys))
+    types = tuple((shape, element, result_layout(layout)) for shape, element, layout in keys)
+    pull = Node("pull", operands, (), (), types)
     first = sum(len(node.results) for node in graph.nodes)
     results = tuple(range(first, first + len(inputs)))
     graph = Graph(tuple(arguments), graph.sizes, (*graph.nodes, pull), results)

@@ -11,7 +11,13 @@ from torch import Tensor
 
 from roicomp.errors import ArgumentTypeError, TraceError
 from roicomp.runtime import memory
-from roicomp.runtime.arrays import CHANNELS_LAST, DTYPES, LAYOUTS, as_array, has_layout, numpy_dtype
+from roicomp.runtime.arrays import (
+    CHANNELS_LAST,
+    DTYPES,
+    as_array,
+    layout_for,
+    numpy_dtype,
+)
 
 DEVICES = {"cpu": "CPU", "cuda": "CUDA"}
 """The device types that have kernels, each with its dispatch key."""
@@ -43,8 +49,7 @@ def describe(tensor: Tensor, name: str) -> tuple[tuple[Any, ...], str, str]:
     if tensor.dtype not in ELEMENTS:
         raise ArgumentTypeError(f"{name} must hold one of {', '.join(DTYPES)}; got {tensor.dtype}")
     shape, strides = _examples(tensor.shape, unknown=2), _examples(tensor.stride(), unknown=2)
-    layout = next(layout for layout in LAYOUTS if has_layout(shape, strides, layout))
-    return _examples(tensor.shape, unknown=None), ELEMENTS[tensor.dtype], layout
+    return _examples(tensor.shape, unknown=None), ELEMENTS[tensor.dtype], layout_for(shape, strides)
 
 
 def memory_format(layout: str) -> torch.memory_format:
