@@ -16,11 +16,12 @@ from roicomp.backend.cuda import CudaGenerator
 from roicomp.backend.export import export
 from roicomp.backend.targets import find_target
 from roicomp.errors import ArgumentError, ArgumentTypeError, ScheduleError
+from roicomp.frontend.parsed import ParsedKernel
 from roicomp.lowering.outline import outline
 from roicomp.lowering.program import function_of, stage_of
 from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
-from roicomp.passes import BlankBadBoxes, Collapse, Fuse
+from roicomp.passes import BlankBadBoxes, Collapse, Fuse, WidenSums
 from roicomp.passes.base import STAGES, lowerings_to
 from roicomp.passes.finish import finish
 from roicomp.runtime.abi import Binary
@@ -29,7 +30,7 @@ from roicomp.runtime.cuda import CudaKernel
 from roicomp.runtime.variants import VARIANTS
 from roicomp.schedules.defaults import default_schedule
 from roicomp.schedules.gpu import gpu_schedule
-from roicomp.schedules.schedule import Schedule
+from roicomp.schedules.schedule import Schedule, is_ours
 from roicomp.text import Source, make_context, verify
 from roicomp.workbench import report
 from roicomp.workbench.files import dump, write_files
@@ -37,10 +38,6 @@ from roicomp.workbench.steps import Step
 
 TEXT_STAGES = (*STAGES, "llvm", "asm")
 _LOWERS_FROM: dict[type, str] = {LowerToTaps: "roi", LowerToLoops: "taps"}
-
-
-def _is_ours(each: ModulePass) -> bool:
-    return type(each).__module__.startswith("roicomp.")
 
 
 class Lowered:
@@ -68,7 +65,7 @@ class Lowered:
         with self._blamed():
             verify(module, "the program")
         # A fault in a user's pass is none of the text's.
-        with self._blamed() if all(map(_is_ours, schedule or ())) else nullcontext():
+        with self._blamed() if all(map(is_ours, schedule or ())) else nullcontext():
             self.module = module.clone()
             for each, scheduled in self._passes(self.module):
                 self._apply(each, self.module)
@@ -87,7 +84,8 @@ class Lowered:
         if self.target.is_gpu and stage_of(module) == "roi":
             yield BlankBadBoxes(), False
         if default:
-            yield from self._staged([Fuse()] if self.target.is_gpu else [Fuse(), Collapse()], module)
+            on_cpu = [Collapse(), *([WidenSums()] if self.variant == "extreme" else [])]
+            yield from self._staged([Fuse(), *([] if self.target.is_gpu else on_cpu)], module)
         yield from self._staged(self._for_loops(module) if default else self._requested or (), module)
 
     def _staged(self, passes: Iterable[ModulePass], module: ModuleOp) -> Iterator[tuple[ModulePass, bool]]:
@@ -111,7 +109,7 @@ class Lowered:
 
     def _apply(self, each: ModulePass, module: ModuleOp) -> None:
         each.apply(make_context(), module)
-        if not _is_ours(each):
+        if not is_ours(each):
             verify(module, f"after {each.name}, the program")
 
     @cached_property
@@ -203,6 +201,6 @@ def parse(
     `variant` chooses the default for "dense" work or for a few "sparse" boxes. Errors call the text `name`.
     """
     text_source = Source(text, name)
-    lowered = Lowered(text_source.parse(), schedule, target, variant, text=text_source)
+    lowered = Lowered(text_source.parse(), schedule, target, variant, ParsedKernel, text_source)
     lowered.generator  # noqa: B018  (so that bad text fails here, not at some later call)
     return lowered

@@ -14,6 +14,7 @@ PASSES = (
     "roi-to-taps",
     "roi-fuse",
     "roi-collapse",
+    "roi-widen-sums",
     "roi-to-loops",
     "roi-tile",
     "roi-interchange",

@@ -215,3 +215,24 @@ def test_new_sizes_and_scales_compile_at_most_three_variants(restart, rng):
         scale = rng.uniform(0.1, 1)
         assert_close(rc.roi_align(x, boxes, SIZE, scale), rc.interpret(rc.roi_align)(x, boxes, SIZE, scale))
     assert 1 <= len(cache.entries()) <= len(VARIANTS) <= 3
+
+
+def test_two_instances_of_a_plain_pass_get_their_own_kernels():
+    from xdsl.dialects import arith
+    from xdsl.dialects.builtin import FloatAttr, f64
+    from xdsl.passes import ModulePass
+
+    class SetConstants(ModulePass):
+        name, stage = "set-constants", "roi"
+
+        def __init__(self, values):
+            vars(self)["values"] = values
+
+        def apply(self, ctx, module):
+            for op in module.walk():
+                if isinstance(op, arith.ConstantOp) and op.result.type == f64:
+                    op.value = FloatAttr(self.values[0], f64)
+
+    for value in (3.0, 5.0):
+        double = rc.jit(lambda a: a * 2, schedule=rc.Schedule().then(SetConstants([value])))
+        assert double(np.ones(1, np.float32)) == value

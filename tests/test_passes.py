@@ -115,6 +115,7 @@ LEGAL = {
     "collapse no part of a row": (cropped_sums, FUSED.collapse()),
     "separate narrow boxes only": (align, FUSED.separate("c", widest=5)),
     "prefetch rows": (align, FUSED.separate("c").vectorize("x", 4).prefetch("c", rows=3)),
+    "widen-sums": (gradient, FUSED.widen_sums()),
     "tile": (align, FUSED.tile("c", 4).tile("c_i", 3).tile("r", 5).tile("q", 100)),
     "tile sums": (align, FUSED.tile("i", 2).tile("j", 3)),
     "tile a maximum": (argmax, FUSED.tile("j", 2)),
@@ -258,3 +259,11 @@ def test_schedules_print_as_pipelines_and_as_code(case):
     _, schedule = LEGAL[case]
     assert rc.Schedule.parse(str(schedule)) == schedule
     assert eval(repr(schedule), {"rc": rc}) == schedule
+
+
+def test_every_nest_keeps_a_label_of_its_own():
+    def three(x, boxes):
+        return [rc.roi_align(x, boxes, size) for size in (1, 2, 3)]
+
+    labels = re.findall(r"^(\w+):", lower(three, FUSED.sort()).loop_nest(), re.MULTILINE)
+    assert {"sort", "sort_2", "sort_3"} <= set(labels) and len(set(labels)) == len(labels)

@@ -327,3 +327,14 @@ def test_a_call_that_skips_tracing_still_sees_a_rebound_constant():
     assert scaled(x, 2.0)[0] == 4
     gain = 3.0
     assert scaled(x, 1.0)[0] == 4
+
+
+@pytest.mark.parametrize("f", [lambda a, s: a.shape[0] in {3}, lambda a, s: {1.0: a}.get(s)])
+def test_a_run_time_value_is_no_key(f):
+    with pytest.raises(rc.TraceError):
+        rc.jit(f)(np.ones(3, np.float32), 1.0)
+
+
+def test_a_lowered_kernel_takes_a_list_of_numbers():
+    kernel = rc.jit(lambda a: a + a).lower(np.ones((1, 2), np.float32)).compile()
+    assert kernel([[1, 2.5]]).tolist() == [[2, 5]]

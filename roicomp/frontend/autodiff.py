@@ -192,7 +192,7 @@ def differentiate(
                 continue
             if isinstance(gradient, str):
                 raise GradientError(
-                    f"{op.name} lacks {gradient}. Leave out what that depends on, with argnums or detach()"
+                    f"{op.name} lacks {gradient}. Leave its source out of argnums, or in PyTorch detach it"
                 )
             accumulate(x, gradient)
     return [

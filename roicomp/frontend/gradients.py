@@ -128,7 +128,7 @@ def vjp(
         if ACTIVE.get() is not None:  # pull itself is being traced
             return vjp(function, *args, argnums=argnums, **kwargs)[1](cotangent)
         call = None
-        if results.launch and is_ready(cotangent):
+        if results.launch and results.nesting is None and is_ready(cotangent):
             # The forward launch stands for its graph and shapes, and so for the backward's.
             call = (results.launch, form, cotangent.shape, cotangent.strides, cotangent.dtype)
             if known := recall(call):

@@ -94,7 +94,7 @@ class Dim:
         )
 
     __index__ = __int__ = __float__ = __bool__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-    __hash__ = object.__hash__
+    __hash__ = _refuse  # a set or a dict would quietly find no equal size
 
     def __eq__(self, other: object) -> bool:
         return self is other or self._refuse()

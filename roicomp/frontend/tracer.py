@@ -175,9 +175,12 @@ class Tracer(Tensor):
             "Use rc.minimum, rc.maximum or rc.relu, or decide outside the function and pass an int or a bool"
         )
 
+    def __hash__(self) -> int:
+        """A float argument is no key, since a set or a dict would quietly find no equal number."""
+        return id(self) if self.number is None else self._no_data()
+
     __bool__ = __int__ = __float__ = __index__ = __array__ = _no_data
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _no_data
-    __hash__ = object.__hash__
     __setitem__ = _refuse("assignment to elements")
     __matmul__ = __rmatmul__ = _refuse("@")
     __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __round__ = _refuse("rounding (//, % or round)")

@@ -37,6 +37,7 @@ def shape_reader(
 def variant_for(graph: Graph, shapes: Shapes) -> str:
     types, shape_of = value_types(graph), shape_reader(graph, shapes)
     workloads: list[BoxWork | MapWork] = []
+    differentiated = any(node.op == "pull" for node in graph.nodes)
     for node in graph.nodes:
         operands = {name: [types[id] for id in ids] for name, ids in node.operands}
         if "maps" in operands:
@@ -47,9 +48,9 @@ def variant_for(graph: Graph, shapes: Shapes) -> str:
                 pooled = operands["cotangent"][0] if operands.get("cotangent") else node.results[0]
                 channels = shape_of(pooled)[1]
                 side = max(size for shape in maps for size in shape[2:])
-                workloads.append(
-                    BoxWork(count, rows * columns, pixels, channels, channels != maps[0][1], side)
-                )
+                gathers = dict(node.attributes).get("wrt") != "maps"
+                sizes = (count, rows * columns, pixels, channels, channels != maps[0][1], side)
+                workloads.append(BoxWork(*sizes, gathers, scatters=differentiated or not gathers))
         elif "temperature" in operands:
             height, width = shape_of(operands["input"][0])[2:]
             if height is not None and width is not None:

@@ -145,7 +145,9 @@ class MatrixRow:
         target = Buffer.image(maps, self.op.image)
 
         def add(pixel: Sequence[Value], weight: Value | None, amount: Value) -> None:
-            target[self.channel, *pixel] = add_weighted(target[self.channel, *pixel], weight, amount)
+            factor = None if weight is None else weight.to(target.element)
+            total = add_weighted(target[self.channel, *pixel], factor, amount.to(target.element))
+            target[self.channel, *pixel] = total
 
         def number(i: Value, j: Value, k: int, rival: Taps) -> Value:
             return (i * self.counts[1] + j) * rivals_per_sample + k

@@ -1,13 +1,13 @@
 """A program is a module with one function. What every stage needs to know about it."""
 
-from collections import Counter
+from itertools import count
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, TensorType
 from xdsl.ir import Operation
 
 from roicomp.errors import IRError
-from roicomp_dialects.syntax import to_attribute
+from roicomp_dialects.syntax import from_attribute, to_attribute
 
 
 def function_of(module: ModuleOp) -> func.FuncOp:
@@ -36,10 +36,11 @@ def expect_stage(module: ModuleOp, stage: str, name: str) -> func.FuncOp:
 
 def make_labels_unique(ops: list[Operation]) -> None:
     """So that `on=` can name any one nest: the second "add" becomes "add_2"."""
-    seen: Counter[str] = Counter()
-    for op in ops:
-        if (label := op.attributes.get("label")) is not None:
-            name = label.data  # type: ignore[attr-defined]
-            seen[name] += 1
-            if seen[name] > 1:
-                op.attributes["label"] = to_attribute(f"{name}_{seen[name]}")
+    labelled = {op: from_attribute(op.attributes["label"]) for op in ops if "label" in op.attributes}
+    taken, seen = set(labelled.values()), set()
+    for op, name in labelled.items():
+        if name in seen:
+            name = next(new for k in count(2) if (new := f"{name}_{k}") not in taken)
+            op.attributes["label"] = to_attribute(name)
+            taken.add(name)
+        seen.add(name)

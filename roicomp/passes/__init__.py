@@ -22,6 +22,7 @@ from roicomp.passes.stream import Stream
 from roicomp.passes.tile import Tile
 from roicomp.passes.unroll import Unroll
 from roicomp.passes.vectorize import Vectorize
+from roicomp.passes.widen_sums import WidenSums
 
 PASSES: dict[str, type[ModulePass]] = {
     each.name: each
@@ -29,6 +30,7 @@ PASSES: dict[str, type[ModulePass]] = {
         LowerToTaps,
         Fuse,
         Collapse,
+        WidenSums,
         LowerToLoops,
         Tile,
         Interchange,

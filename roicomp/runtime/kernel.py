@@ -15,6 +15,7 @@ import numpy as np
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.runtime import abi, memory, threads
 from roicomp.runtime.arrays import (
+    FLOATS,
     Spec,
     as_array,
     element_strides,
@@ -112,6 +113,8 @@ def _checked(value: Any, name: str, spec: Spec | None) -> Any:
         if array.ndim:
             raise ArgumentTypeError(f"{name} must be a number, got an array of shape {array.shape}")
         return float(array)
+    if isinstance(value, list | tuple) and spec.dtype in FLOATS:  # Python's numbers have no type of their own
+        array = array.astype(numpy_dtype(spec.dtype))
     if array.dtype.name != spec.dtype:
         raise ArgumentTypeError(f"{name} must be {spec}, got {array.dtype}")
     require_shape(array.shape, spec, name)

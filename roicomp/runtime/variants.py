@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 VARIANTS = ("dense", "sparse", "extreme")
-"""Many boxes; few boxes; and maps too small to fill vectors, or too long to sum serially."""
+"""Many boxes; few boxes; and maps too small to fill vectors, or sums too long to add serially."""
 
 TINY_MAP = 24
 LONG_SIDE = 8192
+CROWDED_PIXEL = 4096
 
 
 class BoxWork(NamedTuple):
@@ -17,6 +18,12 @@ class BoxWork(NamedTuple):
     channels: int
     position_sensitive: bool
     longest_side: int
+    gathers: bool
+    scatters: bool
+
+    def has_long_sums(self) -> bool:
+        crowded = self.boxes * self.bins > CROWDED_PIXEL * self.pixels
+        return (self.scatters and crowded) or (self.gathers and self.longest_side > LONG_SIDE)
 
     def repays_packing(self) -> bool:
         """Measured: about how many pixels can be packed in the time that packing saves on one box."""
@@ -32,7 +39,7 @@ def choose_variant(workloads: Iterable[BoxWork | MapWork]) -> str:
     """A graph's largest box op decides, or failing that its largest map."""
     workloads = list(workloads)
     if box_ops := [work for work in workloads if isinstance(work, BoxWork)]:
-        if any(work.longest_side > LONG_SIDE for work in box_ops):
+        if any(work.has_long_sums() for work in box_ops):
             return "extreme"
         work = max(box_ops, key=lambda work: work.boxes * work.bins * work.channels)
         return "dense" if work.repays_packing() else "sparse"

@@ -12,9 +12,9 @@ from roicomp.passes.analysis import (
     accesses_in,
     axis_of,
     index_of,
-    is_image,
     kind_of,
     loops_in,
+    map_accesses,
     upper_bound,
 )
 from roicomp.passes.vectorize import power_of_two_above
@@ -38,7 +38,7 @@ class BoxNest:
         self.outer = [axis_of(f) for f in loops if not f.iter_args and axis_of(f) not in ("i", "j")]
         self.channels = self.length("c")
 
-        taps = [access for access in accesses if is_image(access.memref)]
+        taps = map_accesses(nest)
         bits = max(32, Buffer(taps[0].memref).element.bitwidth)
         self.lanes, self.line = target.vector_bits // bits, 512 // bits
         self.most_lanes = self.lanes * target.registers // 4
@@ -69,9 +69,9 @@ class BoxNest:
         return bool(self.uses(access, "r"))
 
     def schedule(self, variant: str) -> Schedule:
-        passes = self.choose(few_boxes=variant != "dense").passes
         if variant != "extreme" or self.scatters:
-            return Schedule(passes)
+            return self.choose(few_boxes=variant == "sparse")
+        passes = self.choose(few_boxes=True).passes
         # A bin's side may be very long, so sum it in blocks, once the passes that need plain taps are done.
         late = next(k for k, each in enumerate(passes) if isinstance(each, Vectorize | Parallelize))
         return Schedule(passes[:late]).tile("i", TAPS_BLOCK).tile("j", TAPS_BLOCK).then(*passes[late:])

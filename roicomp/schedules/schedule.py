@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 from xdsl.passes import ModulePass, PassPipeline
 from xdsl.utils.exceptions import ArgSpecParseError
@@ -11,7 +12,11 @@ from roicomp.errors import ArgumentTypeError, ScheduleError
 from roicomp.passes.base import NestPass
 
 
-@dataclass(frozen=True)
+def is_ours(each: ModulePass) -> bool:
+    return type(each).__module__.startswith("roicomp.")
+
+
+@dataclass(frozen=True, eq=False)
 class Schedule:
     """`Schedule()` is the plain scalar nest, and each method gives a schedule with one more pass.
 
@@ -40,6 +45,9 @@ class Schedule:
 
     def collapse(self) -> "Schedule":
         return self.then(passes.Collapse())
+
+    def widen_sums(self) -> "Schedule":
+        return self.then(passes.WidenSums())
 
     def tile(self, axis: str, size: int, *, on: str | None = None) -> "Schedule":
         return self.then(passes.Tile(axis, size, on=on))
@@ -107,6 +115,20 @@ class Schedule:
                 f"cannot read the pipeline: {error}\nThe passes are {', '.join(known)}"
             ) from None
         return cls().then(*parsed.passes)
+
+    @cached_property
+    def _key(self) -> tuple[object, ...]:
+        """Users' passes go by identity: a ModulePass that is no dataclass equals every other of its class."""
+        return tuple(each if is_ours(each) else id(each) for each in self.passes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schedule) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Schedule, (self.passes,)
 
     def __iter__(self) -> Iterator[ModulePass]:
         return iter(self.passes)

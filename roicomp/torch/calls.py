@@ -13,7 +13,7 @@ from roicomp.runtime.arrays import is_broadcast
 from roicomp.runtime.kernel import Kernel
 from roicomp.torch.dispatch import is_direct, needs_autograd, run
 from roicomp.torch.program import Program, Runner, Values, program_for
-from roicomp.torch.tensors import describe, overlap, to_tensor
+from roicomp.torch.tensors import describe, overlap, to_numpy, to_tensor
 
 _prepared: dict[Any, tuple[Program, Runner]] = {}
 
@@ -76,6 +76,18 @@ def run_kernel(graph: Graph, kernel: Kernel, values: Values, out: Any) -> Sequen
     values = [float(x) if key is None else x for (_, key), x in zip(graph.arguments, values)]
     program = program_for(graph, None, False, kernel)
     return run(program, values) if out is None else _run_into(out, program, values)
+
+
+def run_without_graph(kernel: Kernel, args: Values, out: Any) -> Any:
+    if needs_autograd([x for x in (*args, out) if isinstance(x, Tensor)]):
+        raise GradientError("a kernel from rc.parse has no gradient; detach its arguments, or use rc.jit")
+    *arrays, target = (to_numpy(x.resolve_neg()) if isinstance(x, Tensor) else x for x in (*args, out))
+    returned = kernel(*arrays, out=target)
+    results = [to_tensor(y, "a result") for y in (returned if isinstance(returned, tuple) else [returned])]
+    if isinstance(out, Tensor):
+        torch.autograd.graph.increment_version(out)
+        results[0] = out
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _run_into(out: Any, program: Program, values: Values) -> list[Tensor]:
