@@ -181,46 +181,52 @@ class Run(EntryPoint):
         claimed, workers, done = (self.word(self.argument, first + k) for k in range(abi.COUNTERS))
         shared = nest.body.block.last_op
         count = self.evaluate(shared.count) if isinstance(shared, simd.ParallelOp) else I64(1)
-        runs = builder.select(
-            builder.icmp_signed(">", self.threads, I64(1)),
-            builder.mul(self.threads, I64(CLAIMS_PER_THREAD)),
-            I64(1),
-        )
-        run = self.largest([builder.sdiv(count, runs), I64(1)])
-        start = self.atomic_add(claimed, run)
-        with builder.if_then(builder.icmp_signed("<", start, count)):
+        several = builder.icmp_signed(">", self.threads, I64(1))
+        most = builder.select(several, builder.mul(self.threads, I64(CLAIMS_PER_THREAD)), I64(1))
+        runs = lanewise(builder, "smin", count, most)
+        claim = self.atomic_add(claimed, I64(1))
+        with builder.if_then(builder.icmp_signed("<", claim, runs)):
             own = builder.mul(self.atomic_add(workers, I64(1)), self.private_bytes[nest])
             self.place(self.program.private[nest], builder.add(self.private_start, own))
             for op in nest.body.ops:
                 if not isinstance(op, simd.ParallelOp):
                     self.emit(op)
             if isinstance(shared, simd.ParallelOp):
-                self.work(shared, start, run, count, claimed, done)
+                self.work(shared, claim, runs, count, claimed, done)
             else:
-                self.atomic_add(done, count)
-        self.wait(done, count)
+                self.atomic_add(done, runs)
+        self.wait(done, runs)
         if any(isinstance(op, simd.RequireOp) for op in nest.walk()):
             with builder.if_then(builder.icmp_signed("!=", self.status(), I64(0))):
                 builder.ret_void()
 
     def work(
-        self, shared: simd.ParallelOp, first: Any, run: Any, count: Any, claimed: Any, done: Any
+        self, shared: simd.ParallelOp, first: Any, runs: Any, count: Any, claimed: Any, done: Any
     ) -> None:
         builder, before = self.builder, self.builder.block
         again, after = builder.append_basic_block("claim"), builder.append_basic_block("claimed")
         builder.branch(again)
         builder.position_at_end(again)
-        start = builder.phi(I64)
-        stop = lanewise(builder, "smin", builder.add(start, run), count)
+        claim = builder.phi(I64)
+        run = self.far_apart(claim, runs)
+        start, stop = (builder.udiv(builder.mul(k, count), runs) for k in (run, builder.add(run, I64(1))))
         self.counted_loop(
             "task", [start, stop, I64(1)], [], lambda task: self.block(shared.body.block, [task])
         )
-        self.atomic_add(done, builder.sub(stop, start))
-        following = self.atomic_add(claimed, run)
-        start.add_incoming(first, before)
-        start.add_incoming(following, builder.block)
-        builder.cbranch(builder.icmp_signed("<", following, count), again, after)
+        self.atomic_add(done, I64(1))
+        following = self.atomic_add(claimed, I64(1))
+        claim.add_incoming(first, before)
+        claim.add_incoming(following, builder.block)
+        builder.cbranch(builder.icmp_signed("<", following, runs), again, after)
         builder.position_at_end(after)
+
+    def far_apart(self, claim: Any, runs: Any) -> Any:
+        """The run for a claim. Claims take turns among one region for each thread, since threads on
+        neighbouring tasks write neighbouring memory, and their prefetchers take it from each other."""
+        builder, regions = self.builder, self.threads
+        region, turn = builder.urem(claim, regions), builder.udiv(claim, regions)
+        longer = lanewise(builder, "smin", region, builder.urem(runs, regions))
+        return builder.add(builder.add(builder.mul(region, builder.udiv(runs, regions)), longer), turn)
 
     def wait(self, done: Any, count: Any) -> None:
         builder = self.builder
