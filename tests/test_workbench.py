@@ -129,9 +129,8 @@ def clock(monkeypatch):
 
 def test_tune_skips_wrong_and_illegal_candidates(clock, monkeypatch, capsys):
     good = PLAIN.tile("d1", 4)
-    monkeypatch.setattr(
-        tuning, "neighbours", lambda _: [good, PLAIN.tile("z", 2), PLAIN.then(Damage("sign"))]
-    )
+    candidates = [good, PLAIN.tile("z", 2), PLAIN.then(Damage("sign"))]
+    monkeypatch.setattr(tuning, "neighbours", lambda _: candidates)
     clock(trial=(2, 1), final=(2, 1))
     with pytest.warns(UserWarning, match="skipped a wrong kernel"):
         best = rc.tune(shift, X, seconds=200)

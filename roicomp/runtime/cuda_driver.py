@@ -30,7 +30,7 @@ def _api() -> Any:
     try:
         api = import_module("cuda.bindings.driver")
     except ImportError as error:
-        raise CudaError("CUDA arrays need NVIDIA's cuda-bindings: pip install 'roicomp[cuda]'") from error
+        raise CudaError("CUDA arrays need NVIDIA's cuda-bindings: pip install cuda-bindings") from error
     try:
         started = api.cuInit(0)
     except (RuntimeError, OSError) as error:

@@ -9,7 +9,7 @@ from xdsl.passes import ModulePass
 from roicomp.backend.targets import INTERLEAVED, Target
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.tidy import is_plan
-from roicomp.passes import ExpandCopies, Pack, Prefetch, Stream, Unroll
+from roicomp.passes import ExpandCopies, Pack, Parallelize, Prefetch, Stream, Unroll
 from roicomp.passes.analysis import (
     Access,
     Linear,
@@ -58,6 +58,14 @@ def default_schedule(function: func.FuncOp, target: Target, variant: str) -> Ite
             useless = isinstance(each, WHERE_POSSIBLE) and not each.matches(nest)
             if not useless and (unrolling or not isinstance(each, Unroll)):
                 yield replace(each, on=nest.option("label"))
+    # Last, since a plan that was placed has no nest left.
+    yield from (
+        Parallelize(("b",), on=nest.option("label")) for nest in nests_of(function) if _plans_boxes(nest)
+    )
+
+
+def _plans_boxes(nest: simd.NestOp) -> bool:
+    return is_plan(nest) and any(axis_of(loop) == "b" for loop in loops_in(nest))
 
 
 def _has_maps(nest: simd.NestOp) -> bool:
