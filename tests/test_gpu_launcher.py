@@ -171,7 +171,7 @@ def test_driver_failures(driver, cupy, function, status, message):
 
 
 def test_no_bindings_or_an_old_gpu(driver, cupy, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(CudaError, match=r"roicomp\[cuda\]"):
+    with monkeypatch.context() as patch, pytest.raises(CudaError, match="pip install cuda-bindings"):
         patch.setattr(cuda_driver, "import_module", importlib.import_module)
         patch.setitem(sys.modules, "cuda.bindings.driver", None)
         scaled(cupy.asarray(X), 2.0)

@@ -157,6 +157,11 @@ class BoxNest:
             return schedule.group().then(self.through_tiles(width, "n", "c_o", "r")).parallelize("n", "c_o")
         if not self.bins_channels_last:
             return schedule.then(self.through_tiles(width, "r", "c_o")).parallelize("r", "c_o")
+        if self.channels % width:
+            # One loop with a fixed remainder wastes no lanes. Its rows are too ragged to stream.
+            lanes = min(8 * self.line, self.most_lanes, power_of_two_above(self.channels))
+            schedule = Schedule().sort(BAND).interchange(*self.order("r"), "c")
+            return schedule.vectorize("c", lanes).parallelize("r")
         schedule = schedule.sort(BAND).interchange(*self.order("r"), "c_o", "c_i")
         return schedule.then(self.across_channels(width)).stream(STREAM_MEGABYTES).parallelize("r")
 
@@ -169,7 +174,7 @@ class BoxNest:
         if self.keeps_bins:
             schedule, columns = schedule.tile("q", self.lanes), "q_i"
             schedule = schedule.tile("c", CHANNELS_AT_ONCE) if blocked else schedule
-            schedule = schedule.interchange("r", channel, "p_o", "q_o", *inner, "q_i")
+            schedule = schedule.interchange("r", channel, "p_o", "q_o", "q_i", *inner)
         schedule = schedule.place_plan("r").separate("p_o", self.widest_window())
         schedule = schedule.interchange("x", "row_c_i") if blocked else schedule
         schedule = schedule.unroll("i", at="p_o").unroll("j", at="p_o").vectorize("x", self.lanes)
