@@ -25,6 +25,8 @@ BAND = 4096
 """Pixels. A band of packed pixels, with the rows below it that its boxes reach, fits a second-level cache."""
 BINS_TILE = 2**15
 CHANNELS_AT_ONCE = 8
+FEW_CHANNELS = 4
+IN_PLACE_LINES = 8
 ROWS_AHEAD = 8
 ROWS_AT_ONCE = 16
 TAPS_BLOCK = 1024
@@ -77,7 +79,7 @@ class BoxNest:
         return Schedule(passes[:late]).tile("i", TAPS_BLOCK).tile("j", TAPS_BLOCK).then(*passes[late:])
 
     def choose(self, few_boxes: bool) -> Schedule:
-        few_channels = self.channels <= 4
+        few_channels = self.channels <= FEW_CHANNELS
         if self.can_separate() and (few_channels or (few_boxes and not self.maps_channels_last)):
             return self.along_rows()
         if "c" not in self.loops:
@@ -101,9 +103,12 @@ class BoxNest:
             return False
         return self.keeps_bins or (self.reduces and axes.index("p") < axes.index("q"))
 
+    def widest_tile(self, lines: int) -> int:
+        return min(lines * self.line, self.most_lanes, power_of_two_above(self.channels))
+
     def channel_tile(self, lines: int) -> int:
         """Up to this many cache lines of channels, but fewer where the last tile would be mostly padding."""
-        width = min(lines * self.line, self.most_lanes, power_of_two_above(self.channels))
+        width = self.widest_tile(lines)
         while width > self.lanes and -self.channels % width > self.channels // 8:
             width //= 2
         return width
@@ -151,7 +156,7 @@ class BoxNest:
 
     def in_place(self) -> Schedule:
         """Channels already lie along memory."""
-        width = self.channel_tile(8)
+        width = self.channel_tile(IN_PLACE_LINES)
         schedule = Schedule().tile("c", width)
         if self.scatters:
             return schedule.group().then(self.through_tiles(width, "n", "c_o", "r")).parallelize("n", "c_o")
@@ -159,9 +164,8 @@ class BoxNest:
             return schedule.then(self.through_tiles(width, "r", "c_o")).parallelize("r", "c_o")
         if self.channels % width:
             # One loop with a fixed remainder wastes no lanes. Its rows are too ragged to stream.
-            lanes = min(8 * self.line, self.most_lanes, power_of_two_above(self.channels))
             schedule = Schedule().sort(BAND).interchange(*self.order("r"), "c")
-            return schedule.vectorize("c", lanes).parallelize("r")
+            return schedule.vectorize("c", self.widest_tile(IN_PLACE_LINES)).parallelize("r")
         schedule = schedule.sort(BAND).interchange(*self.order("r"), "c_o", "c_i")
         return schedule.then(self.across_channels(width)).stream(STREAM_MEGABYTES).parallelize("r")
 
@@ -169,7 +173,7 @@ class BoxNest:
         """Blend source rows along x, then pick columns with bins in lanes. Nothing is transposed."""
         schedule, columns = Schedule().tile("p", ROWS_AT_ONCE), "q"
         # With many channels, a few go innermost, where they share the work of finding each tap.
-        blocked = self.keeps_bins and self.channels > 4
+        blocked = self.keeps_bins and self.channels > FEW_CHANNELS
         channel, inner = ("c_o", ["p_i", "c_i"]) if blocked else ("c", ["p_i"])
         if self.keeps_bins:
             schedule, columns = schedule.tile("q", self.lanes), "q_i"
@@ -191,8 +195,10 @@ class BoxNest:
 
     def one_by_one(self) -> Schedule:
         """Scalars, where there is too little work on each pixel to repay moving it."""
-        schedule, shared = (Schedule().group(), ("n", "c")) if self.scatters else (Schedule(), ("c", "r"))
-        schedule = schedule.interchange(*self.order(*shared[: 1 + self.scatters], "r"))
+        if self.scatters:
+            schedule, shared = Schedule().group().interchange(*self.order("n", "c", "r")), ("n", "c")
+        else:
+            schedule, shared = Schedule().interchange(*self.order("c", "r")), ("c", "r")
         if self.stored and not self.ranks:
             schedule = schedule.unroll("i", "j")
         return schedule.parallelize(*shared)
