@@ -21,14 +21,14 @@ from roicomp.lowering.outline import outline
 from roicomp.lowering.program import function_of, stage_of
 from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
-from roicomp.passes import BlankBadBoxes, Collapse, Fuse, WidenSums
+from roicomp.passes import BlankBadBoxes
 from roicomp.passes.base import STAGES, lowerings_to
 from roicomp.passes.finish import finish
 from roicomp.runtime.abi import Binary
 from roicomp.runtime.cache import load_kernel
 from roicomp.runtime.cuda import CudaKernel
 from roicomp.runtime.variants import VARIANTS
-from roicomp.schedules.defaults import default_schedule
+from roicomp.schedules.defaults import default_schedule, tensor_schedule
 from roicomp.schedules.gpu import gpu_schedule
 from roicomp.schedules.schedule import Schedule, is_ours
 from roicomp.text import Source, make_context, verify
@@ -84,8 +84,7 @@ class Lowered:
         if self.target.is_gpu and stage_of(module) == "roi":
             yield BlankBadBoxes(), False
         if default:
-            on_cpu = [Collapse(), *([WidenSums()] if self.variant == "extreme" else [])]
-            yield from self._staged([Fuse(), *([] if self.target.is_gpu else on_cpu)], module)
+            yield from self._staged(tensor_schedule(module, self.target, self.variant), module)
         yield from self._staged(self._for_loops(module) if default else self._requested or (), module)
 
     def _staged(self, passes: Iterable[ModulePass], module: ModuleOp) -> Iterator[tuple[ModulePass, bool]]:

@@ -13,9 +13,11 @@ DIALECTS = ("roi", "taps", "simd")
 PASSES = (
     "roi-to-taps",
     "roi-fuse",
+    "roi-inline",
     "roi-collapse",
     "roi-widen-sums",
     "roi-to-loops",
+    "roi-join",
     "roi-tile",
     "roi-interchange",
     "roi-sort",

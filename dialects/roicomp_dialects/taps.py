@@ -23,6 +23,7 @@ from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
     opt_attr_def,
+    opt_operand_def,
     region_def,
     result_def,
     traits_def,
@@ -133,7 +134,7 @@ class MapOp(DomainOp):
 
 @irdl_op_definition
 class SpreadOp(DomainOp):
-    """Maps that start at zero and receive the body's `scatter`. `shapes` lists each one's four sizes.
+    """Maps that start at zero and receive the body's `scatter` or `deposit`. `shapes` has 4 sizes for each.
 
     `disjoint` names the axes along which no two indices write the same element.
     """
@@ -187,17 +188,39 @@ class GatherOp(ApplyOp):
 
 @irdl_op_definition
 class ScatterOp(ApplyOp):
-    """Add `value` to the bin's taps in the enclosing spread. For a maximum, `maps` pick the winner."""
+    """Add `value` to the bin's taps in the enclosing spread.
+
+    For a maximum, the `maps` pick the winner, unless its pixel is given as `winner`.
+    """
 
     name = "taps.scatter"
     value = operand_def()
     maps = var_operand_def(TensorType)
+    winner = opt_operand_def()
     traits = traits_def(MemoryWriteEffect())
 
     def verify_(self) -> None:
         super().verify_()
         check(isinstance(self.parent_op(), SpreadOp), "must lie directly in a taps.spread")
-        check(bool(self.maps) == (self.option("combiner") != "sum"), "only a maximum takes maps")
+        wanted = self.option("combiner") != "sum"
+        check(bool(self.maps) + bool(self.winner) == wanted, "only a maximum takes maps or a winner")
+
+
+@irdl_op_definition
+class DepositOp(Op):
+    """Add `value` to the element `at` (image, channel, row, column) of the enclosing spread.
+
+    A column that is off the map adds nothing.
+    """
+
+    name = "taps.deposit"
+    value = operand_def()
+    at = var_operand_def(IndexType)
+    traits = traits_def(MemoryWriteEffect())
+
+    def verify_(self) -> None:
+        check(len(self.at) == 4, "expected an image, a channel, a row and a column")
+        check(isinstance(self.parent_op(), SpreadOp), "must lie directly in a taps.spread")
 
 
 @irdl_op_definition

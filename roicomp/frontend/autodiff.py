@@ -13,7 +13,7 @@ from roicomp_dialects.elements import FLOATS
 from roicomp_dialects.roi import tensor_ops as roi
 from roicomp_dialects.roi.box_ops import BoxOp, CropAndResizeOp
 from roicomp_dialects.roi.spatial_ops import SpatialOp
-from roicomp_dialects.syntax import SEGMENTS, element_of, shape_of
+from roicomp_dialects.syntax import element_of, shape_of
 
 Gradients = Iterable[tuple[SSAValue, SSAValue | str]]
 """For each operand that the result varies with: its gradient, or words for the gradient that is missing."""
@@ -104,11 +104,9 @@ def _strided(b: Builder, op: roi.StridedOp, g: SSAValue) -> Gradients:
     return [(op.input, b.emit(transposed, b.like(op.input), **parts))]
 
 
-def _variant(b: Builder, op: Any, like: Sequence[SSAValue], **changes: Any) -> Sequence[SSAValue]:
-    """The same op with some operands or attributes changed, giving one result like each of `like`."""
-    parts = op.operand_groups() | {name: value for name, value in op.attributes.items() if name != SEGMENTS}
-    results = [b.like(x) for x in like]
-    return b.emit_many(type(op), results, **(parts | changes))
+def _form(b: Builder, op: Any, like: Sequence[SSAValue], **changes: Any) -> Sequence[SSAValue]:
+    """Another form of the op, giving one result like each of `like`."""
+    return b.emit_changed(op, list(map(b.like, like)), saved=b.saved.get(op.results[0]), **changes)
 
 
 def _box_op(b: Builder, op: BoxOp, *cotangents: SSAValue) -> Gradients:
@@ -123,24 +121,24 @@ def _box_op(b: Builder, op: BoxOp, *cotangents: SSAValue) -> Gradients:
     if op.cotangent is None:
         g = cotangents[0]
         if element_of(maps[0]) in FLOATS:
-            yield from zip(maps, _variant(b, op, maps, cotangent=g, wrt="maps"))
+            yield from zip(maps, _form(b, op, maps, cotangent=g, wrt="maps"))
     else:
         # <h, At g> = <A h, g>: the forward op on h, without the constant that crop_and_resize fills in.
         maps, g = cotangents, op.cotangent
         scalars = [b.number(0.0, op.scalars[0])] if is_crop else op.scalars
-        yield g, _variant(b, op, [g], maps=maps, scalars=scalars, cotangent=None, wrt=None)[0]
+        yield g, _form(b, op, [g], maps=maps, scalars=scalars, cotangent=None, wrt=None)[0]
     if op.has_box_gradient():
-        yield op.boxes, _variant(b, op, [op.boxes], maps=maps, cotangent=g, wrt="boxes")[0]
+        yield op.boxes, _form(b, op, [op.boxes], maps=maps, cotangent=g, wrt="boxes")[0]
     else:
         yield op.boxes, "a gradient for its boxes, with these options"
 
 
-def _spatial_op(b: Builder, op: SpatialOp, g: SSAValue) -> Gradients:
+def _spatial_op(b: Builder, op: SpatialOp, g: SSAValue, *_: SSAValue) -> Gradients:
     if op.cotangent is not None:
         yield from ((x, "this second derivative") for x in op.operands)
         return
     for name, x in (("input", op.input), ("temperature", op.temperature)):
-        yield x, _variant(b, op, [x], cotangent=g, wrt=name)[0]
+        yield x, _form(b, op, [x], cotangent=g, wrt=name)[0]
 
 
 _RULES: dict[type, Rule] = {

@@ -11,7 +11,7 @@ from roicomp.frontend.sizes import FOLD
 from roicomp.runtime.arrays import result_layout
 from roicomp_dialects.roi import tensor_ops
 from roicomp_dialects.roi.types import layout_of, tensor_type
-from roicomp_dialects.syntax import Op, element_of, shape_of
+from roicomp_dialects.syntax import SEGMENTS, Op, element_of, shape_of
 
 Size = int | SSAValue
 Shape = tuple[Size, ...]
@@ -42,6 +42,8 @@ class Builder:
     def __init__(self, block: Block):
         self.block = block
         self.shapes: dict[SSAValue, Shape] = {}
+        self.saved: dict[SSAValue, SSAValue] = {}
+        """By an op's first result, what an earlier run of that op saved for its gradient."""
 
     def append(self, op: Operation) -> SSAValue:
         self.block.add_op(op)
@@ -75,6 +77,11 @@ class Builder:
 
     def emit(self, op_class: type[Op], result: Result, **parts: Any) -> SSAValue:
         return self.emit_many(op_class, [result], **parts)[0]
+
+    def emit_changed(self, op: Any, results: Sequence[Result], **changes: Any) -> Sequence[SSAValue]:
+        """The same op, with other results and with some operands or attributes changed."""
+        attributes = {name: value for name, value in op.attributes.items() if name != SEGMENTS}
+        return self.emit_many(type(op), results, **(op.operand_groups() | attributes | changes))
 
     def like(self, x: SSAValue) -> Result:
         return self.shapes[x], element_of(x), dense_layout(x)

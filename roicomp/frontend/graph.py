@@ -22,6 +22,7 @@ class Exact(str):
 
 class Node(NamedTuple):
     """One `roi` op, or a step of differentiation: "watch" copies a value, "pull" gives its gradient.
+    `saving.py` has two more.
 
     Value ~k is argument k. The values from 0 up are the nodes' results, in order.
     """

@@ -64,6 +64,11 @@ class _Translator(Builder):
             copy = self.append(UnrealizedConversionCastOp.get([x], [x.type]))
             self.shapes[copy] = self.shapes[x]
             return [copy]
+        if node.op == "save":
+            return [self.save(*parts["input"], self.result(node.results[0]))]
+        if node.op == "restore":
+            self.saved.update(zip(parts["input"], parts["saved"]))
+            return []
         if node.op == "pull":
             from roicomp.frontend.autodiff import differentiate
 
@@ -75,6 +80,18 @@ class _Translator(Builder):
         return self.emit_many(
             _OP_CLASSES.get(node.op, node.op), list(map(self.result, node.results)), **parts
         )
+
+    def save(self, y: SSAValue, result: Result) -> SSAValue:
+        """Give the op that computes `y` its second result."""
+        op: Any = y.owner
+        if len(op.results) > 1:
+            return op.results[1]
+        asked = {"argmax": True} if "argmax" in op.attributes else {}
+        same, saved = self.emit_changed(op, [self.like(y), result], **asked)
+        self.block.insert_op_before(self.block.detach_op(same.owner), op)  # type: ignore[arg-type]
+        y.replace_all_uses_with(same)
+        self.values = [same if value is y else value for value in self.values]
+        return saved
 
 
 def _clean_up(module: ModuleOp, block: Block) -> None:

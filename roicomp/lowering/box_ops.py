@@ -1,7 +1,7 @@
 """Lower any box op, forward or backward, to plans and a gather or scatter. Its geometry supplies the taps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -14,6 +14,7 @@ from roicomp.lowering.builder import INDEX, building, emit
 from roicomp.lowering.dsl import (
     Value,
     arithmetic_type,
+    choose,
     constant,
     fold,
     maximum,
@@ -31,6 +32,7 @@ from roicomp_dialects.roi.box_ops import BoxOp
 from roicomp_dialects.roi.types import layout_of
 
 COORDINATE_LIMIT = 2.0**22
+MANY_CHANNELS, MANY_BINS = 12, 16
 BIN_AXES = ("r", "c", "p", "q")
 
 
@@ -47,13 +49,6 @@ class Box:
     """The result of a box that is not live: NaN for a bad box, else 0."""
 
 
-def choose(position: Value, options: Sequence[Value]) -> Value:
-    chosen = options[0]
-    for k, option in enumerate(options[1:], 1):
-        chosen = where(position.equals(k), option, chosen)
-    return chosen
-
-
 class BoxLowering:
     def __init__(self, op: BoxOp, tensors: dict[SSAValue, Tensor]):
         if type(op) not in GEOMETRIES:
@@ -62,7 +57,9 @@ class BoxLowering:
         self.maps = [tensors[level] for level in op.maps]
         self.scalars = [tensors[scalar] for scalar in op.scalars]
         self.boxes, self.batch = tensors[op.boxes], tensors[op.batch]
-        self.levels, self.cotangent = (None if t is None else tensors[t] for t in (op.levels, op.cotangent))
+        self.levels, self.cotangent, self.winners = (
+            None if operand is None else tensors[operand] for operand in (op.levels, op.cotangent, op.saved)
+        )
         self.float = arithmetic_type(self.maps[0].element)
         self.count, self.images = self.boxes.sizes[0], self.maps[0].sizes[0]
         self.sizes = (self.count, *(constant(size or 0) for size in op.pooled_shape()[1:]))
@@ -82,8 +79,8 @@ class BoxLowering:
         same_size(self.boxes.sizes[1], constant(self.op.BOX_COLUMNS), f"{name}: box columns")
         for per_box in filter(None, (self.batch, self.levels)):
             same_size(per_box.sizes[0], self.count, f"{name}: the numbers of indices and of boxes")
-        if self.cotangent:
-            for size, expected in zip(self.cotangent.sizes, self.sizes):
+        for per_bin in filter(None, (self.cotangent, self.winners)):
+            for size, expected in zip(per_bin.sizes, self.sizes):
                 same_size(size, expected, f"{name}: the sizes of the gradient and of the result")
         for level in self.maps:
             images, _, height, width = level.sizes
@@ -232,27 +229,51 @@ class BoxLowering:
         return tabulate_many(self.label(), self.sizes, elements, BIN_AXES, layout_of(self.op.results[0]))
 
     def maps_gradient(self) -> list[Tensor]:
+        _, channels, rows, columns = (size.known or 0 for size in self.sizes)
+        # Many channels do better to visit all of a small bin together, than each its own pixel.
+        if self.winners and (channels < MANY_CHANNELS or rows * columns < MANY_BINS):
+            return [self.gradient_of_winners(self.winners)]
+        plans = self.plans()
+        searches = self.geometry.combiner() != "sum" and not self.winners
+        maps = [level.ssa for level in self.maps] if searches else []
+
+        def scatter(value: Value, *at: Value) -> None:
+            winner = self.winners and self.winners[at].ssa
+            emit(
+                taps.ScatterOp.make(maps=maps, value=value.ssa, winner=winner, **self.matrix_row(plans, *at))
+            )
+
+        return self.spread([level.sizes for level in self.maps], scatter)
+
+    def gradient_of_winners(self, winners: Tensor) -> Tensor:
+        images, channels, height, width = self.maps[0].sizes
+
+        def deposit(value: Value, r: Value, c: Value, p: Value, q: Value) -> None:
+            at = unwrap([self.image[r].to(INDEX), c, 0, winners[r, c, p, q].to(INDEX)])
+            emit(taps.DepositOp.make(value=value.ssa, at=at))
+
+        (flat,) = self.spread([(images, channels, constant(1), height * width)], deposit)
+        return flat.reshaped(self.maps[0].sizes)
+
+    def spread(self, shapes: Sequence[tuple[Value, ...]], add: Callable[..., None]) -> list[Tensor]:
+        """Maps of these shapes, which receive `add(cotangent, r, c, p, q)` for every bin."""
         assert self.cotangent
-        plans, body = self.plans(), index_block(BIN_AXES)
+        body = index_block(BIN_AXES)
         with building(body):
             at = list(map(Value, body.args))
-            maps = [] if self.geometry.combiner() == "sum" else [level.ssa for level in self.maps]
-            value = self.cotangent.widened(*at)
-            emit(taps.ScatterOp.make(maps=maps, value=value.ssa, **self.matrix_row(plans, *at)))
+            add(self.cotangent.widened(*at), *at)
             emit(taps.YieldOp.make())
+        element = self.op.pooled_element()
         op = taps.SpreadOp.make(
-            [
-                sized_type(self.op.pooled_element(), level.sizes, layout_of(result))
-                for level, result in zip(self.maps, self.op.results)
-            ],
+            [sized_type(element, shape, layout_of(y)) for shape, y in zip(shapes, self.op.results)],
             sizes=unwrap(self.sizes),
-            shapes=unwrap([size for level in self.maps for size in level.sizes]),
+            shapes=unwrap([size for shape in shapes for size in shape]),
             label=self.label("_grad"),
             axes=BIN_AXES,
             disjoint=["c", "p", "q"] if self.op.POSITION_SENSITIVE else ["c"],
             body=Region(body),
         )
-        return [Tensor(result, level.sizes) for result, level in zip(emit(op), self.maps)]
+        return list(map(Tensor, emit(op), shapes))
 
     def boxes_gradient(self) -> Tensor:
         slopes = [self.slope_per_channel(k) for k in range(self.op.BOX_COLUMNS)]

@@ -155,6 +155,13 @@ def where(condition: Value, a: Any, b: Any) -> Any:
     return condition.where(a, b)
 
 
+def choose(position: Value, options: Sequence[Value]) -> Value:
+    chosen = options[0]
+    for k, option in enumerate(options[1:], 1):
+        chosen = where(position.equals(k), option, chosen)
+    return chosen
+
+
 def _is_integer(*operands: Any) -> bool:
     return all(isinstance(o, int) or (isinstance(o, Value) and not o.is_float) for o in operands)
 

@@ -16,6 +16,7 @@ from roicomp.lowering.dsl import (
     constant,
     fold,
     loop,
+    maximum,
     maximum_or_nan,
     muladd,
     where,
@@ -141,7 +142,7 @@ class MatrixRow:
         best, pixel = self.winner(lambda i, j, k, rival: rival.pixels[0][0] * width + rival.pixels[0][1])
         return [where(empty, blank, best), where(empty, -1, pixel)]
 
-    def scatter(self, value: Value, maps: Sequence[SSAValue]) -> None:
+    def scatter(self, value: Value, maps: Sequence[SSAValue], winning_pixel: Value | None) -> None:
         target = Buffer.image(maps, self.op.image)
 
         def add(pixel: Sequence[Value], weight: Value | None, amount: Value) -> None:
@@ -150,7 +151,15 @@ class MatrixRow:
             target[self.channel, *pixel] = total
 
         def number(i: Value, j: Value, k: int, rival: Taps) -> Value:
-            return (i * self.counts[1] + j) * rivals_per_sample + k
+            if winning_pixel is None:
+                return (i * self.counts[1] + j) * rivals_per_sample + k
+            # Padding repeats a pixel, which must win only once.
+            (y, x), (above, left) = (
+                rival.pixels[0],
+                self.sample(maximum(i - 1, 0), maximum(j - 1, 0)).pixels[0],
+            )
+            is_new = (i.equals(0) | y.differs(above)) & (j.equals(0) | x.differs(left))
+            return where(is_new, y * target.size(2) + x, -2)
 
         if self.factored:
             with loop("i", "accumulate", self.counts[0]) as i:
@@ -159,8 +168,9 @@ class MatrixRow:
                     x, wx = self.axis_tap(1, j)
                     add((y, x), wx, add_weighted(None, wy, value))
             return
-        rivals_per_sample = len(self.rivals(constant(0), constant(0)))
-        winner = None if self.combiner == "sum" else self.winner(number)[1]
+        rivals_per_sample, winner = len(self.rivals(constant(0), constant(0))), winning_pixel
+        if winner is None and self.combiner != "sum":
+            winner = self.winner(number)[1]
         # Visiting every sample again keeps all channels on the same pixels, so no vector has to scatter.
         with loop("i", "accumulate", self.counts[0]) as i, loop("j", "accumulate", self.counts[1]) as j:
             for k, rival in enumerate(self.rivals(i, j)):

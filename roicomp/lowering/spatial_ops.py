@@ -1,6 +1,7 @@
 """Lower spatial softmax and soft-argmax: a few sums for each map, then what the op makes of them.
 
-Nothing as large as the input is stored but the result. Axes: `n` image, `f` field, `s` pixel.
+Axes: `n` image, `f` field, and `u`, `s` for pixel s of stretch u. A stretch is a whole map, so that short
+rows waste no vector lanes, or one row of a large map, so that the grid of positions stays small.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from xdsl.ir import SSAValue
 from roicomp.lowering.dsl import (
     Value,
     arithmetic_type,
+    choose,
     constant,
     fold,
     maximum,
@@ -22,94 +24,152 @@ from roicomp.lowering.dsl import (
 from roicomp.lowering.functions import LOG2_E, exp2_of_negative
 from roicomp.lowering.tensors import Tensor, same_size, tabulate, tabulate_many
 from roicomp_dialects.roi.spatial_ops import SoftArgmaxOp, SpatialOp
-from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
+from roicomp_dialects.roi.types import layout_of
 from roicomp_dialects.syntax import element_of
 
-Factors = Callable[[Value, Value, Value], Sequence[Value]]
+LONG_ROW, LARGE_MAP = 192, 2**15
+FEW_FIELDS = 8
+PerMap = Callable[[Value, Value], Value]
+PerPixel = Callable[[Value, Value, Value, Value], Value]
+
+
+def _reader(tensor: Tensor, *leading: int) -> Callable[..., Value]:
+    return lambda *at: tensor.widened(*leading, *at)
 
 
 class SpatialLowering:
-    """A pixel's probability is `mass(pixel) * share[n, f]`, where mass is relative to its own map's peak."""
+    """A pixel's probability is its `mass` times its map's `share`. The map's `peak` value has a mass of 1."""
+
+    peak: PerMap
+    share: PerMap
+    mass: PerPixel
 
     def __init__(self, op: SpatialOp, tensors: dict[SSAValue, Tensor]):
         self.op, self.temperature = op, tensors[op.temperature]
-        self.shape = tensors[op.input].sizes
-        self.maps, self.pixels = self.shape[:2], self.shape[2] * self.shape[3]
-        self.float = arithmetic_type(element_of(op.input))
-        self.input = self.flat(tensors[op.input])
-        self.cotangent = None if op.cotangent is None else tensors[op.cotangent]
-        self.softmax = op.option("softmax") is not False
+        self.cotangent, self.saved = (None if x is None else tensors[x] for x in (op.cotangent, op.saved))
+        self.shape, self.float = tensors[op.input].sizes, arithmetic_type(element_of(op.input))
+        self.maps, (height, width) = self.shape[:2], self.shape[2:]
+        self.argmax, self.softmax = isinstance(op, SoftArgmaxOp), op.option("softmax") is not False
+        self.check_sizes()
+        self.rows_in_stretch, self.stretches = height, constant(1)
+        if self.argmax:
+            by_rows = (width >= LONG_ROW) & (height * width >= LARGE_MAP)
+            self.rows_in_stretch, self.stretches = where(by_rows, 1, height), where(by_rows, height, 1)
+        self.sizes = [*self.maps, self.stretches, self.rows_in_stretch * width]
+        # Channels-last maps are turned round first, unless that spares nothing: a softmax's result is
+        # contiguous anyway, and each of a few fields would be summed in a pass over them all.
+        in_place = self.argmax and (self.saved or (self.maps[1].known or 0) > FEW_FIELDS)
+        self.layout = "channels_last" if in_place and layout_of(op.input) == "channels_last" else "contiguous"
+        self.value = self.in_stretches(tensors[op.input])
+        self.inverse = tabulate("inverse", self.maps[1:], lambda f: 1 / self.temperature[f].to(self.float))
 
-    def flat(self, tensor: Tensor) -> Tensor:
-        """[N, F, 1, H*W], so that short rows waste no vector lanes."""
-        dense = tensor if tensor.layout in DENSE_LAYOUTS else tensor.copied("contiguous")
-        return dense.reshaped([*self.maps, constant(1), self.pixels])
+    def check_sizes(self) -> None:
+        name = self.op.name
+        same_size(self.temperature.sizes[0], self.maps[1], f"{name}: temperatures and fields")
+        result = (*self.maps, constant(2)) if self.argmax else self.shape
+        for size, expected in zip(self.cotangent.sizes if self.cotangent else (), result):
+            same_size(size, expected, f"{name}: the sizes of the gradient and of the result")
+        saved = (constant(4), *self.maps) if self.argmax else self.shape
+        for size, expected in zip(self.saved.sizes if self.saved else (), saved):
+            same_size(size, expected, f"{name}: the sizes of the saved values and of the input")
 
-    def lower(self) -> Tensor:
-        same_size(self.temperature.sizes[0], self.maps[1], f"{self.op.name}: temperatures and fields")
-        argmax = isinstance(self.op, SoftArgmaxOp)
+    def in_stretches(self, tensor: Tensor) -> PerPixel:
+        dense = tensor if tensor.layout == self.layout else tensor.copied(self.layout)
+        return _reader(dense.reshaped(self.sizes))
+
+    def lower(self) -> list[Tensor]:
         if self.cotangent is None:
-            return self.soft_argmax() if argmax else self.probabilities()
-        for size, expected in zip(self.cotangent.sizes, (*self.maps, constant(2)) if argmax else self.shape):
-            same_size(size, expected, f"{self.op.name}: the sizes of the gradient and of the result")
-        slope = self.logit_slope(self.position_slope() if argmax else self.probability_slope())
+            return self.soft_argmax() if self.argmax else self.probabilities()
+        slope = self.logit_slope(self.cotangent)
         if self.op.option("wrt") == "input":
-            return self.per_pixel("softmax_grad", lambda n, f, s: slope(n, f, s) * self.inverse(f))
-        return self.temperature_gradient(slope)
+            return self.results("softmax_grad", lambda n, f, u, s: slope(n, f, u, s, self.inverse[f]))
+        return [self.temperature_gradient(slope)]
 
-    def inverse(self, f: Value) -> Value:
-        return 1 / self.temperature[f].to(self.float)
+    def per_map(self, label: str, element: PerMap) -> PerMap:
+        return _reader(tabulate(label, self.maps, element, "nf"))
 
-    def sign(self, f: Value) -> Value:
-        return where(self.inverse(f) < 0, constant(-1, self.float), 1)
+    def results(self, label: str, element: PerPixel) -> list[Tensor]:
+        """The same values, in the type and layout of each of the op's results."""
 
-    def value(self, n: Value, f: Value, s: Value) -> Value:
-        return self.input.widened(n, f, 0, s)
+        def elements(*at: Value) -> list[Value]:
+            value = element(*at)
+            return [value.to(element_of(result)) for result in self.op.results]
 
-    def mass(self, n: Value, f: Value, s: Value, peak: Value) -> Value:
-        if not self.softmax:
-            return self.value(n, f, s) * self.inverse(f)
-        # Subtracting before scaling keeps large logits exact.
-        return exp2_of_negative((self.value(n, f, s) - peak * self.sign(f)) * (self.inverse(f) * LOG2_E))
+        flat = tabulate_many(label, self.sizes, elements, "nfus", self.layout)
+        return [
+            (y if y.layout == layout_of(result) else y.copied(layout_of(result))).reshaped(self.shape)
+            for y, result in zip(flat, self.op.results)
+        ]
 
-    def lowest(self) -> Value:
-        """A finite floor for peaks, so that a map of -inf has no mass rather than NaN."""
-        return constant(float(np.finfo(np.float64 if self.float == f64 else np.float32).min), self.float)
+    def sums(self, axis: str, count: Value, terms: int, add: Callable[..., Sequence[Value]]) -> list[Value]:
+        return fold(axis, "reduce", count, [constant(0, self.float)] * terms, add)
 
     def sum(self, axis: str, count: Value, term: Callable[[Value], Value]) -> Value:
-        return fold(axis, "reduce", count, [constant(0, self.float)], lambda k, total: [total + term(k)])[0]
+        return self.sums(axis, count, 1, lambda k, total: [total + term(k)])[0]
 
-    def measure(self, factors: Factors, count: int) -> list[Tensor]:
-        """Set `peak` and `share`, and give each map's sum of mass times each of `count` factors."""
+    def find_peak(self, n: Value, f: Value) -> Value:
+        """It is finite, so that a map of -inf has no mass rather than NaN."""
+        lowest = constant(float(np.finfo(np.float64 if self.float == f64 else np.float32).min), self.float)
+        sign = where(self.inverse[f] < 0, constant(-1, self.float), 1)
 
-        def sums(n: Value, f: Value) -> list[Value]:
-            def raise_peak(s: Value, peak: Value) -> list[Value]:
-                return [maximum_or_nan(peak, self.value(n, f, s) * self.sign(f))]
+        def over_stretch(u: Value, peak: Value) -> list[Value]:
+            def raise_peak(s: Value, best: Value) -> list[Value]:
+                return [maximum_or_nan(best, self.value(n, f, u, s) * sign)]
 
+            return fold("s", "reduce", self.sizes[3], [peak], raise_peak)
+
+        return (
+            fold("u", "reduce", self.stretches, [lowest], over_stretch)[0] * sign if self.softmax else lowest
+        )
+
+    def mass_below(self, peak: Value, n: Value, f: Value, u: Value, s: Value) -> Value:
+        if not self.softmax:
+            return self.value(n, f, u, s) * self.inverse[f]
+        # Subtracting before scaling keeps large logits exact.
+        return exp2_of_negative((self.value(n, f, u, s) - peak) * (self.inverse[f] * LOG2_E))
+
+    def weigh(self) -> None:
+        """Set `peak` and `mass`. Masses are a tensor where a schedule can hold them a map at a time."""
+        self.peak = self.per_map("peak", self.find_peak)
+        self.mass = lambda n, f, u, s: self.mass_below(self.peak(n, f), n, f, u, s)
+        if self.saved and self.argmax:
+            self.peak, self.share = _reader(self.saved, 0), _reader(self.saved, 1)
+        elif self.saved:
+            self.mass = self.in_stretches(self.saved)
+        elif self.layout == "contiguous" and not self.op.option("joint"):
+            self.mass = _reader(tabulate("mass", self.sizes, self.mass, "nfus"))
+
+    def moments(self, n: Value, f: Value, mass: PerPixel, factors: Sequence[PerPixel]) -> list[Value]:
+        """A map's total mass, then its sum of mass times each factor."""
+
+        def add_stretch(u: Value, *totals: Value) -> list[Value]:
             def add(s: Value, total: Value, *moments: Value) -> list[Value]:
-                mass = self.mass(n, f, s, peak)
-                return [
-                    total + mass,
-                    *(muladd(mass, x, moment) for x, moment in zip(factors(n, f, s), moments)),
-                ]
+                weight = mass(n, f, u, s)
+                return [total + weight, *(muladd(weight, x(n, f, u, s), m) for x, m in zip(factors, moments))]
 
-            peak = self.lowest()
-            if self.softmax:
-                (peak,) = fold("s", "reduce", self.pixels, [peak], raise_peak)
-            return [peak, *fold("s", "reduce", self.pixels, [constant(0, self.float)] * (1 + count), add)]
+            return [a + b for a, b in zip(totals, self.sums("s", self.sizes[3], len(totals), add))]
 
-        self.peak, total, *moments = tabulate_many("moments", self.maps, sums, "nf")
-        if self.softmax and self.op.option("joint"):
+        return self.sums("u", self.stretches, 1 + len(factors), add_stretch)
+
+    def measure(self, factors: Sequence[PerPixel]) -> list[PerMap]:
+        """Set `share`, and give each map's sum of probability times each factor."""
+        total, *moments = tabulate_many(
+            "moments", self.maps, lambda n, f: self.moments(n, f, self.mass, factors), "nf"
+        )
+        return self.normalise(total, moments)
+
+    def normalise(self, total: Tensor, moments: Sequence[Tensor]) -> list[PerMap]:
+        if self.saved or not self.softmax:
+            self.share = lambda n, f: constant(1, self.float)
+        elif self.op.option("joint"):
             self.share = self.joint_share(total)
         else:
-            self.share = tabulate(
-                "share", self.maps, lambda n, f: 1 / total[n, f] if self.softmax else constant(1, self.float)
-            )
-        return moments
+            self.share = self.per_map("share", lambda n, f: 1 / total[n, f])
+        return [lambda n, f, moment=moment: moment[n, f] * self.share(n, f) for moment in moments]  # type: ignore[misc]
 
-    def joint_share(self, total: Tensor) -> Tensor:
+    def joint_share(self, total: Tensor) -> PerMap:
         def logit(n: Value, f: Value) -> Value:
-            return self.peak[n, f].to(f64) * abs(1 / self.temperature[f].to(f64))
+            return self.peak(n, f).to(f64) / self.temperature[f].to(f64)
 
         def scale(n: Value, f: Value, highest: Value) -> Value:
             return exp2_of_negative((logit(n, f) - highest) * LOG2_E).to(self.float)
@@ -122,29 +182,16 @@ class SpatialLowering:
             return [highest, self.sum("k", self.maps[1], lambda f: total[n, f] * scale(n, f, highest))]
 
         highest, whole = tabulate_many("joint", self.maps[:1], over_fields)
-        return tabulate("share", self.maps, lambda n, f: scale(n, f, highest[n]) / whole[n])
+        return self.per_map("share", lambda n, f: scale(n, f, highest[n]) / whole[n])
 
-    def probability(self, n: Value, f: Value, s: Value) -> Value:
-        return self.mass(n, f, s, self.peak[n, f]) * self.share[n, f]
+    def probabilities(self) -> list[Tensor]:
+        self.weigh()
+        self.measure([])
+        return self.results("softmax", lambda n, f, u, s: self.mass(n, f, u, s) * self.share(n, f))
 
-    def per_pixel(self, label: str, element: Callable[[Value, Value, Value], Value]) -> Tensor:
-        result = self.op.result
-        sizes = [*self.maps, constant(1), self.pixels]
-        flat = tabulate(
-            label,
-            sizes,
-            lambda n, f, _, s: element(n, f, s).to(element_of(result)),
-            "nfus",
-            layout_of(result),
-        )
-        return flat.reshaped(self.shape)
-
-    def probabilities(self) -> Tensor:
-        self.measure(lambda n, f, s: (), 0)
-        return self.per_pixel("softmax", self.probability)
-
-    def grid(self) -> list[Tensor]:
+    def grid(self) -> list[PerPixel]:
         """Each pixel's two coordinates, in the result's order."""
+        height, width = self.shape[2:]
 
         def coordinate(position: Value, size: Value) -> Value:
             if not self.op.option("normalized"):
@@ -152,70 +199,78 @@ class SpatialLowering:
             last = maximum(size - 1, 1).to(self.float)
             return (position.to(self.float) * 2 - last) / last
 
-        height, width = self.shape[2:]
-        x, y = tabulate_many(
-            "grid", [height, width], lambda h, w: [coordinate(w, width), coordinate(h, height)]
+        columns = tabulate("columns", [width], lambda w: coordinate(w, width))
+        rows = tabulate("rows", [height], lambda h: coordinate(h, height))
+        whole = self.stretches.equals(1)
+        tables = tabulate_many(
+            "grid", [self.rows_in_stretch, width], lambda h, w: [columns[w], where(whole, rows[h], 0)]
         )
-        return [
-            axis.reshaped([self.pixels]) for axis in ((x, y) if self.op.option("order") == "xy" else (y, x))
-        ]
+        x, y = (table.reshaped(self.sizes[3:]) for table in tables)
+        grid: list[PerPixel] = [lambda n, f, u, s: x[s], lambda n, f, u, s: y[s] + where(whole, 0, rows[u])]
+        return grid if self.op.option("order") == "xy" else grid[::-1]
 
-    def soft_argmax(self) -> Tensor:
+    def soft_argmax(self) -> list[Tensor]:
         grid = self.grid()
-        first, second = self.measure(lambda n, f, s: [axis[s] for axis in grid], 2)
+
+        def sums(n: Value, f: Value) -> list[Value]:
+            peak = self.find_peak(n, f)
+            return [peak, *self.moments(n, f, lambda *at: self.mass_below(peak, *at), grid)]
+
+        peak, total, *moments = tabulate_many("moments", self.maps, sums, "nf")
+        self.peak = _reader(peak)
+        position = self.normalise(total, moments)
 
         def element(n: Value, f: Value, k: Value) -> Value:
-            return (where(k.equals(0), first[n, f], second[n, f]) * self.share[n, f]).to(
-                element_of(self.op.result)
-            )
+            return choose(k, [axis(n, f) for axis in position]).to(element_of(self.op.results[0]))
 
-        return tabulate("soft_argmax", [*self.maps, constant(2)], element)
+        def saved(k: Value, n: Value, f: Value) -> Value:
+            return choose(k, [each(n, f) for each in (self.peak, self.share, *position)])
 
-    def position_slope(self) -> Callable[[Value, Value, Value], Value]:
-        """The loss's slope along each pixel's probability, for soft-argmax."""
-        (first, second), cotangent = self.grid(), self.cotangent
-        assert cotangent
-        return lambda n, f, s: muladd(
-            cotangent.widened(n, f, 0), first[s], cotangent.widened(n, f, 1) * second[s]
+        return [
+            tabulate("soft_argmax", [*self.maps, constant(2)], element),
+            tabulate("saved", [constant(4), *self.maps], saved),
+        ]
+
+    def along_positions(
+        self, cotangent: Tensor, position: Sequence[Callable[..., Value]]
+    ) -> Callable[..., Value]:
+        """The dot product of soft-argmax's cotangent and a position."""
+        first, second = position
+        return lambda n, f, *at: muladd(
+            cotangent.widened(n, f, 0), first(n, f, *at), cotangent.widened(n, f, 1) * second(n, f, *at)
         )
 
-    def probability_slope(self) -> Callable[[Value, Value, Value], Value]:
-        assert self.cotangent
-        cotangent = self.flat(self.cotangent)
-        return lambda n, f, s: cotangent.widened(n, f, 0, s)
-
-    def logit_slope(
-        self, slope: Callable[[Value, Value, Value], Value]
-    ) -> Callable[[Value, Value, Value], Value]:
-        """Pull a slope back through the softmax: p * (slope - mean slope)."""
+    def logit_slope(self, cotangent: Tensor) -> Callable[..., Value]:
+        """The loss's slope along a pixel's logit, p * (slope along p - its mean), times a given factor."""
+        slope = self.along_positions(cotangent, self.grid()) if self.argmax else self.in_stretches(cotangent)
         if not self.softmax:
-            return slope
-        (moment,) = self.measure(lambda n, f, s: [slope(n, f, s)], 1)
-
-        def part(n: Value, f: Value) -> Value:
-            return moment[n, f] * self.share[n, f]
-
+            return lambda n, f, u, s, factor: slope(n, f, u, s) * factor
+        self.weigh()
+        if self.argmax and self.saved:
+            part = self.along_positions(cotangent, [_reader(self.saved, k) for k in (2, 3)])
+        else:
+            (part,) = self.measure([slope])
         if self.op.option("joint"):
-            mean = tabulate(
+            whole = tabulate(
                 "mean", self.maps[:1], lambda n: self.sum("k", self.maps[1], lambda f: part(n, f))
             )
-            return lambda n, f, s: self.probability(n, f, s) * (slope(n, f, s) - mean[n])
-        return lambda n, f, s: self.probability(n, f, s) * (slope(n, f, s) - part(n, f))
-
-    def temperature_gradient(self, slope: Callable[[Value, Value, Value], Value]) -> Tensor:
-        def term(n: Value, f: Value, s: Value) -> Value:
-            value, logit_slope = self.value(n, f, s), slope(n, f, s)
-            if self.softmax and not self.op.option("joint"):
-                # One map's slopes sum to 0, so measuring from its peak changes nothing but the rounding.
-                value = value - self.peak[n, f] * self.sign(f)
-            return where(logit_slope.equals(0), 0, logit_slope * value)
-
-        per_map = tabulate(
-            "moments", self.maps, lambda n, f: self.sum("s", self.pixels, lambda s: term(n, f, s)), "nf"
+        mean = self.per_map("mean", lambda n, f: whole[n] if self.op.option("joint") else part(n, f))
+        return lambda n, f, u, s, factor: (
+            self.mass(n, f, u, s) * ((slope(n, f, u, s) - mean(n, f)) * (self.share(n, f) * factor))
         )
 
+    def temperature_gradient(self, slope: Callable[..., Value]) -> Tensor:
+        def term(n: Value, f: Value, u: Value, s: Value) -> Value:
+            value, logit_slope = self.value(n, f, u, s), slope(n, f, u, s, 1)
+            if self.softmax and not self.op.option("joint"):
+                # One map's slopes sum to 0, so measuring from its peak changes nothing but the rounding.
+                value = value - self.peak(n, f)
+            return where(logit_slope.equals(0), 0, logit_slope * value)
+
+        per_map = self.per_map("moments", lambda n, f: self.moments(n, f, term, [])[0])
+
         def element(f: Value) -> Value:
-            total = self.sum("k", self.maps[0], lambda n: per_map[n, f])
-            return (-total * self.inverse(f) * self.inverse(f)).to(self.temperature.element)
+            total = self.sum("k", self.maps[0], lambda n: per_map(n, f))
+            return (-total * self.inverse[f] * self.inverse[f]).to(self.temperature.element)
 
         return tabulate("temperature_grad", self.maps[1:], element)

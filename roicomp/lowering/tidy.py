@@ -75,7 +75,7 @@ def is_plan(op: Operation) -> bool:
     return isinstance(op, simd.NestOp) and role_of(op) == "plan"
 
 
-def role_of(nest: simd.NestOp) -> str:
+def role_of(nest: simd.NestOp | taps.DomainOp) -> str:
     """A nest's label without the number that makes it unique."""
     return nest.option("label").rstrip("0123456789").removesuffix("_")
 

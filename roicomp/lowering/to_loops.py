@@ -14,7 +14,7 @@ from xdsl.rewriter import Rewriter
 
 from roicomp.lowering.buffers import Buffer, nest
 from roicomp.lowering.builder import Mapping, building, clone, known_int, walk
-from roicomp.lowering.dsl import Value, arithmetic_type, constant, loop, product
+from roicomp.lowering.dsl import Value, arithmetic_type, branch, constant, loop, maximum, product
 from roicomp.lowering.matrix_row import MatrixRow
 from roicomp.lowering.plans import Plan, plan_for
 from roicomp.lowering.program import expect_stage, make_labels_unique
@@ -177,8 +177,21 @@ class _Lowering:
                 if isinstance(op, taps.GatherOp):
                     replace(op, row.gather(Value(op.blank), argmax=len(op.results) == 2))
                 else:
-                    row.scatter(Value(op.value), sums)
+                    row.scatter(Value(op.value), sums, op.winner and Value(op.winner))
                     replace(op)
+        for op in [op for op in scope.walk() if isinstance(op, taps.DepositOp)]:
+            with building(op):
+                _deposit(Buffer.image(sums, op.at[0]), list(map(Value, op.at[1:])), Value(op.value))
+            replace(op)
+
+
+def _deposit(image: Buffer, at: list[Value], value: Value) -> None:
+    def add() -> list[Value]:
+        image[at] = image[at] + value.to(image.element)
+        return []
+
+    # LLVM makes one comparison of the two, if it sees that the width is not negative.
+    branch((at[2] >= 0) & (at[2] < maximum(image.size(2), 0)), add)
 
 
 def _fill(label: str, target: Buffer, source: Buffer | None) -> None:

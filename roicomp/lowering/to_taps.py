@@ -102,7 +102,7 @@ def _lower(op: Operation, tensors: dict[SSAValue, Tensor]) -> None:
         case BoxOp():
             lowered = BoxLowering(op, tensors).lower()
         case SpatialOp():
-            lowered = [SpatialLowering(op, tensors).lower()]
+            lowered = SpatialLowering(op, tensors).lower()
         case TensorOp():
             lowered = [TensorLowering(op, tensors).lower()]
         case _:

@@ -10,7 +10,9 @@ from roicomp.passes.expand_copies import ExpandCopies
 from roicomp.passes.fuse import Fuse
 from roicomp.passes.gpu_map import GpuMap
 from roicomp.passes.group import Group, Sort
+from roicomp.passes.inline import Inline
 from roicomp.passes.interchange import Interchange
+from roicomp.passes.join import Join
 from roicomp.passes.own_output import OwnOutput
 from roicomp.passes.pack import Pack
 from roicomp.passes.parallelize import Parallelize
@@ -29,9 +31,11 @@ PASSES: dict[str, type[ModulePass]] = {
     for each in (
         LowerToTaps,
         Fuse,
+        Inline,
         Collapse,
         WidenSums,
         LowerToLoops,
+        Join,
         Tile,
         Interchange,
         Sort,

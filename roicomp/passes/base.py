@@ -53,6 +53,9 @@ class NestPass(ModulePass):
     def matches(self, nest: simd.NestOp) -> bool:
         return set(self.needs()) <= set(map(axis_of, loops_in(nest)))
 
+    def select(self, nests: list[simd.NestOp]) -> list[simd.NestOp]:
+        return list(filter(self.matches, nests))
+
     def rewrite(self, nest: simd.NestOp) -> None:
         raise NotImplementedError
 
@@ -72,7 +75,7 @@ class NestPass(ModulePass):
         lower_to("loops", ctx, op)
         nests = nests_of(function_of(op))
         named = [nest for nest in nests if self.on in (None, nest.option("label"))]
-        matched = [nest for nest in named if self.matches(nest)]
+        matched = self.select(named)
         if not matched:
             listing = "; ".join(map(_describe, named or nests))
             self.refuse(f"no nest matches. {self.NEEDS}The nests and their axes are: {listing}")

@@ -18,6 +18,7 @@ from roicomp.lowering.tidy import tidy
 from roicomp.lowering.to_loops import memory_order
 from roicomp.passes.analysis import defined_in, index_of, kind_of, loops_in
 from roicomp.passes.base import lower_to
+from roicomp.passes.fuse import gathers
 from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
 from roicomp_dialects.syntax import element_of
@@ -41,7 +42,8 @@ class Collapse(ModulePass):
         tidy(function)
         equal = _EqualSizes(function)
         for each in [op for op in function.body.ops if isinstance(op, taps.MapOp) and op.results]:
-            if not any(isinstance(inner, taps.ApplyOp) for inner in each.walk()):
+            # Schedules steer box ops and softmaxes by the names of their axes.
+            if not gathers(each) and "f" not in (each.option("axes") or ()):
                 _collapse_reductions(each, equal)
                 _collapse_axes(each, equal)
         tidy(function)

@@ -44,7 +44,7 @@ class Fuse(ModulePass):
                 continue
             consumers = dict.fromkeys(map(_consumer, reads))
             if _moves_data(producer) or (reads == users and _computed_once(producer, reads)):
-                _inline(producer, reads)
+                recompute_at(producer, reads)
                 for consumer in consumers:
                     tidy(consumer)
                 if reads == users:
@@ -58,7 +58,7 @@ def _consumer(op: Operation) -> Operation:
     return parent if isinstance(parent, taps.DomainOp | taps.PlanOp) else _consumer(parent)
 
 
-def _gathers(op: Operation) -> bool:
+def gathers(op: Operation) -> bool:
     return any(isinstance(inner, taps.ApplyOp) for inner in op.walk())
 
 
@@ -86,7 +86,7 @@ def _computed_once(producer: taps.MapOp, reads: list[taps.ReadOp]) -> bool:
     ]
     if not all(known_int(size) == 1 or depends_on(read.at, position, consumer) for position, size in indices):
         return False
-    if _gathers(producer):
+    if gathers(producer):
         return _keeps_bin_axes(producer, read, consumer)
     # A reduction has its own best axis to vectorise along, which the reader's need not be.
     return not any(isinstance(op, scf.ForOp) for op in producer.walk())
@@ -95,7 +95,7 @@ def _computed_once(producer: taps.MapOp, reads: list[taps.ReadOp]) -> bool:
 def _keeps_bin_axes(producer: taps.MapOp, read: taps.ReadOp, consumer: taps.DomainOp) -> bool:
     """Schedules steer a gather by its axes, so each must become one loop, and r and c outermost ones."""
     branching = any(isinstance(op, scf.IfOp) and op.is_ancestor(read) for op in consumer.walk())
-    if branching or not isinstance(consumer, taps.MapOp) or _gathers(consumer):
+    if branching or not isinstance(consumer, taps.MapOp) or gathers(consumer):
         return False
     return all(
         position in consumer.body.block.args
@@ -105,8 +105,8 @@ def _keeps_bin_axes(producer: taps.MapOp, read: taps.ReadOp, consumer: taps.Doma
     )
 
 
-def _inline(producer: taps.MapOp, reads: list[taps.ReadOp]) -> None:
-    if _gathers(producer):
+def recompute_at(producer: taps.MapOp, reads: list[taps.ReadOp]) -> None:
+    if gathers(producer):
         _adopt_names(producer, reads[0])
     yielded: dict[SSAValue, SSAValue] = dict(zip(producer.results, terminator(producer.body).operands))
     shared = not _moves_data(producer)

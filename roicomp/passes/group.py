@@ -50,15 +50,16 @@ class Sort(NestPass):
                 "r must choose an image and read scalars from it. Apply this before pack or vectorize"
             )
         window = accesses[0].indices[1].owner
-        if not isinstance(window, simd.WithinOp):
-            self.refuse("the rows that a box touches are not declared by simd.within")
-        needed = slice_of([loop.ub, image.result, window.start], nest)
+        top = [window.start] if self.band and isinstance(window, simd.WithinOp) else []
+        if self.band and not top:
+            self.refuse("the rows that a box touches are not declared by simd.within. Leave out the band")
+        needed = slice_of([loop.ub, image.result, *top], nest)
         others = {index_of(other) for other in loops_in(nest) if other is not loop}
         scratch = any(isinstance(op, simd.AllocOp) for op in needed)
         if scratch or any(value in others for op in needed for value in op.operands):
             self.refuse("a box's place is not known before the nest runs. Apply this before place-plan")
         with building(nest):
-            boxes = _SortedBoxes(nest, loop, image, window.start, self.band)
+            boxes = _SortedBoxes(nest, loop, image, top, self.band)
         assert nest.prev_op is not None
         tidy(nest.prev_op)
         with building(loop):
@@ -91,15 +92,15 @@ class _SortedBoxes:
     """The boxes in `order`, and where each band of each image `starts`. Stable, so sums keep their order."""
 
     def __init__(
-        self, nest: simd.NestOp, loop: scf.ForOp, image: simd.ImageOp, top: SSAValue, band: int | None
+        self, nest: simd.NestOp, loop: scf.ForOp, image: simd.ImageOp, top: list[SSAValue], band: int | None
     ):
         height, width = (largest_size(Buffer(image.result), axis) for axis in (1, 2))
         rows = maximum(constant(band) // maximum(width, 1) if band else height, 1)
         self.images, self.bands = count_images(image), height // rows + 1
 
         def key(box: Value) -> Value:
-            number, row = map(Value, recompute([image.index, top], nest, {index_of(loop): box.ssa}))
-            return number * self.bands + (row // rows if band else 0)
+            number, *row = map(Value, recompute([image.index, *top], nest, {index_of(loop): box.ssa}))
+            return number * self.bands + (row[0] // rows if row else 0)
 
         count, keys = Value(recompute([loop.ub], nest, {})[0]), self.images * self.bands
         self.order = Buffer.allocate("order", i64, [count])

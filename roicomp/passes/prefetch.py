@@ -1,7 +1,8 @@
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xdsl.dialects import scf
+from xdsl.dialects import memref, scf
 from xdsl.ir import SSAValue
 
 from roicomp.lowering import dsl
@@ -23,7 +24,8 @@ class Prefetch(NestPass):
     for r: for p: ...; copy tile to y[r]  ->  for r: for p: prefetch a share of y[r + 1]; ...; copy ...
 
     A staged tile is fetched in equal shares along the inner loop `over`, since a burst would stall.
-    Vectors that are loaded or stored in place are each fetched beside their access.
+    Vectors that are loaded or stored in place are each fetched beside their access. Where several loops
+    `over` go through whole arrays in turn, the one with most arithmetic fetches for all, which hides the wait.
     With `rows`, each load from a map inside `at` instead fetches the pixels that many rows further down.
     """
 
@@ -47,7 +49,9 @@ class Prefetch(NestPass):
         if not super().matches(nest):
             return False
         loop = self.only_loop(nest, self.at)
-        return bool(_map_loads(loop) if self.rows else self.tiles(loop) or _vector_accesses(loop))
+        return bool(
+            _map_loads(loop) if self.rows else self.tiles(loop) or _vector_accesses(loop) or _bin_loads(loop)
+        )
 
     def tiles(self, loop: scf.ForOp) -> list[tuple[scf.ForOp, SSAValue]]:
         return [
@@ -77,13 +81,26 @@ class Prefetch(NestPass):
                     offset = (Value(index_of(inner)) * share + line) * _per_line(part)
                     *outer, _ = Buffer(part).shape
                     Buffer(ahead).prefetch([*(constant(0) for _ in outer), offset])
-        for access in _vector_accesses(loop):
-            with building(access):
-                at = list(map(Value, _in_next_iteration(loop, list(access.at))))
-                for lane in range(0, access.lanes, _per_line(access.buffer)):
-                    Buffer(access.buffer).prefetch(
-                        [v + lane * step for v, step in zip(at, access.option("steps"))]
-                    )
+        for bins in _bin_loads(loop):
+            with building(bins):
+                Buffer(bins.memref).prefetch(list(map(Value, _in_next_iteration(loop, list(bins.indices)))))
+        accesses = _vector_accesses(loop)
+        turns = [inner for inner in self.loops(loop, self.over) if any(map(inner.is_ancestor, accesses))]
+        if len(turns) > 1 and not any(is_image(access.buffer) for access in accesses):
+            busiest = max(turns, key=lambda inner: len(walk(inner)))
+            guide = next(filter(busiest.is_ancestor, accesses))
+            for buffer in dict.fromkeys(access.buffer for access in accesses):
+                _fetch_beside(guide, loop, buffer)
+        else:
+            for access in accesses:
+                _fetch_beside(access, loop, access.buffer)
+
+
+def _fetch_beside(access: simd.AccessOp, loop: scf.ForOp, buffer: SSAValue) -> None:
+    with building(access):
+        at = list(map(Value, _in_next_iteration(loop, list(access.at))))
+        for lane in range(0, access.lanes, _per_line(buffer)):
+            Buffer(buffer).prefetch([v + lane * step for v, step in zip(at, access.option("steps"))])
 
 
 def _in_next_iteration(loop: scf.ForOp, values: list[SSAValue]) -> list[SSAValue]:
@@ -100,23 +117,32 @@ def _map_loads(loop: scf.ForOp) -> list[simd.LoadOp]:
     return [load for load in loads if not any(map(simd.lanes_of, load.at))]
 
 
-def _vector_accesses(loop: scf.ForOp) -> list[simd.AccessOp]:
-    """Accesses along memory, to a map or to bins, whose place in the next iteration is safe to work out."""
+def _bin_loads(loop: scf.ForOp) -> list[memref.LoadOp]:
+    """In a loop that has only scalars, its loads from a box's bins."""
+    ops = walk(loop)
+    loads = [op for op in ops if isinstance(op, memref.LoadOp) and len(op.indices) == 4]
+    scalar = not any(isinstance(op, simd.AccessOp | simd.CopyOp) for op in ops)
+    return [op for op in loads if scalar and _follows(op.memref, op.indices, loop)]
+
+
+def _follows(buffer: SSAValue, at: Sequence[SSAValue], loop: scf.ForOp) -> bool:
+    """Whether a place moves with the loop, and is safe to work out for the next iteration."""
     position = index_of(loop)
+    if defined_in(buffer, loop) or not depends_on(at, position, loop):
+        return False
+    # A table that inner loops index may be shorter in the next iteration.
+    tables = [each for each in slice_of(at, loop) if isinstance(each, LOADS) and each.parent_op() is not loop]
+    return not any(depends_on(each.operands, position, loop) for each in tables)
+
+
+def _vector_accesses(loop: scf.ForOp) -> list[simd.AccessOp]:
+    """Accesses along memory, to a map or to bins."""
 
     def fits(op: simd.AccessOp) -> bool:
         steps = zip(Buffer(op.buffer).strides, op.option("steps"))
-        run = [(stride, step) for stride, step in steps if step] == [(1, 1)] and not any(
-            map(simd.lanes_of, op.at)
-        )
+        run = [(stride, step) for stride, step in steps if step] == [(1, 1)]
         large = is_image(op.buffer) or (len(op.at) == 4 and not is_scratch(op.buffer))
-        if not (run and large) or defined_in(op.buffer, loop) or not depends_on(op.at, position, loop):
-            return False
-        # A table that inner loops index may be shorter in the next iteration.
-        tables = [
-            each for each in slice_of(op.at, loop) if isinstance(each, LOADS) and each.parent_op() is not loop
-        ]
-        return not any(depends_on(each.operands, position, loop) for each in tables)
+        return run and large and not any(map(simd.lanes_of, op.at)) and _follows(op.buffer, op.at, loop)
 
     return [op for op in walk(loop) if isinstance(op, simd.AccessOp) and fits(op)]
 

@@ -64,7 +64,7 @@ def _run(op: Operation, operands: list[Any]) -> Sequence[Any]:
         case BoxOp():
             return boxes.evaluate(op, dict(zip(op.operands, operands)))
         case SpatialOp():
-            return [spatial.evaluate(op, *operands)]
+            return spatial.evaluate(op, *operands[:3])  # saved values only spare work
         case TensorOp():
             return [tensors.evaluate(op, *operands)]
     if type(op) not in _SIZE_ARITHMETIC:

@@ -8,7 +8,7 @@ from roicomp_dialects.roi.spatial_ops import SoftArgmaxOp, SpatialOp
 
 def evaluate(
     op: SpatialOp, input: np.ndarray, temperature: np.ndarray, cotangent: np.ndarray | None = None
-) -> np.ndarray:
+) -> list[np.ndarray]:
     check_shape(temperature, input.shape[1:2], "the temperature")
     x = input.astype(np.float64)
     t = temperature.astype(geometry_type(input)).astype(np.float64)[:, None, None]
@@ -21,7 +21,12 @@ def evaluate(
         weights = np.exp(weights - weights.max(domain, keepdims=True, initial=-np.inf))
         weights /= weights.sum(domain, keepdims=True)
     if cotangent is None:
-        return weights if grid is None else np.einsum("bfhw,khw->bfk", weights, grid)
+        result = weights if grid is None else np.einsum("bfhw,khw->bfk", weights, grid)
+        if len(op.outputs) == 1 or grid is None:
+            return [result] * len(op.outputs)
+        lowest = np.finfo(geometry_type(input)).min
+        peak = (x * np.sign(t)).max((2, 3), initial=lowest) * np.sign(t[:, 0, 0])
+        return [result, np.stack([peak, weights.max((2, 3), initial=0), *result.transpose(2, 0, 1)])]
 
     check_shape(cotangent, x.shape if grid is None else (*x.shape[:2], 2), "the cotangent")
     slope = cotangent.astype(np.float64)
@@ -30,7 +35,7 @@ def evaluate(
     if softmax:
         slope = weights * (slope - (weights * slope).sum(domain, keepdims=True))
         x[np.isneginf(x)] = 0  # a masked logit has no say, where 0 * inf would make it NaN
-    return slope / t if op.option("wrt") == "input" else -(slope * x / t**2).sum((0, 2, 3))
+    return [slope / t if op.option("wrt") == "input" else -(slope * x / t**2).sum((0, 2, 3))]
 
 
 def _grid(op: SoftArgmaxOp, height: int, width: int) -> np.ndarray:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-VARIANTS = ("dense", "sparse", "extreme")
-"""Many boxes; few boxes; and maps too small to fill vectors, or sums too long to add serially."""
+VARIANTS = ("dense", "sparse", "long", "tiny")
+"""Many boxes; few boxes; sums too long to add serially; and softmaxes over maps too small to fill vectors."""
 
-TINY_MAP = 24
+TINY_MAP, CACHED_MAP = 24, 2**15
 LONG_SIDE = 8192
 CROWDED_PIXEL = 4096
 
@@ -40,7 +40,8 @@ def choose_variant(workloads: Iterable[BoxWork | MapWork]) -> str:
     workloads = list(workloads)
     if box_ops := [work for work in workloads if isinstance(work, BoxWork)]:
         if any(work.has_long_sums() for work in box_ops):
-            return "extreme"
+            return "long"
         work = max(box_ops, key=lambda work: work.boxes * work.bins * work.channels)
         return "dense" if work.repays_packing() else "sparse"
-    return "extreme" if workloads and max(work.pixels for work in workloads) < TINY_MAP else "dense"
+    pixels = max([work.pixels for work in workloads], default=TINY_MAP)
+    return "tiny" if pixels < TINY_MAP else "long" if pixels > CACHED_MAP else "dense"

@@ -46,7 +46,9 @@ class BoxNest:
         self.most_lanes = self.lanes * target.registers // 4
 
         self.scatters = any(isinstance(access, memref.StoreOp) for access in taps)
-        self.stored = any(isinstance(op, simd.CasesOp) for op in slice_of([self.loops["j"].ub], nest))
+        self.planned = "j" in self.loops
+        lengths = [self.loops["j"].ub] if self.planned else []
+        self.stored = any(isinstance(op, simd.CasesOp) for op in slice_of(lengths, nest))
         self.ranks = any(kind_of(loop) == "ordered" for loop in loops)
         channel = Linear.of(taps[0].indices[0]).terms
         self.position_sensitive = any(index_of(loop) in channel for loop in loops if axis_of(loop) != "c")
@@ -71,7 +73,7 @@ class BoxNest:
         return bool(self.uses(access, "r"))
 
     def schedule(self, variant: str) -> Schedule:
-        if variant != "extreme" or self.scatters:
+        if variant != "long" or self.scatters:
             return self.choose(few_boxes=variant == "sparse")
         passes = self.choose(few_boxes=True).passes
         # A bin's side may be very long, so sum it in blocks, once the passes that need plain taps are done.
@@ -80,6 +82,8 @@ class BoxNest:
 
     def choose(self, few_boxes: bool) -> Schedule:
         few_channels = self.channels <= FEW_CHANNELS
+        if not self.planned:
+            return self.to_winners()
         if self.can_separate() and (few_channels or (few_boxes and not self.maps_channels_last)):
             return self.along_rows()
         if "c" not in self.loops:
@@ -202,6 +206,11 @@ class BoxNest:
         if self.stored and not self.ranks:
             schedule = schedule.unroll("i", "j")
         return schedule.parallelize(*shared)
+
+    def to_winners(self) -> Schedule:
+        """Each channel adds to a pixel of its own. A few take turns, so that no sum waits for the last."""
+        schedule = Schedule().tile("c", self.line).group().interchange("n", "c_o", "r", "p", "q", "c_i")
+        return schedule.prefetch("r").parallelize("n", "c_o")
 
     def bin_by_bin(self) -> Schedule:
         """Each bin has channels of its own, so pack those and visit every box."""

@@ -43,11 +43,17 @@ class Schedule:
     def fuse(self) -> "Schedule":
         return self.then(passes.Fuse())
 
+    def inline(self, label: str) -> "Schedule":
+        return self.then(passes.Inline(label))
+
     def collapse(self) -> "Schedule":
         return self.then(passes.Collapse())
 
     def widen_sums(self) -> "Schedule":
         return self.then(passes.WidenSums())
+
+    def join(self, *axes: str, on: str | None = None) -> "Schedule":
+        return self.then(passes.Join(axes, on=on))
 
     def tile(self, axis: str, size: int, *, on: str | None = None) -> "Schedule":
         return self.then(passes.Tile(axis, size, on=on))

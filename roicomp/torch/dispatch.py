@@ -21,8 +21,9 @@ from torch.autograd import forward_ad
 
 from roicomp.errors import GradientError
 from roicomp.frontend.pytorch import eager
+from roicomp.frontend.saving import can_save
 from roicomp.torch.encoding import decode, encode
-from roicomp.torch.gradients import gradient_program, unread_maps
+from roicomp.torch.gradients import gradient_program, saving_program, unread_maps
 from roicomp.torch.program import Program, Values
 from roicomp.torch.tensors import DEVICES, describe, shape_carrier
 
@@ -74,30 +75,39 @@ def _with_autograd(compute: Compute, program: Program, values: Values) -> Sequen
     return compute(program, values)
 
 
-def _save(ctx: Any, program: Program, values: Values) -> None:
+def _save(ctx: Any, program: Program, values: Values, saved: Sequence[Tensor] = ()) -> None:
     ctx.program, ctx.wanted = program, ctx.needs_input_grad[2:]
-    unread = unread_maps(program, ctx.wanted)
-    values = [shape_carrier(x.shape, x) if k in unread else x for k, x in enumerate(values)]
+    if unread := unread_maps(program, ctx.wanted):
+        values = [shape_carrier(x.shape, x) if k in unread else x for k, x in enumerate(values)]
     tensors, ctx.numbers = _split(values)
-    ctx.save_for_backward(*tensors)
+    ctx.save_for_backward(*tensors, *saved)
     ctx.set_materialize_grads(False)
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, compute: Compute, program: Program, *values: Any) -> tuple[Tensor, ...]:
-        _save(ctx, program, values)
-        return tuple(compute(program, values))
+        saving, positions = saving_program(program, ctx.needs_input_grad[2:])
+        if positions and not _may_save(_split(values)[0]):
+            saving, positions = program, []
+        results = compute(saving, values)
+        _save(ctx, program, values, [results[position] for position in positions])
+        return tuple(results[: len(program.outputs)])
 
     @staticmethod
     @eager
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
         """The gradient is a program too, so it has gradients of its own and can be compiled."""
-        layouts = tuple([None if g is None else describe(g, "grad")[2] for g in cotangents])
+        layouts = tuple([None if g is None else _layout(g) for g in cotangents])
         if not any(layouts):
             return (None,) * (2 + len(ctx.wanted))
-        values = _join(ctx.program, ctx.saved_tensors, ctx.numbers) + [g for g in cotangents if g is not None]
-        gradients = iter(run(gradient_program(ctx.program, ctx.wanted, layouts), values))
+        tensors = ctx.saved_tensors
+        values, saved = (
+            _join(ctx.program, tensors, ctx.numbers),
+            tensors[len(ctx.wanted) - len(ctx.numbers) :],
+        )
+        program = gradient_program(ctx.program, ctx.wanted, layouts, bool(saved))
+        gradients = iter(run(program, [*values, *[g for g in cotangents if g is not None], *saved]))
         return None, None, *[next(gradients) if wanted else None for wanted in ctx.wanted]
 
     @staticmethod
@@ -123,6 +133,18 @@ class _Transformable(_Differentiable):
             for row in range(info.batch_size)
         ]
         return tuple(map(torch.stack, zip(*rows))), 0
+
+
+def _may_save(tensors: Sequence[Tensor]) -> bool:
+    """A GPU's gradient has no use for winners. Symbolic sizes go by their examples, which adds no guard."""
+    shapes = [x.shape if type(x) is Tensor else [n or 0 for n in describe(x, "input")[0]] for x in tensors]
+    return tensors[0].is_cpu and can_save(shapes)
+
+
+def _layout(g: Tensor) -> str:
+    """`describe` is slow beside a small kernel, and most cotangents are plain."""
+    plain = type(g) is Tensor and g.layout is torch.strided and g.is_contiguous()
+    return "contiguous" if plain else describe(g, "grad")[2]
 
 
 def _split(values: Values) -> tuple[list[Tensor], list[float]]:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from roicomp.frontend.graph import Exact, Graph, Node
+from roicomp.frontend.saving import with_restores, with_saves, worth_saving
 from roicomp.runtime.arrays import result_layout
 from roicomp.torch.program import Program, program_for
 
@@ -57,8 +58,11 @@ def _without_values(graph: Graph, positions: Sequence[int]) -> tuple[Graph, dict
 
 
 @lru_cache(maxsize=1024)
-def gradient_program(program: Program, wanted: tuple[bool, ...], layouts: tuple[str | None, ...]) -> Program:
-    """It takes the program's arguments, then a cotangent for each result that has a layout here, not None.
+def gradient_program(
+    program: Program, wanted: tuple[bool, ...], layouts: tuple[str | None, ...], saved: bool
+) -> Program:
+    """It takes the program's arguments, then a cotangent for each result that has a layout here, not None,
+    then what `saving_program` has `saved`, if that ran.
 
     It gives a gradient for each wanted argument. For `unread_maps` it takes shape carriers.
     """
@@ -80,4 +84,16 @@ def gradient_program(program: Program, wanted: tuple[bool, ...], layouts: tuple[
     first = sum(len(node.results) for node in graph.nodes)
     results = tuple(range(first, first + len(inputs)))
     graph = Graph(tuple(arguments), graph.sizes, (*graph.nodes, pull), results)
+    if saved:
+        graph = with_restores(graph, worth_saving(graph._replace(nodes=graph.nodes[:-1]), inputs))
     return program_for(graph, None, program.interpreted)
+
+
+@lru_cache(maxsize=1024)
+def saving_program(program: Program, wanted: tuple[bool, ...]) -> tuple[Program, list[int]]:
+    """The program that also gives what is worth saving, and which of its results that is."""
+    saves = worth_saving(program.graph, [~position for position, needed in enumerate(wanted) if needed])
+    if not saves or program.schedule is not None or program.interpreted or program.kernel:
+        return program, []  # a schedule or a kernel fits only the graph as it is
+    graph, positions = with_saves(program.graph, saves, shared=True)
+    return program_for(graph, None, False), positions

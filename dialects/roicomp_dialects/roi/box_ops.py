@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import (
     f32,
     i32,
 )
-from xdsl.ir import Attribute
+from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
     attr_def,
@@ -49,6 +49,7 @@ class BoxOp(TensorOp):
     scalars = var_operand_def(TensorType)
     levels = opt_operand_def(TensorType)
     cotangent = opt_operand_def(TensorType)
+    saved = opt_operand_def(TensorType)
     size = attr_def(DenseArrayBase[I64])
     padded = attr_def(BoolAttr)
     wrt = opt_attr_def(StringAttr)
@@ -71,6 +72,9 @@ class BoxOp(TensorOp):
 
     def verify_options(self) -> None:
         """Check the attributes that a subclass adds."""
+
+    def verify_saved(self, saved: SSAValue) -> None:
+        check(False, f"{self.name} takes no saved values")
 
     def pooled_element(self) -> Attribute:
         return f32 if element_of(self.maps[0]) == UINT8 else element_of(self.maps[0])
@@ -106,6 +110,8 @@ class BoxOp(TensorOp):
         if self.cotangent is not None:
             check_shape(self.cotangent, self.pooled_shape(), "the cotangent")
             check(element_of(self.cotangent) == self.pooled_element(), "the cotangent has the wrong type")
+        if self.saved is not None:
+            self.verify_saved(self.saved)
         expected = self.result_signature()
         check(len(self.outputs) == len(expected), f"expected {len(expected)} results")
         for output, (shape, element) in zip(self.outputs, expected):
@@ -198,7 +204,10 @@ class AlignRotatedOp(SampledOp):
 
 @irdl_op_definition
 class PoolOp(BoxOp):
-    """With `argmax`, a second result holds each winner's h*W + w as i32, or -1 for an empty bin."""
+    """With `argmax`, a second result holds each winner's h*W + w as i32, or -1 for an empty bin.
+
+    The gradient may take that result as `saved`. It is then the same, and need not search the maps again.
+    """
 
     name = "roi.pool"
     argmax = attr_def(BoolAttr)
@@ -208,6 +217,12 @@ class PoolOp(BoxOp):
 
     def has_box_gradient(self) -> bool:
         return False
+
+    def verify_saved(self, saved: SSAValue) -> None:
+        check(
+            self.wrt is not None and element_of(saved) == i32, "only a gradient takes saved winners, as i32"
+        )
+        check_shape(saved, self.pooled_shape(), "the saved winners")
 
     def result_signature(self) -> Sequence[tuple[Shape, Attribute]]:
         extra = [(self.pooled_shape(), i32)] if self.option("argmax") and self.wrt is None else []

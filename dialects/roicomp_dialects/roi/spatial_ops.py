@@ -1,7 +1,15 @@
 """Softmax over each map, and its expected position."""
 
-from xdsl.dialects.builtin import BoolAttr, StringAttr, TensorType, f32
-from xdsl.irdl import attr_def, irdl_op_definition, operand_def, opt_attr_def, opt_operand_def, result_def
+from xdsl.dialects.builtin import BoolAttr, StringAttr, TensorType, f32, f64
+from xdsl.irdl import (
+    AttrSizedOperandSegments,
+    attr_def,
+    irdl_op_definition,
+    operand_def,
+    opt_attr_def,
+    opt_operand_def,
+    var_result_def,
+)
 
 from roicomp_dialects.elements import FLOATS, UINT8
 from roicomp_dialects.roi.tensor_ops import TensorOp
@@ -13,16 +21,24 @@ class SpatialOp(TensorOp):
     """Takes `input` [B, F, H, W] / `temperature` [F] as logits; `joint` normalises F maps as one.
 
     With a `cotangent`, shaped like the result, the op gives the gradient for `wrt`: "input" or "temperature".
+
+    A forward op may have a second result, in the type of its arithmetic. A gradient that takes that as
+    `saved` is the same as one without, and quicker.
     """
 
     input = operand_def(TensorType)
     temperature = operand_def(TensorType)
     cotangent = opt_operand_def(TensorType)
+    saved = opt_operand_def(TensorType)
     joint = attr_def(BoolAttr)
     wrt = opt_attr_def(StringAttr)
-    result = result_def(TensorType)
+    outputs = var_result_def(TensorType)
+    irdl_options = (AttrSizedOperandSegments(),)
 
     def forward_shape(self) -> Shape:
+        raise NotImplementedError
+
+    def saved_shape(self) -> Shape:
         raise NotImplementedError
 
     def verify_op(self) -> None:
@@ -42,21 +58,36 @@ class SpatialOp(TensorOp):
         }
         check(self.option("wrt") in results, 'wrt must be "input" or "temperature"')
         shape, element = results[self.option("wrt")]
-        check_shape(self.result, shape, "the result")
-        check(element_of(self.result) == element, f"the result must hold {element}")
+        forward = self.wrt is None
+        check(1 <= len(self.outputs) <= 1 + forward, "expected one result, or two from a forward op")
+        check_shape(self.outputs[0], shape, "the result")
+        check(element_of(self.outputs[0]) == element, f"the result must hold {element}")
+        check(not (forward and self.saved), "only a gradient takes saved values")
+        wide = f64 if element_of(self.input) == f64 else f32
+        for saved in filter(None, (self.saved, *self.outputs[1:])):
+            check(self.option("softmax") is not False, "there is nothing to save without a softmax")
+            check_shape(saved, self.saved_shape(), "the saved values")
+            check(element_of(saved) == wide, f"the saved values must be {wide}")
 
 
 @irdl_op_definition
 class SpatialSoftmaxOp(SpatialOp):
+    """It saves the probabilities."""
+
     name = "roi.spatial_softmax"
 
     def forward_shape(self) -> Shape:
         return shape_of(self.input)
 
+    saved_shape = forward_shape
+
 
 @irdl_op_definition
 class SoftArgmaxOp(SpatialOp):
-    """[B, F, 2]: grid positions weighted by the softmax, or by the logits themselves without `softmax`."""
+    """[B, F, 2]: grid positions weighted by the softmax, or by the logits themselves without `softmax`.
+
+    It saves [4, B, F]: each map's most probable value, that value's probability, and the two results.
+    """
 
     name = "roi.soft_argmax"
     softmax = attr_def(BoolAttr)
@@ -65,6 +96,9 @@ class SoftArgmaxOp(SpatialOp):
 
     def forward_shape(self) -> Shape:
         return (*shape_of(self.input)[:2], 2)
+
+    def saved_shape(self) -> Shape:
+        return (4, *shape_of(self.input)[:2])
 
     def verify_op(self) -> None:
         check(self.option("order") in ("xy", "yx"), "order must be xy or yx")
