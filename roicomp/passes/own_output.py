@@ -1,54 +1,35 @@
 import math
-import operator
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import reduce
 
-from xdsl.dialects import arith, memref, scf
-from xdsl.dialects.builtin import i32, i64
+from xdsl.dialects import memref, scf
 from xdsl.ir import SSAValue
 
 from roicomp.lowering import buffers
 from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import INDEX, Mapping, building, emit, known_int, recompute, slice_of
-from roicomp.lowering.dsl import (
-    Value,
-    branch,
-    ceil_div,
-    clamp,
-    constant,
-    fold,
-    loop,
-    maximum,
-    minimum,
-    result_of,
-    unflatten,
-    unwrap,
-    where,
-)
+from roicomp.lowering.builder import Mapping, building, emit, known_int, recompute, slice_of
+from roicomp.lowering.dsl import Value, branch, clamp, constant, loop, unflatten, unwrap, where
 from roicomp.lowering.program import make_labels_unique
 from roicomp.lowering.rewriting import replace
-from roicomp.lowering.tidy import tidy
 from roicomp.passes.analysis import (
     Linear,
     axis_of,
-    count_images,
     depends_on,
     function_around,
     index_of,
     kind_of,
-    largest_size,
     loops_around,
     map_stores,
 )
 from roicomp.passes.base import NestPass
 from roicomp.passes.chains import run_chain
 from roicomp.passes.results import take_over_results
+from roicomp.passes.strips import Scatter, Strips
 from roicomp_dialects import simd
 
-WORD = 64
-"""Boxes to a word of a mask."""
+Winners = dict[SSAValue, Buffer | None]
+"""For each result of a bin's search for its maximum, a table of it by [r, c, p, q]. None if it is unused."""
 
 
 @dataclass(frozen=True)
@@ -81,216 +62,124 @@ class OwnOutput(NestPass):
         chain = loops_around(stores[0])[::-1]
         if "".join(map(axis_of, chain)) != "rcpqij" or any(op.parent_op() is not chain[-1] for op in stores):
             self.refuse(f"the loops of {nest.option('label')} have been rewritten. Apply this first")
+        scatter = Scatter(nest, chain, stores)
+        if not _covers_channels(scatter):
+            self.refuse("the parallel loops must visit each channel of the map once, in order")
         with building(nest):
-            scatter = _Scatter(nest, chain, stores, (self.rows, self.columns))
-            if not scatter.covers_channels():
-                self.refuse("the parallel loops must visit each channel of the map once, in order")
-            scatter.find_winners()
-            scatter.find_boxes()
+            winners = _find_winners(scatter)
+            strips = Strips(scatter, (self.rows, self.columns))
         with building(chain[0]):
-            scatter.sum_tiles(self.channels)
+            _sum_tiles(strips, winners, self.channels)
         replace(chain[0])
         make_labels_unique(list(function_around(nest).body.ops))
 
 
-def _ones_in(word: Value) -> Value:
-    """LLVM knows this formula, and makes one instruction of it."""
-
-    def shifted(value: Value, bits: int) -> Value:
-        return result_of(arith.ShRUIOp(value.ssa, constant(bits).ssa))
-
-    pairs = word - (shifted(word, 1) & 0x5555555555555555)
-    fours = (pairs & 0x3333333333333333) + (shifted(pairs, 2) & 0x3333333333333333)
-    return shifted(((fours + shifted(fours, 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101, 56)
+def _channel_loops(scatter: Scatter) -> list[scf.ForOp]:
+    """c, and in a position-sensitive op p and q too."""
+    return [each for each in scatter.chain if kind_of(each) == "parallel"]
 
 
-class _Scatter:
-    """A strip is a row or a column of tiles. A box touches a tile if it touches both of its strips."""
+def _covers_channels(scatter: Scatter) -> bool:
+    loops = _channel_loops(scatter)
+    sizes = [known_int(each.ub) or 0 for each in loops]
+    steps = {index_of(each): math.prod(sizes[k + 1 :]) for k, each in enumerate(loops)}
+    in_order = all(Linear.of(store.indices[0]) == Linear(steps) for store in scatter.stores)
+    return in_order and math.prod(sizes) == (scatter.map.shape[0] or 0)
 
-    def __init__(
-        self, nest: simd.NestOp, chain: list[scf.ForOp], stores: list[memref.StoreOp], sides: tuple[int, int]
-    ):
-        image = stores[0].memref.owner
-        assert isinstance(image, simd.ImageOp)
-        self.nest, self.chain, self.stores, self.sides, self.image = nest, chain, stores, sides, image
-        self.bins = chain[2:4]
-        self.winners: dict[SSAValue, Buffer | None] = {}
-        self.owners = [each for each in chain if kind_of(each) == "parallel"]
-        self.boxes, self.channels = self.value(chain[0].ub, {}), Buffer(image.result).shape[0] or 0
-        self.images = count_images(image)
-        self.strips = [
-            ceil_div(largest_size(Buffer(image.result), axis), side) for axis, side in enumerate(sides, 1)
-        ]
 
-    def value(self, value: SSAValue, mapping: Mapping) -> Value:
-        return Value(recompute([value], self.nest, dict(mapping))[0])
-
-    def covers_channels(self) -> bool:
-        sizes = [known_int(each.ub) or 0 for each in self.owners]
-        steps = {index_of(each): math.prod(sizes[k + 1 :]) for k, each in enumerate(self.owners)}
-        in_order = all(Linear.of(store.indices[0]) == Linear(steps) for store in self.stores)
-        return in_order and math.prod(sizes) == self.channels
-
-    def inside(self, axis: int, pixel: Value, strip: Value) -> Value:
-        offset = pixel - strip * self.sides[axis]
-        return offset.equals(0) if self.sides[axis] == 1 else (offset >= 0) & (offset < self.sides[axis])
-
-    def pixels(self, axis: int) -> list[SSAValue]:
-        return list(dict.fromkeys(store.indices[1 + axis] for store in self.stores))
-
-    def touches(self, axis: int, strip: Value, mapping: Mapping) -> Value:
-        """Whether any tap of a sample lies in a strip."""
-        pixels = recompute(self.pixels(axis), self.nest, dict(mapping))
-        return reduce(operator.or_, (self.inside(axis, Value(pixel), strip) for pixel in pixels))
-
-    def reach(self, axis: int, strip: Value, box: Value) -> list[Value]:
-        """The first of a box's bins that touch a strip, and the one after the last."""
-        needed: list[scf.ForOp] = []
-        for each in reversed(self.chain[1:]):
-            wanted = [*self.pixels(axis), *(inner.ub for inner in needed)]
-            if each is self.bins[axis] or depends_on(wanted, index_of(each), self.nest):
-                needed.insert(0, each)
-
-        def scan(loops: Sequence[scf.ForOp], mapping: Mapping, first: Value, stop: Value) -> list[Value]:
-            if not loops:
-                hit, bin = self.touches(axis, strip, mapping), Value(mapping[index_of(self.bins[axis])])
-                return [where(hit, minimum(first, bin), first), where(hit, maximum(stop, bin + 1), stop)]
-            return fold(
-                f"b_{axis_of(loops[0])}",
-                "ordered",
-                self.value(loops[0].ub, mapping),
-                [first, stop],
-                lambda k, *span: scan(loops[1:], {**mapping, index_of(loops[0]): k.ssa}, *span),
-            )
-
-        return scan(needed, {index_of(self.chain[0]): box.ssa}, constant(2**31 - 1), constant(0))
-
-    def find_winners(self) -> None:
-        """A maximum searches its whole bin. Do that once, not in each tile that the bin touches."""
-        searches = [op for op in self.bins[1].body.ops if isinstance(op, scf.ForOp) and op.results]
-        sizes, outer = [self.value(each.ub, {}) for each in self.chain[:4]], self.chain[:4]
-        for result in (result for op in searches for result in op.results):
-            self.winners[result] = Buffer.allocate("winners", result.type, sizes) if result.uses else None
-        if not (tables := {result: table for result, table in self.winners.items() if table}):
-            return
+def _find_winners(scatter: Scatter) -> Winners:
+    """A maximum searches its whole bin. Do that once, not in each tile that the bin touches."""
+    outer = scatter.chain[:4]
+    sizes = [scatter.value(each.ub, {}) for each in outer]
+    found = [result for op in outer[-1].body.ops if isinstance(op, scf.ForOp) for result in op.results]
+    tables = {result: Buffer.allocate("winners", result.type, sizes) for result in found if result.uses}
+    if tables:
         with buffers.nest("winners"), ExitStack() as loops:
             at = [loops.enter_context(loop(axis_of(f), "parallel", size)) for f, size in zip(outer, sizes)]
-            found = recompute(tables, self.nest, dict(zip(map(index_of, outer), unwrap(at))))
-            for table, winner in zip(tables.values(), found):
+            values = recompute(tables, scatter.nest, dict(zip(map(index_of, outer), unwrap(at))))
+            for table, winner in zip(tables.values(), values):
                 table[at] = Value(winner)
-        self.tidy_last()
+        scatter.tidy_previous_nest()
+    return {result: tables.get(result) for result in found}
 
-    def find_boxes(self) -> None:
-        """`spans` lists each box's bins in each strip, and `masks` the boxes of each strip and image."""
-        rows, strips, words = self.strips[0], self.strips[0] + self.strips[1], ceil_div(self.boxes, WORD)
-        self.spans = Buffer.allocate("spans", i32, [strips, self.boxes, 2])
-        self.masks = Buffer.allocate("masks", i64, [strips + self.images, words])
-        with (
-            buffers.nest("spans"),
-            loop("strip", "parallel", strips) as s,
-            loop("b", "parallel", self.boxes) as b,
-        ):
-            span = branch(s < rows, lambda: self.reach(0, s, b), lambda: self.reach(1, s - rows, b))
-            self.spans[s, b, 0], self.spans[s, b, 1] = span
-        self.tidy_last()
 
-        def add_box(bit: Value, mask: Value) -> list[Value]:
-            box = word * WORD + bit
-            (member,) = branch(
-                s < strips,
-                lambda: [self.spans[s, box, 1] > 0],
-                lambda: [self.value(self.image.index, {index_of(self.chain[0]): box.ssa}).equals(s - strips)],
-            )
-            return [mask | (where(member, 1, 0) << bit)]
+def _sum_tiles(strips: Strips, winners: Winners, width: int) -> None:
+    scatter, zero = strips.scatter, constant(0)
+    results, channels = take_over_results(scatter.nest, scatter.image), scatter.map.shape[0] or 0
+    with (
+        loop("n", "parallel", strips.images) as n,
+        loop("y_o", "parallel", strips.rows) as y_o,
+        loop("x_o", "parallel", strips.columns) as x_o,
+        loop("c_o", "parallel", -(-channels // width)) as c_o,
+    ):
+        result = Buffer.image(results, n.ssa)
+        starts = [c_o * width, y_o * strips.sides[0], x_o * strips.sides[1]]
+        sides = [min(width, channels), *strips.sides]
+        # On the smaller levels of a pyramid, a tile may be empty.
+        sizes = [clamp(size - start, 0, side) for size, start, side in zip(result.sizes(), starts, sides)]
+        if channels <= width or channels % width == 0:
+            sizes[0] = constant(sides[0])
+        tile = Buffer.allocate("tile", scatter.map.element, sides, (1, 2, 0))
+        emit(simd.ClearOp.make(buffer=tile.ssa))
+        with loop("c_i", "parallel", sizes[0]) as c_i:
+            _Plane(strips, winners, tile, c_i, (y_o, x_o)).add_boxes(n, starts[0] + c_i)
+        source, target = tile.view([zero] * 3, sizes, [1] * 3), result.view(starts, sizes, [1] * 3)
+        emit(simd.CopyOp.make(source=source.ssa, to=target.ssa))
 
-        with (
-            buffers.nest("masks"),
-            loop("strip", "parallel", strips + self.images) as s,
-            loop("word", "parallel", words) as word,
-        ):
-            count = minimum(self.boxes - word * WORD, WORD)
-            (self.masks[s, word],) = fold("bit", "ordered", count, [constant(0)], add_box)
-        self.tidy_last()
 
-    def tidy_last(self) -> None:
-        assert self.nest.prev_op is not None
-        tidy(self.nest.prev_op)
+class _Plane:
+    """Channel `c_i` of the tile that lies `at` a row and a column of tiles."""
 
-    def sum_tiles(self, width: int) -> None:
-        results, zero = take_over_results(self.nest, self.image), constant(0)
-        with (
-            loop("n", "parallel", self.images) as n,
-            loop("y_o", "parallel", self.strips[0]) as y_o,
-            loop("x_o", "parallel", self.strips[1]) as x_o,
-            loop("c_o", "parallel", -(-self.channels // width)) as c_o,
-        ):
-            result, self.at = Buffer.image(results, n.ssa), (y_o, x_o)
-            starts = [c_o * width, y_o * self.sides[0], x_o * self.sides[1]]
-            sides = [min(width, self.channels), *self.sides]
-            # On the smaller levels of a pyramid, a tile may be empty.
-            sizes = [clamp(size - start, 0, side) for size, start, side in zip(result.sizes(), starts, sides)]
-            if self.channels <= width or self.channels % width == 0:
-                sizes[0] = constant(sides[0])
-            self.tile = Buffer.allocate("tile", Buffer(self.image.result).element, sides, (1, 2, 0))
-            emit(simd.ClearOp.make(buffer=self.tile.ssa))
-            with loop("c_i", "parallel", sizes[0]) as self.channel:
-                position = unflatten(starts[0] + self.channel, [self.value(f.ub, {}) for f in self.owners])
-                self.add_boxes(
-                    n, {self.image.index: n.ssa, **dict(zip(map(index_of, self.owners), unwrap(position)))}
-                )
-            source, target = self.tile.view([zero] * 3, sizes, [1] * 3), result.view(starts, sizes, [1] * 3)
-            emit(simd.CopyOp.make(source=source.ssa, to=target.ssa))
+    def __init__(self, strips: Strips, winners: Winners, tile: Buffer, c_i: Value, at: tuple[Value, Value]):
+        self.strips, self.scatter, self.winners = strips, strips.scatter, winners
+        self.tile, self.c_i, self.at = tile, c_i, at
 
-    def strip(self, axis: int) -> Value:
-        """The tile's row or column, as a position in `spans` and `masks`."""
-        return self.at[axis] + self.strips[0] * axis
+    def add_boxes(self, image: Value, channel: Value) -> None:
+        scatter, fixed = self.scatter, _channel_loops(self.scatter)
+        position = unflatten(channel, [scatter.value(each.ub, {}) for each in fixed])
+        mapping: Mapping = dict(zip(map(index_of, fixed), unwrap(position)))
+        mapping[scatter.image.index] = image.ssa
+        others = [each for each in scatter.chain[1:] if each not in fixed]
 
-    def add_boxes(self, image: Value, mapping: Mapping) -> None:
-        def add_lowest(_: Value, mask: Value) -> list[Value]:
-            box = word * WORD + _ones_in((mask ^ -1) & (mask - 1))
-            self.add_taps(self.chain[1:], box, {**mapping, index_of(self.chain[0]): box.ssa})
-            return [mask & (mask - 1)]
+        def add_box(box: Value) -> None:
+            self.add_taps(others, box, {**mapping, scatter.box: box.ssa})
 
-        with loop("word", "accumulate", self.masks.size(1)) as word:
-            rows = (self.strip(0), self.strip(1), self.strips[0] + self.strips[1] + image)
-            mask = reduce(Value.__and__, (self.masks[row, word].to(INDEX) for row in rows))
-            fold("r", "accumulate", _ones_in(mask), [mask], add_lowest)
+        self.strips.each_box(image, *self.at, add_box)
 
     def add_taps(self, loops: Sequence[scf.ForOp], box: Value, mapping: Mapping) -> None:
+        """Emit these loops again, cut down to the bins and rows that touch the tile."""
+        scatter = self.scatter
         if not loops:
-            bin = [Value(mapping[index_of(each)]) for each in self.chain[:4]]
+            bin = [Value(mapping[index_of(each)]) for each in scatter.chain[:4]]
             for result, table in self.winners.items():
                 mapping[result] = (table[bin] if table else constant(0, result.type)).ssa
-            run_chain(self.chain, mapping)
+            run_chain(scatter.chain, mapping)
             return
         this, *inner = loops
-        if this in self.owners:
-            return self.add_taps(inner, box, mapping)
-        first, count = constant(0), self.value(this.ub, mapping)
-        if this in self.bins:
-            first, stop = (self.spans[self.strip(self.bins.index(this)), box, k].to(INDEX) for k in (0, 1))
-            count = stop - first
-        elif not inner and not depends_on(self.pixels(0), index_of(this), self.nest):
-            count = where(self.touches(0, self.at[0], mapping), count, 0)
+        first, count = constant(0), scatter.value(this.ub, mapping)
+        if this in scatter.bins:
+            axis = scatter.bins.index(this)
+            first, count = self.strips.bins_in(axis, self.at[axis], box)
+        elif not inner and not depends_on(scatter.pixels(0), index_of(this), scatter.nest):
+            count = where(self.strips.touches(0, self.at[0], mapping), count, 0)
         with loop(axis_of(this), kind_of(this), count) as k:
             self.add_taps(inner, box, {**mapping, index_of(this): (first + k).ssa})
-            body = k.ssa.owner
         if not inner:
-            for store in [op for op in body.walk() if isinstance(op, memref.StoreOp)]:
+            for store in [op for op in k.ssa.owner.walk() if isinstance(op, memref.StoreOp)]:
                 with building(store):
                     self.redirect(store)
 
     def redirect(self, store: memref.StoreOp) -> None:
         """Add to the tile instead, if the pixel lies in it."""
-        scope, pixel = store.parent_op(), list(map(Value, store.indices[1:]))
+        strips, scope, pixel = self.strips, store.parent_op(), list(map(Value, store.indices[1:]))
         assert scope is not None
         loads = [op for op in slice_of([store.value], scope) if isinstance(op, memref.LoadOp)]
 
         def add() -> list[Value]:
-            at = [self.channel, *(0 if n == 1 else v - k * n for v, k, n in zip(pixel, self.at, self.sides))]
+            at = [self.c_i, *(0 if n == 1 else v - k * n for v, k, n in zip(pixel, self.at, strips.sides))]
             old: Mapping = {load.res: self.tile[at].ssa for load in loads if load.memref is store.memref}
             self.tile[at] = Value(recompute([store.value], scope, old)[0])
             return []
 
-        branch(self.inside(0, pixel[0], self.at[0]) & self.inside(1, pixel[1], self.at[1]), add)
+        branch(strips.holds(0, self.at[0], pixel[0]) & strips.holds(1, self.at[1], pixel[1]), add)
         replace(store)
