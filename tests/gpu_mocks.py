@@ -88,11 +88,8 @@ class Driver:
         size, most_threads = module.kernels[name]
         if self.contexts[-1:] != [context]:
             return (400,)
-        if not (
-            0 < gx < 2**31
-            and 0 < bx <= most_threads
-            and (gy, gz, by, bz, shared, extra) == (1, 1, 1, 1, 0, 0)
-        ):
+        plain = (gy, gz, by, bz, shared, extra) == (1, 1, 1, 1, 0, 0)
+        if not (plain and 0 < gx < 2**31 and 0 < bx <= most_threads):
             return (1,)
         if status := self.failures.get("cuLaunchKernel"):
             return (status,)

@@ -117,12 +117,8 @@ machine = functools.cache(Machine)
 class Module:
     def __init__(self, text):
         self.machine = machine()
-        self.kernels = {
-            name: (8 * int(words), int(threads))
-            for name, words, threads in re.findall(
-                r'void @"(\w+)"\(ptr byval\(\[(\d+) .*maxntid"="(\d+)"', text
-            )
-        }
+        found = re.findall(r'void @"(\w+)"\(ptr byval\(\[(\d+) .*maxntid"="(\d+)"', text)
+        self.kernels = {name: (8 * int(words), int(threads)) for name, words, threads in found}
         """Each one's parameter bytes and threads."""
         module = llvm.parse_assembly(for_the_host(text), llvm.create_context())
         module.triple = self.machine.compiler.triple

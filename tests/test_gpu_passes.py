@@ -166,9 +166,8 @@ def test_schedules_agree_on_awkward_sizes(driver, arrays, schedule):
 @pytest.mark.parametrize("length", [1, 4, 103])
 def test_threads_share_a_reduction(driver, rng, length):
     x = noise(rng, (3, length))
-    lowered = totals.lower(
-        rc.Spec([None, None]), schedule=S.gpu_map("k0", blocks="d0", size=5), target=TARGET
-    )
+    schedule = S.gpu_map("k0", blocks="d0", size=5)
+    lowered = totals.lower(rc.Spec([None, None]), schedule=schedule, target=TARGET)
     for actual, expected in zip(simulate(driver, lowered, x), interpreted(totals, x)):
         assert_close(actual.get(), expected)
 
@@ -256,8 +255,7 @@ def barrier_in_a_branch(text):
 )
 def test_the_simulator_catches(driver, arrays, edit, message):
     driver.edit = edit
-    lowered = forward.lower(
-        *arrays, schedule=STAGED.gpu_map("p", "q", "c", blocks="r", size=5), target=TARGET
-    )
+    schedule = STAGED.gpu_map("p", "q", "c", blocks="r", size=5)
+    lowered = forward.lower(*arrays, schedule=schedule, target=TARGET)
     with pytest.raises(KernelFault, match=message):
         simulate(driver, lowered, *arrays)

@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from roicomp.backend.codegen import CodeGenerator
-from roicomp.backend.entry_points import EntryPoint, Prepare
+from roicomp.backend.entry_points import NULL, EntryPoint, Prepare
 from roicomp.backend.memory import VOID, Accesses, Memory
 from roicomp.backend.numbers import F64, I32, I64, POINTER, bytes_of, call, constant, llvm_type
 from roicomp.backend.program import Program
@@ -75,16 +75,16 @@ class LaneAccesses(Accesses):
 
 
 class NestKernel(EntryPoint):
+    """One nest as a kernel. runtime/cuda_abi.py lays out its parameter."""
+
     def __init__(self, module: Any, program: Program, target: Target, nest: simd.NestOp):
         super().__init__(module, cuda_abi.kernel_name(program.nests.index(nest)), VOID, program, target)
         builder, words, inputs = self.builder, self.argument, program.signature.inputs
         self.accesses, self.size = LaneAccesses(builder, target), _grid_of(nest)[1]
         first = cuda_abi.first_address(program.signature)
         self.declare(first + 1 + len(inputs) + len(program.results))
-        self.bind_arguments(
-            words,
-            [self.read(words, first + 1 + k, POINTER if spec else F64) for k, spec in enumerate(inputs)],
-        )
+        values = [self.read(words, first + 1 + k, POINTER if spec else F64) for k, spec in enumerate(inputs)]
+        self.bind_arguments(words, values)
         self.lay_out()
         workspace = self.read(words, first, POINTER)
         for alloc, offset in self.offsets.items():
@@ -107,7 +107,7 @@ class NestKernel(EntryPoint):
             raise ArgumentError("this graph has too many arrays for one CUDA launch; concatenate some first")
         function = self.builder.function
         function.calling_convention = "ptx_kernel"
-        # llvmlite knows neither attribute.
+        # llvmlite knows neither maxntid nor byval.
         set.add(function.attributes, f'"nvvm.maxntid"="{self.size}"')
         self.argument.attributes = _ByValue(words)
 
@@ -115,9 +115,7 @@ class NestKernel(EntryPoint):
         """Private to a thread inside the threads' loops, and shared by the block outside them."""
         shape, element = shape_of(alloc.result), llvm_type(element_of(alloc.result))
         if None in shape:
-            raise IRError(
-                "on a GPU, scratch inside a nest needs a fixed size; use the default schedule's passes"
-            )
+            raise IRError("on a GPU, scratch inside a nest needs a fixed size; use the default schedule")
         type, module = ir.ArrayType(element, math.prod(size or 0 for size in shape)), self.builder.module
         around = alloc.parent_op()
         while not isinstance(around, simd.ThreadsOp | simd.NestOp | None):
@@ -126,9 +124,7 @@ class NestKernel(EntryPoint):
             pointer = self.builder.alloca(type)
             pointer.type = POINTER
             return pointer
-        shared = ir.GlobalVariable(
-            module, type, module.get_unique_name(f"shared{len(module.globals)}"), SHARED
-        )
+        shared = ir.GlobalVariable(module, type, f"shared{len(module.globals)}", SHARED)
         shared.linkage, shared.initializer, shared.align = "internal", ir.Constant(type, ir.Undefined), 8
         return self.builder.addrspacecast(shared, POINTER)
 
@@ -155,6 +151,8 @@ class NestKernel(EntryPoint):
 
 
 class _ByValue(ir.values.ArgumentAttributes):
+    """Makes the kernel's pointer argument stand for a block of words that is passed by value."""
+
     def __init__(self, words: int):
         super().__init__()
         self.words = words
@@ -167,12 +165,14 @@ class _ByValue(ir.values.ArgumentAttributes):
 
 
 class DescribeLaunches(EntryPoint):
+    """The host object's `run`. It gives the PTX, and each nest's blocks and threads."""
+
     def __init__(self, module: Any, program: Program, target: Target, ptx: str):
         super().__init__(module, abi.RUN, VOID, program, target)
         text = ir.Constant(ir.ArrayType(ir.IntType(8), len(ptx) + 1), bytearray(ptx.encode("ascii") + b"\0"))
         code = ir.GlobalVariable(module, text.type, "ptx")
         code.linkage, code.initializer, code.global_constant = "private", text, True
-        nothing = [ir.Constant(POINTER, None) if spec else F64(0) for spec in program.signature.inputs]
+        nothing = [NULL if spec else F64(0) for spec in program.signature.inputs]
         self.bind_arguments(self.read(self.argument, abi.SIZES, POINTER), nothing)
         words = [self.builder.ptrtoint(code, I64)]
         for grid, size in map(_grid_of, program.nests):

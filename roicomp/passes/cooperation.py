@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import NoReturn
 
+from xdsl.dialects.builtin import i1
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from roicomp.lowering.buffers import Buffer
@@ -83,27 +84,25 @@ def _spread_banks(alloc: simd.AllocOp) -> None:
         return
     views = [op for op in users if isinstance(op, simd.ViewOp)]
     onward = [use.operation for view in views for use in view.result.uses]
-    if any(isinstance(op, simd.ReshapeOp) for op in users) or not all(
-        isinstance(op, COLLECTIVE) for op in onward
-    ):
+    only_copied = all(isinstance(op, COLLECTIVE) for op in onward)
+    if not only_copied or any(isinstance(op, simd.ReshapeOp) for op in users):
         return
     with building(alloc):
         sizes = [(size or 0) | (axis == order[-1]) for axis, size in enumerate(tile.shape)]
         padded = Buffer.allocate(alloc.result.name_hint, tile.element, sizes, order)
     for view in views:
+        offsets, lengths = list(map(Value, view.offsets)), list(map(Value, view.sizes))
         with building(view):
-            moved = padded.view(
-                list(map(Value, view.offsets)), list(map(Value, view.sizes)), view.option("steps")
-            )
+            moved = padded.view(offsets, lengths, view.option("steps"))
         replace(view, [Value(moved.ssa)])
     replace(alloc, [Value(padded.ssa)])
 
 
 def _copy(source: Buffer | None, target: Buffer, grid: Operation) -> None:
     """Neighbouring threads take neighbours in global memory. With no source, they write zeros."""
-    outside = (
-        source if source and not any(defined_in(root, grid) for root in roots_of(source.ssa)) else target
-    )
+    outside = target
+    if source and not any(defined_in(root, grid) for root in roots_of(source.ssa)):
+        outside = source
     sizes, strides = outside.sizes(), outside.strides
     order = sorted(range(len(sizes)), key=lambda axis: strides[axis] == 1)
     # Dividing by a constant is far cheaper, so threads walk a whole tile and skip what a border cuts off.
@@ -116,7 +115,7 @@ def _copy(source: Buffer | None, target: Buffer, grid: Operation) -> None:
             return []
 
         cut = [position < size for position, size in zip(at, sizes) if size.known is None]
-        branch(reduce(Value.__and__, cut), move) if cut else move()
+        branch(reduce(Value.__and__, cut, constant(True, i1)), move)
 
 
 def _add_barriers(block: Block, reused: set[SSAValue]) -> None:

@@ -20,11 +20,10 @@ from roicomp.lowering.dsl import (
 )
 from roicomp.lowering.rewriting import initial_values, replace, run_body
 from roicomp.lowering.tidy import has_effects, read_in, written_in
-from roicomp.passes import cooperation
 from roicomp.passes.analysis import axis_of, defined_in, index_of, kind_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.chains import perfect_chain, run_chain
-from roicomp.passes.cooperation import threads
+from roicomp.passes.cooperation import cooperate, shared_bytes, threads
 from roicomp.passes.parallelize import Parallelize
 from roicomp.passes.vectorize import IDENTITIES, Vectorize
 from roicomp_dialects import simd
@@ -71,15 +70,14 @@ class GpuMap(NestPass):
                     self.refuse(f"along {axis} of {nest.option('label')}, {simd.LOOP_KINDS[kind]}. {remedy}")
         if self.blocks or reduces:
             grid = self.spread(nest, self.blocks) if self.blocks else _one_block(nest)
-            self.share_reductions(grid) if reduces else self.share_loops(grid)
+            share = self.share_reductions if reduces else self.share_loops
+            share(grid)
         else:
             grid = self.cut(self.spread(nest, self.threads))
         grid.attributes["threads"] = to_attribute(self.size)
-        cooperation.cooperate(grid, self.refuse)
-        if cooperation.shared_bytes(grid) > MAX_SHARED_BYTES:
-            self.refuse(
-                f"scratch must have a fixed size, of at most {MAX_SHARED_BYTES} bytes. Use smaller tiles"
-            )
+        cooperate(grid, self.refuse)
+        if shared_bytes(grid) > MAX_SHARED_BYTES:
+            self.refuse(f"scratch must have a fixed size, at most {MAX_SHARED_BYTES} bytes. Shrink the tiles")
 
     def spread(self, nest: simd.NestOp, axes: tuple[str, ...]) -> simd.ParallelOp:
         try:
@@ -109,9 +107,7 @@ class GpuMap(NestPass):
         for loops in zip(*named):
             chain = perfect_chain(self, loops)
             if len(chain) > len(loops) or any(defined_in(loop.ub, chain[0]) for loop in chain):
-                self.refuse(
-                    "the threads' loops must be neighbours, with independent lengths. Interchange them"
-                )
+                self.refuse("the threads' loops must be neighbours, of independent lengths. Interchange them")
             with building(chain[0]):
                 counts = [maximum(Value(loop.ub), 0) for loop in chain]
                 with threads("*".join(map(axis_of, chain)), product(counts)) as item:
@@ -132,17 +128,17 @@ class GpuMap(NestPass):
         axis, initial = axis_of(loop), initial_values(loop)
         parts = [Buffer.allocate("parts", value.type, [self.size]) for value in initial]
         identities = [constant(IDENTITIES[op], value.type) for op, value in zip(combiners, initial)]
-        with threads(axis, constant(self.size)) as thread:
-            count = ceil_div(Value(loop.ub) - thread, self.size)
-            totals = fold(
-                axis, "reduce", count, identities, lambda k, *v: run_body(loop, k * self.size + thread, v)
-            )
-            for part, total in zip(parts, totals):
-                part[thread] = total
+
+        def add_term(k: Value, *totals: Value) -> list[Value]:
+            return run_body(loop, k * self.size + thread, totals)
 
         def combine(k: Value, *totals: Value) -> list[Value]:
             return [result_of(op(v.ssa, part[k].ssa)) for op, v, part in zip(combiners, totals, parts)]
 
+        with threads(axis, constant(self.size)) as thread:
+            count = ceil_div(Value(loop.ub) - thread, self.size)
+            for part, total in zip(parts, fold(axis, "reduce", count, identities, add_term)):
+                part[thread] = total
         return fold(f"{axis}_part", "reduce", self.size, initial, combine)
 
 

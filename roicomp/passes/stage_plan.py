@@ -65,9 +65,8 @@ class StagePlan(NestPass):
             with building(first):
                 plans, zero = Buffer(table), constant(0)
                 sizes = [constant(1), *plans.sizes()[1:]]
-                row = plans.view(
-                    [Value(reads[0].indices[0]), *[zero] * len(sizes[1:])], sizes, [1] * len(sizes)
-                )
+                starts = [Value(reads[0].indices[0]), *(zero for _ in sizes[1:])]
+                row = plans.view(starts, sizes, [1] * len(sizes))
                 staged = Buffer.allocate(f"own_{table.name_hint or 'plan'}", plans.element, sizes)
                 emit(simd.CopyOp.make(source=row.ssa, to=staged.ssa))
             for read in reads:

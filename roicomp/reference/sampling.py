@@ -5,7 +5,7 @@ move a sample off the map. `direction` is how the box's coordinates move; only b
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -51,6 +51,10 @@ def _grid(rows: Axis, columns: Axis) -> Iterator[Points]:
         yield Points(p, columns.bin, y, columns.position, dy, columns.speed, share)
 
 
+def _slopes_of(points: Callable[..., Iterator[Points]]) -> Callable[[Box, np.ndarray], Iterator[Taps]]:
+    return lambda box, direction: differentiate(box, points(box, direction))
+
+
 def _samples(box: Box, bins: int, start: Any, extent: Any, start_speed: float, growth: float) -> Axis:
     real = box.coordinates.dtype.type
     size = extent / real(max(bins, 1))
@@ -84,9 +88,7 @@ def _align_points(box: Box, direction: np.ndarray = STILL) -> Iterator[Points]:
     return _grid(*(axis.where(inside(axis.position, length)) for axis, length in axes))
 
 
-@register(
-    AlignOp, MultiscaleAlignOp, PsAlignOp, slopes=lambda box, d: differentiate(box, _align_points(box, d))
-)
+@register(AlignOp, MultiscaleAlignOp, PsAlignOp, slopes=_slopes_of(_align_points))
 def _align(box: Box) -> Iterator[Taps]:
     return interpolate(box, _align_points(box)) if box.op.is_linear() else _align_winners(box)
 
@@ -151,7 +153,7 @@ def _rotated_points(box: Box, direction: np.ndarray = STILL) -> Iterator[Points]
 
 @register(
     AlignRotatedOp,
-    slopes=lambda box, direction: differentiate(box, _rotated_points(box, direction)),
+    slopes=_slopes_of(_rotated_points),
     magnitudes=lambda box: np.append(box.scaled[:4], box.coordinates[4]),
 )
 def _rotated(box: Box) -> Iterator[Taps]:
@@ -173,6 +175,10 @@ def _crop_axes(box: Box, direction: np.ndarray = STILL) -> Iterator[Axis]:
         yield Axis(p, t, speed).where((t >= 0) & (t <= last))
 
 
+def _crop_points(box: Box, direction: np.ndarray = STILL) -> Iterator[Points]:
+    return _grid(*_crop_axes(box, direction))
+
+
 def _crop_fill(box: Box) -> np.ndarray:
     rows, columns = _crop_axes(box)
     fill = np.full(box.size, box.scalar)
@@ -192,10 +198,10 @@ def _nearest(t: np.ndarray, length: int) -> AxisTaps:
 
 @register(
     CropAndResizeOp,
-    slopes=lambda box, direction: differentiate(box, _grid(*_crop_axes(box, direction))),
+    slopes=_slopes_of(_crop_points),
     magnitudes=_crop_magnitudes,
     constant=_crop_fill,
 )
 def _crop(box: Box) -> Iterator[Taps]:
     axis_taps = floor_and_ceiling if box.op.option("method") == "bilinear" else _nearest
-    return interpolate(box, _grid(*_crop_axes(box)), axis_taps)
+    return interpolate(box, _crop_points(box), axis_taps)

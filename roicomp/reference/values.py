@@ -32,8 +32,7 @@ def convert(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
 
 def check_shape(array: np.ndarray, expected: Shape, name: str) -> None:
     """A size of None in `expected` matches any."""
-    if array.ndim != len(expected) or any(
-        want not in (None, got) for got, want in zip(array.shape, expected)
-    ):
+    sizes_fit = all(want in (None, got) for got, want in zip(array.shape, expected))
+    if array.ndim != len(expected) or not sizes_fit:
         wanted = ", ".join("?" if size is None else str(size) for size in expected)
         raise ArgumentError(f"{name} must have shape [{wanted}], got {list(array.shape)}")

@@ -90,6 +90,7 @@ def _trim() -> None:
 
 @lru_cache(MOST_LOADED)
 def _slot(key: str) -> list[Kernel]:
+    """Holds a key's kernel once it is loaded. `load_kernel` itself cannot be cached: `build` is no key."""
     return []
 
 

@@ -85,8 +85,8 @@ class CudaLaunch:
     def run(self, values: Sequence[Any], out: Any = None) -> list[Any]:
         """`out` must suit the first result, and overlap no argument."""
         library, like = self.library, values[self.arrays[0]]
-        results = [library.empty(like, *result) for result in self.results[out is not None :]]
-        results = results if out is None else [out, *results]
+        results = [] if out is None else [out]
+        results += [library.empty(like, *result) for result in self.results[len(results) :]]
         # Both allocators reuse memory in stream order, so this may be dropped while the kernels are queued.
         workspace = library.empty(like, *self.workspace)
         arguments: list[Any] = [0] * len(values)
@@ -97,9 +97,8 @@ class CudaLaunch:
             if not arguments[k]:
                 raise ArgumentError("an array has elements but no memory; its storage was freed")
         words = self.words()
-        self.format.pack_into(
-            words, 0, self.sizes, library.address(workspace), *arguments, *map(library.address, results)
-        )
+        arguments += map(library.address, results)
+        self.format.pack_into(words, 0, self.sizes, library.address(workspace), *arguments)
         self.device.launch(self.launches, words, library.stream(like))
         return results
 

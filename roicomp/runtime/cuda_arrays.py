@@ -44,10 +44,6 @@ class CuPy:
     strides = staticmethod(element_strides)
 
     @staticmethod
-    def device(x: Any) -> int | None:
-        return x.device.id
-
-    @staticmethod
     def element(x: Any) -> str:
         return x.dtype.name
 
@@ -63,9 +59,8 @@ class CuPy:
     @staticmethod
     def empty(like: Any, shape: Sequence[int], element: str, layout: str) -> Any:
         if layout == "channels_last":
-            return CuPy.empty(like, [shape[axis] for axis in CHANNELS_LAST], element, "").transpose(
-                0, 3, 1, 2
-            )
+            in_memory = [shape[axis] for axis in CHANNELS_LAST]
+            return CuPy.empty(like, in_memory, element, "contiguous").transpose(0, 3, 1, 2)
         with like.device:
             return sys.modules["cupy"].empty(tuple(shape), numpy_dtype(element))
 
@@ -86,9 +81,9 @@ def is_cupy_array(value: Any) -> bool:
 def place_of(value: Any) -> tuple[Library, int] | None:
     """An array's library and device, if it is on a GPU."""
     torch = sys.modules.get("torch")
-    library = CuPy if is_cupy_array(value) else Torch if torch and isinstance(value, torch.Tensor) else None
-    device = None if library is None else library.device(value)
-    return None if library is None or device is None else (library, device)
+    if torch and isinstance(value, torch.Tensor):
+        return None if (device := Torch.device(value)) is None else (Torch, device)
+    return (CuPy, value.device.id) if is_cupy_array(value) else None
 
 
 def shared_place(named: Sequence[tuple[str, Any]]) -> tuple[Library, int]:

@@ -54,9 +54,7 @@ class Device:
         )
         suitable = [each for each in ARCHITECTURES if each <= 10 * major + minor]
         if not suitable:
-            raise CudaError(
-                f"device {number} has compute capability {major}.{minor}; roicomp needs 7.0 or more"
-            )
+            raise CudaError(f"device {number} has compute capability {major}.{minor}; the least is 7.0")
         self.target = f"cuda:sm_{suitable[-1]}"
         self.context = _checked(api, f"open device {number}", api.cuDevicePrimaryCtxRetain(handle))
         # Never unloaded: a queued launch or a captured graph may still refer to one.
@@ -80,10 +78,8 @@ class Device:
             text, api = ctypes.create_string_buffer(ptx), self.api
             with self.current():
                 module = self.check("load a kernel", api.cuModuleLoadData(ctypes.addressof(text)))
-                names = (kernel_name(nest).encode() for nest in range(nests))
-                self.modules[ptx] = [
-                    self.check("find a kernel", api.cuModuleGetFunction(module, n)) for n in names
-                ]
+                found = (api.cuModuleGetFunction(module, kernel_name(nest).encode()) for nest in range(nests))
+                self.modules[ptx] = [self.check("find a kernel", each) for each in found]
         return self.modules[ptx]
 
     def launch(self, launches: Sequence[tuple[Any, int, int]], words: Any, stream: int) -> None:

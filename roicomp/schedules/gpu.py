@@ -35,7 +35,9 @@ LANES = 4
 """Channels to a thread. They share the work of reading the plan."""
 ITEMS_PER_BLOCK = 512
 TILE_BYTES = 28 * 1024
+"""Of a block's shared memory. The rest is for its plan."""
 LONG_SUM = 256
+"""Terms. A shorter sum would leave most of a block's threads idle."""
 
 
 def gpu_schedule(function: func.FuncOp, variant: str) -> Iterator[ModulePass]:
@@ -82,6 +84,7 @@ class _BoxNest:
         self.loops, taps = {axis_of(loop): loop for loop in loops_in(nest)}, map_accesses(nest)
         self.outer = _outer_axes(nest)
         self.bins = [axis for axis in self.outer if axis not in ("r", "c")]
+        self.bin_count = math.prod(map(self.length, self.bins))
         self.channels = Buffer(taps[0].memref).shape[0] or 1
         self.position_sensitive = self.channels != self.length("c")
         self.others = [access for access in accesses_in(nest) if access not in taps]
@@ -110,8 +113,7 @@ class _BoxNest:
 
     def across_bins(self, lanes: int) -> Schedule:
         """NCHW: a block for each box and run of channels. Its threads take neighbouring bins."""
-        bins = math.prod(map(self.length, self.bins))
-        groups = min(power_of_two_above(ITEMS_PER_BLOCK // bins), BLOCK)
+        groups = min(power_of_two_above(ITEMS_PER_BLOCK // self.bin_count), BLOCK)
         schedule = Schedule().tile("c", groups * lanes).interchange("r", "c_o", "c_i", *self.bins)
         schedule = schedule.stage_plan("c_o").tile("c_i", lanes).interchange("c_i_o", *self.bins, "c_i_i")
         schedule = schedule.vectorize("c_i_i", lanes) if lanes > 1 else schedule
@@ -119,18 +121,19 @@ class _BoxNest:
 
     def across_channels(self, lanes: int) -> Schedule:
         """Channels-last: threads take neighbouring channels. An NCHW result turns round in shared memory."""
-        bins = math.prod(map(self.length, self.bins))
         width = min(lanes * WARP, power_of_two_above(self.channels))
         channel = self.loops["c"]
         turns = [x for x in self.others if index_of(channel) in x.indices and not _runs_along(x, channel)]
-        bytes_per_channel = bins * sum(max(4, Buffer(access.memref).element.size) for access in turns)
+        bytes_per_channel = self.bin_count * sum(
+            max(4, Buffer(access.memref).element.size) for access in turns
+        )
         while turns and width > WARP // 2 and width * bytes_per_channel > TILE_BYTES:
             width //= 2
         schedule = Schedule().tile("c", width).interchange("r", "c_o", *self.bins, "c_i").stage_plan("c_o")
         if turns and width * bytes_per_channel <= TILE_BYTES:
             schedule = schedule.pack("bins", at="c_o")
         in_lanes, axis, threads = self.in_lanes(width, lanes)
-        size = min(2 * BLOCK, max(WARP, power_of_two_above(bins * threads)))
+        size = min(2 * BLOCK, max(WARP, power_of_two_above(self.bin_count * threads)))
         return schedule.then(in_lanes).gpu_map(*self.bins, axis, blocks=("r", "c_o"), size=size)
 
     def in_lanes(self, width: int, lanes: int) -> tuple[Schedule, str, int]:

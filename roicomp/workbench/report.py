@@ -26,9 +26,8 @@ def page(lowered: "Lowered") -> str:
 
     stage, text = stage_of(lowered.source), str(lowered.source)
     nest = outline(function_of(lowered.source)) if stage == "loops" else ""
-    steps: list[dict[str, Any]] = [
-        {"name": "input", "stage": stage, "ir": rows("", text), "nest": rows("", nest)}
-    ]
+    steps: list[dict[str, Any]] = []
+    steps.append({"name": "input", "stage": stage, "ir": rows("", text), "nest": rows("", nest)})
     for step in lowered.steps:
         before = step.before if step.stage == stage else ""  # a lowering changes every line
         views = {"ir": rows(before, step.ir), "nest": rows(nest, step.loop_nest)}
@@ -38,16 +37,16 @@ def page(lowered: "Lowered") -> str:
         steps.append({"name": name, "stage": stage, "seconds": seconds, "ir": rows("", text), "nest": []})
     target, signature = lowered.target, lowered.generator.signature
     inputs = ", ".join(f"{name}: {spec or 'float'}" for name, spec in zip(signature.names, signature.inputs))
+    hardware = "" if target.is_gpu else f" ({target.cpu}, {target.vector_bits}-bit vectors)"
     data = {
         "signature": f"({inputs}) → {', '.join(map(str, signature.outputs))}",
-        "target": f"{target.name} ({target.cpu}, {target.vector_bits}-bit vectors)",
+        "target": target.name + hardware,
         "schedule": repr(lowered.schedule),
         "steps": steps,
         "lines": list(numbers),
     }
-    script = json.dumps(data, separators=(",", ":")).replace(
-        "<", "\\u003c"
-    )  # so that no text ends the script
+    # With no "<", no text can end the script.
+    script = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     return files(__package__).joinpath("report.html").read_text("utf-8").replace("$DATA", script)
 
 
