@@ -57,7 +57,8 @@ def caller(folder, name, args):
             continue
         whole = value if value.base is None else value.base
         whole.tofile(folder / (name + field))
-        lines.append(f'call.{field}.data = load("{name + field}", {whole.nbytes});')
+        if value.size:
+            lines.append(f'call.{field}.data = load("{name + field}", {whole.nbytes});')
         lines += [f"call.{field}.shape[{k}] = {size};" for k, size in enumerate(value.shape)]
         if f"{field}.strides" in header:
             lines += [f"call.{field}.strides[{k}] = {n};" for k, n in enumerate(element_strides(value))]
@@ -104,7 +105,8 @@ def vector_cases(rng):
 
 def test_neon(tmp_path, rng):
     tools = {"compiler": "aarch64-linux-gnu-gcc", "launcher": ["qemu-aarch64"], "flags": ["-static"]}
-    check_exports(tmp_path, vector_cases(rng), "cpu:neon", **{} if platform.machine() == "aarch64" else tools)
+    native = platform.machine() == "aarch64"
+    check_exports(tmp_path, vector_cases(rng), "cpu:neon", **({} if native else tools))
 
 
 @pytest.mark.parametrize(
@@ -153,7 +155,9 @@ def test_bad_calls_give_messages(tmp_path, pooling):
     call = good; if (pool_prepare(&call, 1)) return 1;
     void *workspace = malloc(call.workspace_bytes);
     if (pool_run(&call, NULL)) puts(call.error);
-    if (pool_run(&call, workspace)) puts(call.error);
+    call.out_0.data = NULL; if (pool_run(&call, workspace)) puts(call.error);
+    call.out_0.data = y; call.in_boxes.shape[0] = 2; if (pool_run(&call, workspace)) puts(call.error);
+    call.in_boxes.shape[0] = 1; if (pool_run(&call, workspace)) puts(call.error);
     boxes[0] = 0;
     if (!pool_run(&call, workspace)) printf("recovered%s\\n", call.error);
     """
@@ -165,6 +169,8 @@ def test_bad_calls_give_messages(tmp_path, pooling):
         "in_x must have a stride of 1 along axis 3",
         "got N, H, W = 1, 0, 2",
         "the workspace is NULL",
+        "out_0.data is NULL",
+        "in_boxes.shape has changed; prepare again",
         "row 0 has batch index 2.5",
     ]
     *lines, last = execute(tmp_path, ["pool"], body).decode().splitlines()

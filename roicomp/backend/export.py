@@ -38,22 +38,27 @@ def export(generator: CodeGenerator, name: str) -> dict[str, bytes]:
         messages="\n        ".join(f"{_literal(message)}," for message in signature.messages),
         describe="\n    ".join(parts.describe),
         measure="\n    ".join(parts.measure),
+        checks="\n    ".join(parts.checks),
         arguments="\n    ".join(parts.arguments),
     )
     return {".o": code, ".h": header.encode()}
 
 
 class _Header:
-    """The lines of the header that depend on the signature."""
+    """The lines of the header that depend on the signature, by the place in export.h.in where they go."""
 
     def __init__(self, name: str, signature: abi.Signature):
         self.name, self.size_words = name, abi.FIRST_SIZE
         self.fields: list[str] = []
         self.describe: list[str] = []
         self.measure: list[str] = []
+        self.checks: list[str] = []
         self.arguments: list[str] = []
         for field, spec in zip(_field_names(signature.names), signature.inputs):
-            self.add_array(field, spec) if spec else self.add_float(field)
+            if spec is None:
+                self.add_float(field)
+            else:
+                self.add_array(field, spec)
         for k, spec in enumerate(signature.outputs):
             self.add_result(f"out_{k}", spec)
 
@@ -63,56 +68,55 @@ class _Header:
 
     def add_array(self, field: str, spec: Spec) -> None:
         rank, strided = len(spec.shape), spec.layout.startswith("strided")
-        self.declare(
-            field, spec, "const ", [f"shape[{rank}]", *[f"strides[{rank}]"] * strided] if rank else []
-        )
         sizes, strides = self.size_words, self.size_words + rank
         self.size_words += 2 * rank
+        given = {"shape": sizes, "strides": strides} if strided else {"shape": sizes}
+        count = f"roicomp_{self.name}_count(call->{field}.shape, {rank})" if rank else "1"
+        self.declare(field, spec, "const ", [f"{member}[{rank}]" for member in given if rank], count)
         if not rank:
             return
         shape = [f"call->{field}.shape[{axis}]" for axis in range(rank)]
-        wrong = [f"{found} != {size}" for found, size in zip(shape, spec.shape) if size is not None]
-        self.refuse(wrong, f"{field} must be {spec}")
-        self.refuse(
-            [f"roicomp_{self.name}_count(call->{field}.shape, {rank}) < 0"],
-            f"{field} must have sizes of 0 or more, and at most 2^48 elements",
-        )
-        self.describe.append(f"memcpy(sizes + {sizes}, call->{field}.shape, {8 * rank});")
-        if strided:
-            self.describe.append(f"memcpy(sizes + {strides}, call->{field}.strides, {8 * rank});")
-            if spec.layout in UNIT_AXES:
-                axis = UNIT_AXES[spec.layout] % rank
-                wrong = [f"{shape[axis]} > 1 && call->{field}.strides[{axis}] != 1"]
-                self.refuse(wrong, f"{field} must have a stride of 1 along axis {axis}")
-            return
-        stride = "1"
-        for axis in reversed(CHANNELS_LAST if spec.layout == "channels_last" else range(rank)):
-            self.describe.append(f"sizes[{strides + axis}] = {stride};")
-            stride = f"sizes[{strides + axis}] * sizes[{sizes + axis}]"
+        if wrong := [f"{found} != {size}" for found, size in zip(shape, spec.shape) if size is not None]:
+            self.describe += self.refusal(" || ".join(wrong), f"{field} must be {spec}")
+        message = f"{field} must have sizes of 0 or more, and at most 2^48 elements"
+        self.describe += self.refusal(f"{count} < 0", message)
+        for member, position in given.items():
+            operands = f"sizes + {position}, call->{field}.{member}, {8 * rank}"
+            self.describe.append(f"memcpy({operands});")
+            self.checks += self.refusal(f"memcmp({operands})", f"{field}.{member} has changed; prepare again")
+        if spec.layout in UNIT_AXES:
+            axis = UNIT_AXES[spec.layout] % rank
+            gaps = f"{shape[axis]} > 1 && call->{field}.strides[{axis}] != 1"
+            self.describe += self.refusal(gaps, f"{field} must have a stride of 1 along axis {axis}")
+        if not strided:
+            stride = "1"
+            for axis in reversed(CHANNELS_LAST if spec.layout == "channels_last" else range(rank)):
+                self.describe.append(f"sizes[{strides + axis}] = {stride};")
+                stride = f"sizes[{strides + axis}] * sizes[{sizes + axis}]"
 
     def add_result(self, field: str, spec: Spec) -> None:
-        rank = len(spec.shape)
-        self.declare(field, spec, "", [f"shape[{rank}]", "count"] if rank else ["count"])
+        rank, sizes, count = len(spec.shape), f"sizes + {self.size_words}", f"call->{field}.count"
+        self.declare(field, spec, "", [f"shape[{rank}]", "count"] if rank else ["count"], count)
         if rank:
-            self.measure.append(f"memcpy(call->{field}.shape, sizes + {self.size_words}, {8 * rank});")
-        self.measure.append(
-            f"call->{field}.count = roicomp_{self.name}_count(sizes + {self.size_words}, {rank});"
-        )
+            self.measure.append(f"memcpy(call->{field}.shape, {sizes}, {8 * rank});")
+        self.measure.append(f"{count} = roicomp_{self.name}_count({sizes}, {rank});")
         self.size_words += rank
 
-    def declare(self, field: str, spec: Spec, qualifier: str, numbers: list[str]) -> None:
+    def declare(self, field: str, spec: Spec, qualifier: str, numbers: list[str], count: str) -> None:
         members = f"{qualifier}{C_TYPES.get(spec.dtype, f'{spec.dtype}_t')} *data;"
         members += f" int64_t {', '.join(numbers)};" if numbers else ""
         self.fields.append(f"struct {{ {members} }} {field}; /* {spec} */")
+        self.checks += self.refusal(f"!call->{field}.data && {count} > 0", f"{field}.data is NULL")
         self.pass_word(f"call->{field}.data")
 
     def pass_word(self, value: str) -> None:
         self.arguments.append(f"memcpy(block + {abi.FIRST_ARGUMENT + len(self.arguments)}, &{value}, 8);")
 
-    def refuse(self, conditions: list[str], message: str) -> None:
-        if conditions:
-            self.describe.append(f"if ({' || '.join(conditions)})")
-            self.describe.append(f"    return roicomp_{self.name}_fail(call, {_literal(message)}, sizes);")
+    def refusal(self, condition: str, message: str) -> list[str]:
+        return [
+            f"if ({condition})",
+            f"    return roicomp_{self.name}_fail(call, {_literal(message)}, sizes);",
+        ]
 
 
 def _field_names(names: tuple[str, ...]) -> Iterator[str]:
