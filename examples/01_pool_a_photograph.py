@@ -11,6 +11,7 @@ from skimage import data
 import roicomp as rc
 
 SIZE = 64
+CORNERS = ("X1", "Y1", "X2", "Y2")
 DEFAULT_BOXES = [
     [0.30, 0.04, 0.60, 0.38],
     [0.24, 0.66, 0.42, 0.84],
@@ -29,6 +30,8 @@ def read_photograph(path):
     """[H, W, 3] bytes, the right way up."""
     with Image.open(path) as file:
         image = ImageOps.exif_transpose(file)
+    if image.mode in ("I", "F"):
+        raise OSError(f"{path} has 32-bit pixels, whose range is unknown; save it with 8 or 16 bits")
     if image.mode.startswith("I;16"):  # convert() would clip these, not scale them
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return np.asarray(image.convert("RGB"))
@@ -50,9 +53,7 @@ def draw(photograph, boxes, crops):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("photograph", nargs="?", help="an image file; by default, scikit-image's astronaut")
-parser.add_argument(
-    "--box", nargs=4, type=float, action="append", metavar=("X1", "Y1", "X2", "Y2"), help="in pixels; repeats"
-)
+parser.add_argument("--box", nargs=4, type=float, action="append", metavar=CORNERS, help="in pixels; repeats")
 parser.add_argument("--output", default="crops.png", help="the picture to write (default: %(default)s)")
 options = parser.parse_args()
 try:
@@ -62,6 +63,8 @@ except OSError as error:
 
 height, width, _ = photograph.shape
 boxes = np.array(options.box or np.multiply(DEFAULT_BOXES, [width, height] * 2), np.float32)
+if not (boxes[:, :2] < boxes[:, 2:]).all():
+    parser.error("a box is two corners, with X1 < X2 and Y1 < Y2")
 
 # Shapes are always [N, C, H, W]. This is a view: the kernel reads the interleaved bytes where they lie.
 image = photograph.transpose(2, 0, 1)[None]
@@ -70,9 +73,11 @@ print(crops_of.lower(image, boxes).loop_nest())
 crops = crops_of(image, boxes)
 expected = rc.interpret(crops_of)(image, boxes)
 np.testing.assert_allclose(crops, expected, atol=1e-5)
-print(
-    f"\n{len(boxes)} crops of {SIZE}x{SIZE}, within {np.abs(crops - expected).max():.0e} of the interpreter's"
-)
+difference = np.abs(crops - expected).max()
+print(f"\nThe crops have shape {crops.shape}, and are within {difference:.0e} of the interpreter's")
 
-draw(photograph, boxes, crops).savefig(options.output)
+try:
+    draw(photograph, boxes, crops).savefig(options.output)
+except (OSError, ValueError) as error:
+    parser.error(str(error))
 print(f"wrote {options.output}")

@@ -1,4 +1,4 @@
-"""Add bicubic RoIAlign from outside the package. Its gradients, vectors and threads come for nothing."""
+"""Add bicubic RoIAlign from outside the package. Its gradients, vectors and threads come for free."""
 
 import numpy as np
 from xdsl.irdl import irdl_op_definition

@@ -49,11 +49,16 @@ def test_your_own_photograph(example, images, mode, colour):
     assert Path("out.png").exists()
 
 
-def test_a_file_that_is_no_photograph(example, images, capsys):
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [("notes.txt", "notes.txt"), ("depth.tif", "32-bit pixels"), ("--box 200 100 50 50", "X1 < X2")],
+)
+def test_mistakes_with_a_photograph(example, images, capsys, arguments, message):
     Path("notes.txt").write_text("no pixels")
+    images.new("F", (5, 3), 0.2).save("depth.tif")
     with pytest.raises(SystemExit, match="2"):
-        example(1, "notes.txt")
-    assert "notes.txt" in capsys.readouterr().err
+        example(1, *arguments.split())
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
