@@ -2,10 +2,12 @@
 
 import argparse
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from roicomp.backend.targets import TARGETS
 from roicomp.compiler import TEXT_STAGES, Lowered, parse
@@ -21,31 +23,49 @@ from roicomp.workbench.opt import Opt
 from roicomp.workbench.workload import Workload
 
 EMITS = (*TEXT_STAGES, "nest", "schedule", "report", "object")
-SUFFIXES = {".ll": "llvm", ".s": "asm", ".html": "report", ".o": "object", ".h": "object"}
+SUFFIXES = {
+    ".mlir": "loops",
+    ".ll": "llvm",
+    ".s": "asm",
+    ".ptx": "asm",
+    ".html": "report",
+    ".o": "object",
+    ".h": "object",
+}
+NEGATIVE_NUMBER = re.compile(r"-(\.?\d|inf)")
+"""argparse takes -1e-3 for an option, unless a space comes first."""
 
 
 def _lower(args: argparse.Namespace, target: str = "cpu") -> Lowered:
-    name, text = (
-        ("stdin", sys.stdin.buffer.read()) if args.file == "-" else (args.file, Path(args.file).read_bytes())
-    )
+    name = "stdin" if args.file == "-" else args.file
+    text = sys.stdin.buffer.read() if args.file == "-" else Path(args.file).read_bytes()
     schedule = None if args.passes is None else Schedule.parse(args.passes)
     return parse(text, schedule=schedule, target=target, variant=args.variant, name=name)
 
 
+def _implied_by(output: Path | None) -> str:
+    if output is None or not output.suffix:
+        return "loops"
+    if (suffix := output.suffix.lower()) not in SUFFIXES:
+        raise ArgumentError(f"say what {output} is to hold with --emit, or end it in {', '.join(SUFFIXES)}")
+    return SUFFIXES[suffix]
+
+
 def _compile(args: argparse.Namespace) -> None:
-    emit = args.emit or SUFFIXES.get(args.output and args.output.suffix, "loops")
-    if emit == "object" and args.output is None:
-        raise ArgumentError("an object file and its header need a path: add -o NAME.o")
-    lowered = _lower(args, args.target)
+    output = None if args.output == "-" else Path(args.output)
+    emit = args.emit or _implied_by(output)
     if emit == "object":
-        lowered.export(args.output, args.name)
+        if output is None:
+            raise ArgumentError("an object file and its header need a path: add -o NAME.o")
+        _lower(args, args.target).export(output, args.name)
         return
+    lowered = _lower(args, args.target)
     views = {"nest": lowered.loop_nest, "schedule": lambda: lowered.schedule, "report": lowered.report}
     text = f"{views[emit]() if emit in views else lowered.as_text(emit)}".rstrip("\n") + "\n"
-    if args.output is None:
+    if output is None:
         sys.stdout.buffer.write(text.encode())
     else:
-        write_files({args.output: text.encode()})
+        write_files({output: text.encode()})
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -55,21 +75,18 @@ def _run(args: argparse.Namespace) -> None:
     kernel = lowered.compile()
     if len(args.inputs) != len(kernel.inputs):
         raise ArgumentError(f"{kernel!r} takes {len(kernel.inputs)} inputs, got {len(args.inputs)}")
-    if args.output and len(set(args.output)) != len(kernel.outputs):
+    if args.output and not len(set(args.output)) == len(args.output) == len(kernel.outputs):
         raise ArgumentError(f"{kernel!r} needs a different -o for each of its {len(kernel.outputs)} results")
     values = kernel.checked(list(map(npy.load, args.inputs, kernel.signature.names, kernel.inputs)))
     if args.check:
         if (stage := stage_of(lowered.source)) != "roi":
             raise ArgumentError(f"--check needs roi text for the interpreter, but {args.file} holds {stage}")
-        workload = Workload(lowered.source, values, args.variant)
-        print(verify_workload(workload, workload.lower, lowered.schedule))
+        print(verify_workload(Workload(lowered.source, values, args.variant), lowered.schedule))
     results = kernel.bind(*values)(*values)
     write_files({path: npy.to_bytes(result) for path, result in zip(args.output, results)})
     for k, result in enumerate(results):
-        print(
-            f"result {k}: {result.dtype}{list(result.shape)}",
-            f"in {args.output[k]}" if args.output else f"\n{result}",
-        )
+        content = f" in {args.output[k]}" if args.output else f"\n{result}"
+        print(f"result {k}: {result.dtype}{list(result.shape)}{content}")
 
 
 def _cache(args: argparse.Namespace) -> None:
@@ -84,45 +101,49 @@ def _cache(args: argparse.Namespace) -> None:
         print(f"{cache.cache_directory()}: {summary} of at most {cache.MOST_BYTES // 2**20} MiB")
 
 
+def _program_options(add: Callable[..., Any]) -> None:
+    add("file", help="roi, taps or loops text; - for standard input")
+    add("-p", "--passes", help="a pipeline in place of the default schedule; '' for the plain nest")
+    add("--variant", choices=VARIANTS, default="dense", help="which default schedule")
+
+
+def _compile_options(add: Callable[..., Any]) -> None:
+    _program_options(add)
+    add("--emit", choices=EMITS, help="by default what the output's suffix implies, or else loops")
+    add("-o", "--output", default="-", help="by default standard output")
+    add("--target", choices=TARGETS, default="cpu", metavar="TARGET", help="one of %(choices)s")
+    add("--name", help="the prefix of an export's C names; by default the output's name")
+
+
+def _run_options(add: Callable[..., Any]) -> None:
+    _program_options(add)
+    add("inputs", nargs="*", help="for each argument, a .npy file, a number, or a shape such as 1x8x50x68")
+    add("-o", "--output", type=Path, action="append", default=[], help="a .npy file, once for each result")
+    add("--check", action="store_true", help="compare with the interpreter")
+    add("--threads", type=int, help="the most threads to use")
+
+
+def _cache_options(add: Callable[..., Any]) -> None:
+    add("action", choices=("info", "clear"), nargs="?", default="info")
+
+
 def _arguments(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("roicomp", description="Inspect, compile and run region-of-interest IR.")
     parser.add_argument("--version", action="version", version=f"roicomp {version('roicomp')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("opt", help="apply passes to IR text, with xDSL's driver")
-
-    program = argparse.ArgumentParser(add_help=False)
-    program.add_argument("file", help="roi, taps or loops text; - for standard input")
-    program.add_argument(
-        "-p", "--passes", help="a pipeline in place of the default schedule; '' for the plain nest"
-    )
-    program.add_argument("--variant", choices=VARIANTS, default="dense", help="which default schedule")
-
-    command = commands.add_parser(
-        "compile", parents=[program], help="emit a stage, a report or an object file"
-    )
-    command.add_argument(
-        "--emit", choices=EMITS, help="by default what the output's suffix implies, or loops"
-    )
-    command.add_argument("-o", "--output", type=Path, help="by default standard output")
-    command.add_argument("--target", choices=TARGETS, default="cpu")
-    command.add_argument("--name", help="the prefix of an export's C names; by default the output's name")
-    command.set_defaults(command=_compile)
-
-    command = commands.add_parser("run", parents=[program], help="run IR on .npy files")
-    command.add_argument("inputs", nargs="*", help="a .npy file or a number for each argument")
-    command.add_argument(
-        "-o", "--output", type=Path, action="append", default=[], help="once for each result"
-    )
-    command.add_argument("--check", action="store_true", help="compare with the interpreter")
-    command.add_argument("--threads", type=int)
-    command.set_defaults(command=_run)
-
-    command = commands.add_parser("cache", help="describe or empty the kernel cache")
-    command.add_argument("action", choices=("info", "clear"), nargs="?", default="info")
-    command.set_defaults(command=_cache)
+    for name, purpose, add_options, command in (
+        ("compile", "emit a stage, a report or an object file", _compile_options, _compile),
+        ("run", "run IR on .npy files", _run_options, _run),
+        ("cache", "describe or empty the kernel cache", _cache_options, _cache),
+    ):
+        subparser = commands.add_parser(name, help=purpose, description=purpose)
+        subparser.set_defaults(command=command)
+        add_options(subparser.add_argument)
     if words[:1] == ["run"]:  # only this way may options stand between the file and its inputs
+        words = [f" {word}" if NEGATIVE_NUMBER.match(word) else word for word in words]
         return commands.choices["run"].parse_intermixed_args(words[1:])
-    return parser.parse_args(words)
+    return parser.parse_args(words or ["--help"])
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -50,7 +50,7 @@ def roicomp(text, tmp_path, monkeypatch, capsys):
 
 def test_opt_output_compiles(roicomp, text):
     Path("saved.txt").write_text(text, "utf-8-sig", newline="\r\n")
-    assert "taps.gather" in roicomp("opt", "saved.txt", "-p", "roi-to-taps,cse")
+    assert "taps.gather" in roicomp("opt", "saved.txt", "-p", "roi-to-taps,cse", "-o", "-")
     roicomp("opt", "pool.mlir", "-p", TILE, "-o", "tiled.mlir")
     assert "for c_i in 2" in roicomp("compile", "tiled.mlir", "--emit", "nest")
 
@@ -71,9 +71,8 @@ def test_stock_xdsl_opt_pipes_into_the_installed_command(text):
 def test_the_plug_in_is_lazy():
     script = "import sys, roicomp.universe; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
-    assert "xdsl.universe" in modules and not {"llvmlite", "roicomp.passes", "roicomp_dialects.roi"} & {
-        *modules
-    }
+    assert "xdsl.universe" in modules
+    assert {"llvmlite", "roicomp.passes", "roicomp_dialects.roi"}.isdisjoint(modules)
 
 
 @pytest.mark.parametrize(
@@ -81,12 +80,12 @@ def test_the_plug_in_is_lazy():
     [("roi", "roi.align"), ("taps", "taps.gather"), ("llvm", "define"), ("schedule", "roi-to-taps,roi-tile")],
 )
 def test_compile_emits_stages(roicomp, emit, part):
-    assert part in roicomp("compile", "pool.mlir", "-p", f"roi-to-taps,{TILE}", "--emit", emit)
+    assert part in roicomp("compile", "pool.mlir", "-p", f"roi-to-taps,{TILE}", "--emit", emit, "-o", "-")
 
 
 @pytest.mark.parametrize(
     ("output", "written", "part"),
-    [("a.s", "a.s", b"fmadd"), ("a.html", "a.html", b"<html"), ("out/a.o", "out/a.h", b"mine_run")],
+    [("a.S", "a.S", b"fmadd"), ("a.html", "a.html", b"<html"), ("out/a.o", "out/a.h", b"mine_run")],
 )
 def test_the_suffix_chooses_what_to_emit(roicomp, output, written, part):
     roicomp("compile", "pool.mlir", "-p", "", "--target", "cpu:neon", "--name", "mine", "-o", output)
@@ -96,8 +95,17 @@ def test_the_suffix_chooses_what_to_emit(roicomp, output, written, part):
 @pytest.mark.parametrize("dtype", ["float32", "float64", ">f8", "int64", "uint8"])
 def test_run_takes_boxes_as_people_save_them(roicomp, dtype):
     np.save("boxes.npy", np.asfortranarray(BOXES.astype(dtype)))
-    roicomp("run", "pool.mlir", "-p", "", "x.npy", "boxes.npy", "0.5", "-o", "y.npy")
-    np.testing.assert_allclose(np.load("y.npy"), rc.interpret(pool)(X, BOXES, 0.5), rtol=1e-5)
+    roicomp("run", "pool.mlir", "-p", "", "x.npy", "boxes.npy", "-5e-2", "-o", "y.npy")
+    np.testing.assert_allclose(np.load("y.npy"), rc.interpret(pool)(X, BOXES, -0.05), rtol=1e-5)
+
+
+def test_run_takes_the_shape_of_a_gradient(roicomp):
+    def backward(grad, boxes):
+        return rc.roi_align_backward(grad, boxes, (2, 4, 5, 7), 1.0, 1)
+
+    Path("backward.mlir").write_text(rc.jit(backward).lower(X, BOXES, schedule=rc.Schedule()).as_text("roi"))
+    roicomp("run", "backward.mlir", "-p", "", "x.npy", "boxes.npy", "2x4x5x7", "-o", "y.npy")
+    np.testing.assert_allclose(np.load("y.npy"), rc.interpret(backward)(X, BOXES), rtol=1e-5)
 
 
 def test_run_checks(roicomp):
@@ -140,9 +148,11 @@ def test_a_bad_file_gets_its_line(roicomp, text, command, old, new):
         ("compile x.npy", "x.npy:1:1"),
         ("compile pool.mlir -p roi-tyle", "roi-tile"),
         ("compile pool.mlir --emit object", "add -o"),
+        ("compile pool.mlir -o pool.so", "with --emit"),
         ("compile pool.mlir -p roi-fuse -o my-pool.o", "name must be"),
         ("run pool.mlir x.npy -p roi-fuse", "takes 3 inputs, got 1"),
         ("run pool.mlir x.npy pool.mlir 1 -p roi-fuse", "pool.mlir must be an array"),
+        ("run pool.mlir 2x4x9x11 boxes.npy 1 -p roi-fuse", "got the shape 2x4x9x11"),
         ("run pool.mlir x.npy x.npy 1 -p roi-fuse", "boxes must be float32[?, 5]"),
         ("run pool.mlir x.npy boxes.npy 1 -p roi-fuse -o a -o b", "each of its 1 results"),
     ],

@@ -52,9 +52,8 @@ def test_arrays_go_in_and_out_in_place(driver, cupy):
         y = align(x, boxes, scale)
         assert isinstance(y, cupy.ndarray) and cupy.copies == 0
         assert_close(y.get(), interpreted(align, X, BOXES, scale))
-        assert driver.launches[-1].words.endswith(
-            struct.pack("QdQQ", x.data.ptr, scale, boxes.data.ptr, y.data.ptr)
-        )
+        arguments = struct.pack("QdQQ", x.data.ptr, scale, boxes.data.ptr, y.data.ptr)
+        assert driver.launches[-1].words.endswith(arguments)
     assert len(driver.loaded) == 1
     assert len(driver.allocations) == 3, "the workspace goes back to its allocator"
 
@@ -133,6 +132,8 @@ def test_mixed_places(driver, cupy):
         scaled.lower(X, 1.0).compile()(x, 1.0)
     with pytest.raises(rc.ArgumentTypeError, match="host memory"):
         rc.interpret(align)(x, elsewhere)
+    with pytest.raises(rc.ArgumentTypeError, match="are for CPUs, so x must be in host memory"):
+        rc.verify(scaled, x, 1.0)
     assert driver.launches == []
 
 
@@ -278,9 +279,8 @@ def test_pytorch_traces_cuda_tensors_and_patch_leaves_them_alone():
             align(torch.empty(SHAPE, device="cuda"), torch.empty(4, 5))
 
     def registrations():
-        return [
-            line for line in torch._C._dispatch_dump("torchvision::roi_align").splitlines() if "CUDA" in line
-        ]
+        lines = torch._C._dispatch_dump("torchvision::roi_align").splitlines()
+        return [line for line in lines if "CUDA" in line]
 
     before = registrations()
     with roicomp.torch.patch():

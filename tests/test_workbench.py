@@ -76,6 +76,19 @@ def test_verify_takes_edited_text():
     assert rc.verify(shift, X, ir=text.replace("arith.subf", "arith.addf"), tolerance=100).error > 1
 
 
+def test_verify_suspects_rounding_when_no_pass_is_to_blame():
+    with pytest.raises(rc.MismatchError, match=r"before any pass.*Rounding alone"):
+        rc.verify(lambda x: x.sum(), np.array([1e8, 1, -1e8], "float32"), schedule=PLAIN)
+
+
+def test_tensors_that_numpy_cannot_import():
+    torch = pytest.importorskip("torch")
+    weight = torch.nn.Parameter(torch.tensor(X).bfloat16())
+    assert rc.verify(lambda x: x * weight, weight.flip(0), schedule=PLAIN).tolerance == 3e-2
+    with pytest.raises(rc.ArgumentTypeError, match="x must be in host memory"):
+        rc.benchmark(shift, weight.to("meta"))
+
+
 def test_verify_passes_on_other_errors():
     with pytest.raises(rc.ScheduleError, match="no nest matches"):
         rc.verify(shift, X, schedule=PLAIN.tile("z", 2))

@@ -21,6 +21,8 @@ from roicomp_dialects.syntax import element_of
 
 TOLERANCES = {bf16: 3e-2, f16: 4e-3, f32: 1e-4}
 FLOAT64_TOLERANCE = 1e-10
+TIMEOUT = 120
+ROUNDING = "Rounding alone can do this, where a result cancels to almost nothing or samples tie for a maximum"
 
 
 class MismatchError(Error, AssertionError):
@@ -84,7 +86,7 @@ def verify(
     schedule: Schedule | None = None,
     ir: str | None = None,
     tolerance: float | None = None,
-    timeout: float = 120,
+    timeout: float = TIMEOUT,
     **kwargs: Any,
 ) -> Agreement:
     """Compare `function(*args, **kwargs)`, compiled, with the interpreter. Raises `MismatchError`.
@@ -93,29 +95,25 @@ def verify(
     processes, each for at most `timeout` seconds, so a crash or a hang is one more kind of mismatch.
     """
     workload = Workload.trace(function, args, kwargs)
-    if ir is None:
-        chosen = own_schedule(function) if schedule is None else schedule
-        return verify_workload(workload, workload.lower, chosen, tolerance, timeout)
-    return verify_workload(
-        workload,
-        lambda each: parse(ir, schedule=each, variant=workload.variant),
-        schedule,
-        tolerance,
-        timeout,
-    )
+    if schedule is None and ir is None:
+        schedule = own_schedule(function)
+    return verify_workload(workload, schedule, ir, tolerance, timeout)
 
 
 def verify_workload(
     workload: Workload,
-    lower: Callable[[Schedule | None], Lowered],
     schedule: Schedule | None,
+    ir: str | None = None,
     tolerance: float | None = None,
-    timeout: float = 120,
+    timeout: float = TIMEOUT,
 ) -> Agreement:
     require_positive("timeout", timeout)
     if tolerance is not None:
         require_positive("tolerance", tolerance)
     standard = Standard(workload, evaluate(workload.module, *workload.values), tolerance)
+
+    def lower(each: Schedule | None) -> Lowered:
+        return workload.lower(each) if ir is None else parse(ir, schedule=each, variant=workload.variant)
 
     def attempt(each: Schedule | None) -> Agreement | str:
         try:
@@ -127,10 +125,14 @@ def verify_workload(
         return whole
     # Each prefix of a schedule is a schedule. A later pass may hide a fault, which rules out bisection.
     passes = (lower(None).schedule if schedule is None else schedule).passes
-    for count in range(len(passes) + 1):
-        if isinstance(fault := attempt(Schedule(passes[:count])) if count < len(passes) else whole, str):
+    count, fault = len(passes), whole
+    for k in range(len(passes)):
+        if isinstance(outcome := attempt(Schedule(passes[:k])), str):
+            count, fault = k, outcome
             break
     when = f"after pass {count} of {len(passes)}, {passes[count - 1].spec()}" if count else "before any pass"
-    error = MismatchError(f"the kernel is wrong {when}: {fault}")
+    # With no pass and no edit to blame, the data is the likeliest cause.
+    hint = f". {ROUNDING}" if count == 0 and ir is None else ""
+    error = MismatchError(f"the kernel is wrong {when}: {fault}{hint}")
     error.culprit = passes[count - 1] if count else None
     raise error

@@ -1,6 +1,7 @@
 """The arguments and results of `roicomp run`, as .npy files."""
 
 import io
+import re
 
 import numpy as np
 
@@ -9,8 +10,10 @@ from roicomp.runtime.arrays import FLOATS, Spec, as_array, numpy_dtype
 
 
 def load(word: str, name: str, spec: Spec | None) -> np.ndarray:
-    """A number or a file, in the type that the program takes: boxes are often saved as float64 or int64."""
+    """An argument in the type that the program takes: boxes are often saved as float64 or int64."""
     dtype = numpy_dtype(spec.dtype if spec else "float64")
+    if re.fullmatch(r"\d+(x\d+){3}", word):
+        return _shape_carrier(word, name, spec)
     try:
         array = np.array(float(word))
     except ValueError:
@@ -23,6 +26,16 @@ def load(word: str, name: str, spec: Spec | None) -> np.ndarray:
     if dtype.name not in FLOATS and not np.array_equal(array, converted):
         raise ArgumentError(f"{name} must hold {dtype}, but {word} has {array.dtype} values that do not fit")
     return converted
+
+
+def _shape_carrier(word: str, name: str, spec: Spec | None) -> np.ndarray:
+    """`roi_align_backward` takes its `input_shape` as an array with no elements."""
+    if spec is None or len(spec.shape) != 5:
+        raise ArgumentError(f"{name} must be {spec or 'a number'}, got the shape {word}")
+    try:
+        return np.empty((*map(int, word.split("x")), 0), numpy_dtype(spec.dtype))
+    except ValueError as error:
+        raise ArgumentError(f"{name} cannot be {word}: {error}") from None
 
 
 def _read(path: str) -> np.ndarray:

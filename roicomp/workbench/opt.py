@@ -2,6 +2,7 @@
 
 import io
 import sys
+from argparse import ArgumentParser
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -30,6 +31,11 @@ class Opt(xDSLOptMain):
             super().__init__("Apply passes to IR text. roicomp's are those that start with roi-.", args)
         except (ArgSpecParseError, ValueError) as error:
             raise ScheduleError(f"{str(error).strip()}\nroicomp's passes are {', '.join(PASSES)}") from None
+        self.to_file = self.args.output_file not in (None, "-")
+
+    def register_all_arguments(self, arg_parser: ArgumentParser) -> None:
+        arg_parser.prog = "roicomp opt"
+        super().register_all_arguments(arg_parser)
 
     def get_input_stream(self) -> tuple[IO[bytes], str]:
         stream, suffix = super().get_input_stream()
@@ -54,9 +60,9 @@ class Opt(xDSLOptMain):
         return self.source.blamed(ScheduleError) if self.source else nullcontext()
 
     def prepare_output(self) -> IO[str]:
-        return sys.stdout if self.args.output_file is None else self.output
+        return self.output if self.to_file else sys.stdout
 
     def run(self) -> None:
         super().run()
-        if self.args.output_file is not None:
+        if self.to_file:
             write_files({Path(self.args.output_file): self.output.getvalue().encode()})

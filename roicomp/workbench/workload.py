@@ -12,11 +12,13 @@ from roicomp.compiler import Lowered
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.frontend.execution import Results, shapes_of
 from roicomp.frontend.functions import Function, parameter_names, require_callable, trace_arguments
+from roicomp.frontend.pytorch import is_torch_tensor
 from roicomp.frontend.to_ir import build_module
 from roicomp.frontend.tracer import new_trace
 from roicomp.frontend.workload import variant_for
 from roicomp.runtime import memory
 from roicomp.runtime.arrays import Spec
+from roicomp.runtime.cuda_arrays import place_of
 from roicomp.runtime.kernel import Kernel
 from roicomp.runtime.threads import get_num_threads
 from roicomp.schedules.schedule import Schedule
@@ -41,7 +43,8 @@ class Workload:
         if any(isinstance(value, Spec) for value in trace.values):
             raise ArgumentTypeError("a Spec holds no data to run on; pass an array")
         graph = trace.graph(results.tensors)
-        return cls(build_module(graph), trace.values, variant_for(graph, shapes_of(trace.values)))
+        values = [_on_host(value, name) for value, (name, _) in zip(trace.values, graph.arguments)]
+        return cls(build_module(graph), values, variant_for(graph, shapes_of(values)))
 
     def lower(self, schedule: Schedule | None) -> Lowered:
         return Lowered(self.module, schedule, variant=self.variant)
@@ -63,6 +66,17 @@ class Workload:
         addresses = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in (*values, *results)]
         launch.execute(addresses, (values, results), get_num_threads())
         return results
+
+
+def _on_host(value: Any, name: str) -> Any:
+    """A tensor becomes a NumPy view, so parameters and bfloat16 work too."""
+    if place_of(value) or (is_torch_tensor(value) and value.is_meta):
+        raise ArgumentTypeError(f"verify, benchmark and tune are for CPUs, so {name} must be in host memory")
+    if not is_torch_tensor(value):
+        return value
+    from roicomp.torch.tensors import to_numpy
+
+    return to_numpy(value.resolve_neg())
 
 
 def own_schedule(function: Any) -> Schedule | None:
