@@ -4,14 +4,11 @@ A jit function may also read tensors and numbers that are not among its argument
 and passes them too, so that they get gradients and guards, and are not frozen into the compiled code.
 """
 
-import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
-from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
@@ -21,64 +18,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from roicomp.errors import TraceError
 from roicomp.frontend.functions import Compiled, Function
-from roicomp.frontend.gradients import Gradient
 from roicomp.frontend.pytorch import concrete
+from roicomp.torch.closures import LEAVES, Path, follow, paths_from
 
-Path = tuple[tuple[str, Any], ...]
-"""Steps from an object to a value: ("attribute", name) or ("item", key)."""
-
-_LIBRARIES = ("roicomp", "numpy", "torch", "builtins")
-_RECORDABLE = (Tensor, int, float, str)
 _thread = threading.local()
 _held: list[Any] = []
 """Graphs cannot hold Python objects, so they hold positions in this list."""
-
-
-def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(c) for c in code.co_consts if isinstance(c, CodeType)))
-
-
-def _parts(value: Any, names: set[str]) -> Iterator[Path]:
-    """The steps to what a call can read through `value`. `names` gathers the names that its code uses."""
-    if isinstance(value, Compiled):
-        yield (("attribute", "hidden"),)
-    elif isinstance(value, Function | Gradient):
-        yield (("attribute", "function"),)
-    elif isinstance(value, MethodType):
-        yield from ((("attribute", name),) for name in ("__func__", "__self__"))
-    elif isinstance(value, FunctionType):
-        if (value.__module__ or "").partition(".")[0] not in _LIBRARIES:
-            names |= (own := _names_in(value.__code__))
-            for name in sorted(own & value.__globals__.keys()):
-                yield ("attribute", "__globals__"), ("item", name)
-            for position in range(len(value.__closure__ or ())):
-                yield ("attribute", "__closure__"), ("item", position), ("attribute", "cell_contents")
-    elif isinstance(value, list | tuple | dict):
-        yield from ((("item", key),) for key in (value if isinstance(value, dict) else range(len(value))))
-    elif not inspect.ismodule(value) and not inspect.isclass(value):
-        for name in sorted(names):
-            member = getattr(type(value), name, None)
-            if isinstance(member, Function | FunctionType):
-                yield ("attribute", "__class__"), ("attribute", name)
-            elif isinstance(member, property):
-                yield ("attribute", "__class__"), ("attribute", name), ("attribute", "fget")
-            elif hasattr(value, name):
-                yield (("attribute", name),)
-
-
-def _follow(value: Any, path: Path) -> Any:
-    for kind, key in path:
-        value = getattr(value, key) if kind == "attribute" else value[key]
-    return value
-
-
-def _paths(value: Any, path: Path, names: set[str], seen: dict[int, Any]) -> Iterator[Path]:
-    if isinstance(value, _RECORDABLE):
-        yield path
-    elif id(value) not in seen and not isinstance(value, np.ndarray | np.generic):
-        seen[id(value)] = value
-        for steps in _parts(value, names):
-            yield from _paths(_follow(value, steps), path + steps, names, seen)
 
 
 @torch.compiler.assume_constant_result
@@ -91,11 +36,7 @@ def _hold(value: Any) -> int:
 @torch.compiler.assume_constant_result
 def _hidden_paths(*handles: int) -> tuple[Path, ...]:
     """From the list of these held objects, to each tensor and number that their code may read."""
-    names = {"forward"}
-    while True:
-        known, paths = len(names), tuple(_paths([_held[handle] for handle in handles], (), names, {}))
-        if len(names) == known:
-            return paths
+    return paths_from([_held[handle] for handle in handles])
 
 
 class _Substitute(TorchFunctionMode):
@@ -147,7 +88,7 @@ def _call(handles: list[int], hidden: list[Any], args: Any, kwargs: Any) -> list
     function, *owners = [_held[handle] for handle in handles]
     mode: Any = nullcontext()  # with real tensors, a backend is running the graph as it is
     if owners and any(is_fake(x) for x in tree_leaves((hidden, args, kwargs))):
-        real = [_follow(owners, path) for path in _hidden_paths(*handles[1:])]
+        real = [follow(owners, path) for path in _hidden_paths(*handles[1:])]
         mode = _Substitute({id(x): concrete(y) for x, y in zip(real, hidden)})
     with mode:
         result = function(*owners, *args, **kwargs)
@@ -178,12 +119,12 @@ def record_method(function: Function, instance: Any, /, *args: Any, **kwargs: An
 def _record(function: Any, owners: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """torch.compile reads this function's bytecode, so it keeps to what that understands."""
     leaves = tree_leaves((args, kwargs))
-    recordable = all([x is None or isinstance(x, (*_RECORDABLE, torch.Size)) for x in leaves])
+    recordable = all([x is None or isinstance(x, (*LEAVES, torch.Size)) for x in leaves])
     if not (recordable and torch.compiler.is_dynamo_compiling()):
         return call_eagerly(function, (*owners, *args), kwargs)
     # Adding 0 gives a plain constant. torch.compile fails when it tries to guard on `_hold`'s own result.
     handles = [_hold(value) + 0 for value in (function, *owners)]
-    hidden = [_follow(owners, path) for path in _hidden_paths(*handles[1:])]
+    hidden = [follow(owners, path) for path in _hidden_paths(*handles[1:])]
     tensors = _call(handles, hidden, args, kwargs)
     return _rebuild(_last_form(), tensors)
 
