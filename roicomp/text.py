@@ -68,8 +68,8 @@ class Source:
         try:
             text = text if isinstance(text, str) else text.decode()
         except UnicodeDecodeError as error:
-            lines = error.object[: error.start].split(b"\n")
-            raise IRError(f"{name}:{len(lines)}:{len(lines[-1]) + 1}: save the file as UTF-8") from None
+            line, column = _place_after(error.object[: error.start].decode())
+            raise IRError(f"{name}:{line}:{column}: save the file as UTF-8") from None
         self.text = "\n" * lines_before + io.StringIO(text.removeprefix("\ufeff"), newline=None).read()
         self.name, self.start = name, (1, 1)
 
@@ -81,8 +81,7 @@ class Source:
         except Exception as error:  # attributes' constructors raise all sorts
             position = error.span.start if isinstance(error, ParseError) else parser.pos if parser else 0
             message = error.msg if isinstance(error, ParseError) else _reason(error)
-            lines = self.text[:position].split("\n")
-            raise self.error(len(lines), len(lines[-1]) + 1, message) from None
+            raise self.error(*_place_after(self.text[:position]), message) from None
         self.start = _place(module.body.block.first_op if len(module.body.blocks) == 1 else None) or (1, 1)
         return module
 
@@ -103,6 +102,10 @@ class Source:
         except Exception as error:  # edited IR can break what a lowering takes for granted
             place = next(filter(None, map(_place, _ops_at_work(error))), self.start)
             raise self.error(*place, _reason(error)) from error
+
+
+def _place_after(text: str) -> tuple[int, int]:
+    return text.count("\n") + 1, len(text) - text.rfind("\n")
 
 
 def _place(op: Operation | None) -> tuple[int, int] | None:

@@ -26,23 +26,27 @@ LEAST_GAIN = 1.03
 TRIAL_SECONDS = 0.1
 FINAL_SECONDS = 0.4
 
+Change = dict[int, Any]
+"""The passes to put at some positions of a schedule. None leaves one out."""
+
 
 def neighbours(schedule: Schedule) -> list[Schedule]:
     """Schedules one change away, legal or not. Kinds of change alternate, so a short search tries each."""
     passes = schedule.passes
-    kinds: list[list[dict[int, Any]]] = [
+    kinds: list[list[Change]] = [
         [change for k in range(len(passes)) for change in _resized(passes, k)],
         [{k: None} for k, each in enumerate(passes) if not isinstance(each, Fuse)],
         [{k: variation} for k, each in enumerate(passes) for variation in _varied(each)],
     ]
-    changes = [change for turn in zip_longest(*kinds) for change in turn if change]
-    return [
-        Schedule(tuple(filter(None, (change.get(k, each) for k, each in enumerate(passes)))))
-        for change in changes
-    ]
+    return [_changed(schedule, change) for turn in zip_longest(*kinds) for change in turn if change]
 
 
-def _resized(passes: tuple[Any, ...], k: int) -> Iterator[dict[int, Any]]:
+def _changed(schedule: Schedule, change: Change) -> Schedule:
+    passes = (change.get(k, each) for k, each in enumerate(schedule))
+    return Schedule(tuple(each for each in passes if each is not None))
+
+
+def _resized(passes: tuple[Any, ...], k: int) -> Iterator[Change]:
     """A tile, doubled and halved, with the lanes of the vector that covers it."""
     if isinstance(tile := passes[k], Tile):
         covering = Vectorize(f"{tile.axis}_i", tile.size, on=tile.on)
@@ -67,6 +71,8 @@ def _varied(each: Any) -> Iterator[Any]:
 
 
 class _Search:
+    """The best schedule so far, and those that have been tried."""
+
     def __init__(self, workload: Workload):
         lowered = workload.lower(None)
         kernel = lowered.compile()
