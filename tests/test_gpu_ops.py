@@ -23,8 +23,10 @@ from support import (
     random_corners,
     random_map,
 )
+from xdsl.irdl import irdl_op_definition
 
 import roicomp as rc
+from roicomp import extend
 from roicomp.runtime import cuda_driver
 
 
@@ -180,6 +182,32 @@ def test_pyramid_with_levels_padding_and_no_boxes(gpu, rng):
     assert not y[0].any() and np.isnan(y[1]).all()
     _, *gradients = check(gpu, rng, pool, [*maps, boxes[:0], levels[:0]], (0, 1, 2))
     assert not any(gradient.any() for gradient in gradients)
+
+
+@irdl_op_definition
+class WholeBoxOp(extend.BoxOp):
+    name = "test.whole_box"
+
+
+@extend.geometry_of(WholeBoxOp)
+class WholeBox(extend.Separable):
+    """Every bin sums the whole box, so a wide box has more taps than its plan holds."""
+
+    def along(self, span, p, u):
+        first, stop = (extend.clamp(end.to(extend.INDEX), 0, span.size) for end in (span.start, span.end))
+        return extend.Sample(stop - first, [(first + u, None)])
+
+
+def test_a_box_that_overflows_its_plan_gives_nan(gpu):
+    def pool(x, boxes):
+        return extend.apply_box_op(WholeBoxOp, x, boxes, output_size=(1, 4), spatial_scale=1.0)
+
+    x, boxes = np.ones((1, 1, 2, 40), "float32"), np.array([[0, 0, 0, 3, 2], [0, 0, 0, 40, 2]], "float32")
+    y, gradient = gpu(with_gradients(pool, (0,)), np.ones((2, 1, 1, 4), "float32"), x, boxes)
+    assert (y[0] == 6).all() and np.isnan(y[1]).all()
+    assert (gradient[..., :3] == 4).all() and not gradient[..., 3:].any()
+    with pytest.raises(rc.ArgumentError, match="overlap too much"):
+        rc.jit(pool, schedule=rc.Schedule())(x, boxes)
 
 
 def test_argmax(gpu, rng):

@@ -26,7 +26,7 @@ def _saved_type(node: Node) -> TensorKey | None:
 
 
 def worth_saving(graph: Graph, sources: Iterable[int]) -> dict[int, TensorKey]:
-    """For gradients of the values `sources`: each op that can save, by its first result, and what it saves."""
+    """For gradients of the values `sources`: what each op can save, by that op's first result."""
     varying, found, id = set(sources), {}, 0
     for node in graph.nodes:
         if node.op == "pull":

@@ -65,7 +65,7 @@ class _Translator(Builder):
             self.shapes[copy] = self.shapes[x]
             return [copy]
         if node.op == "save":
-            return [self.save(*parts["input"], self.result(node.results[0]))]
+            return [self.save(parts["input"][0], self.result(node.results[0]))]
         if node.op == "restore":
             self.saved.update(zip(parts["input"], parts["saved"]))
             return []

@@ -135,7 +135,7 @@ class MatrixRow:
     def gather(self, blank: Value, argmax: bool) -> list[Value]:
         empty = constant(False, i1)
         for plan, bin in zip(self.plans, self.bins):
-            empty = empty | plan.is_empty(self.r, *bin)
+            empty, blank = empty | plan.is_empty(self.r, *bin), plan.blank(self.r, blank)
         if not argmax:
             return [where(empty, blank, self.sum() if self.combiner == "sum" else self.maximum())]
         width = self.image.size(2)

@@ -1,7 +1,9 @@
 """Plans in loops. A plan is stored, with taps on the same pixel merged, or computed where it is used."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from xdsl.dialects.builtin import i1, i32
 from xdsl.ir import SSAValue
@@ -25,7 +27,7 @@ from roicomp_dialects import simd, taps
 from roicomp_dialects.syntax import from_attribute
 
 SHORT = 4
-"""A box whose bins all have 1 to SHORT taps is also stored padded to one length, so its loops can unroll."""
+"""A box whose bins all have 1 to SHORT taps is stored padded to one length, so its loops can unroll."""
 
 FAR = 2**31 - 1
 
@@ -72,6 +74,10 @@ class Plan:
             empty = empty | (count <= 0)
         return empty
 
+    def blank(self, r: Value, usual: Value) -> Value:
+        """The value of a box's empty bins."""
+        return usual
+
     def taps(self, r: Value, *bin_and_sample: Value) -> Taps:
         found = self.computed_taps(r, *bin_and_sample)
         pixels = [[self.within(r, axis, index) for axis, index in enumerate(pixel)] for pixel in found.pixels]
@@ -89,7 +95,7 @@ class Plan:
         def widen(bounds: Sequence[Value], *at: Value) -> Sequence[Value]:
             if len(at) < 2 * self.rank:
                 counts = self.bins if len(at) < self.rank else self.counts(r, *at[: self.rank])
-                name = "b_" + ("pquv" if self.rank == 2 else "pu")[len(at)]
+                name = (("bin", "b_u"), ("b_p", "bin", "b_u", "b_v"))[self.rank - 1][len(at)]
                 return fold(
                     name, "reduce", counts[len(at) % self.rank], bounds, lambda k, *b: widen(b, *at, k)
                 )
@@ -108,8 +114,9 @@ class Plan:
 class StoredPlan(Plan):
     """Along one axis. Each stored tap acts as a sample of its own, and samples that are not inside are gone.
 
-    A box's row of `pixels` and `weights` starts with its padded table, [tap][bin], which is valid if its
-    `lengths` entry is not 0. The bins' lists follow, from `starts[bin]` to `starts[bin + 1]`.
+    A box's row of `pixels` and `weights` starts with a padded table, [tap][bin], which is valid if its
+    `lengths` entry is positive. Otherwise the bins' lists follow, from `starts[bin]` to `starts[bin + 1]`.
+    If those do not fit, they are empty and the entry is -1.
     """
 
     def __init__(self, op: taps.PlanOp):
@@ -117,6 +124,7 @@ class StoredPlan(Plan):
         (self.count,) = self.bins
         self.width = len(op.sample.pixels)
         samples = known_int(op.sample.counts[0])
+        self.may_overflow = samples is None
         self.short = SHORT if samples is None else max(min(SHORT, samples * self.width), 1)
         self.cases = list(range(min(2, self.short), self.short + 1))
         # Where the number of samples varies, bins tile the axis and overlap only at their ends.
@@ -132,6 +140,12 @@ class StoredPlan(Plan):
         self.weights = None
         if op.sample.weights:
             self.weights = Buffer.allocate("weights", op.sample.weights[0].type, [self.boxes, self.capacity])
+
+    def has_room(self, end: Value) -> Value:
+        return end + self.width <= self.capacity
+
+    def blank(self, r: Value, usual: Value) -> Value:
+        return where(self.lengths[r] < 0, math.nan, usual) if self.may_overflow else usual
 
     def length(self, r: Value) -> Value:
         return result_of(simd.CasesOp.make([INDEX], value=self.lengths[r].to(INDEX).ssa, cases=self.cases))
@@ -155,32 +169,82 @@ class StoredPlan(Plan):
         return Taps([[pixel]], [self.weights[r, slot] if self.weights else None], constant(True, i1))
 
     def build(self, r: Value) -> None:
-        def add_bin(p: Value, start: Value, fewest: Value, most: Value, *window: Value) -> list[Value]:
+        fewest, most, low, high = self.fill_table(r)
+        tabled = (fewest > 0) & (most <= self.short)
+        length, low, high = branch(
+            tabled, lambda: [maximum(most, self.cases[0]), low, high], lambda: self.fill_lists(r)
+        )
+        self.lengths[r] = length
+        self.set_window(r, 0, low, high)
+
+    def fill_table(self, r: Value) -> list[Value]:
+        """Gives the fewest and most taps of a bin, and the window. No bin waits for another, so it vectorises."""
+
+        def add_bin(p: Value, fewest: Value, most: Value, low: Value, high: Value) -> list[Value]:
+            count, pixels, weights = self.first_taps(r, p)
+            for k in range(self.short):
+                # Padding repeats a bin's own last pixel with no weight, so a NaN elsewhere cannot reach it.
+                pixels[k] = where(count > k, pixels[k], pixels[max(k - 1, 0)])
+                self.pixels[r, k * self.count + p] = pixels[k]
+                if self.weights:
+                    self.weights[r, k * self.count + p] = weights[k]
+            own = [value.to(INDEX) for value in (count, reduce(minimum, pixels), reduce(maximum, pixels))]
+            return [
+                minimum(fewest, own[0]),
+                maximum(most, own[0]),
+                minimum(low, own[1]),
+                maximum(high, own[2]),
+            ]
+
+        return fold("bin", "reduce", self.count, list(map(constant, (FAR, 0, FAR, -1))), add_bin)
+
+    def first_taps(self, r: Value, p: Value) -> tuple[Value, list[Value], list[Value]]:
+        """How many taps a bin has, and the pixels and weights of the first few. With many samples, none."""
+
+        def add_sample(u: Value, count: Value, *slots: Value) -> list[Value]:
+            found, pixels, weights = self.computed_taps(r, p, u), slots[: self.short], slots[self.short :]
+            for (pixel,), weight in zip(found.pixels, found.weights):
+                slot = count
+                for k in range(self.short if self.width > 1 else 0):
+                    slot = where(pixels[k].equals(pixel.to(i32)), k, slot)
+                takes = [found.inside & slot.equals(k) for k in range(self.short)]
+                pixels = tuple(where(here, pixel.to(i32), old) for here, old in zip(takes, pixels))
+                weights = tuple(where(here, old + weight, old) for here, old in zip(takes, weights))
+                count = where(found.inside, maximum(count, slot + 1), count)
+            return [count, *pixels, *weights]
+
+        _, samples = self.live_and_counts(r, p)
+        empty = [constant(0, i32), *[constant(-1, i32)] * self.short]
+        empty += [constant(0, self.weights.element)] * self.short if self.weights else []
+        count, *slots = fold("b_u", "ordered", where(samples <= SHORT, samples, 0), empty, add_sample)
+        return count, slots[: self.short], slots[self.short :]
+
+    def fill_lists(self, r: Value) -> list[Value]:
+        """Gives the entry for `lengths`, and the window."""
+
+        def add_bin(p: Value, start: Value, *window: Value) -> list[Value]:
             def add_sample(u: Value, end: Value, low: Value, high: Value) -> list[Value]:
                 found = self.computed_taps(r, p, u)
-                fits = end + self.width <= self.capacity
-                if known_int(self.op.sample.counts[0]) is None:
-                    require(
-                        fits, "the bins of this geometry overlap too much; give it a fixed number of samples"
-                    )
                 return branch(
-                    found.inside & fits,
+                    found.inside & self.has_room(end),
                     lambda: self.append(r, start, end, low, high, found),
                     lambda: [end, low, high],
                 )
 
             self.starts[r, p] = start
-            _, samples = self.live_and_counts(r, p)
-            end, *bounds = fold("b_u", "ordered", samples, [start, *window], add_sample)
-            return [end, minimum(fewest, end - start), maximum(most, end - start), *bounds]
+            return fold("b_u", "ordered", self.live_and_counts(r, p)[1], [start, *window], add_sample)
 
-        initial = list(map(constant, (self.short * self.count, FAR, 0, FAR, -1)))
-        end, fewest, most, low, high = fold("b_p", "ordered", self.count, initial, add_bin)
+        initial = list(map(constant, (self.short * self.count, FAR, -1)))
+        end, *window = fold("b_p", "ordered", self.count, initial, add_bin)
         self.starts[r, self.count] = end
-        self.set_window(r, 0, low, high)
-        short = (fewest > 0) & (most <= self.short)
-        self.lengths[r] = where(short, maximum(most, self.cases[0]), 0)
-        self.pad(r, where(short, self.count, 0))
+        if not self.may_overflow:
+            return [constant(0), *window]
+        fits = self.has_room(end)
+        require(fits, "the bins of this geometry overlap too much; give it a fixed number of samples")
+        # A GPU cannot raise. There the box loses all of its taps, and `blank` makes it NaN.
+        with loop("b_p", "parallel", where(fits, 0, self.count + 1)) as p:
+            self.starts[r, p] = constant(0)
+        return [where(fits, 0, -1), *window]
 
     def append(self, r: Value, start: Value, end: Value, low: Value, high: Value, found: Taps) -> list[Value]:
         """Samples move one way, so a pixel that is already listed is among the last few."""
@@ -196,16 +260,6 @@ class StoredPlan(Plan):
                 self.weights[r, slot] = where(slot < end, self.weights[r, slot] + weight, weight)
             end, low, high = maximum(end, slot + 1), minimum(low, pixel), maximum(high, pixel)
         return [end, low, high]
-
-    def pad(self, r: Value, bins: Value) -> None:
-        """Padding repeats a bin's own last pixel with no weight, so a NaN elsewhere cannot reach the bin."""
-        with loop("b_p", "parallel", bins) as p:
-            start, count = self.listed(r, p)
-            for k in range(self.short):
-                slot = start + minimum(count - 1, k)
-                self.pixels[r, k * self.count + p] = self.pixels[r, slot]
-                if self.weights:
-                    self.weights[r, k * self.count + p] = where(count > k, self.weights[r, slot], 0)
 
 
 def plan_for(op: taps.PlanOp) -> Plan:

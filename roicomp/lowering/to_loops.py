@@ -171,27 +171,28 @@ class _Lowering:
 
     def expand_rows(self, scope: Operation | None, sums: Sequence[SSAValue]) -> None:
         assert scope is not None
-        for op in [op for op in scope.walk() if isinstance(op, taps.GatherOp | taps.ScatterOp)]:
+        for op in [op for op in scope.walk() if isinstance(op, taps.ApplyOp | taps.DepositOp)]:
             with building(op):
-                row = MatrixRow(op, [self.plans[plan] for plan in op.plans])
-                if isinstance(op, taps.GatherOp):
-                    replace(op, row.gather(Value(op.blank), argmax=len(op.results) == 2))
-                else:
-                    row.scatter(Value(op.value), sums, op.winner and Value(op.winner))
-                    replace(op)
-        for op in [op for op in scope.walk() if isinstance(op, taps.DepositOp)]:
-            with building(op):
-                _deposit(Buffer.image(sums, op.at[0]), list(map(Value, op.at[1:])), Value(op.value))
-            replace(op)
+                replace(op, self.expand(op, sums))
+
+    def expand(self, op: taps.ApplyOp | taps.DepositOp, sums: Sequence[SSAValue]) -> list[Value]:
+        if isinstance(op, taps.DepositOp):
+            return _deposit(Buffer.image(sums, op.at[0]), list(map(Value, op.at[1:])), Value(op.value))
+        row = MatrixRow(op, [self.plans[plan] for plan in op.plans])
+        if isinstance(op, taps.GatherOp):
+            return row.gather(Value(op.blank), argmax=len(op.results) == 2)
+        assert isinstance(op, taps.ScatterOp)
+        row.scatter(Value(op.value), sums, None if op.winner is None else Value(op.winner))
+        return []
 
 
-def _deposit(image: Buffer, at: list[Value], value: Value) -> None:
+def _deposit(image: Buffer, at: list[Value], value: Value) -> list[Value]:
     def add() -> list[Value]:
         image[at] = image[at] + value.to(image.element)
         return []
 
     # LLVM makes one comparison of the two, if it sees that the width is not negative.
-    branch((at[2] >= 0) & (at[2] < maximum(image.size(2), 0)), add)
+    return branch((at[2] >= 0) & (at[2] < maximum(image.size(2), 0)), add)
 
 
 def _fill(label: str, target: Buffer, source: Buffer | None) -> None:

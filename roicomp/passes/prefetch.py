@@ -25,7 +25,7 @@ class Prefetch(NestPass):
 
     A staged tile is fetched in equal shares along the inner loop `over`, since a burst would stall.
     Vectors that are loaded or stored in place are each fetched beside their access. Where several loops
-    `over` go through whole arrays in turn, the one with most arithmetic fetches for all, which hides the wait.
+    `over` go through whole arrays in turn, the one with most arithmetic fetches for them all.
     With `rows`, each load from a map inside `at` instead fetches the pixels that many rows further down.
     """
 

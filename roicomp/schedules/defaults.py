@@ -22,6 +22,7 @@ from roicomp.passes import (
     Prefetch,
     Stream,
     Unroll,
+    Vectorize,
     WidenSums,
 )
 from roicomp.passes.analysis import (
@@ -89,9 +90,13 @@ def default_schedule(function: func.FuncOp, target: Target, variant: str) -> Ite
             if not useless and (unrolling or not isinstance(each, Unroll)):
                 yield replace(each, on=nest.option("label"))
     # Last, since a plan that was placed has no nest left.
-    yield from (
-        Parallelize(("b",), on=nest.option("label")) for nest in nests_of(function) if _plans_boxes(nest)
-    )
+    for nest in nests_of(function):
+        loops = [loop for loop in loops_in(nest) if axis_of(loop) == "bin"]
+        if (bins := max((upper_bound(loop.ub) or 0 for loop in loops), default=0)) > 1:
+            lanes = min(power_of_two_above(bins), target.vector_bits // 32)
+            yield Vectorize("bin", lanes, on=nest.option("label"))
+        if _plans_boxes(nest):
+            yield Parallelize(("b",), on=nest.option("label"))
 
 
 def _joins(function: func.FuncOp, variant: str) -> Iterator[ModulePass]:
