@@ -110,8 +110,9 @@ class TensorLowering:
         return [constant(1) if size is None else size for size in merged]
 
     def broadcast_reads(self, at: Sequence[Value]) -> list[Value]:
+        whole = shape_of(self.result)
         return [
-            tensor[[0 if size == 1 else position for size, position in zip(shape_of(operand), at)]]
+            tensor[[0 if size == 1 != full else k for size, full, k in zip(shape_of(operand), whole, at)]]
             for operand, tensor in zip(self.op.operands, self.inputs)
         ]
 
