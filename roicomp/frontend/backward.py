@@ -8,9 +8,9 @@ import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.frontend.boxes import BoxKind
-from roicomp.frontend.movement import as_tensor, holds_traced, pinned
+from roicomp.frontend.movement import as_tensor, pinned
 from roicomp.frontend.options import integer, scalar
-from roicomp.frontend.pytorch import is_symbolic, is_torch_tensor
+from roicomp.frontend.pytorch import is_symbolic, is_torch_tensor, torch_calls
 from roicomp.frontend.sizes import Dim, as_size, show, static
 from roicomp.frontend.tracing import Trace
 from roicomp.runtime.arrays import FLOATS
@@ -37,21 +37,19 @@ class Backward(BoxKind):
         channels_last: Any = False,
         out: Any = None,
     ) -> Any:
-        if not isinstance(input_shape, tuple | list) or len(input_shape) != 4:
+        if not isinstance(input_shape, (tuple, list)) or len(input_shape) != 4:
             raise ArgumentError(f"input_shape must be (N, C, H, W), got {input_shape!r}")
-        shape = list(map(_size, input_shape))
-        traced = tuple(shape) if holds_traced(shape) else None
+        shape = [n if type(n) is int and 0 <= n <= MAX_SIZE else _size(n) for n in input_shape]
+        traced = tuple(shape) if Dim in map(type, shape) else None
         carrier: Any = None
         if traced is None:
-            if math.prod(max(n, 1) for n in shape if type(n) is int) > 2**56:
+            if math.prod([n for n in shape if type(n) is int and n]) > 2**56:
                 raise ArgumentError(
                     f"input_shape must describe an array that fits in memory, got {input_shape}"
                 )
             # An array with no elements takes N, H and W to the kernel as run-time values.
             if is_torch_tensor(grad):
-                from roicomp.torch.tensors import shape_carrier
-
-                carrier = shape_carrier(shape, grad)
+                carrier = torch_calls().shape_carrier(shape, grad)
             else:
                 carrier = np.empty((*shape, 0), np.uint8)
         scale = scalar(spatial_scale, "spatial_scale", -math.inf)

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
+from operator import ge
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.frontend.backward import Backward
 from roicomp.frontend.boxes import BoxKind
-from roicomp.frontend.options import scalar
+from roicomp.frontend.options import holds, number_of, scalar
 from roicomp.frontend.pytorch import opaque
 from roicomp_dialects.limits import MAX_LEVELS
 
@@ -31,6 +33,11 @@ _MULTISCALE = BoxKind(
 
 def _one_map(input: Any, spatial_scale: Any) -> dict[str, Any]:
     return {"input": input, "spatial_scale": scalar(spatial_scale, "spatial_scale", -math.inf)}
+
+
+@cache
+def _pyramid_names(count: int) -> list[str]:
+    return [f"{name}[{level}]" for name in ("inputs", "spatial_scales") for level in range(count)]
 
 
 @opaque
@@ -240,19 +247,21 @@ def multiscale_roi_align(
     goes to the level of scale 2^-canonical_level, and each doubling of its side goes one level coarser.
     `levels` [K] overrides that with indices into `inputs`. The other arguments are as for `roi_align`.
     """
-    if not isinstance(inputs, tuple | list):
+    if not isinstance(inputs, (tuple, list)):
         raise ArgumentTypeError(f"inputs must be a list of [N, C, H, W] arrays, got {type(inputs).__name__}")
     if not 1 <= len(inputs) <= MAX_LEVELS:
         raise ArgumentError(f"inputs must hold 1 to {MAX_LEVELS} maps, got {len(inputs)}")
     given = spatial_scales.tolist() if isinstance(spatial_scales, np.ndarray) else spatial_scales
-    if not isinstance(given, tuple | list) or len(given) != len(inputs):
+    if not isinstance(given, (tuple, list)) or len(given) != len(inputs):
         raise ArgumentError(f"spatial_scales must hold {len(inputs)} scales, one per map; got {given!r}")
     scales = [scalar(scale, "spatial_scales", above=0) for scale in given]
-    known = [getattr(scale, "number", scale) for scale in scales]
-    if levels is None and any(type(a) is type(b) is float and a < b for a, b in pairwise(known)):
-        raise ArgumentError(f"spatial_scales must go from the finest (largest) to the coarsest, got {known}")
-    operands = {f"inputs[{level}]": x for level, x in enumerate(inputs)}
-    operands |= {f"spatial_scales[{level}]": scale for level, scale in enumerate(scales)}
+    for finer, coarser in pairwise(scales if levels is None else ()):
+        if finer < coarser if type(finer) is type(coarser) is float else not holds(ge, finer, coarser):
+            known = list(map(number_of, scales))
+            raise ArgumentError(
+                f"spatial_scales must go from the finest (largest) to the coarsest, got {known}"
+            )
+    operands = dict(zip(_pyramid_names(len(inputs)), (*inputs, *scales)))
     operands["levels"] = levels
     options = (output_size, sampling_ratio, aligned, canonical_scale, canonical_level)
     return _MULTISCALE.apply(operands, boxes, batch_index, options, padded, channels_last, out)

@@ -13,11 +13,11 @@ from roicomp.frontend.execution import call_op
 from roicomp.frontend.graph import Exact
 from roicomp.frontend.movement import as_tensor, concatenate, holds_traced, pinned, reshaped, sliced
 from roicomp.frontend.options import choice, flag, integer, positive_constant, scalar
-from roicomp.frontend.pytorch import concrete, is_torch_tensor, opaque
+from roicomp.frontend.pytorch import concrete, is_torch_tensor, opaque, torch_calls
 from roicomp.frontend.scope import trace_error, trace_of
 from roicomp.frontend.sizes import agree, example, examples, shapes_agree, show, static
 from roicomp.frontend.tracing import Tensor, TensorType, Trace
-from roicomp.runtime.arrays import FLOATS, as_array
+from roicomp.runtime.arrays import FLOATS, as_array, is_ready
 from roicomp.runtime.cuda_arrays import is_cupy_array, join_cupy_images
 from roicomp_dialects.limits import MAX_BINS, MAX_CANONICAL_LEVEL, MAX_SAMPLING_RATIO
 
@@ -48,7 +48,7 @@ def result_element(x: Tensor, name: str) -> str:
 
 def _is_image(item: Any) -> bool:
     """Whether an item of a list of boxes holds an image's boxes, rather than one box or one number."""
-    if isinstance(item, list | tuple):
+    if isinstance(item, (list, tuple)):
         return not item or isinstance(item[0], list | tuple) or len(getattr(item[0], "shape", ())) > 0
     shape: Any = getattr(item, "shape", ())
     return len(shape) > 1 or (len(shape) == 1 and example(shape[0]) == 0)
@@ -60,6 +60,11 @@ def _traced_in(value: Any) -> Any:
 
 def _join_images(images: Sequence[Any], columns: int) -> tuple[Any, Any]:
     """One [K, columns] table and its batch indices. Outside a graph, any N then shares one kernel."""
+    plain = [
+        x for x in images if (is_ready(x) or is_torch_tensor(x)) and x.ndim == 2 and x.shape[1] == columns
+    ]
+    if len(plain) == len(images):
+        return _join_tables(dict(enumerate(images)), columns)
     trace = trace_of(_traced_in(images)) if holds_traced(images) else None
     parts: dict[int, Any] = {}
     for image, given in enumerate(images):
@@ -72,21 +77,23 @@ def _join_images(images: Sequence[Any], columns: int) -> tuple[Any, Any]:
             parts[image] = part
         elif examples(part.shape) != [0]:
             raise ArgumentError(f"{name} must have shape [L, {columns}], got {show(part.shape)}")
-    if not parts:
-        return np.empty((0, columns), np.float32), np.empty(0, np.int64)
-    if trace:
+    if trace and parts:
         indices = [trace.full(image, part.shape[:1], "int32") for image, part in parts.items()]
         return concatenate(trace, list(parts.values())), concatenate(trace, indices)
-    tables = list(parts.values())
-    if any(map(is_torch_tensor, tables)):
-        from roicomp.torch.tensors import join_images
+    return _join_tables(parts, columns)
 
-        return join_images(parts)
-    if any(map(is_cupy_array, tables)):
-        return join_cupy_images(parts)
-    if any(table.dtype != tables[0].dtype for table in tables):
+
+def _join_tables(parts: dict[int, Any], columns: int) -> tuple[Any, Any]:
+    tables = list(parts.values())
+    if not tables:
+        return np.empty((0, columns), np.float32), np.empty(0, np.int64)
+    if {*map(type, tables)} != {np.ndarray}:
+        return (
+            torch_calls().join_images(parts) if any(map(is_torch_tensor, tables)) else join_cupy_images(parts)
+        )
+    if len({table.dtype for table in tables}) > 1:
         tables = [table.astype(np.float64) for table in tables]
-    return np.concatenate(tables), np.array(list(parts)).repeat([len(table) for table in tables])
+    return np.concatenate(tables), np.array(list(parts)).repeat([*map(len, tables)])
 
 
 def _per_box(trace: Trace, value: Any, name: str, boxes: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """From a trace to its results: finding or compiling its kernel, and remembering how to launch it."""
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import cache, lru_cache, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -9,15 +9,15 @@ import numpy as np
 
 from roicomp.errors import ArgumentTypeError
 from roicomp.frontend.graph import Graph
-from roicomp.frontend.pytorch import concrete, is_torch_tensor
+from roicomp.frontend.pytorch import concrete, is_torch_tensor, torch_calls
 from roicomp.frontend.scope import ACTIVE, trace_error, trace_of
 from roicomp.frontend.sizes import Dim
 from roicomp.frontend.tracer import new_trace
-from roicomp.frontend.tracing import Tensor, Trace, host_array, is_number, is_ready, to_float
+from roicomp.frontend.tracing import Tensor, Trace, host_array, is_number, to_float
 from roicomp.frontend.trees import flatten, unflatten
 from roicomp.frontend.workload import Shapes, variant_for
-from roicomp.runtime.arrays import Spec, as_array
-from roicomp.runtime.cuda_arrays import place_of
+from roicomp.runtime.arrays import DTYPE_NAMES, Spec, as_array
+from roicomp.runtime.cuda_arrays import is_cupy_array, place_of
 from roicomp.runtime.locking import compiling
 
 if TYPE_CHECKING:
@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 
 MAX_LAUNCHES = 4096
 _launches: dict[Hashable, Any] = {}
+recall = _launches.get
+
+Launch = Callable[..., Sequence[Any]]
+"""`launch(*values)` gives a graph's results. That of an op or a kernel also takes `out=`."""
 
 
 def is_array(value: Any) -> bool:
@@ -33,7 +37,7 @@ def is_array(value: Any) -> bool:
         return True
     if isinstance(value, np.generic):
         return value.dtype.name == "bfloat16"
-    return not isinstance(value, type | Tensor) and (
+    return not isinstance(value, (type, Tensor)) and (
         hasattr(value, "__dlpack__") or hasattr(value, "__array__")
     )
 
@@ -69,24 +73,66 @@ def _cuda() -> Any:
         return import_module("roicomp.runtime.cuda")
 
 
-@cache
-def _torch_calls() -> Any:
-    """Quicker than an import statement, which would be a tenth of a small call."""
-    return import_module("roicomp.torch.calls")
-
-
-def _bind(key: Hashable, trace: Trace, graph: Graph, schedule: Any = None) -> Any:
-    variant = variant_for(graph, shapes_of(trace.values))
-    kernel = kernel_for(graph, variant, schedule, _cuda().target_for(trace.values))
-    return remember(key, kernel.bind(*trace.values))
+def forms_of(values: Collection[Any]) -> tuple[Any, ...] | None:
+    """What a launch is prepared for: shapes, strides, types and devices. None if a value needs converting."""
+    forms: list[Any] = []
+    for x in values:
+        kind = type(x)
+        if kind is np.ndarray:
+            if x.dtype not in DTYPE_NAMES or not x.flags.aligned:
+                return None
+            forms.append((x.shape, x.strides, x.dtype))
+        elif kind is float or x is None:
+            forms.append(kind)
+        elif is_torch_tensor(x):
+            return torch_calls().forms_of(values)
+        elif is_cupy_array(x) and x.dtype in DTYPE_NAMES:
+            forms.append((x.shape, x.strides, x.dtype, place_of(x)))
+        else:
+            return None
+    return tuple(forms)
 
 
 def remember(key: Hashable, launch: Any) -> Any:
-    """Keep a launch, or a tuple that starts with one, for calls that repeat this one."""
+    """Keep a launch, or what leads to one, for calls that repeat this one."""
     if len(_launches) >= MAX_LAUNCHES:
         _launches.clear()  # one step, so it needs no lock; the kernels stay
     _launches[key] = launch
     return launch
+
+
+def _interpret(graph: Graph, *values: Any) -> Sequence[Any]:
+    from roicomp.frontend.to_ir import build_module
+    from roicomp.reference import evaluate
+
+    arrays = [x if type(x) is float else as_array(x, "an interpreted argument") for x in values]
+    return evaluate(build_module(graph), *arrays)
+
+
+def launch_for(graph: Graph, trace: Trace, interpreted: bool = False, schedule: Any = None) -> Launch:
+    """For values with the forms of those that the graph was traced with."""
+    values = trace.values
+    forms = forms_of(values)
+    key = (graph, schedule, interpreted, forms)
+    launch = None if forms is None else recall(key)
+    if launch:
+        return launch
+    if any([isinstance(value, Spec) for value in values]):
+        raise ArgumentTypeError("a Spec holds no data, so only .lower() takes one; pass an array")
+    if not graph.outputs:
+        launch = _no_results
+    elif trace.on_torch:
+        launch = torch_calls().launch_for(graph, schedule, interpreted, None, values if forms else None)
+    elif interpreted:
+        launch = partial(_interpret, graph)
+    else:
+        variant = variant_for(graph, shapes_of(values))
+        launch = kernel_for(graph, variant, schedule, _cuda().target_for(values)).bind(*values)
+    return launch if forms is None else remember(key, launch)
+
+
+def _no_results(*_: Any) -> Sequence[Any]:
+    return ()
 
 
 class Results:
@@ -95,8 +141,6 @@ class Results:
     def __init__(self, trace: Trace, returned: Any):
         self.leaves, self.nesting = flatten(returned)
         self.tensors: list[Tensor] = []
-        self.launch: Any = None
-        """Once `run` has computed them with a kernel."""
         for position, leaf in enumerate(self.leaves):
             if isinstance(leaf, Dim):
                 leaf = trace.full(leaf, (), "int64")
@@ -110,51 +154,27 @@ class Results:
     def restore(self, arrays: Sequence[Any]) -> Any:
         if self.nesting is None and arrays:
             return arrays[0]
-        remaining = iter(arrays)
-        return unflatten([next(remaining) if isinstance(x, Tensor) else x for x in self.leaves], self.nesting)
-
-
-def recall(key: Hashable) -> Any:
-    return _launches.get(key)
-
-
-def run(trace: Trace, results: Results, interpreted: bool, schedule: Any = None) -> Any:
-    """Compute the results of a finished trace, on the arguments that it was traced with."""
-    if any([isinstance(value, Spec) for value in trace.values]):
-        raise ArgumentTypeError("a Spec holds no data, so only .lower() takes one; pass an array")
-    if not results.tensors:
-        return results.restore(())
-    graph = trace.graph(results.tensors)
-    if trace.on_torch:
-        return results.restore(_torch_calls().run_graph(graph, schedule, interpreted, trace.values))
-    if interpreted:
-        from roicomp.frontend.to_ir import build_module
-        from roicomp.reference import evaluate
-
-        values = [x if type(x) is float else as_array(x, "an interpreted argument") for x in trace.values]
-        return results.restore(evaluate(build_module(graph), *values))
-    arrays = [x for x in trace.values if type(x) is not float]
-    forms: list[Any] = [(x.shape, x.strides, type(x) is np.ndarray or place_of(x)) for x in arrays]
-    key = (graph, schedule, *forms)
-    results.launch = _launches.get(key) or _bind(key, trace, graph, schedule)
-    return results.restore(results.launch(*trace.values))
+        if len(arrays) < len(self.leaves):
+            remaining = iter(arrays)
+            arrays = [next(remaining) if isinstance(x, Tensor) else x for x in self.leaves]
+        return unflatten(iter(arrays), self.nesting)
 
 
 def host_operand(value: Any, name: str) -> Any:
-    """An eager op's operand as a float or a NumPy array."""
-    if isinstance(value, Tensor | Dim):
+    """An eager op's operand as a float or an array that kernels can read."""
+    if value is None or type(value) is float or is_torch_tensor(value):
+        return value
+    if isinstance(value, (Tensor, Dim)):
         trace_of(value)
     value = concrete(value)
     return to_float(value) if is_number(value) else host_array(value, name)
 
 
-def trace_op(
-    body: Callable[..., Any], operands: dict[str, Any], options: tuple[Any, ...]
-) -> tuple[Trace, Graph]:
+def _prepare_op(body: Callable[..., Any], operands: dict[str, Any], options: tuple[Any, ...]) -> Launch:
     with new_trace() as trace:
         traced = {name: x if x is None else trace.argument(x, name) for name, x in operands.items()}
         returned = body(trace, traced, *options)
-    return trace, trace.graph(returned if type(returned) is tuple else (returned,))
+    return launch_for(trace.graph(returned if type(returned) is tuple else (returned,)), trace)
 
 
 def call_op(
@@ -170,21 +190,14 @@ def call_op(
         if out is not None:
             raise trace_error("out= cannot be traced; return the result instead")
         return body(trace, operands, *options)
-    parts: list[Any] = [body, repr(options)]  # unlike ==, repr tells 7 from 7.0
-    values = []
-    for name, value in operands.items():
-        if value is None:
-            parts.append(None)
-            continue
-        if type(value) is not float and not is_ready(value):
-            if is_torch_tensor(value):
-                return _torch_calls().call_op(body, operands, options, out)
-            value = operands[name] = host_operand(value, name)
-            if place := place_of(value):
-                parts.append(place)
-        parts.append(float if type(value) is float else (value.shape, value.strides, value.dtype))
-        values.append(value)
-    key = tuple(parts)
-    launch = _launches.get(key) or _bind(key, *trace_op(body, operands, options))
-    arrays = launch(*values, out=out)
+    forms = forms_of(operands.values())
+    if forms is None:
+        operands = {name: host_operand(x, name) for name, x in operands.items()}
+        forms = forms_of(operands.values())
+    if forms is None:
+        launch = _prepare_op(body, operands, options)
+    else:
+        key = (body, repr(options), forms)  # unlike ==, repr tells 7 from 7.0
+        launch = recall(key) or remember(key, _prepare_op(body, operands, options))
+    arrays = launch(*[x for x in operands.values() if x is not None], out=out)
     return arrays[0] if len(arrays) == 1 else tuple(arrays)

@@ -1,6 +1,7 @@
 """`jit` and `interpret`: functions that are traced, and then run as one graph."""
 
 import inspect
+import operator
 import sys
 from collections.abc import Callable
 from functools import partial, reduce, update_wrapper
@@ -8,17 +9,18 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, Literal
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.frontend.execution import Results, is_array, lower, recall, remember, run, shapes_of
+from roicomp.frontend.execution import MAX_LAUNCHES, Launch, Results, is_array, lower, shapes_of
 from roicomp.frontend.graph import Graph
-from roicomp.frontend.pytorch import concrete, dynamo_is_tracing, is_torch_tensor, opaque
-from roicomp.frontend.repeats import call_key
+from roicomp.frontend.pytorch import concrete, dynamo_is_tracing, is_torch_tensor, opaque, public, torch_calls
+from roicomp.frontend.reach import Wrapper
+from roicomp.frontend.repeats import Traced, key_of, trace_or_repeat
 from roicomp.frontend.scope import ACTIVE, trace_of
 from roicomp.frontend.sizes import Dim
 from roicomp.frontend.tracer import new_trace
 from roicomp.frontend.tracing import Tensor, Trace
 from roicomp.frontend.trees import flatten, map_leaves
 from roicomp.frontend.workload import variant_for
-from roicomp.runtime.arrays import Spec
+from roicomp.runtime.arrays import Spec, is_ready
 
 if TYPE_CHECKING:
     from roicomp.compiler import Lowered
@@ -57,12 +59,14 @@ def trace_arguments(trace: Trace, names: list[str], args: tuple[Any, ...], kwarg
     return tuple(positional), {name: map_leaves(convert, kwargs[name], name) for name in sorted(kwargs)}
 
 
-class Function:
+class Function(Wrapper):
     """A function that runs as a graph. Called from another traced function, it becomes part of that graph.
 
     Unless a call provably repeats an earlier one, it is traced again, so it sees what it closes over afresh.
     The "inherit" engine interprets if the function calls one from `interpret`, and compiles otherwise.
     """
+
+    __slots__ = ("_names",)
 
     def __init__(
         self,
@@ -71,13 +75,36 @@ class Function:
         schedule: "Schedule | None" = None,
     ):
         update_wrapper(self, require_callable(function), updated=())
-        self.function, self.engine, self.schedule = function, engine, _checked(schedule)
-        self._names = parameter_names(function)
+        self.function, self.settings = function, (engine, _checked(schedule))
+        self._names: list[str] | None = None
+
+    @property
+    def engine(self) -> Literal["compile", "interpret", "inherit"]:
+        return self.settings[0]
+
+    @property
+    def schedule(self) -> "Schedule | None":
+        return self.settings[1]
+
+    def around(self, function: Any) -> "Function":
+        other = object.__new__(Function)
+        other.function, other.settings, other._names = function, self.settings, self._names
+        return other
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Results]:
         with new_trace() as trace:
-            args, kwargs = trace_arguments(trace, self._names, args, kwargs)
+            args, kwargs = trace_arguments(trace, self._parameters(), args, kwargs)
             return trace, Results(trace, self.function(*args, **kwargs))
+
+    def _parameters(self) -> list[str]:
+        if self._names is None:
+            self._names = parameter_names(self.function)
+        return self._names
+
+    def _record(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+        trace, results = (self if function is self.function else self.around(function))._trace(args, kwargs)
+        interpreted = trace.interpreted if self.engine == "inherit" else self.engine == "interpret"
+        return Traced(trace, results, interpreted, self.schedule)
 
     @opaque
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -85,16 +112,8 @@ class Function:
         if outer is not None:
             outer.interpreted |= self.engine == "interpret"
             return self.function(*map(partial(map_leaves, _captured), args), **map_leaves(_captured, kwargs))
-        repeat = None if kwargs or self.engine != "compile" else call_key(self.function, args)
-        call = repeat and (repeat, self.schedule)
-        if call and (launch := recall(call)):
-            return launch(*args)[0]
-        trace, results = self._trace(args, kwargs)
-        interpreted = trace.interpreted if self.engine == "inherit" else self.engine == "interpret"
-        returned = run(trace, results, interpreted, self.schedule)
-        if call and results.launch and results.nesting is None and len(trace.values) == len(args):
-            remember(call, results.launch)
-        return returned
+        traced, values = trace_or_repeat(self._record, self.settings, self.function, args, kwargs)
+        return traced.results.restore(traced.launch(*values))
 
     def lower(
         self, /, *args: Any, schedule: "Schedule | None" = None, target: str = "cpu", **kwargs: Any
@@ -116,9 +135,9 @@ class Function:
             from roicomp.torch.dynamo import record_method
 
             return partial(record_method, self, instance)
-        bound = object.__new__(Function)
-        method = MethodType(self.function, instance)
-        vars(bound).update(vars(self), function=method, __wrapped__=method, _names=self._names[1:])
+        bound = self.around(MethodType(self.function, instance))
+        bound._names = self._parameters()[1:]
+        bound.__dict__ = {**self.__dict__, "__wrapped__": bound.function}
         return bound
 
     def __reduce__(self) -> Any:
@@ -188,6 +207,7 @@ class Compiled:
         self.hidden = trace.values[arguments.run_time_count :]
         self.inputs = kernel.inputs[: arguments.run_time_count]
         self.outputs, self.options = kernel.outputs, kernel.options
+        self._launches: dict[Any, Launch] = {}
 
     def _values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return self._arguments.run_time_values(args, kwargs) + self.hidden
@@ -195,13 +215,25 @@ class Compiled:
     @opaque
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """Run the kernel. `out` receives the first result."""
+        key, reach = key_of(None, None, args, kwargs, self.hidden)
+        if reach and (launch := self._launches.get(key)):
+            return self._results.restore(launch(*reach.arguments, *self.hidden, out=out))
         values = self._values(args, kwargs)
         if any(map(is_torch_tensor, values)):
-            from roicomp.torch.calls import run_kernel
-
-            return self._results.restore(run_kernel(self._graph, self.kernel, values, out))
-        arrays = self.kernel(*values, out=out)
-        return self._results.restore(arrays if isinstance(arrays, tuple) else (arrays,))
+            launch = torch_calls().launch_for(self._graph, None, False, self.kernel, values if key else None)
+        elif all([type(x) is float or is_ready(x) for x in values]) and hasattr(self.kernel, "checked"):
+            given, values = values, self.kernel.checked(values)
+            launch = self.kernel.bind(*values)
+            if not all(map(operator.is_, given, values)):  # the launch is for converted copies
+                key = None
+        else:
+            arrays = self.kernel(*values, out=out)
+            return self._results.restore(arrays if isinstance(arrays, tuple) else (arrays,))
+        if key:
+            if len(self._launches) >= MAX_LAUNCHES:
+                self._launches.clear()
+            self._launches[key] = launch
+        return self._results.restore(launch(*values, out=out))
 
     def workspace_size(self, /, *args: Any, **kwargs: Any) -> int:
         """The bytes of scratch memory that a call with these arguments uses."""
@@ -209,6 +241,7 @@ class Compiled:
         return self.kernel.workspace_size(*values)
 
 
+@public
 def jit(function: Callable[..., Any] | None = None, /, *, schedule: "Schedule | None" = None) -> Any:
     """Compile a function of arrays into one kernel: `@jit`, `@jit(schedule=s)` or `jit(f, schedule=s)`.
 
@@ -218,6 +251,7 @@ def jit(function: Callable[..., Any] | None = None, /, *, schedule: "Schedule | 
     return partial(jit, schedule=schedule) if function is None else Function(function, "compile", schedule)
 
 
+@public
 def interpret(function: Callable[..., Any]) -> Function:
     """Run any traceable function on the NumPy interpreter: slow, and independent of the compiler."""
     return Function(function, "interpret")

@@ -1,11 +1,11 @@
 """`vjp` and `grad`. Tracing only notes what to differentiate; `autodiff` does it, on `roi` IR."""
 
 from collections.abc import Callable, Sequence
-from functools import update_wrapper
-from typing import Any
+from functools import partial, update_wrapper
+from typing import Any, NamedTuple
 
 from roicomp.errors import ArgumentError, ArgumentTypeError, GradientError
-from roicomp.frontend.execution import Results, recall, remember, run
+from roicomp.frontend.execution import Results
 from roicomp.frontend.functions import (
     Function,
     is_run_time,
@@ -15,12 +15,14 @@ from roicomp.frontend.functions import (
 )
 from roicomp.frontend.movement import as_tensor, cast, dense_layout
 from roicomp.frontend.options import integer
-from roicomp.frontend.pytorch import eager
+from roicomp.frontend.pytorch import eager, public
+from roicomp.frontend.reach import Wrapper
+from roicomp.frontend.repeats import Traced, trace_or_repeat
 from roicomp.frontend.scope import ACTIVE, trace_of
 from roicomp.frontend.sizes import shapes_agree, show
 from roicomp.frontend.tracer import new_trace
-from roicomp.frontend.tracing import Tensor, Trace, is_ready
-from roicomp.frontend.trees import map_leaves, unflatten
+from roicomp.frontend.tracing import Tensor, Trace
+from roicomp.frontend.trees import map_leaves
 from roicomp.runtime.arrays import FLOATS
 
 Argnums = int | Sequence[int] | None
@@ -104,6 +106,42 @@ def _traced_vjp(
 
 
 @eager
+def _call_eagerly(pull: Pull, cotangent: Any) -> tuple[Any, ...]:
+    """Quicker than wrapping each `pull`."""
+    return pull(cotangent)
+
+
+class _Backward(NamedTuple):
+    """What tracing a `pull` needs of its forward call. Repeats of that call share it."""
+
+    trace: Trace
+    pull: Pull
+    form: str
+    """What the forward graph does not say: which leaves of the arguments and the result are its values."""
+
+    def record(self, _: None, args: tuple[Any, ...], __: dict[str, Any]) -> Traced:
+        """`args` are the forward kernel's arguments, then the cotangent."""
+        with self.trace.fork(args[:-1]) as fork:
+            (cotangent,) = trace_arguments(fork, ["cotangent"], args[-1:], {})[0]
+            gradients = Results(fork, self.pull(cotangent))
+        return Traced(fork, gradients, fork.interpreted)
+
+
+def _record_forward(
+    named: Any, argnums: Argnums, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Traced:
+    """`function` is `named`, or a replica of it."""
+    with new_trace() as trace:
+        args, kwargs = trace_arguments(trace, parameter_names(named), args, kwargs)
+        leaves = map_leaves(lambda leaf, _: isinstance(leaf, Tensor), args)
+        output, pull = _traced_vjp(trace, function, args, kwargs, argnums)
+        results = Results(trace, output)
+    form = repr((argnums, leaves, map_leaves(lambda leaf, _: isinstance(leaf, Tensor), output)))
+    return Traced(trace, results, trace.interpreted, pull=_Backward(trace, pull, form))
+
+
+@public
+@eager
 def vjp(
     function: Callable[..., Any], /, *args: Any, argnums: Argnums = None, **kwargs: Any
 ) -> tuple[Any, Pull]:
@@ -118,38 +156,32 @@ def vjp(
     outer = ACTIVE.get()
     if outer is not None:
         return _traced_vjp(outer, function, args, kwargs, argnums)
-    with new_trace() as trace:
-        traced = trace_arguments(trace, parameter_names(function), args, kwargs)
-        output, traced_pull = _traced_vjp(trace, function, *traced, argnums)
-        results = Results(trace, output)
-    form = repr((argnums, map_leaves(lambda leaf, _: isinstance(leaf, Tensor), traced[0])))
+    record = partial(_record_forward, function, argnums)
+    forward, values = trace_or_repeat(record, repr(argnums), function, args, kwargs)
 
     def pull(cotangent: Any) -> tuple[Any, ...]:
         if ACTIVE.get() is not None:  # pull itself is being traced
             return vjp(function, *args, argnums=argnums, **kwargs)[1](cotangent)
-        call = None
-        if results.launch and results.nesting is None and is_ready(cotangent):
-            # The forward launch stands for its graph and shapes, and so for the backward's.
-            call = (results.launch, form, cotangent.shape, cotangent.strides, cotangent.dtype)
-            if known := recall(call):
-                return unflatten(known[0](*trace.values, cotangent), known[1])
-        with trace.fork() as fork:
-            (cotangent,), _ = trace_arguments(fork, ["cotangent"], (cotangent,), {})
-            gradients = Results(fork, traced_pull(cotangent))
-        returned = run(fork, gradients, trace.interpreted)
-        if call and gradients.launch and len(gradients.tensors) == len(gradients.leaves):
-            remember(call, (gradients.launch, gradients.nesting))
-        return returned
+        # The launch stands for the forward graph, so pulls repeat also where `function` must be traced.
+        settings = (forward.launch, forward.pull.form)
+        backward, more = trace_or_repeat(forward.pull.record, settings, None, (*values, cotangent), {})
+        return backward.results.restore(backward.launch(*more))
 
-    return run(trace, results, trace.interpreted), eager(pull)
+    return forward.results.restore(forward.launch(*values)), partial(_call_eagerly, pull)
 
 
-class Gradient:
+class Gradient(Wrapper):
     """A class and no closure, so that it pickles."""
+
+    __slots__ = ("argnums",)
 
     def __init__(self, function: Callable[..., Any], argnums: int | Sequence[int]):
         update_wrapper(self, require_callable(function), updated=())
-        self.function, self.argnums = function, argnums
+        self.function, self.argnums = function, tuple(argnums) if isinstance(argnums, list) else argnums
+        self.settings = repr(argnums)
+
+    def around(self, function: Any) -> "Gradient":
+        return Gradient(function, self.argnums)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         trace = ACTIVE.get()
@@ -163,6 +195,7 @@ class Gradient:
         return gradients if isinstance(self.argnums, Sequence | None) else gradients[0]
 
 
+@public
 def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Function:
     """The gradient of a function that returns one float: for argument `argnums`, or a tuple for several."""
     return Function(Gradient(function, argnums), "inherit")

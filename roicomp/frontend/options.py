@@ -1,7 +1,7 @@
 """Checks of options and scalars. Each returns its value in the one form that graphs hold."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.frontend.pytorch import concrete
-from roicomp.frontend.scope import trace_error
+from roicomp.frontend.scope import trace_error, trace_of
 from roicomp.frontend.sizes import Dim
 from roicomp.frontend.tracing import Tensor, to_float
 
@@ -50,20 +50,39 @@ def positive_constant(value: Any, name: str) -> float:
     return scalar(value, name, above=0)
 
 
+def number_of(value: Any) -> float | None:
+    """A float, or a float argument's value in this call, which only `holds` and error messages may read."""
+    return value.number if isinstance(value, Tensor) else value if type(value) is float else None
+
+
+def holds(test: Callable[..., bool], *values: Any) -> bool:
+    """False if the values are known and fail. A call that skips tracing tests its float arguments again."""
+    numbers = list(map(number_of, values))
+    if None in numbers:
+        return True
+    if traced := [x for x in values if type(x) is not float]:
+        trace_of(traced[0]).checks.append((test, [x if type(x) is float else ~x.id for x in values]))
+    return test(*numbers)
+
+
+def _finite_above(number: float, low: float) -> bool:
+    return low < number < math.inf
+
+
 def scalar(value: Any, name: str, above: float | None = None) -> Any:
     """A run-time scalar: a number comes back as a float, and an array or a traced value as it is.
 
     With `above`, a number must be finite and greater than it.
     """
-    number = value
     if type(value) is not float:
         value = concrete(value)
-        if isinstance(value, bool | np.bool_ | str | complex) or value is None:
+        if isinstance(value, (bool, np.bool_, str, complex)) or value is None:
             raise _wrong_type(value, name, "a real number")
         if isinstance(value, Real):
-            number = value = to_float(value)
-        else:
-            number = value.number if isinstance(value, Tensor) else None
-    if above is not None and number is not None and not above < number < math.inf:
-        raise ArgumentError(f"{name} must be finite{' and positive' if above == 0 else ''}, got {number}")
+            value = to_float(value)
+    elif above is None or above < value < math.inf:
+        return value
+    if above is not None and not holds(_finite_above, value, float(above)):
+        wanted = "finite and positive" if above == 0 else "finite"
+        raise ArgumentError(f"{name} must be {wanted}, got {number_of(value)}")
     return value

@@ -2,15 +2,25 @@
 
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
+from importlib import import_module
 from typing import Any, TypeVar
 
 Entry = TypeVar("Entry", bound=Callable[..., Any])
+
+PUBLIC: dict[int, Any] = {}
+"""By id, the public functions that tracing may call: what they record depends only on their arguments."""
 
 
 def is_torch_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+@cache
+def torch_calls() -> Any:
+    """Quicker than an import statement, which would be a tenth of a small call."""
+    return import_module("roicomp.torch.calls")
 
 
 def is_symbolic(value: Any) -> bool:
@@ -32,12 +42,20 @@ def dynamo_is_tracing() -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
-def opaque(function: Entry, recordable: bool = True) -> Entry:
+def public(function: Entry) -> Entry:
+    PUBLIC[id(function)] = function
+    return function
+
+
+def opaque(function: Entry) -> Entry:
     """Mark a public function, so that torch.compile does not read our bytecode.
 
     It records a call whole, as one op. Where it cannot, it breaks its graph and makes the call eagerly.
     """
+    return public(_hidden(function, recordable=True))
 
+
+def _hidden(function: Entry, recordable: bool) -> Entry:
     @wraps(function)
     def entry(*args: Any, **kwargs: Any) -> Any:
         if dynamo_is_tracing():
@@ -51,4 +69,4 @@ def opaque(function: Entry, recordable: bool = True) -> Entry:
 
 def eager(function: Entry) -> Entry:
     """Keep torch.compile out of a function that it cannot record, or that PyTorch calls back."""
-    return opaque(function, recordable=False)
+    return _hidden(function, recordable=False)

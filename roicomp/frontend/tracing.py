@@ -1,25 +1,25 @@
-"""Recording ops into a `Graph`. Every call of a jit function does this, so it is light and needs no xDSL."""
+"""Recording ops into a `Graph`. A call may do this each time, so it is light and needs no xDSL."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from roicomp.errors import ArgumentError
 from roicomp.frontend.graph import Exact, Graph, Node, TensorKey
-from roicomp.frontend.pytorch import is_torch_tensor
+from roicomp.frontend.pytorch import is_torch_tensor, torch_calls
 from roicomp.frontend.scope import ACTIVE, trace_error, trace_of
 from roicomp.frontend.sizes import FOLD, Dim, Shape, Size
-from roicomp.runtime.arrays import DTYPES, Spec, as_array, layout_of
+from roicomp.runtime.arrays import DTYPE_NAMES, DTYPES, Spec, as_array, is_ready, layout_of
 from roicomp.runtime.cuda_arrays import is_cupy_array
 from roicomp_dialects.limits import MAX_TRACED_OPS
 
 TensorType = tuple[Shape, str, str]
 """Shape, element type and layout."""
 
-_DTYPE_NAMES: dict[np.dtype[Any], str] = {}  # dtype.name takes microseconds
+Check = tuple[Callable[..., bool], list[Any]]
+"""A test that float arguments passed. Its operands are arguments' positions, or floats."""
 
 
 class Tensor:
@@ -40,23 +40,49 @@ class Tensor:
         return tuple([s if isinstance(s, int) else s.key for s in self.shape]), self.element, self.layout
 
 
-def is_ready(value: Any) -> bool:
-    """A quick test for an array that `host_array` would return as it is."""
-    return type(value) is np.ndarray and value.dtype in _DTYPE_NAMES and value.flags.aligned
+class Sealed:
+    """Stands in for a closed-over array. A graph can take it, and any other use of its elements is noted."""
+
+    __slots__ = ("array", "dtype", "ndim", "opened", "shape")
+
+    def __init__(self, array: Any):
+        self.array, self.shape, self.dtype, self.ndim = array, array.shape, array.dtype, array.ndim
+        self.opened = False
+
+    def _open(self, *_: Any, **__: Any) -> NoReturn:
+        self.opened = True
+        raise LookupError("a sealed array has no elements")
+
+    def _operate(self, other: Any) -> Any:
+        return NotImplemented if isinstance(other, (Tensor, Dim)) else self._open()
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self._open()
+
+    __add__ = __sub__ = __mul__ = __truediv__ = _operate
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __pow__ = __rpow__ = __neg__ = __abs__ = _open
+    __array__ = __bool__ = __int__ = __float__ = __index__ = __repr__ = __getitem__ = __iter__ = _open
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _open
 
 
 def host_array(value: Any, name: str) -> np.ndarray:
     """Every array that is neither plain NumPy nor a PyTorch tensor enters here, traced or not."""
-    array = value if is_cupy_array(value) and value.dtype.name in DTYPES else as_array(value, name)
-    _DTYPE_NAMES[array.dtype] = array.dtype.name
-    return array
+    if is_cupy_array(value) and value.dtype.name in DTYPES:
+        DTYPE_NAMES[value.dtype] = value.dtype.name
+        return value
+    return as_array(value, name)
 
 
 def is_number(value: Any) -> bool:
     """Whether the value is no tensor yet and has no type of its own. NumPy's floats do have one."""
     if isinstance(value, Tensor):
         return value.number is not None
-    return isinstance(value, float | int | Dim | Integral) and not isinstance(value, np.floating)
+    return isinstance(value, (float, int, Dim, Integral)) and not isinstance(value, np.floating)
 
 
 class Trace:
@@ -72,6 +98,7 @@ class Trace:
         self.captured: dict[int, tuple[Any, Tensor]] = {}
         self.sizes: list[tuple[Dim, str, Size, Size]] = []
         self.nodes: list[tuple[Any, ...]] = []
+        self.checks: list[Check] = []
         self.on_torch = False
         """Whether an argument is a PyTorch tensor, which makes the results tensors too."""
         self.result_count = 0
@@ -85,17 +112,23 @@ class Trace:
     def __exit__(self, *_: object) -> None:
         ACTIVE.reset(self.reset)
 
-    def fork(self) -> "Trace":
-        """A trace that goes on from here, and leaves this one as it is."""
+    def release(self) -> list[Any]:
+        """Hand over the arguments' values, so that the trace can be kept without keeping them alive."""
+        values, self.values, self.captured = self.values, [], {}
+        return values
+
+    def fork(self, values: Sequence[Any]) -> "Trace":
+        """A trace that goes on from here with these values, and leaves this one as it is."""
         fork = Trace(self.tensor_class)
-        vars(fork).update(
-            {k: copy.copy(v) if isinstance(v, list | dict) else v for k, v in vars(self).items()}
-        )
+        vars(fork).update({k: v.copy() if isinstance(v, list | dict) else v for k, v in vars(self).items()})
+        fork.values = list(values)
         return fork
 
     def argument(self, value: Any, name: str) -> Tensor:
         """Add a kernel argument: a Python float, a Spec, or an array of any kind."""
         position, owner = len(self.arguments), self.owner
+        if type(value) is Sealed:
+            value = value.array
         if type(value) is float:
             tensor = self.tensor_class(owner, ~position, (), "float64", "contiguous")
             tensor.weak, tensor.number = True, value
@@ -104,13 +137,11 @@ class Trace:
             tensor = self.tensor_class(owner, ~position, tuple(shape), value.dtype, value.layout)
         else:
             if is_torch_tensor(value):
-                from roicomp.torch.tensors import describe
-
                 self.on_torch = True
-                sizes, element, layout = describe(value, name)
+                sizes, element, layout = torch_calls().describe(value, name)
             else:
                 value = value if is_ready(value) else host_array(value, name)
-                sizes, element, layout = value.shape, _DTYPE_NAMES[value.dtype], layout_of(value)
+                sizes, element, layout = value.shape, DTYPE_NAMES[value.dtype], layout_of(value)
             shape = [Dim(owner, (position, axis), size) for axis, size in enumerate(sizes)]
             # Channels and box columns are fixed in a model, and Python code often needs their count.
             if (len(shape) == 4 and sizes[1] is not None) or (len(shape) == 2 and sizes[1] in (4, 5, 6)):

@@ -1,12 +1,14 @@
 """Arguments and results that nest in tuples, lists and dicts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
-def _is_table(value: list[Any]) -> bool:
+def is_table(value: list[Any]) -> bool:
     """Rows of plain numbers are an array, as they are for the ops."""
-    return bool(value) and all(
+    if not value or type(value[0]) is not list:
+        return False
+    return all(
         type(row) is list and row and len(row) == len(value[0]) and all(type(x) in (int, float) for x in row)
         for row in value
     )
@@ -16,7 +18,7 @@ def map_leaves(function: Callable[[Any, str], Any], value: Any, name: str = "") 
     """Rebuild the nesting around `function(leaf, name of the leaf)`."""
     if isinstance(value, dict):
         return {key: map_leaves(function, item, f"{name}[{key!r}]") for key, item in value.items()}
-    if isinstance(value, tuple) or (isinstance(value, list) and not _is_table(value)):
+    if isinstance(value, tuple) or (isinstance(value, list) and not is_table(value)):
         items = [map_leaves(function, item, f"{name}[{position}]") for position, item in enumerate(value)]
         if hasattr(value, "_make"):
             return value._make(items)
@@ -30,6 +32,10 @@ def flatten(value: Any) -> tuple[list[Any], Any]:
     return leaves, map_leaves(lambda leaf, _: leaves.append(leaf), value)
 
 
-def unflatten(leaves: Iterable[Any], nesting: Any) -> Any:
-    remaining = iter(leaves)
-    return map_leaves(lambda *_: next(remaining), nesting)
+def unflatten(leaves: Iterator[Any], nesting: Any) -> Any:
+    if nesting is None:
+        return next(leaves)
+    if isinstance(nesting, dict):
+        return {key: unflatten(leaves, item) for key, item in nesting.items()}
+    items = [unflatten(leaves, item) for item in nesting]
+    return items if type(nesting) is list else tuple.__new__(type(nesting), items)

@@ -16,6 +16,9 @@ LAYOUTS = ("contiguous", "channels_last", "strided_rows", "strided_channels", "s
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
+DTYPE_NAMES = {np.dtype(name): name for name in DTYPES if name != "bfloat16"}
+"""The native types, as `dtype.name` takes microseconds. bfloat16 joins when an array first has it."""
+
 
 def numpy_dtype(name: Any) -> np.dtype[Any]:
     if isinstance(name, str) and name == "bfloat16":
@@ -57,8 +60,15 @@ def require_shape(shape: tuple[int, ...], spec: Spec, name: str) -> None:
         raise ArgumentError(f"{name} must be {spec}, got shape {shape}")
 
 
+def is_ready(value: Any) -> bool:
+    """Whether the value is a NumPy array that kernels can read as it is."""
+    return type(value) is np.ndarray and value.dtype in DTYPE_NAMES and value.flags.aligned
+
+
 def as_array(value: Any, name: str) -> np.ndarray:
     """An array that kernels can read. Only lists, bools and byte-swapped or unaligned data are copied."""
+    if is_ready(value):
+        return value
     try:
         foreign = not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__")
         array = np.from_dlpack(value) if foreign else np.asarray(value)
@@ -69,11 +79,11 @@ def as_array(value: Any, name: str) -> np.ndarray:
         raise ArgumentTypeError(f"{name} has masked elements; choose their values with .filled()")
     if array.dtype.kind == "b":
         return array.astype(np.uint8)
-    if array.dtype.name not in DTYPES:
-        raise ArgumentTypeError(f"{name} must hold one of {', '.join(DTYPES)}; got {array.dtype}")
-    if array.dtype.isnative and array.flags.aligned:
-        return array
-    return array.astype(array.dtype.newbyteorder("="))
+    if array.dtype not in DTYPE_NAMES:
+        if array.dtype.name not in DTYPES:
+            raise ArgumentTypeError(f"{name} must hold one of {', '.join(DTYPES)}; got {array.dtype}")
+        DTYPE_NAMES[array.dtype.newbyteorder("=")] = array.dtype.name
+    return array if is_ready(array) else array.astype(array.dtype.newbyteorder("="))
 
 
 def element_strides(array: np.ndarray) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ import sys
 import uuid
 from collections.abc import Callable, Sequence
 from functools import cache
+from operator import call
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -15,6 +16,7 @@ import numpy as np
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.runtime import abi, memory, threads
 from roicomp.runtime.arrays import (
+    DTYPE_NAMES,
     FLOATS,
     Spec,
     as_array,
@@ -44,11 +46,9 @@ def linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
-def _address(array: np.ndarray) -> int:
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    except (TypeError, ValueError):  # that route is three times quicker, but only for plain writable arrays
-        return array.ctypes.data
+_word_at = ctypes.c_size_t.from_address
+_DATA = object.__basicsize__
+"""NumPy's C interface puts an array's address right after its object header. `array.ctypes` takes 1 µs."""
 
 
 class Kernel:
@@ -108,6 +108,8 @@ class Kernel:
 
 
 def _checked(value: Any, name: str, spec: Spec | None) -> Any:
+    if spec is None and type(value) is float:
+        return value
     array = as_array(value, name)
     if spec is None:
         if array.ndim:
@@ -115,7 +117,7 @@ def _checked(value: Any, name: str, spec: Spec | None) -> Any:
         return float(array)
     if isinstance(value, list | tuple) and spec.dtype in FLOATS:  # Python's numbers have no type of their own
         array = array.astype(numpy_dtype(spec.dtype))
-    if array.dtype.name != spec.dtype:
+    if DTYPE_NAMES[array.dtype] != spec.dtype:
         raise ArgumentTypeError(f"{name} must be {spec}, got {array.dtype}")
     require_shape(array.shape, spec, name)
     if has_layout(array.shape, element_strides(array), spec.layout):
@@ -140,6 +142,15 @@ class Launch:
         self.most_threads = max(elements // SHARED_ELEMENTS, 1) if kernel.signature.parallel else 1
         self.most_workspace = self.workspace(1) + 4 * elements
         self.results = list(zip(self.shapes, kernel.dtypes, (spec.layout for spec in kernel.outputs)))
+        self.allocators = [memory.allocator(*result) for result in self.results]
+        self.plans: dict[int, tuple[int, Any, int, int]] = {}
+
+    def _plan(self, allowed: int) -> tuple[int, Any, int, int]:
+        """The threads to use, the sizes for them and their address, and the size of the workspace's block."""
+        count = self.threads_for(allowed)
+        sizes = self.sizes_for(count)
+        self.plans[allowed] = count, sizes, ctypes.addressof(sizes), memory.block_size(self.workspace(count))
+        return self.plans[allowed]
 
     def threads_for(self, allowed: int) -> int:
         """Fewer than allowed where work is small, or where each would reserve scratch as large as a map."""
@@ -167,11 +178,11 @@ class Launch:
 
     def __call__(self, *args: Any, out: np.ndarray | None = None) -> list[np.ndarray]:
         direct = out is not None and self.can_write(out, args)
-        results = [memory.empty(*result) for result in self.results[direct:]]
-        if direct:
-            results.insert(0, out)  # type: ignore[arg-type]
+        results: list[Any] = (
+            [out, *map(call, self.allocators[1:])] if direct else [*map(call, self.allocators)]
+        )
         values = [*args, *results]
-        addresses = [_address(value) if isinstance(value, np.ndarray) else value for value in values]
+        addresses = [_word_at(id(x) + _DATA).value if isinstance(x, np.ndarray) else x for x in values]
         self.execute(addresses, values, threads.get_num_threads())
         if out is not None and not direct:
             out[...], results[0] = results[0], out
@@ -185,18 +196,17 @@ class Launch:
         share: Callable[..., None] = threads.run_shared,
     ) -> None:
         """Run on the inputs and results at these addresses, which `owners` keeps alive."""
-        kernel, count = self.kernel, self.threads_for(allowed)
-        sizes = self.sizes_for(count)
-        workspace = memory.take(memory.block_size(sizes[abi.WORKSPACE_BYTES]))
-        call = kernel.call_block()
-        kernel.call_format.pack_into(call, 0, ctypes.addressof(sizes), workspace.address, *addresses)
+        count, sizes, sizes_address, block_size = self.plans.get(allowed) or self._plan(allowed)
+        kernel, workspace = self.kernel, memory.take(block_size)
+        block = kernel.call_block()
+        kernel.call_format.pack_into(block, 0, sizes_address, workspace.address, *addresses)
         if count == 1:
-            kernel.run(call)
+            kernel.run(block)
         else:
-            share(kernel.run, call, count, [owners, sizes, workspace])
+            share(kernel.run, block, count, [owners, sizes, workspace])
         memory.give_back(workspace)
-        if status := call[abi.STATUS]:
-            self.fail(status, call)
+        if status := block[abi.STATUS]:
+            self.fail(status, block)
 
     def can_write(self, out: Any, args: Sequence[Any]) -> bool:
         """Check `out`, and say whether the kernel can write it in place."""

@@ -2,8 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ class Block:
 
 # A deque's operations are atomic, so this needs no lock, which a finaliser or a fork could find held.
 _idle: deque[Block] = deque(maxlen=MOST_IDLE_BLOCKS)
+_size_of = attrgetter("size")
 
 
 def block_size(least: int) -> int:
@@ -37,6 +39,13 @@ def block_size(least: int) -> int:
 
 
 def take(size: int) -> Block:
+    try:
+        last = _idle.pop()
+    except IndexError:
+        return Block(size)
+    if last.size == size:
+        return last
+    _idle.append(last)
     for block in tuple(_idle)[::-1]:
         if block.size == size:
             try:
@@ -52,9 +61,11 @@ def give_back(block: Block) -> None:
         return
     _idle.append(block)
     if block.size > SMALLEST_BLOCK:
-        with suppress(IndexError):
-            while sum(idle.size for idle in tuple(_idle)) > MOST_IDLE_BYTES:
+        try:
+            while sum(map(_size_of, tuple(_idle))) > MOST_IDLE_BYTES:
                 _idle.popleft()
+        except IndexError:  # another thread was first
+            pass
 
 
 def release_memory() -> None:
@@ -79,10 +90,21 @@ class _Lease:
             give_back(self.block)
 
 
-def empty(shape: Sequence[int], dtype: np.dtype[Any], layout: str) -> np.ndarray:
+def leased(size: int) -> np.ndarray:
+    """That many bytes of a recycled block."""
+    return np.asarray(_Lease(size))
+
+
+def allocator(shape: Sequence[int], dtype: np.dtype[Any], layout: str) -> Callable[[], np.ndarray]:
+    """A function that makes arrays of one type."""
     if layout == "channels_last":
-        return empty([shape[axis] for axis in CHANNELS_LAST], dtype, "contiguous").transpose(0, 3, 1, 2)
+        stored = allocator([shape[axis] for axis in CHANNELS_LAST], dtype, "contiguous")
+        return lambda: stored().transpose(0, 3, 1, 2)
     size = math.prod(shape) * dtype.itemsize
     if size < SMALLEST_BLOCK:
-        return np.empty(shape, dtype)
-    return np.asarray(_Lease(size)).view(dtype).reshape(shape)
+        return partial(np.empty, shape, dtype)
+    return lambda: np.ndarray(shape, dtype, leased(size))
+
+
+def empty(shape: Sequence[int], dtype: np.dtype[Any], layout: str) -> np.ndarray:
+    return allocator(shape, dtype, layout)()

@@ -1,81 +1,88 @@
 """Where the frontend sends a call that has a tensor among its arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from operator import is_not
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _dispatch_keys
 
 from roicomp.errors import ArgumentError, ArgumentTypeError, GradientError
-from roicomp.frontend.execution import MAX_LAUNCHES, host_operand, trace_op
+from roicomp.frontend.execution import Launch
 from roicomp.frontend.graph import Graph
-from roicomp.runtime.arrays import is_broadcast
+from roicomp.runtime.arrays import is_broadcast, is_ready
 from roicomp.runtime.kernel import Kernel
-from roicomp.torch.dispatch import is_direct, needs_autograd, run
-from roicomp.torch.program import Program, Runner, Values, program_for
-from roicomp.torch.tensors import describe, overlap, to_numpy, to_tensor
+from roicomp.torch.dispatch import are_ordinary, is_direct, needs_autograd, run
+from roicomp.torch.program import Program, Values, program_for
+from roicomp.torch.tensors import describe, overlap, shape_carrier, to_numpy, to_tensor
 
-_prepared: dict[Any, tuple[Program, Runner]] = {}
+__all__ = ["describe", "forms_of", "join_images", "launch_for", "run_without_graph", "shape_carrier"]
 
 
-def call_op(body: Callable[..., Any], operands: dict[str, Any], options: tuple[Any, ...], out: Any) -> Any:
-    """Like the frontend's `call_op`: a call that repeats shapes, strides, types and options skips tracing."""
-    parts: list[Any] = [body, repr(options)]
-    values = []
-    value: Any
-    for name, value in operands.items():
-        if value is None:
-            parts.append(None)
-            continue
-        if type(value) is not float and not isinstance(value, Tensor):
-            value = host_operand(value, name)
-            value = operands[name] = value if type(value) is float else to_tensor(value, name)
-        values.append(value)
-        try:
-            parts.append(
-                float if type(value) is float else (value.shape, value.stride(), value.dtype, value.device)
-            )
-        except RuntimeError:
-            describe(value, name)  # it has no strides, and this says so better
-            raise
-    if not is_direct(values):  # sizes may then be symbolic, and those cannot be hashed
-        program = _trace(body, operands, options)
-        results = run(program, values) if out is None else _run_into(out, program, values)
-    else:
-        key = tuple(parts)
-        program, runner = _prepared.get(key) or _prepare(key, _trace(body, operands, options), values)
-        if out is not None:
-            results = _run_into(out, program, values)
+def forms_of(values: Iterable[Any]) -> tuple[Any, ...] | None:
+    """The frontend's, for values with a tensor. Also None if PyTorch must see the call, as under a mode."""
+    if not is_direct(()):
+        return None
+    forms: list[Any] = []
+    for x in values:
+        if x is None or type(x) is float:
+            forms.append(type(x))
+        elif isinstance(x, Tensor) and are_ordinary(_dispatch_keys(x)):
+            forms.append((x.shape, x.stride(), x.dtype, x.device))
+        elif is_ready(x):
+            forms.append((x.shape, x.strides, x.dtype))
         else:
-            results = run(program, values) if needs_autograd(values) else runner(values, None)
-    return results[0] if len(results) == 1 else tuple(results)
+            return None
+    return tuple(forms)
 
 
-def _trace(body: Callable[..., Any], operands: dict[str, Any], options: tuple[Any, ...]) -> Program:
-    return program_for(trace_op(body, operands, options)[1], None, False)
+def launch_for(
+    graph: Graph, schedule: Any, interpreted: bool, kernel: Kernel | None, examples: Values | None
+) -> Launch:
+    """With `examples`, it is only for values with their forms. `kernel` is one that was compiled by hand."""
+    program = (
+        program_for(graph, schedule, interpreted, kernel)
+        if kernel
+        else program_for(graph, schedule, interpreted)
+    )
+
+    def converted(values: Values) -> list[Any]:
+        return [
+            float(x) if key is None else to_tensor(x, name) for (name, key), x in zip(graph.arguments, values)
+        ]
+
+    def general(*values: Any, out: Any = None) -> Sequence[Tensor]:
+        return run(program, converted(values)) if out is None else _run_into(out, program, converted(values))
+
+    # `to_tensor` may copy an array, and only a contiguous one is sure to keep its strides.
+    if examples is None or any(isinstance(x, np.ndarray) and not x.flags.c_contiguous for x in examples):
+        return general
+    tensors = converted(examples)
+    runner, converts = program.runner(tensors), any(map(is_not, tensors, examples))
+
+    def prepared(*given: Any, out: Any = None) -> Sequence[Tensor]:
+        values = converted(given) if converts else given
+        if out is not None:
+            return _run_into(out, program, values)
+        return run(program, values) if needs_autograd(values) else runner(values, None)
+
+    return prepared
 
 
-def _prepare(key: Any, program: Program, values: Values) -> tuple[Program, Runner]:
-    if len(_prepared) >= MAX_LAUNCHES:
-        _prepared.clear()
-    _prepared[key] = entry = program, program.runner(values)
-    return entry
-
-
-def _as_arguments(graph: Graph, values: Values) -> list[Any]:
-    return [x if key is None else to_tensor(x, name) for (name, key), x in zip(graph.arguments, values)]
-
-
-def run_graph(graph: Graph, schedule: Any, interpreted: bool, values: Values) -> Sequence[Tensor]:
-    return run(program_for(graph, schedule, interpreted), _as_arguments(graph, values))
-
-
-def run_kernel(graph: Graph, kernel: Kernel, values: Values, out: Any) -> Sequence[Tensor]:
-    """Call a kernel that was compiled from `graph` by hand."""
-    values = _as_arguments(graph, values)
-    values = [float(x) if key is None else x for (_, key), x in zip(graph.arguments, values)]
-    program = program_for(graph, None, False, kernel)
-    return run(program, values) if out is None else _run_into(out, program, values)
+def join_images(images: dict[int, Any]) -> tuple[Tensor, Tensor]:
+    """The boxes of the numbered images as one table, and each row's image."""
+    tables = [x if isinstance(x, Tensor) else to_tensor(x, f"boxes[{image}]") for image, x in images.items()]
+    if len({(table.device, table.dtype) for table in tables}) > 1:
+        if any(table.device != tables[0].device for table in tables):
+            raise ArgumentTypeError(f"boxes must be on one device, got {[str(t.device) for t in tables]}")
+        tables = [table.double() for table in tables]  # PyTorch's own promotion could round to 16 bits
+    joined = tables[0] if len(tables) == 1 else torch.cat(tables)
+    if joined.is_cpu and is_direct([joined]):  # NumPy is several times quicker
+        counts = [table.shape[0] for table in tables]
+        return joined, torch.from_numpy(np.array(list(images), np.int64).repeat(counts))
+    return joined, torch.cat([t.new_full(t.shape[:1], k, dtype=torch.int64) for k, t in zip(images, tables)])
 
 
 def run_without_graph(kernel: Kernel, args: Values, out: Any) -> Any:

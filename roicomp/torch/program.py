@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import call
 from typing import Any
 
 import torch
@@ -145,7 +146,7 @@ def _launcher(kernel: Kernel, examples: Values, device: torch.device) -> Runner:
     ]
 
     def run(values: Values, out: Tensor | None) -> list[Tensor]:
-        results = [new() for new in allocators] if out is None else [out, *[new() for new in allocators[1:]]]
+        results = [*map(call, allocators)] if out is None else [out, *map(call, allocators[1:])]
         owners = [*values, *results]
         addresses = [x if type(x) is float else x.data_ptr() for x in owners]
         if 0 in addresses and any(type(x) is not float and x.numel() and not x.data_ptr() for x in owners):

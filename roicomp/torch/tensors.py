@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from roicomp.errors import ArgumentTypeError, TraceError
 from roicomp.runtime import memory
 from roicomp.runtime.arrays import (
     CHANNELS_LAST,
+    DTYPE_NAMES,
     DTYPES,
     as_array,
     layout_for,
@@ -25,14 +26,14 @@ DEVICES = {"cpu": "CPU", "cuda": "CUDA"}
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 ELEMENTS = {dtype: name for name, dtype in TORCH_DTYPES.items()} | {torch.bool: "uint8"}
 
+_layout_for = lru_cache(maxsize=1024)(layout_for)
+
 
 def _examples(sizes: Sequence[Any], unknown: int | None) -> tuple[Any, ...]:
     """Symbolic sizes stay dynamic: tracing only looks at an example, and so adds no guard.
 
     A size that depends on data, such as a count of boxes after a filter, has no example.
     """
-    if all([type(size) is int for size in sizes]):
-        return tuple(sizes)
     from torch.fx.experimental.symbolic_shapes import has_guarding_hint, optimization_hint
 
     return tuple([optimization_hint(n, unknown) if unknown or has_guarding_hint(n) else None for n in sizes])
@@ -42,14 +43,16 @@ def describe(tensor: Tensor, name: str) -> tuple[tuple[Any, ...], str, str]:
     """A tensor's shape, element type and most specific layout. This refuses what kernels cannot read."""
     if torch.jit.is_tracing():
         raise TraceError("torch.jit.trace cannot record roicomp's ops; use torch.export or torch.compile")
-    if tensor.device.type not in DEVICES and not tensor.is_meta:
+    if not tensor.is_cpu and tensor.device.type not in DEVICES and not tensor.is_meta:
         raise ArgumentTypeError(f"{name} must be on {' or '.join(DEVICES)}, got {tensor.device}; move it")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise ArgumentTypeError(f"{name} must be a dense tensor, got a sparse, nested or opaque one")
     if tensor.dtype not in ELEMENTS:
         raise ArgumentTypeError(f"{name} must hold one of {', '.join(DTYPES)}; got {tensor.dtype}")
-    shape, strides = _examples(tensor.shape, unknown=2), _examples(tensor.stride(), unknown=2)
-    return _examples(tensor.shape, unknown=None), ELEMENTS[tensor.dtype], layout_for(shape, strides)
+    shape, strides, element = tuple(tensor.shape), tensor.stride(), ELEMENTS[tensor.dtype]
+    if {*map(type, shape + strides)} <= {int}:
+        return shape, element, _layout_for(shape, strides)
+    return _examples(shape, unknown=None), element, layout_for(_examples(shape, 2), _examples(strides, 2))
 
 
 def memory_format(layout: str) -> torch.memory_format:
@@ -61,9 +64,9 @@ def to_tensor(value: Any, name: str) -> Tensor:
     if isinstance(value, Tensor):
         return value
     array = as_array(value, name)
-    if not array.flags.writeable or any(stride < 0 for stride in array.strides):
+    if not array.flags.writeable or min(array.strides, default=0) < 0:
         array = array.copy("K")
-    if array.dtype.name == "bfloat16":
+    if DTYPE_NAMES[array.dtype] == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -78,19 +81,6 @@ def shape_carrier(shape: Sequence[Any], like: Tensor) -> Tensor:
     return like.new_empty((*shape, 0), dtype=torch.uint8)
 
 
-def join_images(images: dict[int, Any]) -> tuple[Tensor, Tensor]:
-    """The boxes of the numbered images as one table, and each row's image."""
-    tables = [to_tensor(table, f"boxes[{image}]") for image, table in images.items()]
-    if any([table.device != tables[0].device for table in tables]):
-        raise ArgumentTypeError(f"boxes must be on one device, got {[str(table.device) for table in tables]}")
-    indices = [t.new_full(t.shape[:1], image, dtype=torch.int64) for image, t in zip(images, tables)]
-    if len(tables) == 1:
-        return tables[0], indices[0]
-    if any([table.dtype != tables[0].dtype for table in tables]):
-        tables = [table.double() for table in tables]  # PyTorch's own promotion could round to 16 bits
-    return torch.cat(tables), torch.cat(indices)
-
-
 def allocator(shape: Sequence[int], element: str, layout: str, device: torch.device) -> Callable[[], Tensor]:
     """A function that makes results of one type, with the strides that `torch.empty` would give them."""
     strides, step = [0] * len(shape), 1
@@ -101,13 +91,8 @@ def allocator(shape: Sequence[int], element: str, layout: str, device: torch.dev
     size = math.prod(shape) * dtype.itemsize
     if size < memory.SMALLEST_BLOCK:
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-
-    def recycled() -> Tensor:
-        storage = torch.from_numpy(memory.empty((size,), np.dtype(np.uint8), "contiguous")).untyped_storage()
-        # A view would not do: autograd forbids changing, in place, a view that a custom function made.
-        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
-
-    return recycled
+    # A view would not do: autograd forbids changing, in place, a view that a custom function made.
+    return lambda: torch.frombuffer(memory.leased(size), dtype=dtype).as_strided_(shape, strides)
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
