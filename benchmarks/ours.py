@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -31,12 +31,14 @@ TAILS: dict[str, list[Callable[[Any], Any]]] = {
 
 
 def chain(steps: list[Callable[[Any], Any]], value: Any) -> Any:
-    return reduce(lambda y, step: step(y), steps, value)
+    for step in steps:
+        value = step(value)
+    return value
 
 
 def forward(p: Problem, **options: Any) -> Callable[..., Any]:
-    """The problem as a function of (maps, boxes)."""
-    op, size, scale = getattr(rc, p.op), p.size, p.scale
+    """The problem as a function of (maps, boxes). Like a user's, it closes over only what it needs."""
+    op, size, scale, steps = getattr(rc, p.op), p.size, p.scale, TAILS[p.tail]
     if p.op in SPATIAL_OPS:
         return lambda maps, _: op(maps[0])
     if p.result_layout == "nhwc":
@@ -52,21 +54,20 @@ def forward(p: Problem, **options: Any) -> Callable[..., Any]:
     }.get(p.op, (scale,))
     if p.op == "multiscale_roi_align":
         return lambda maps, boxes: op(maps, boxes, size, *rest, **options)
-    if p.tail:
-        return lambda maps, boxes: chain(TAILS[p.tail], op(maps[0], boxes, size, *rest, **options))
+    if steps:
+        return lambda maps, boxes: chain(steps, op(maps[0], boxes, size, *rest, **options))
     return lambda maps, boxes: op(maps[0], boxes, size, *rest, **options)
 
 
 def program(p: Problem) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """A traceable function for either direction, and its arguments."""
     maps, boxes, _, grad = arrays(p)
-    if not p.backward:
-        return forward(p), (maps, boxes)
-    return lambda maps, boxes, grad: rc.vjp(forward(p), maps, boxes, argnums=0)[1](grad)[0], (
-        maps,
-        boxes,
-        grad,
-    )
+    function = forward(p)
+
+    def backward(maps: Any, boxes: Any, grad: Any) -> Any:
+        return rc.vjp(function, maps, boxes, argnums=0)[1](grad)[0]
+
+    return (backward, (maps, boxes, grad)) if p.backward else (function, (maps, boxes))
 
 
 def as_tensor(array: np.ndarray) -> Any:
