@@ -165,6 +165,8 @@ DIFFERENT_ARGUMENTS = {
     "shape": (scaled, (X,), (X[:2],)),
     "strides": (scaled, (X,), (X[::-1],)),
     "byte_order": (scaled, (X,), (X.astype(X.dtype.newbyteorder()),)),
+    "unaligned": (scaled, (X,), (np.rec.fromarrays([X, X.astype("uint8")]).f0.view(np.ndarray),)),
+    "number": (lambda x, k: x * k.number, (X, 2.0), (X, 3.0)),
     "float_and_array": (scaled, (X, 2.0), (X, np.float64(2))),
     "container": (lambda a: a, ([X],), ((X,),)),
     "nesting": (lambda a: a, ([[X], X],), ([[X, X]],)),
@@ -211,6 +213,8 @@ CHANGES = {
     "list": ("k = [2.0]\nf = lambda x: x * k[0]", "k[0] = 3.0"),
     "dict": ("k = {'a': (2.0,)}\nf = lambda x: x * k.get('a', (3.0,))[0]", "k['b'] = k.pop('a')"),
     "same_list": ("a, b = [], []\nf = lambda x: x * (3.0 if a is b else 2.0)", "b = a"),
+    "same_tuple": ("a, b = (GAIN,), (GAIN,)\nf = lambda x: x * (3.0 if a is b else 2.0)", "b = a"),
+    "class": ("k = 2.0\ndef f(x):\n class C: gain = k\n return x * C.gain", "k = 3.0"),
     "set": ("k = {2.0}\nf = lambda x: x * max(k)", "k.add(3.0)"),
     "list_subclass": (
         "class L(list):\n def __getitem__(s, i): return k\nk, g = 2.0, L()\nf = lambda x: x * g[0]",
@@ -250,7 +254,15 @@ CHANGES = {
     "text": ("f = lambda x: (x * 2.0, f'{w}')", "w += 1"),
     "unlisted_operator": ("f = lambda x: x * (w // 2)", "w += 2"),
     "view": ("f = lambda x: x * w[:]", "old, w = w, w.copy()\nold += 1"),
-    "base": ("v = w[:1]\nf = lambda x: x * (v.base if v.base.size == 3 else 1.0)", "w[2] = 9"),
+    "base": ("w[2] = w[0]\nv = w[:1]\nf = lambda x: x * v.base[-1]", "w[2] = 9"),
+    "strided_view": ("w = np.arange(12, dtype='f')[::2]\nf = lambda x: x * w[::2]", "pass"),
+    "other_elements_in_a_replica": ("f = lambda x: x * (w + w.flags.writeable)", "pass"),
+    "other_array_in_a_replica": (
+        "u, v = w + 0, w + 0\nf = lambda x: x * (u if w.flags.writeable else v)",
+        "u += 1",
+    ),
+    "other_graph_in_a_replica": ("f = lambda x: x * 2.0 if w.flags.writeable else [x * 3.0]", "pass"),
+    "inequality": ("w = w[:1]\nf = lambda x: x * (2.0 if w != 0 else 3.0)", "w *= 0"),
     "caught_read": (
         "def f(x):\n try: return x * max(2.0, float((w // 2)[0]))\n except TypeError: return x * 2.0",
         "w += 4",
@@ -284,11 +296,16 @@ EFFECTS = {
     "item": "d = {}\ndef f(x): d['n'] = 1; return x\ncount, reset = d.__len__, d.clear",
     "global": "n = 0\ndef f(x): global n; n = 1; return x\n"
     "count, reset = lambda: n, partial(exec, 'n = 0', globals())",
-    "nonlocal": "def g(n=0):\n def f(x): nonlocal n; n = 1; return x\n return f\nf = g()\n"
+    "nonlocal": "def g(n=0):\n def f(x): nonlocal n; n = x; return x\n return f\nf = g()\n"
     "cell = f.__closure__[0]\n"
-    "count, reset = lambda: cell.cell_contents, partial(setattr, cell, 'cell_contents', 0)",
+    "count, reset = lambda: cell.cell_contents is not file, partial(setattr, cell, 'cell_contents', file)",
     "attribute": "g = lambda: 0\ndef f(x): g.__doc__ = 1; return x\n"
     "count, reset = lambda: g.__doc__, partial(setattr, g, '__doc__', 0)",
+    "deleted_global": "def f(x): global n; del n; return x\n"
+    "count, reset = lambda: 'n' not in globals(), partial(globals().update, n=0)",
+    "deleted_attribute": "g = lambda: 0\ndef f(x): del g.__doc__; return x\n"
+    "count, reset = lambda: g.__doc__ is None, partial(setattr, g, '__doc__', 0)",
+    "pickle": "f = lambda x: w.dump(path) or x\ncount, reset = file.exists, partial(file.unlink, True)",
     "array": "def f(x): w[0] = 1; return x",
     "array_in_place": "def f(x): v = w; v += 1; return x",
     "ufunc_at": "f = lambda x: np.add.at(w, 0, 1) or x",
@@ -359,6 +376,11 @@ def test_a_pull_belongs_to_its_own_call():
     pulls = [rc.vjp(f, X, X + 1, argnums=k)[1] for k in (0, 1)]
     weights = None
     assert_same([pull(X) for pull in pulls], [(X * (X + 1) * WEIGHTS,), (X * X * WEIGHTS,)])
+
+
+def test_pulls_of_two_functions_differ():
+    for gain in (2.0, 3.0):
+        assert_same(warmed(rc.vjp(partial(scaled, gain=gain), X)[1], X), (gain * X,))
 
 
 def test_pulls_of_one_graph_nest_like_their_own_arguments_and_results():
@@ -447,6 +469,14 @@ def test_tensors_that_only_look_alike_do_not_repeat(torch):
     assert_array_equal(torch.vmap(f)(torch.stack([x, 2 * x])), [2 * X, 4 * X])
     with pytest.raises(rc.TraceError, match="cannot record"):
         torch.jit.trace(lambda x: f(x), x)
+
+
+def test_a_mode_sees_a_call_that_has_repeated(torch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    f, x = rc.jit(scaled), torch.tensor(X)
+    warmed(f, x)
+    assert_array_equal(make_fx(lambda x: f(x))(x)(2 * x), 4 * X)
 
 
 def test_an_array_beside_tensors_may_become_read_only(torch):

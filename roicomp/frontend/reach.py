@@ -189,6 +189,7 @@ class Reach:
         self.held: list[Any] = []
         """The closed-over arrays."""
         self.seen: dict[int, int] = {}
+        """By id, where each container, function and array first came in the key."""
         try:
             self._arguments(args)
             if kwargs:
@@ -255,8 +256,7 @@ class Reach:
             key += (kind, value.settings)
             self._read(value.function, None)
         elif kind in (tuple, list, dict, OrderedDict) or (uses is None and isinstance(value, tuple)):
-            if not isinstance(value, tuple):
-                self.seen[identity] = len(key)
+            self.seen[identity] = len(key)
             for item in self._items(value):
                 self._read(item, None)
         elif kind is MethodType and type(value.__func__) is FunctionType:
@@ -264,7 +264,8 @@ class Reach:
             self._read(value.__self__, self._function(value.__func__).first)
         elif kind is functools.partial and not value.__dict__:
             key.append(kind)
-            self._read((value.func, value.args, value.keywords), None)
+            for part in (value.func, value.args, value.keywords):
+                self._read(part, None)
         elif isinstance(value, (np.number, np.bool_)):
             key += (kind, value.dtype, value.tobytes())
         elif isinstance(value, np.dtype) or (
@@ -291,7 +292,8 @@ class Reach:
                 self._read(cell.cell_contents, uses)
         if function.__defaults__ or function.__kwdefaults__:
             self.key.append("defaults")
-            self._read((function.__defaults__, function.__kwdefaults__), None)
+            self._read(function.__defaults__, None)
+            self._read(function.__kwdefaults__, None)
         return reads
 
 
@@ -349,5 +351,6 @@ class Replica:
                 scope[name] = self.copy(function.__globals__[name], uses)
         for new, old, uses in zip(cells, function.__closure__ or (), reads.cells):
             new.cell_contents = self.copy(old.cell_contents, uses)
-        copy.__defaults__, copy.__kwdefaults__ = self.copy((function.__defaults__, function.__kwdefaults__))
+        copy.__defaults__ = self.copy(function.__defaults__)
+        copy.__kwdefaults__ = self.copy(function.__kwdefaults__)
         return copy

@@ -136,7 +136,16 @@ def _probe(record: Record, call: tuple[Any, ...], reach: Reach, traced: Traced, 
         if any(type(x) is not np.ndarray for x in arrays) or sum(x.nbytes for x in arrays) > MAX_BYTES:
             return _Repeat(contents)
         contents |= _contents(reach, opened)
-    if again is None or again.graph != traced.graph or forms_of(again.trace.values) != forms_of(values):
+    if again is None or again.graph != traced.graph or not _are_alike(again.trace.values, values, reach):
         return _Repeat(contents)
     again.launch = traced.launch
     return _repeat(again, contents, again.trace.release(), reach)
+
+
+def _are_alike(probed: list[Any], real: list[Any], reach: Reach) -> bool:
+    """Whether the replica gave the kernel the same closed-over arrays, and made equal arrays of its own."""
+    held = set(map(id, reach.held))
+    return forms_of(probed) == forms_of(real) and all(
+        x is y or (id(x) not in held and x.tobytes() == y.tobytes())
+        for x, y in zip(probed[len(reach.arguments) :], real[len(reach.arguments) :])
+    )

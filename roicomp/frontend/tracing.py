@@ -67,7 +67,7 @@ class Sealed:
     __add__ = __sub__ = __mul__ = __truediv__ = _operate
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __pow__ = __rpow__ = __neg__ = __abs__ = _open
     __array__ = __bool__ = __int__ = __float__ = __index__ = __repr__ = __getitem__ = __iter__ = _open
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _open
+    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _open
 
 
 def host_array(value: Any, name: str) -> np.ndarray:
