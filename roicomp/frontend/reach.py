@@ -172,9 +172,8 @@ def _attribute(owner: Any, name: str) -> Any:
 
 def _is_record(kind: Any) -> bool:
     """Whether the class is a named tuple with no methods of its own."""
-    return kind.__bases__ == (tuple,) and vars(kind).keys() - _TUPLE_MEMBERS <= {
-        *vars(kind).get("_fields", ())
-    }
+    members = vars(kind)
+    return kind.__bases__ == (tuple,) and members.keys() <= {*_TUPLE_MEMBERS, *members.get("_fields", ())}
 
 
 class Reach:
@@ -268,10 +267,10 @@ class Reach:
                 self._read(part, None)
         elif isinstance(value, (np.number, np.bool_)):
             key += (kind, value.dtype, value.tobytes())
-        elif isinstance(value, np.dtype) or (
-            kind is type and _is_record(value) and not value._field_defaults
-        ):
+        elif isinstance(value, np.dtype):
             key += (kind, value)
+        elif kind is type and _is_record(value) and not value._field_defaults:
+            key += (type, value)
         elif uses is None:
             raise Unknown
         else:
@@ -333,12 +332,7 @@ class Replica:
             return entries
         if kind is tuple or (uses is None and isinstance(value, tuple)):
             return tuple.__new__(kind, map(self.copy, value))
-        if (
-            uses is None
-            or id(value) in _PURE
-            or kind in _CONSTANTS
-            or isinstance(value, (np.generic, np.dtype, type))
-        ):
+        if uses is None or id(value) in _PURE or isinstance(value, (*_CONSTANTS, np.generic, np.dtype, type)):
             return value
         return SimpleNamespace(**{name: self.copy(getattr(value, name), uses[name]) for name in uses})
 
