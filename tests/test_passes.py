@@ -89,6 +89,19 @@ def cropped_sums(x):
     return x[:, :, :, :-1].sum(axis=(2, 3))
 
 
+def softmax(x):
+    return rc.spatial_softmax(x)
+
+
+def centred(x):
+    return x - x.max(axis=3, keepdims=True)
+
+
+def against_first_image(x):
+    sums = x.sum(axis=3)
+    return sums - sums[:1]
+
+
 def arguments(f, rng, images=3, height=7, width=13, count=17):
     """As many of a map, boxes and a cotangent as `f` takes. The middle image of three gets no box."""
     shape = (images, CHANNELS, height, width)
@@ -116,6 +129,10 @@ LEGAL = {
     "separate narrow boxes only": (align, FUSED.separate("c", widest=5)),
     "prefetch rows": (align, FUSED.separate("c").vectorize("x", 4).prefetch("c", rows=3)),
     "widen-sums": (gradient, FUSED.widen_sums()),
+    "inline": (softmax, FUSED.inline("mass")),
+    "join": (softmax, FUSED.join("n", "f").vectorize("s", 4).prefetch("f", "s").parallelize("n", "f")),
+    "join tensor ops": (centred, FUSED.join("d0", "d1", "d2")),
+    "prefetch scalars": (gradient, FUSED.prefetch()),
     "tile": (align, FUSED.tile("c", 4).tile("c_i", 3).tile("r", 5).tile("q", 100)),
     "tile sums": (align, FUSED.tile("i", 2).tile("j", 3)),
     "tile a maximum": (argmax, FUSED.tile("j", 2)),
@@ -174,6 +191,9 @@ ILLEGAL = [
     (align, FUSED.tile("z", 2), r"no nest matches.* align \(r, c, p, q, i, j\)"),
     (align, FUSED.tile("c", 2, on="pool"), "no nest matches"),
     (align, FUSED.tile("c", 2).fuse(), "roi-fuse works on the taps stage.*Put it earlier"),
+    (align, FUSED.inline("align"), "the maps that can be inlined are"),
+    (against_first_image, FUSED.join("d0"), "index what that one writes by them"),
+    (softmax, FUSED.join("f"), "must start with these loops"),
     (align, FUSED.interchange("i", "q"), "i carries a running value"),
     (align, FUSED.tile("c", 4).interchange("c_i", "c_o"), "the length of c_i depends on c_o"),
     (align, FUSED.group().interchange("r", "n"), "the length of r depends on n"),
@@ -230,6 +250,7 @@ def test_refusals(f, schedule, reason):
         ("tile", ("c", 0), "size must be an int from 1"),
         ("tile", ("c", 2.0), "size must be int"),
         ("interchange", ("c", "c"), "two or more axes, each once"),
+        ("join", (), "one or more axes"),
         ("sort", (0,), "band must be an int from 1"),
         ("pack", ("input", "r"), 'must be "maps" or "bins"'),
         ("unroll", (), "one or more axes"),

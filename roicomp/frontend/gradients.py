@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from roicomp.errors import ArgumentError, ArgumentTypeError, GradientError
-from roicomp.frontend.execution import Results
+from roicomp.frontend.execution import Results, shapes_of
 from roicomp.frontend.functions import (
     Function,
     is_run_time,
@@ -13,11 +15,13 @@ from roicomp.frontend.functions import (
     require_callable,
     trace_arguments,
 )
+from roicomp.frontend.graph import TensorKey
 from roicomp.frontend.movement import as_tensor, cast, dense_layout
 from roicomp.frontend.options import integer
 from roicomp.frontend.pytorch import eager, public
 from roicomp.frontend.reach import Wrapper
 from roicomp.frontend.repeats import Traced, trace_or_repeat
+from roicomp.frontend.saving import can_save, with_restores, with_saves, worth_saving
 from roicomp.frontend.scope import ACTIVE, trace_of
 from roicomp.frontend.sizes import shapes_agree, show
 from roicomp.frontend.tracer import new_trace
@@ -118,13 +122,19 @@ class _Backward(NamedTuple):
     pull: Pull
     form: str
     """What the forward graph does not say: which leaves of the arguments and the result are its values."""
+    saves: dict[int, TensorKey]
 
     def record(self, _: None, args: tuple[Any, ...], __: dict[str, Any]) -> Traced:
-        """`args` are the forward kernel's arguments, then the cotangent."""
-        with self.trace.fork(args[:-1]) as fork:
-            (cotangent,) = trace_arguments(fork, ["cotangent"], args[-1:], {})[0]
+        """`args` are the forward kernel's arguments, then the cotangent, then a tuple of what was saved."""
+        *values, cotangent, saved = args
+        with self.trace.fork(values) as fork:
+            (cotangent,) = trace_arguments(fork, ["cotangent"], (cotangent,), {})[0]
             gradients = Results(fork, self.pull(cotangent))
-        return Traced(fork, gradients, fork.interpreted)
+        traced = Traced(fork, gradients, fork.interpreted)
+        if saved:
+            traced.graph = with_restores(traced.graph, self.saves)
+            fork.values += saved
+        return traced
 
 
 def _record_forward(
@@ -137,7 +147,12 @@ def _record_forward(
         output, pull = _traced_vjp(trace, function, args, kwargs, argnums)
         results = Results(trace, output)
     form = repr((argnums, leaves, map_leaves(lambda leaf, _: isinstance(leaf, Tensor), output)))
-    return Traced(trace, results, trace.interpreted, pull=_Backward(trace, pull, form))
+    traced = Traced(trace, results, trace.interpreted)
+    on_host = all(type(x) in (np.ndarray, float) for x in trace.values) and not trace.interpreted
+    saves = worth_saving(traced.graph) if on_host and can_save(shapes_of(trace.values)) else {}
+    traced.graph = with_saves(traced.graph, saves, shared=False)[0]
+    traced.pull = _Backward(trace, pull, form, saves)
+    return traced
 
 
 @public
@@ -158,16 +173,18 @@ def vjp(
         return _traced_vjp(outer, function, args, kwargs, argnums)
     record = partial(_record_forward, function, argnums)
     forward, values = trace_or_repeat(record, repr(argnums), function, args, kwargs)
+    arrays, count = forward.launch(*values), len(forward.results.tensors)
+    saved = tuple(arrays[count:])
 
     def pull(cotangent: Any) -> tuple[Any, ...]:
         if ACTIVE.get() is not None:  # pull itself is being traced
             return vjp(function, *args, argnums=argnums, **kwargs)[1](cotangent)
         # The launch stands for the forward graph, so pulls repeat also where `function` must be traced.
         settings = (forward.launch, forward.pull.form)
-        backward, more = trace_or_repeat(forward.pull.record, settings, None, (*values, cotangent), {})
+        backward, more = trace_or_repeat(forward.pull.record, settings, None, (*values, cotangent, saved), {})
         return backward.results.restore(backward.launch(*more))
 
-    return forward.results.restore(forward.launch(*values)), partial(_call_eagerly, pull)
+    return forward.results.restore(arrays[:count]), partial(_call_eagerly, pull)
 
 
 class Gradient(Wrapper):

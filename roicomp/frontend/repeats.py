@@ -18,12 +18,11 @@ class Traced:
     """A finished trace. Once it has its `launch`, it holds no arrays. `pull` is for `vjp`."""
 
     launch: Launch
+    pull: Any
 
-    def __init__(
-        self, trace: Trace, results: Results, interpreted: bool, schedule: Any = None, pull: Any = None
-    ):
+    def __init__(self, trace: Trace, results: Results, interpreted: bool, schedule: Any = None):
         self.trace, self.results, self.interpreted, self.schedule = trace, results, interpreted, schedule
-        self.graph, self.pull = trace.graph(results.tensors), pull
+        self.graph = trace.graph(results.tensors)
 
 
 Record = Callable[[Any, tuple[Any, ...], dict[str, Any]], Traced]

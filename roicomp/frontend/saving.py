@@ -25,13 +25,13 @@ def _saved_type(node: Node) -> TensorKey | None:
     return None
 
 
-def worth_saving(graph: Graph, sources: Iterable[int]) -> dict[int, TensorKey]:
-    """For gradients of the values `sources`: what each op can save, by that op's first result."""
+def worth_saving(graph: Graph, sources: Iterable[int] = ()) -> dict[int, TensorKey]:
+    """For gradients of the watched values and `sources`: what each op can save, by its first result."""
     varying, found, id = set(sources), {}, 0
     for node in graph.nodes:
         if node.op == "pull":
             return {}
-        if any(operand in varying for _, ids in node.operands for operand in ids):
+        if node.op == "watch" or any(operand in varying for _, ids in node.operands for operand in ids):
             varying.update(range(id, id + len(node.results)))
             if type := _saved_type(node):
                 found[id] = type

@@ -43,13 +43,15 @@ def variant_for(graph: Graph, shapes: Shapes) -> str:
         if "maps" in operands:
             maps, count = list(map(shape_of, operands["maps"])), shape_of(operands["boxes"][0])[0]
             if count is not None and not any(None in shape for shape in maps):
-                rows, columns = dict(node.attributes)["size"]
+                options = dict(node.attributes)
+                rows, columns = options["size"]
                 pixels = sum(n * h * w for n, _, h, w in maps)
                 pooled = operands["cotangent"][0] if operands.get("cotangent") else node.results[0]
                 channels = shape_of(pooled)[1]
                 side = max(size for shape in maps for size in shape[2:])
-                gathers = dict(node.attributes).get("wrt") != "maps"
-                sizes = (count, rows * columns, pixels, channels, channels != maps[0][1], side)
+                gathers = options.get("wrt") != "maps"
+                fixed = bool(options.get("ratio") or options.get("method"))
+                sizes = (count, rows * columns, pixels, channels, channels != maps[0][1], side, fixed)
                 workloads.append(BoxWork(*sizes, gathers, scatters=differentiated or not gathers))
         elif "temperature" in operands:
             height, width = shape_of(operands["input"][0])[2:]

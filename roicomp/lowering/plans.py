@@ -178,7 +178,7 @@ class StoredPlan(Plan):
         self.set_window(r, 0, low, high)
 
     def fill_table(self, r: Value) -> list[Value]:
-        """Gives the fewest and most taps of a bin, and the window. No bin waits for another, so it vectorises."""
+        """Gives the fewest and most taps of a bin, and the window. Bins are independent, to vectorise."""
 
         def add_bin(p: Value, fewest: Value, most: Value, low: Value, high: Value) -> list[Value]:
             count, pixels, weights = self.first_taps(r, p)

@@ -7,6 +7,7 @@ VARIANTS = ("dense", "sparse", "long", "tiny")
 """Many boxes; few boxes; sums too long to add serially; and softmaxes over maps too small to fill vectors."""
 
 TINY_MAP, CACHED_MAP = 24, 2**15
+FEW_CHANNELS = 4
 LONG_SIDE = 8192
 CROWDED_PIXEL = 4096
 
@@ -18,6 +19,7 @@ class BoxWork(NamedTuple):
     channels: int
     position_sensitive: bool
     longest_side: int
+    fixed_samples: bool
     gathers: bool
     scatters: bool
 
@@ -28,6 +30,8 @@ class BoxWork(NamedTuple):
     def repays_packing(self) -> bool:
         """Measured: about how many pixels can be packed in the time that packing saves on one box."""
         saved = 32 if self.position_sensitive else 1000 + 2 * self.bins
+        if self.channels <= FEW_CHANNELS and self.fixed_samples:
+            saved = min(saved, 20 + 12 * self.bins)
         return self.boxes * saved >= self.pixels
 
 

@@ -18,6 +18,7 @@ from roicomp.passes.analysis import (
     upper_bound,
 )
 from roicomp.passes.vectorize import power_of_two_above
+from roicomp.runtime.variants import FEW_CHANNELS
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd
 
@@ -25,8 +26,9 @@ BAND = 4096
 """Pixels. A band of packed pixels, with the rows below it that its boxes reach, fits a second-level cache."""
 BINS_TILE = 2**15
 CHANNELS_AT_ONCE = 8
-FEW_CHANNELS = 4
 IN_PLACE_LINES = 8
+LONG_LINE = 12
+PREFETCHED_CHANNELS = 384
 ROWS_AHEAD = 8
 ROWS_AT_ONCE = 16
 TAPS_BLOCK = 1024
@@ -81,24 +83,36 @@ class BoxNest:
         return Schedule(passes[:late]).tile("i", TAPS_BLOCK).tile("j", TAPS_BLOCK).then(*passes[late:])
 
     def choose(self, few_boxes: bool) -> Schedule:
-        few_channels = self.channels <= FEW_CHANNELS
         if not self.planned:
             return self.to_winners()
-        if self.can_separate() and (few_channels or (few_boxes and not self.maps_channels_last)):
-            return self.along_rows()
         if "c" not in self.loops:
             return Schedule().parallelize(self.outer[0])
         if self.position_sensitive:
-            return (
-                self.bin_by_bin()
-                if self.keeps_bins and not few_boxes and self.channels > 2
-                else self.one_by_one()
-            )
-        if self.channels == 1 or (few_channels and few_boxes):
-            return self.one_by_one()
+            if self.channels <= 2:
+                return self.along_bins() if self.bins_in_line() >= LONG_LINE else self.one_by_one()
+            return self.bin_by_bin() if self.keeps_bins and not few_boxes else self.one_by_one()
+        if self.channels <= FEW_CHANNELS:
+            return self.for_few_channels(few_boxes)
         if self.maps_channels_last and (few_boxes or (self.bins_channels_last and not self.scatters)):
             return self.in_place()
-        return self.packed(whole_maps=not few_boxes)
+        return self.along_rows() if few_boxes and self.can_separate() else self.packed(whole_maps=not few_boxes)
+
+    def for_few_channels(self, few_boxes: bool) -> Schedule:
+        """Channels would leave most lanes idle, so bins fill them instead where there are enough in a line."""
+        if not self.stored and self.bins_in_line() >= (3 if self.channels == 1 else LONG_LINE):
+            return self.along_bins()
+        interleaved = self.maps_channels_last and self.channels > 1
+        # Rows of interleaved channels must be picked apart, which only a long line of bins repays.
+        shortest = 4 * LONG_LINE if interleaved else 0 if few_boxes or self.channels == 1 else LONG_LINE
+        if self.can_separate() and self.length("q") >= shortest:
+            return self.along_rows()
+        if interleaved and not self.scatters:
+            return self.in_place()
+        return self.one_by_one() if few_boxes or self.channels == 1 else self.packed(whole_maps=True)
+
+    def bins_in_line(self) -> int:
+        """How many of them could share a gather's vector."""
+        return 0 if self.scatters or self.ranks else max(self.length("p"), self.length("q"))
 
     def can_separate(self) -> bool:
         plain = self.stored and not (self.scatters or self.ranks or self.position_sensitive)
@@ -166,12 +180,18 @@ class BoxNest:
             return schedule.group().then(self.through_tiles(width, "n", "c_o", "r")).parallelize("n", "c_o")
         if not self.bins_channels_last:
             return schedule.then(self.through_tiles(width, "r", "c_o")).parallelize("r", "c_o")
-        if self.channels % width:
-            # One loop with a fixed remainder wastes no lanes. Its rows are too ragged to stream.
+        if self.channels > self.lanes and self.channels % width:
+            # One loop with a fixed remainder wastes no lanes.
             schedule = Schedule().sort(BAND).interchange(*self.order("r"), "c")
-            return schedule.vectorize("c", self.widest_tile(IN_PLACE_LINES)).parallelize("r")
-        schedule = schedule.sort(BAND).interchange(*self.order("r"), "c_o", "c_i")
-        return schedule.then(self.across_channels(width)).stream(STREAM_MEGABYTES).parallelize("r")
+            schedule = schedule.vectorize("c", self.widest_tile(IN_PLACE_LINES))
+        else:
+            schedule = schedule.sort(BAND) if self.channels > self.lanes else schedule
+            schedule = schedule.interchange(*self.order("r"), "c_o", "c_i").then(self.across_channels(width))
+        if self.channels % self.line == 0:
+            schedule = schedule.stream(STREAM_MEGABYTES)
+        elif self.channels > PREFETCHED_CHANNELS and self.keeps_bins:  # bins that share cache lines cannot stream
+            schedule = schedule.prefetch("q")
+        return schedule.parallelize("r")
 
     def along_rows(self) -> Schedule:
         """Blend source rows along x, then pick columns with bins in lanes. Nothing is transposed."""
@@ -196,6 +216,16 @@ class BoxNest:
         tables = [access.memref for access in accesses_in(self.loops["j"]) if len(access.indices) == 2]
         slots = Buffer(tables[0]).shape[1] if tables else None
         return slots and max(slots * self.lanes // 3, 2 * self.lanes)
+
+    def along_bins(self) -> Schedule:
+        """Each lane gathers a bin's taps, so a line of bins works out its geometry at once."""
+        axis, other = ("q", "p") if self.length("q") >= min(self.length("p"), self.lanes // 2) else ("p", "q")
+        schedule, lanes = Schedule(), min(power_of_two_above(self.length(axis)), self.lanes)
+        if self.keeps_bins:
+            schedule = schedule.tile(axis, lanes).interchange("r", f"{axis}_o", f"{axis}_i", "c", other)
+            axis = f"{axis}_i"
+        schedule = schedule.unroll("i", "j") if self.stored else schedule
+        return schedule.vectorize(axis, lanes).parallelize("r")
 
     def one_by_one(self) -> Schedule:
         """Scalars, where there is too little work on each pixel to repay moving it."""

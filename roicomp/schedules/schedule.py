@@ -1,5 +1,6 @@
 """`Schedule`: an immutable sequence of xDSL passes, built by chaining."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -114,8 +115,9 @@ class Schedule:
     def parse(cls, pipeline: str) -> "Schedule":
         """The inverse of `str`, for our own passes."""
         known = {name: (lambda each=each: each) for name, each in passes.PASSES.items()}
+        text = re.sub(r"\s*,\s*", ",", pipeline.removeprefix("\ufeff").strip())
         try:
-            parsed = PassPipeline.parse_spec(known, pipeline.strip().removeprefix("\ufeff"))  # type: ignore[arg-type]
+            parsed = PassPipeline.parse_spec(known, text)  # type: ignore[arg-type]
         except (ArgSpecParseError, ValueError) as error:
             raise ScheduleError(
                 f"cannot read the pipeline: {error}\nThe passes are {', '.join(known)}"

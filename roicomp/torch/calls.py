@@ -14,7 +14,7 @@ from roicomp.frontend.execution import Launch
 from roicomp.frontend.graph import Graph
 from roicomp.runtime.arrays import is_broadcast, is_ready
 from roicomp.runtime.kernel import Kernel
-from roicomp.torch.dispatch import are_ordinary, is_direct, needs_autograd, run
+from roicomp.torch.dispatch import are_ordinary, is_direct, needs_autograd, run, run_with_autograd
 from roicomp.torch.program import Program, Values, program_for
 from roicomp.torch.tensors import describe, overlap, shape_carrier, to_numpy, to_tensor
 
@@ -66,7 +66,7 @@ def launch_for(
         values = converted(given) if converts else given
         if out is not None:
             return _run_into(out, program, values)
-        return run(program, values) if needs_autograd(values) else runner(values, None)
+        return run_with_autograd(program, values) if needs_autograd(values) else runner(values, None)
 
     return prepared
 

@@ -69,6 +69,11 @@ def run(program: Program, values: Values) -> Sequence[Tensor]:
     return _call_op(program, values)
 
 
+def run_with_autograd(program: Program, values: Values) -> Sequence[Tensor]:
+    """`run`, for values that are known to be direct and to need autograd."""
+    return _Differentiable.apply(Program.execute, program, *values)
+
+
 def _with_autograd(compute: Compute, program: Program, values: Values) -> Sequence[Tensor]:
     if needs_autograd(values):
         return _Differentiable.apply(compute, program, *values)

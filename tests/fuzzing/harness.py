@@ -3,6 +3,8 @@
 from contextlib import contextmanager
 
 import numpy as np
+from xdsl.dialects.builtin import i32
+from xdsl.rewriter import Rewriter
 
 import roicomp as rc
 from fuzzing.guards import Guards
@@ -10,14 +12,34 @@ from fuzzing.inputs import arguments, random_shape
 from fuzzing.programs import pick
 from fuzzing.schedules import random_schedule
 from roicomp.backend.targets import TARGETS, find_target
+from roicomp.lowering.dsl import arithmetic_type
 from roicomp.reference import evaluate
 from roicomp.runtime import kernel, threads
 from roicomp.runtime.arrays import LAYOUTS
 from roicomp.runtime.variants import VARIANTS
+from roicomp_dialects.roi.box_ops import PoolOp
+from roicomp_dialects.roi.spatial_ops import SpatialOp
+from roicomp_dialects.roi.types import tensor_type
+from roicomp_dialects.syntax import SEGMENTS, element_of, shape_of
 
 HOST_TARGETS = [name for name in TARGETS if find_target(name).runs_here]
 PRECISIONS = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 1e-5, "float64": 1e-12}
 """Coarsest first."""
+
+
+def use_saved_values(module):
+    """Run a forward op before each gradient that can take what it saves."""
+    for op in [op for op in module.walk() if isinstance(op, PoolOp | SpatialOp) and op.cotangent]:
+        if op.option("softmax") is False:
+            continue
+        parts = op.operand_groups() | {k: v for k, v in op.attributes.items() if k != SEGMENTS}
+        if isinstance(op, PoolOp):
+            saved, parts["argmax"] = tensor_type(i32, op.pooled_shape()), True
+        else:
+            saved = tensor_type(arithmetic_type(element_of(op.input)), op.saved_shape())
+        result = tensor_type(element_of(op.cotangent), shape_of(op.cotangent))
+        forward = op.make([result, saved], **parts | {"cotangent": None, "wrt": None})
+        Rewriter.replace_op(op, [forward, op.make(op.result_types, **parts | {"saved": forward.results[1]})])
 
 
 class Trial:
@@ -53,6 +75,9 @@ class Trial:
         self.notes += [options, [v if isinstance(v, rc.Spec) else np.shape(v) for v in values], self.layout]
         with self.explained():
             self.module = program.function().lower(*values, schedule=rc.Schedule()).source
+            if "vjp" in program.source and rng.random() < 0.5:
+                self.notes.append("with saved values")
+                use_saved_values(self.module)
             schedule = random_schedule(rng, self.module, **options) if scheduled else None
             self.notes.append(repr(schedule))
             self.kernel = rc.Lowered(self.module, schedule, **options).compile()

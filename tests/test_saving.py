@@ -1,0 +1,114 @@
+"""Gradients that use what their forward saved equal those that work everything out again."""
+
+import numpy as np
+import pytest
+from support import (
+    SPATIAL_OPS,
+    assert_close,
+    gradient,
+    in_layout,
+    interpreted,
+    noise,
+    random_corners,
+    random_map,
+)
+
+import roicomp as rc
+from roicomp.frontend import execution
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The ops of each graph that gets a kernel."""
+    seen, kernel_for = [], execution.kernel_for
+
+    def record(graph, *rest):
+        seen.append({node.op for node in graph.nodes})
+        return kernel_for(graph, *rest)
+
+    execution._launches.clear()
+    monkeypatch.setattr(execution, "kernel_for", record)
+    return seen
+
+
+def assert_pull_matches_interpreter(rng, graphs, f, arrays, argnum=0):
+    y, pull = rc.vjp(f, *arrays, argnums=argnum)
+    assert_close(y, interpreted(f, *arrays))
+    cotangent = noise(rng, y.shape, y.dtype.name)
+    y[...] = 7  # the result is the caller's to change
+    (found,) = pull(cotangent)
+    assert "save" in graphs[0] and "restore" in graphs[1]
+    expected = gradient(interpreted, f, arrays, cotangent, argnum)
+    assert_close(found, expected, *(() if found.ndim == 4 else (10, 1)))
+
+
+@pytest.mark.parametrize(
+    ("channels", "size", "dtype", "layout"),
+    [
+        (3, (5, 7), "float16", "channels_last"),
+        (19, (5, 7), "float32", "contiguous"),
+        (19, 2, "float64", "strided"),
+    ],
+)
+def test_winners(rng, graphs, channels, size, dtype, layout):
+    """Few channels or bins go straight to each winner. Others visit a bin's padded list of pixels."""
+    x = in_layout(random_map(rng, (2, channels, 9, 17), dtype), layout)
+    boxes = np.r_[random_corners(rng, 11, x.shape), [[0, np.nan, 0, 1, 1], [-1, 0, 0, 3, 3]]].astype(
+        "float32"
+    )
+
+    def f(x, boxes):
+        return rc.relu(rc.roi_pool(x, boxes, size, padded=True)[:-2])
+
+    assert_pull_matches_interpreter(rng, graphs, f, (x, boxes))
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "dtype", "layout", "argnum"),
+    [
+        ("softmax", (2, 3, 5, 9), "float32", "contiguous", 0),
+        ("softmax", (2, 11, 5, 9), "float16", "channels_last", 0),
+        ("softmax", (2, 3, 2, 3), "float64", "strided", 1),
+        ("soft_argmax", (2, 3, 5, 9), "bfloat16", "channels_last", 0),
+        ("soft_argmax", (1, 2, 171, 193), "float32", "contiguous", 0),
+        ("joint_yx_pixels", (2, 11, 5, 9), "float32", "channels_last", 0),
+        ("joint_yx_pixels", (2, 3, 5, 9), "float64", "contiguous", 1),
+    ],
+)
+def test_softmaxes(rng, graphs, op, shape, dtype, layout, argnum):
+    x, temperature = in_layout(noise(rng, shape, dtype), layout), rng.uniform(0.5, 2, shape[1])
+    x[0, 0, 0, 0] = -np.inf
+    assert_pull_matches_interpreter(rng, graphs, SPATIAL_OPS[op], (x, temperature), argnum)
+
+
+def test_an_op_that_no_gradient_passes_through_saves_nothing(rng, graphs):
+    x = noise(rng, (1, 2, 5, 9))
+    rc.vjp(lambda x, y: rc.spatial_softmax(x) * y, x, x, argnums=1)
+    assert "save" not in graphs[0]
+
+
+def test_autograd_saves_a_softmax_without_a_copy_and_notices_a_change_to_it(rng):
+    torch = pytest.importorskip("torch")
+    x = torch.from_numpy(noise(rng, (1, 2, 5, 9))).requires_grad_()
+    y = rc.spatial_softmax(x)
+    assert y.grad_fn.saved_tensors[-1].data_ptr() == y.data_ptr()
+    y.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+WINNERS = """
+func.func @main(%x: tensor<1x1x2x2xf32>, %boxes: tensor<1x4xf32>, %batch: tensor<1xi32>, %scale: tensor<f32>,
+    %g: tensor<1x1x1x4xf32>, %winners: tensor<1x1x1x4xi32>) -> tensor<1x1x2x2xf32> {
+  %dx = roi.pool %x boxes(%boxes) batch(%batch) scalars(%scale) cotangent(%g) saved(%winners)
+      {size = array<i64: 1, 4>, padded = false, argmax = false, wrt = "maps"} : tensor<1x1x2x2xf32>
+  func.return %dx : tensor<1x1x2x2xf32>
+}
+"""
+
+
+def test_winners_off_the_map_add_nothing():
+    x, g = np.zeros((1, 1, 2, 2), "float32"), np.float32([[[[1, 2, 3, 4]]]])
+    winners = np.int32([[[[-(2**31), 3, 4, 2**31 - 1]]]])
+    dx = rc.parse(WINNERS).compile()(x, np.zeros((1, 4), "float32"), np.int32([0]), np.float32(1), g, winners)
+    assert dx.ravel().tolist() == [0, 0, 0, 2]
