@@ -90,7 +90,12 @@ def on_tensors(name: str, function: Callable[..., Any], p: Problem, **options: A
         enter()
         result = call()
         grad = as_tensor(data.grad).to(result.dtype)
-        call = partial(torch.autograd.grad, result, maps, grad, retain_graph=True, materialize_grads=True)
+        pull = partial(torch.autograd.grad, inputs=maps, grad_outputs=grad, materialize_grads=True)
+        # Our graph of a gradient starts from the inputs. Where that needs the forward, so must autograd.
+        from_inputs = p.interface == "graph" and p.op in ("roi_pool", *SPATIAL_OPS)
+        call = (
+            (lambda: pull(function(maps, boxes))) if from_inputs else partial(pull, result, retain_graph=True)
+        )
     # Large enough to wake PyTorch's workers, and too small to empty the caches.
     before = torch.ones(2**17).relu_ if p.after_torch_op else None
     return Contender(name, call, enter=enter, before=before, **options)

@@ -63,7 +63,8 @@ def torchvision(p: Problem) -> Contender | None:
 
 def _softmax_tolerance(p: Problem) -> dict[str, float]:
     """Positions span [-1, 1], though those of noise all lie near 0."""
-    return {"tolerance": 1e-4, "scale": 0.1 * (p.op == "spatial_soft_argmax" and not p.backward)}
+    scale = 0.1 * max(1, p.shape[2] * p.shape[3] / 2**20)  # PyTorch's float32 sums drift on large maps
+    return {"tolerance": 1e-4, "scale": scale * (p.op == "spatial_soft_argmax" and not p.backward)}
 
 
 def kornia(p: Problem) -> Contender | None:
@@ -190,7 +191,8 @@ def openvino(p: Problem, kernel_alone: bool = False) -> Contender | None:
 
     # Its rounding differs for a rotated sample at the map's edge, and for a bin edge at a whole pixel.
     outliers = {"roi_align_rotated": 1e-3, "roi_pool": 1e-2}.get(p.op, 0)
-    contender = partial(Contender, tolerance=REORDERED, outliers=outliers)
+    comparable = not (outliers and "mean" in p.tail)  # a mean spreads those values' errors
+    contender = partial(Contender, comparable=comparable, tolerance=REORDERED, outliers=outliers)
     if not kernel_alone:
         return _with_tail(p, contender("OpenVINO", call))
     totals = [0.0]

@@ -104,6 +104,16 @@ SPATIAL_OPS = {
 }
 
 
+WINNERS_GRADIENT = """
+func.func @main(%x: tensor<1x1x2x2xf32>, %boxes: tensor<1x4xf32>, %batch: tensor<1xi32>, %scale: tensor<f32>,
+    %g: tensor<1x1x1x4xf32>, %winners: tensor<1x1x1x4xi32>) -> tensor<1x1x2x2xf32> {
+  %dx = roi.pool %x boxes(%boxes) batch(%batch) scalars(%scale) cotangent(%g) saved(%winners)
+      {size = array<i64: 1, 4>, padded = false, argmax = false, wrt = "maps"} : tensor<1x1x2x2xf32>
+  func.return %dx : tensor<1x1x2x2xf32>
+}
+"""
+
+
 def noise(rng, shape, dtype="float32"):
     return rng.standard_normal(shape).astype(numpy_dtype(dtype))
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support import WINNERS_GRADIENT
 
 import roicomp as rc
 from roicomp.text import Source, verify
@@ -133,6 +134,7 @@ def test_every_op_prints_and_parses_back():
     lowered = graph.lower(*arguments, schedule=scheduled)
     texts = [lowered.as_text(stage) for stage in ("roi", "taps", "loops")]
     texts.append(rc.jit(rc.roi_pool).lower(*arguments, 2, target="cuda:sm_90").as_text("loops"))
+    texts.append(rc.parse(WINNERS_GRADIENT).as_text("taps"))
     texts.append(str(Source(PROGRAM.replace("OP", PARALLEL)).parse()))
 
     seen = set()

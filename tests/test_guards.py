@@ -26,7 +26,6 @@ from roicomp import extend
 from roicomp.frontend import execution
 from roicomp.lowering.geometry import GEOMETRIES
 from roicomp.runtime import cache
-from roicomp.runtime.variants import VARIANTS
 
 PACKAGE, DIALECTS = (Path(package.__file__).parent for package in (rc, roicomp_dialects))
 PLAIN = rc.Schedule()
@@ -214,7 +213,7 @@ def test_new_sizes_and_scales_compile_at_most_three_variants(restart, rng):
         x, boxes = noise(rng, shape), random_corners(rng, count, shape).astype("float32")
         scale = rng.uniform(0.1, 1)
         assert_close(rc.roi_align(x, boxes, SIZE, scale), rc.interpret(rc.roi_align)(x, boxes, SIZE, scale))
-    assert 1 <= len(cache.entries()) <= len(VARIANTS) <= 3
+    assert 1 <= len(cache.entries()) <= 3
 
 
 def test_two_instances_of_a_plain_pass_get_their_own_kernels():

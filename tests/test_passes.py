@@ -202,7 +202,7 @@ ILLEGAL = [
     (align, FUSED.unroll("p").interchange("q", "c"), "has 2 loops over q"),
     (align, FUSED.sort().interchange("box", "key"), "has 2 loops over box"),
     (align, FUSED.vectorize("c").sort(), "before pack or vectorize"),
-    (align, FUSED.place_plan().sort(), "before place-plan"),
+    (align, FUSED.place_plan().sort(20), "before place-plan"),
     (align, FUSED.tile("r", 2).group(), "no nest matches"),
     (align, BY_BOX.pack("maps", at="r").group(), "before pack or vectorize"),
     (align, FUSED.place_plan().place_plan(), "no shared plan is read inside r"),

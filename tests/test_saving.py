@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import (
     SPATIAL_OPS,
+    WINNERS_GRADIENT,
     assert_close,
     gradient,
     in_layout,
@@ -97,18 +98,10 @@ def test_autograd_saves_a_softmax_without_a_copy_and_notices_a_change_to_it(rng)
         y.sum().backward()
 
 
-WINNERS = """
-func.func @main(%x: tensor<1x1x2x2xf32>, %boxes: tensor<1x4xf32>, %batch: tensor<1xi32>, %scale: tensor<f32>,
-    %g: tensor<1x1x1x4xf32>, %winners: tensor<1x1x1x4xi32>) -> tensor<1x1x2x2xf32> {
-  %dx = roi.pool %x boxes(%boxes) batch(%batch) scalars(%scale) cotangent(%g) saved(%winners)
-      {size = array<i64: 1, 4>, padded = false, argmax = false, wrt = "maps"} : tensor<1x1x2x2xf32>
-  func.return %dx : tensor<1x1x2x2xf32>
-}
-"""
-
-
 def test_winners_off_the_map_add_nothing():
     x, g = np.zeros((1, 1, 2, 2), "float32"), np.float32([[[[1, 2, 3, 4]]]])
     winners = np.int32([[[[-(2**31), 3, 4, 2**31 - 1]]]])
-    dx = rc.parse(WINNERS).compile()(x, np.zeros((1, 4), "float32"), np.int32([0]), np.float32(1), g, winners)
+    dx = rc.parse(WINNERS_GRADIENT).compile()(
+        x, np.zeros((1, 4), "float32"), np.int32([0]), np.float32(1), g, winners
+    )
     assert dx.ravel().tolist() == [0, 0, 0, 2]

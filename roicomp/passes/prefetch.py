@@ -104,7 +104,10 @@ def _fetch_beside(access: simd.AccessOp, loop: scf.ForOp, buffer: SSAValue) -> N
 
 
 def _in_next_iteration(loop: scf.ForOp, values: list[SSAValue]) -> list[SSAValue]:
-    following = minimum(Value(index_of(loop)) + 1, Value(loop.ub) - 1)
+    """Past the last one lies what usually comes next in memory, but no table may be read there."""
+    following = Value(index_of(loop)) + 1
+    if any(isinstance(op, LOADS) for op in slice_of(values, loop)):
+        following = minimum(following, Value(loop.ub) - 1)
     return recompute(values, loop, {index_of(loop): following.ssa})
 
 

@@ -95,7 +95,9 @@ class BoxNest:
             return self.for_few_channels(few_boxes)
         if self.maps_channels_last and (few_boxes or (self.bins_channels_last and not self.scatters)):
             return self.in_place()
-        return self.along_rows() if few_boxes and self.can_separate() else self.packed(whole_maps=not few_boxes)
+        return (
+            self.along_rows() if few_boxes and self.can_separate() else self.packed(whole_maps=not few_boxes)
+        )
 
     def for_few_channels(self, few_boxes: bool) -> Schedule:
         """Channels would leave most lanes idle, so bins fill them instead where there are enough in a line."""
@@ -189,7 +191,9 @@ class BoxNest:
             schedule = schedule.interchange(*self.order("r"), "c_o", "c_i").then(self.across_channels(width))
         if self.channels % self.line == 0:
             schedule = schedule.stream(STREAM_MEGABYTES)
-        elif self.channels > PREFETCHED_CHANNELS and self.keeps_bins:  # bins that share cache lines cannot stream
+        elif (
+            self.channels > PREFETCHED_CHANNELS and self.keeps_bins
+        ):  # bins that share cache lines cannot stream
             schedule = schedule.prefetch("q")
         return schedule.parallelize("r")
 
@@ -208,7 +212,9 @@ class BoxNest:
         schedule = schedule.unroll("i", at="p_o").unroll("j", at="p_o").vectorize("x", self.lanes)
         if self.length("q") > 3:
             schedule = schedule.vectorize(columns, self.lanes)
-        schedule = schedule.prefetch(channel) if blocked else schedule.prefetch("c", rows=ROWS_AHEAD)
+        schedule = (
+            schedule.prefetch(channel) if blocked else schedule.prefetch("p_o").prefetch("c", rows=ROWS_AHEAD)
+        )
         return schedule.parallelize("r")
 
     def widest_window(self) -> int | None:

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -72,7 +73,7 @@ class Guards:
 
     def install(self, monkeypatch):
         """Kernels then take their results and their workspace, at its exact size, from here."""
-        monkeypatch.setattr(memory, "empty", self.empty)
+        monkeypatch.setattr(memory, "allocator", lambda *type: partial(self.empty, *type))
         monkeypatch.setattr(memory, "block_size", lambda size: size)
         monkeypatch.setattr(
             memory, "take", lambda size: SimpleNamespace(address=self.bytes(size).ctypes.data)
