@@ -140,6 +140,7 @@ LEGAL = {
     "interchange a gradient": (gradient, FUSED.interchange("c", "q", "r", "p")),
     "sort": (align, FUSED.sort(20)),
     "group": (align, FUSED.group(20)),
+    "group in parts": (align, FUSED.group(parts=3).parallelize("n")),
     "group a gradient": (gradient, FUSED.group()),
     "place-plan": (align, FUSED.place_plan("r").parallelize("r")),
     "place-plan further in": (gradient, FUSED.sort().place_plan("c")),
@@ -182,7 +183,13 @@ def three_threads(monkeypatch):
 def test_results_on_awkward_sizes(case, rng, three_threads):
     f, schedule = LEGAL[case]
     kernel = lower(f, schedule).compile()
-    for images, height, width, count in [(3, 7, 13, 17), (1, 1, 1, 1), (3, 29, 2, 5), (1, 3, 5, 0)]:
+    for images, height, width, count in [
+        (3, 7, 13, 17),
+        (1, 1, 1, 1),
+        (3, 29, 2, 5),
+        (2, 2, 2, 17),
+        (1, 3, 5, 0),
+    ]:
         arrays = arguments(f, rng, images, height, width, count)
         assert_close(kernel(*arrays), rc.interpret(f)(*arrays))
 
@@ -203,6 +210,7 @@ ILLEGAL = [
     (align, FUSED.sort().interchange("box", "key"), "has 2 loops over box"),
     (align, FUSED.vectorize("c").sort(), "before pack or vectorize"),
     (align, FUSED.place_plan().sort(20), "before place-plan"),
+    (gradient, FUSED.group(parts=2), "may add to the same pixel. Leave out the parts"),
     (align, FUSED.tile("r", 2).group(), "no nest matches"),
     (align, BY_BOX.pack("maps", at="r").group(), "before pack or vectorize"),
     (align, FUSED.place_plan().place_plan(), "no shared plan is read inside r"),

@@ -105,3 +105,9 @@ def test_winners_off_the_map_add_nothing():
         x, np.zeros((1, 4), "float32"), np.int32([0]), np.float32(1), g, winners
     )
     assert dx.ravel().tolist() == [0, 0, 0, 2]
+
+
+@pytest.mark.parametrize("op", ["softmax", "soft_argmax"])
+def test_a_saturated_softmax_has_a_gradient_of_exactly_zero(rng, op):
+    y, pull = rc.vjp(SPATIAL_OPS[op], noise(rng, (2, 3, 5, 9)), 1e-7, argnums=0)
+    assert not pull(noise(rng, y.shape))[0].any()

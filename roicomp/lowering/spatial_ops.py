@@ -5,6 +5,7 @@ rows waste no vector lanes, or one row of a large map, so that the grid of posit
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 from xdsl.dialects.builtin import f64
@@ -35,6 +36,10 @@ PerPixel = Callable[[Value, Value, Value, Value], Value]
 
 def _reader(tensor: Tensor, *leading: int) -> Callable[..., Value]:
     return lambda *at: tensor.widened(*leading, *at)
+
+
+def _dot(a: Sequence[Value], b: Sequence[Value]) -> Value:
+    return reduce(lambda total, pair: muladd(*pair, total), zip(a[1:], b[1:]), a[0] * b[0])
 
 
 class SpatialLowering:
@@ -80,10 +85,9 @@ class SpatialLowering:
     def lower(self) -> list[Tensor]:
         if self.cotangent is None:
             return self.soft_argmax() if self.argmax else self.probabilities()
-        slope = self.logit_slope(self.cotangent)
         if self.op.option("wrt") == "input":
-            return self.results("softmax_grad", lambda n, f, u, s: slope(n, f, u, s, self.inverse[f]))
-        return [self.temperature_gradient(slope)]
+            return self.results("softmax_grad", self.logit_slope(self.cotangent, lambda f: self.inverse[f]))
+        return [self.temperature_gradient(self.logit_slope(self.cotangent, lambda f: 1))]
 
     def per_map(self, label: str, element: PerMap) -> PerMap:
         return _reader(tabulate(label, self.maps, element, "nf"))
@@ -165,7 +169,11 @@ class SpatialLowering:
             self.share = self.joint_share(total)
         else:
             self.share = self.per_map("share", lambda n, f: 1 / total[n, f])
-        return [lambda n, f, moment=moment: moment[n, f] * self.share(n, f) for moment in moments]  # type: ignore[misc]
+
+        def mean(moment: Tensor) -> PerMap:
+            return lambda n, f: moment[n, f] * self.share(n, f)
+
+        return list(map(mean, moments))
 
     def joint_share(self, total: Tensor) -> PerMap:
         def logit(n: Value, f: Value) -> Value:
@@ -231,37 +239,50 @@ class SpatialLowering:
             tabulate("saved", [constant(4), *self.maps], saved),
         ]
 
-    def along_positions(
-        self, cotangent: Tensor, position: Sequence[Callable[..., Value]]
-    ) -> Callable[..., Value]:
-        """The dot product of soft-argmax's cotangent and a position."""
-        first, second = position
-        return lambda n, f, *at: muladd(
-            cotangent.widened(n, f, 0), first(n, f, *at), cotangent.widened(n, f, 1) * second(n, f, *at)
-        )
+    def logit_slope(self, cotangent: Tensor, factor: Callable[[Value], Value | int]) -> PerPixel:
+        """The loss's slope along a pixel's logit, p * (slope along p - its mean), times its field's factor."""
+        terms = self.grid() if self.argmax else [self.in_stretches(cotangent)]
 
-    def logit_slope(self, cotangent: Tensor) -> Callable[..., Value]:
-        """The loss's slope along a pixel's logit, p * (slope along p - its mean), times a given factor."""
-        slope = self.along_positions(cotangent, self.grid()) if self.argmax else self.in_stretches(cotangent)
+        def weights(n: Value, f: Value) -> list[Value]:
+            """The slope along p is the terms' sum, with these weights."""
+            return [cotangent.widened(n, f, k) for k in (0, 1)] if self.argmax else [constant(1, self.float)]
+
+        def slope(n: Value, f: Value, u: Value, s: Value) -> Value:
+            return _dot(weights(n, f), [term(n, f, u, s) for term in terms])
+
         if not self.softmax:
-            return lambda n, f, u, s, factor: slope(n, f, u, s) * factor
+            return lambda n, f, u, s: slope(n, f, u, s) * factor(f)
         self.weigh()
-        if self.argmax and self.saved:
-            part = self.along_positions(cotangent, [_reader(self.saved, k) for k in (2, 3)])
-        else:
-            (part,) = self.measure([slope])
-        if self.op.option("joint"):
-            whole = tabulate(
-                "mean", self.maps[:1], lambda n: self.sum("k", self.maps[1], lambda f: part(n, f))
-            )
-        mean = self.per_map("mean", lambda n, f: whole[n] if self.op.option("joint") else part(n, f))
-        return lambda n, f, u, s, factor: (
-            self.mass(n, f, u, s) * ((slope(n, f, u, s) - mean(n, f)) * (self.share(n, f) * factor))
+        means = (
+            [_reader(self.saved, k) for k in (2, 3)] if self.argmax and self.saved else self.measure(terms)
         )
+        if self.op.option("joint"):
 
-    def temperature_gradient(self, slope: Callable[..., Value]) -> Tensor:
+            def over_fields(n: Value) -> Value:
+                return self.sum(
+                    "k", self.maps[1], lambda f: _dot(weights(n, f), [mean(n, f) for mean in means])
+                )
+
+            whole = tabulate("mean", self.maps[:1], over_fields)
+            return lambda n, f, u, s: (
+                self.mass(n, f, u, s) * (slope(n, f, u, s) - whole[n]) * (self.share(n, f) * factor(f))
+            )
+
+        def scales(n: Value, f: Value) -> list[Value]:
+            return [weight * self.share(n, f) * factor(f) for weight in weights(n, f)]
+
+        tables = tabulate_many("scales", self.maps, scales, "nf")
+
+        def element(n: Value, f: Value, u: Value, s: Value) -> Value:
+            # Subtracting first gives exactly 0 where one pixel has all the mass, however large the factor.
+            centred = [term(n, f, u, s) - mean(n, f) for term, mean in zip(terms, means)]
+            return self.mass(n, f, u, s) * _dot([table[n, f] for table in tables], centred)
+
+        return element
+
+    def temperature_gradient(self, slope: PerPixel) -> Tensor:
         def term(n: Value, f: Value, u: Value, s: Value) -> Value:
-            value, logit_slope = self.value(n, f, u, s), slope(n, f, u, s, 1)
+            value, logit_slope = self.value(n, f, u, s), slope(n, f, u, s)
             if self.softmax and not self.op.option("joint"):
                 # One map's slopes sum to 0, so measuring from its peak changes nothing but the rounding.
                 value = value - self.peak(n, f)

@@ -1,4 +1,5 @@
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i64
@@ -7,11 +8,12 @@ from xdsl.ir import SSAValue
 from roicomp.lowering import buffers, dsl
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import INDEX, building, recompute, slice_of
-from roicomp.lowering.dsl import Value, constant, maximum
+from roicomp.lowering.dsl import Value, clamp, constant, maximum
 from roicomp.lowering.program import make_labels_unique
 from roicomp.lowering.rewriting import replace, run_body
 from roicomp.lowering.tidy import tidy
 from roicomp.passes.analysis import (
+    axis_of,
     count_images,
     function_around,
     index_of,
@@ -19,9 +21,12 @@ from roicomp.passes.analysis import (
     largest_size,
     loops_in,
     map_accesses,
+    upper_bound,
 )
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
+
+BINS_PER_PIXEL = 4
 
 
 @dataclass(frozen=True)
@@ -77,15 +82,38 @@ class Group(Sort):
     """Sort the boxes, and give each image a loop of its own. That loop is parallel even in a gradient.
 
     for r: body(image[r], r)  ->  for n: for r in the boxes of image n: body(n, r)
+
+    To give more threads work, `n` may visit each image in up to `parts` parts, each with some of its boxes.
+    Each part may pack the image again, so there are only as many as leave each a few bins for every pixel.
     """
 
     name = "roi-group"
 
+    parts: int | None = field(default=None, kw_only=True)
+
+    def check_options(self) -> None:
+        super().check_options()
+        self.check_range("parts", 1, 1024)
+
+    def count_parts(self, loop: scf.ForOp, boxes: "_SortedBoxes") -> Value:
+        if self.parts is None:
+            return constant(1)
+        if kind_of(loop) != "parallel":
+            self.refuse(f"along r, {simd.LOOP_KINDS[kind_of(loop)]}. Leave out the parts")
+        bins = math.prod(
+            upper_bound(inner.ub) or 1 for inner in loops_in(loop) if axis_of(inner) in ("p", "q")
+        )
+        return clamp(boxes.count * bins // (boxes.pixels * BINS_PER_PIXEL), 1, self.parts)
+
     def visit(self, loop: scf.ForOp, image: simd.ImageOp, boxes: "_SortedBoxes") -> None:
-        with dsl.loop("n", "parallel", boxes.images) as n:
-            first, stop = (boxes.starts[k * boxes.bands].to(INDEX) for k in (n, n + 1))
+        parts = self.count_parts(loop, boxes)
+        with dsl.loop("n", "parallel", boxes.images * parts) as n:
+            number = n // parts
+            first, stop = (boxes.starts[k * boxes.bands].to(INDEX) for k in (number, number + 1))
+            if self.parts:
+                first, stop = [first + (stop - first) * (n % parts + k) // parts for k in (0, 1)]
             with dsl.loop("r", kind_of(loop), stop - first) as r:
-                run_body(loop, boxes.order[first + r].to(INDEX), (), {image.index: n.ssa})
+                run_body(loop, boxes.order[first + r].to(INDEX), (), {image.index: number.ssa})
 
 
 class _SortedBoxes:
@@ -103,6 +131,7 @@ class _SortedBoxes:
             return number * self.bands + (row[0] // rows if row else 0)
 
         count, keys = Value(recompute([loop.ub], nest, {})[0]), self.images * self.bands
+        self.count, self.pixels = count, self.images * height * width
         self.order = Buffer.allocate("order", i64, [count])
         self.starts = starts = Buffer.allocate("first_box", i64, [keys + 2])
         with buffers.nest("sort"):

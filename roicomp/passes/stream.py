@@ -7,7 +7,10 @@ from roicomp.lowering.rewriting import replace
 from roicomp.lowering.tidy import read_in, roots_of
 from roicomp.passes.analysis import is_scratch
 from roicomp.passes.base import NestPass
+from roicomp.passes.prefetch import CACHE_LINE_BITS
 from roicomp_dialects import simd
+
+LONG_ROW_LINES = 256
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,8 @@ class Stream(NestPass):
     """Write large arrays round the caches, which saves reading each line before it is overwritten.
 
     store v  ->  if the array has more than `megabytes`: streaming store v, else store v
+
+    Short rows that share cache lines are left alone, since a line that is only partly streamed is slow.
     """
 
     name = "roi-stream"
@@ -43,7 +48,10 @@ class Stream(NestPass):
 
         (array,) = map(Buffer, roots_of(store.buffer))
         bits = product(array.sizes()) * array.element.bitwidth
-        branch(bits > self.megabytes * 2**23, lambda: write(True), lambda: write(False))
+        (axis,) = (axis for axis, step in enumerate(store.option("steps")) if step)
+        row = Buffer(store.buffer).size(axis) * array.element.bitwidth
+        whole_lines = (row % CACHE_LINE_BITS).equals(0) | (row > LONG_ROW_LINES * CACHE_LINE_BITS)
+        branch((bits > self.megabytes * 2**23) & whole_lines, lambda: write(True), lambda: write(False))
 
 
 def _streamable(nest: simd.NestOp) -> list[simd.StoreOp]:

@@ -1,5 +1,7 @@
 """Default schedules for nests that gather from maps or scatter to them. docs/schedules.md explains them."""
 
+import math
+
 from xdsl.dialects import memref
 
 from roicomp.backend.targets import Target
@@ -26,6 +28,7 @@ BAND = 4096
 """Pixels. A band of packed pixels, with the rows below it that its boxes reach, fits a second-level cache."""
 BINS_TILE = 2**15
 CHANNELS_AT_ONCE = 8
+ENOUGH_BLOCKS = 16
 IN_PLACE_LINES = 8
 LONG_LINE = 12
 PREFETCHED_CHANNELS = 384
@@ -169,7 +172,9 @@ class BoxNest:
         )
         schedule = Schedule().tile("c", width)
         if whole_maps:
-            schedule = schedule.group(BAND).then(self.through_tiles(width, "n", "c_o", "r", maps_at="c_o"))
+            parts = ENOUGH_BLOCKS // math.ceil(self.channels / width)
+            schedule = schedule.group(BAND, parts=parts if parts > 1 and not self.scatters else None)
+            schedule = schedule.then(self.through_tiles(width, "n", "c_o", "r", maps_at="c_o"))
             return schedule.parallelize("n", "c_o")
         schedule = schedule.then(self.through_tiles(width, "c_o", "r", maps_at="r"))
         return schedule.parallelize("c_o") if self.scatters else schedule.parallelize("c_o", "r")

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from xdsl.dialects import func, scf
+from xdsl.dialects import arith, func, scf
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from roicomp.backend.targets import INTERLEAVED, Target
@@ -136,7 +137,7 @@ def _plain_nest(nest: simd.NestOp, target: Target, variant: str) -> Schedule:
         if kind_of(loop) != "parallel" or loop is along or tasks >= ENOUGH_TASKS:
             break
         shared.append(axis_of(loop))
-        tasks *= upper_bound(loop.ub) or TYPICAL_SIZE
+        tasks *= _typical(loop.ub)
     if along is not None:
         axis, lanes = axis_of(along), _lanes(along, target)
         if kind_of(along) == "parallel" and tasks < ENOUGH_TASKS:
@@ -145,6 +146,12 @@ def _plain_nest(nest: simd.NestOp, target: Target, variant: str) -> Schedule:
         schedule = schedule.vectorize(axis, lanes)
         schedule = schedule.stream(STREAM_MEGABYTES) if along is loops[-1] else schedule
     return schedule.parallelize(*shared) if shared else schedule
+
+
+def _typical(size: SSAValue) -> int:
+    if isinstance(size.owner, arith.MuliOp):  # axes that were collapsed
+        return _typical(size.owner.lhs) * _typical(size.owner.rhs)
+    return upper_bound(size) or TYPICAL_SIZE
 
 
 def _map_by_map(nest: simd.NestOp, target: Target, variant: str) -> Schedule:

@@ -65,8 +65,10 @@ class Schedule:
     def sort(self, band: int | None = None, *, on: str | None = None) -> "Schedule":
         return self.then(passes.Sort(band, on=on))
 
-    def group(self, band: int | None = None, *, on: str | None = None) -> "Schedule":
-        return self.then(passes.Group(band, on=on))
+    def group(
+        self, band: int | None = None, *, parts: int | None = None, on: str | None = None
+    ) -> "Schedule":
+        return self.then(passes.Group(band, parts=parts, on=on))
 
     def place_plan(self, at: str = "r", *, on: str | None = None) -> "Schedule":
         return self.then(passes.PlacePlan(at, on=on))

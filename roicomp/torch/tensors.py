@@ -23,6 +23,9 @@ from roicomp.runtime.arrays import (
 DEVICES = {"cpu": "CPU", "cuda": "CUDA"}
 """The device types that have kernels, each with its dispatch key."""
 
+RECYCLED_BYTES = 2**20
+"""Smaller results come quicker from PyTorch's own allocator."""
+
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 ELEMENTS = {dtype: name for name, dtype in TORCH_DTYPES.items()} | {torch.bool: "uint8"}
 
@@ -89,7 +92,7 @@ def allocator(shape: Sequence[int], element: str, layout: str, device: torch.dev
         step *= shape[axis] if layout == "channels_last" else max(shape[axis], 1)
     dtype = TORCH_DTYPES[element]
     size = math.prod(shape) * dtype.itemsize
-    if size < memory.SMALLEST_BLOCK:
+    if size < RECYCLED_BYTES:
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     # A view would not do: autograd forbids changing, in place, a view that a custom function made.
     return lambda: torch.frombuffer(memory.leased(size), dtype=dtype).as_strided_(shape, strides)

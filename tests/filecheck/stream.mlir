@@ -7,7 +7,8 @@ func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> {
 
 // CHECK:      %[[BITS:.*]] = arith.constant 8388608 : index
 // CHECK:      %[[LARGE:.*]] = simd.compare %{{.*}}, %[[BITS]] {predicate = "gt"}
-// CHECK:      scf.if %[[LARGE]]
+// CHECK:      %[[WORTH:.*]] = arith.andi %[[LARGE]]
+// CHECK:      scf.if %[[WORTH]]
 // CHECK-NEXT:   simd.store {{.*}} {stream, steps = array<i64: 1>}
 // CHECK-NEXT: } else {
 // CHECK-NEXT:   simd.store {{.*}} {steps = array<i64: 1>}

@@ -33,6 +33,7 @@ def _random_pass(rng, module, favourite):
         passes.Interchange(tuple(rng.permutation(axes[: rng.integers(2, 7)]).tolist()), on=on),
         passes.Interchange((axis, other), on=on),
         pick(rng, passes.Sort, passes.Group)(pick(rng, None, 1, 20), on=on),
+        passes.Group(parts=3, on=on),
         passes.Join(tuple(axes[: rng.integers(1, 3)]), on=on),
         passes.PlacePlan(outer, on=on),
         passes.Pack("maps", outer, other, on=on),
