@@ -111,3 +111,15 @@ def test_winners_off_the_map_add_nothing():
 def test_a_saturated_softmax_has_a_gradient_of_exactly_zero(rng, op):
     y, pull = rc.vjp(SPATIAL_OPS[op], noise(rng, (2, 3, 5, 9)), 1e-7, argnums=0)
     assert not pull(noise(rng, y.shape))[0].any()
+
+
+def test_autograd_lets_the_map_of_a_roi_pool_change(rng):
+    torch = pytest.importorskip("torch")
+    x, boxes = random_map(rng, (1, 2, 5, 9)), np.float32([[0, 1, 0, 7, 4]])
+    leaf = torch.from_numpy(x).requires_grad_()
+    features = leaf.clone()
+    y = rc.roi_pool(features, boxes, 2)
+    features.zero_()
+    y.sum().backward()
+    expected = gradient(interpreted, lambda x: rc.roi_pool(x, boxes, 2), (x,), np.ones(y.shape, "float32"))
+    assert_close(leaf.grad.numpy(), expected)

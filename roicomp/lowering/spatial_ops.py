@@ -5,7 +5,6 @@ rows waste no vector lanes, or one row of a large map, so that the grid of posit
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
 
 import numpy as np
 from xdsl.dialects.builtin import f64
@@ -39,7 +38,7 @@ def _reader(tensor: Tensor, *leading: int) -> Callable[..., Value]:
 
 
 def _dot(a: Sequence[Value], b: Sequence[Value]) -> Value:
-    return reduce(lambda total, pair: muladd(*pair, total), zip(a[1:], b[1:]), a[0] * b[0])
+    return muladd(a[0], b[0], _dot(a[1:], b[1:])) if a[1:] else a[0] * b[0]
 
 
 class SpatialLowering:
@@ -240,7 +239,7 @@ class SpatialLowering:
         ]
 
     def logit_slope(self, cotangent: Tensor, factor: Callable[[Value], Value | int]) -> PerPixel:
-        """The loss's slope along a pixel's logit, p * (slope along p - its mean), times its field's factor."""
+        """The loss's slope along a pixel's logit, p * (slope along p - its mean), times a factor."""
         terms = self.grid() if self.argmax else [self.in_stretches(cotangent)]
 
         def weights(n: Value, f: Value) -> list[Value]:

@@ -103,7 +103,7 @@ class BoxNest:
         )
 
     def for_few_channels(self, few_boxes: bool) -> Schedule:
-        """Channels would leave most lanes idle, so bins fill them instead where there are enough in a line."""
+        """Channels would leave most lanes idle, so bins fill them where there are enough in a line."""
         if not self.stored and self.bins_in_line() >= (3 if self.channels == 1 else LONG_LINE):
             return self.along_bins()
         interleaved = self.maps_channels_last and self.channels > 1

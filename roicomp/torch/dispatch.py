@@ -82,7 +82,7 @@ def _with_autograd(compute: Compute, program: Program, values: Values) -> Sequen
 
 def _save(ctx: Any, program: Program, values: Values, saved: Sequence[Tensor] = ()) -> None:
     ctx.program, ctx.wanted = program, ctx.needs_input_grad[2:]
-    if unread := unread_maps(program, ctx.wanted):
+    if unread := unread_maps(program, ctx.wanted, bool(saved)):
         values = [shape_carrier(x.shape, x) if k in unread else x for k, x in enumerate(values)]
     tensors, ctx.numbers = _split(values)
     ctx.save_for_backward(*tensors, *saved)

@@ -10,20 +10,22 @@ from roicomp.runtime.arrays import result_layout
 from roicomp.torch.program import Program, program_for
 
 
-def _is_linear(node: Node) -> bool:
-    built_in = isinstance(node.op, str)
-    return built_in and node.op != "roi.pool" and dict(node.attributes).get("mode", "avg") == "avg"
+def _ignores_maps(node: Node, saved: bool) -> bool:
+    """Whether the op's gradient does: it is linear, or its winners were saved."""
+    if node.op == "roi.pool":
+        return saved
+    return isinstance(node.op, str) and dict(node.attributes).get("mode", "avg") == "avg"
 
 
 @lru_cache(maxsize=1024)
-def unread_maps(program: Program, wanted: tuple[bool, ...]) -> frozenset[int]:
-    """The arguments whose values the wanted gradients ignore: the maps of a linear op that ends the graph.
+def unread_maps(program: Program, wanted: tuple[bool, ...], saved: bool) -> frozenset[int]:
+    """The arguments whose values the wanted gradients ignore: the maps of a box op that ends the graph.
 
     Autograd must not save those. As with torchvision, a model may free them, or change them in place.
     """
     graph = program.graph
     last = graph.nodes[-1] if graph.nodes else None
-    maps = dict(last.operands).get("maps", ()) if last and _is_linear(last) else ()
+    maps = dict(last.operands).get("maps", ()) if last and _ignores_maps(last, saved) else ()
     elsewhere = {
         id
         for node in graph.nodes
@@ -66,7 +68,7 @@ def gradient_program(
 
     It gives a gradient for each wanted argument. For `unread_maps` it takes shape carriers.
     """
-    graph, replaced = _without_values(program.graph, sorted(unread_maps(program, wanted)))
+    graph, replaced = _without_values(program.graph, sorted(unread_maps(program, wanted, saved)))
     arguments, outputs, cotangents = list(graph.arguments), [], []
     for id, (shape, element, _), layout in zip(graph.outputs, program.outputs, layouts):
         if layout is not None:

@@ -6,7 +6,7 @@ func.func @main(%x: tensor<?x32x?x?xf32>, %boxes: tensor<?x4xf32>, %batch: tenso
 }
 
 // CHECK:     scf.for %r
-// CHECK:       %[[NEXT:.*]] = arith.minsi
+// CHECK:       %[[NEXT:.*]] = arith.addi %r,
 // CHECK:       %[[AHEAD:.*]] = simd.view %align offsets(%[[NEXT]],
 // CHECK:       scf.for %p
 // CHECK-NOT:     scf.for %q
