@@ -30,9 +30,10 @@ class BoxWork(NamedTuple):
     def repays_packing(self) -> bool:
         """Measured: about how many pixels can be packed in the time that packing saves on one box."""
         saved = 32 if self.position_sensitive else 1000 + 2 * self.bins
-        if self.channels <= FEW_CHANNELS and self.fixed_samples:
-            saved = min(saved, 20 + 12 * self.bins)
-        return self.boxes * saved >= self.pixels
+        # A box cannot save more than it reads: a few pixels for each bin, and at most its image.
+        read = (12 if self.channels <= FEW_CHANNELS else 24) * self.bins
+        read += 20 if self.fixed_samples else 2 * self.longest_side**2
+        return self.boxes * min(saved, read) >= self.pixels
 
 
 class MapWork(NamedTuple):
