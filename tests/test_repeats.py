@@ -358,6 +358,16 @@ def test_float_arguments_are_checked_at_every_call():
             pyramid(MAPS, BOXES, *scales)
 
 
+def test_a_lowered_kernel_checks_its_float_arguments():
+    kernel = rc.jit(lambda x, t: rc.spatial_softmax(x, t)).lower(MAPS, 1.0).compile()
+    for bad in (0.0, math.nan, -1, np.float32(0)):  # a first call, a repeat, and numbers that are converted
+        with pytest.raises(rc.ArgumentError, match="temperature must be finite and positive"):
+            kernel(MAPS, bad)
+        assert_close(kernel(MAPS, 2.0), rc.spatial_softmax(MAPS, 2.0))
+    with pytest.raises(rc.ArgumentTypeError, match="t must be a number"):
+        kernel(MAPS, X)
+
+
 def test_each_schedule_and_engine_has_its_own_repeats(traces):
     warmed(rc.jit(scaled), X)
     for other in (rc.jit(scaled, schedule=rc.Schedule()), rc.interpret(scaled), rc.interpret(scaled)):

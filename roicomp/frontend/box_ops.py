@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
-from operator import ge
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.frontend.backward import Backward
 from roicomp.frontend.boxes import BoxKind
-from roicomp.frontend.options import holds, number_of, scalar
+from roicomp.frontend.options import check, scalar
 from roicomp.frontend.pytorch import opaque
 from roicomp_dialects.limits import MAX_LEVELS
 
@@ -33,6 +32,13 @@ _MULTISCALE = BoxKind(
 
 def _one_map(input: Any, spatial_scale: Any) -> dict[str, Any]:
     return {"input": input, "spatial_scale": scalar(spatial_scale, "spatial_scale", -math.inf)}
+
+
+def _require_order(finer: float, coarser: float) -> None:
+    if finer < coarser:
+        raise ArgumentError(
+            f"spatial_scales must go from the finest (largest) to the coarsest, got {finer} before {coarser}"
+        )
 
 
 @cache
@@ -256,11 +262,8 @@ def multiscale_roi_align(
         raise ArgumentError(f"spatial_scales must hold {len(inputs)} scales, one per map; got {given!r}")
     scales = [scalar(scale, "spatial_scales", above=0) for scale in given]
     for finer, coarser in pairwise(scales if levels is None else ()):
-        if finer < coarser if type(finer) is type(coarser) is float else not holds(ge, finer, coarser):
-            known = list(map(number_of, scales))
-            raise ArgumentError(
-                f"spatial_scales must go from the finest (largest) to the coarsest, got {known}"
-            )
+        if not (type(finer) is type(coarser) is float and finer >= coarser):
+            check(_require_order, finer, coarser)
     operands = dict(zip(_pyramid_names(len(inputs)), (*inputs, *scales)))
     operands["levels"] = levels
     options = (output_size, sampling_ratio, aligned, canonical_scale, canonical_level)

@@ -17,7 +17,7 @@ from roicomp.frontend.repeats import Traced, key_of, trace_or_repeat
 from roicomp.frontend.scope import ACTIVE, trace_of
 from roicomp.frontend.sizes import Dim
 from roicomp.frontend.tracer import new_trace
-from roicomp.frontend.tracing import Tensor, Trace
+from roicomp.frontend.tracing import Tensor, Trace, check_again
 from roicomp.frontend.trees import flatten, map_leaves
 from roicomp.frontend.workload import variant_for
 from roicomp.runtime.arrays import Spec, is_ready
@@ -207,18 +207,31 @@ class Compiled:
         self.hidden = trace.values[arguments.run_time_count :]
         self.inputs = kernel.inputs[: arguments.run_time_count]
         self.outputs, self.options = kernel.outputs, kernel.options
+        self._checks = trace.checks
         self._launches: dict[Any, Launch] = {}
 
     def _values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return self._arguments.run_time_values(args, kwargs) + self.hidden
+
+    def _check_floats(self, values: list[Any]) -> None:
+        """What tracing asked of the float arguments, such as a positive temperature."""
+        try:
+            numbers = [x if spec else float(x) for x, spec in zip(values, self.inputs)]
+        except (TypeError, ValueError):
+            return  # the kernel names the argument that is no number
+        check_again(self._checks, numbers)
 
     @opaque
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """Run the kernel. `out` receives the first result."""
         key, reach = key_of(None, None, args, kwargs, self.hidden)
         if reach and (launch := self._launches.get(key)):
+            if self._checks:
+                self._check_floats(reach.arguments)
             return self._results.restore(launch(*reach.arguments, *self.hidden, out=out))
         values = self._values(args, kwargs)
+        if self._checks:
+            self._check_floats(values)
         if any(map(is_torch_tensor, values)):
             launch = torch_calls().launch_for(self._graph, None, False, self.kernel, values if key else None)
         elif all([type(x) is float or is_ready(x) for x in values]) and hasattr(self.kernel, "checked"):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -50,23 +51,18 @@ def positive_constant(value: Any, name: str) -> float:
     return scalar(value, name, above=0)
 
 
-def number_of(value: Any) -> float | None:
-    """A float, or a float argument's value in this call, which only `holds` and error messages may read."""
-    return value.number if isinstance(value, Tensor) else value if type(value) is float else None
+def check(require: Callable[..., None], *values: Any) -> None:
+    """Call `require` if the values are floats or float arguments. Calls that skip tracing call it again."""
+    numbers = [x.number if isinstance(x, Tensor) else x for x in values]
+    if all([type(x) is float for x in numbers]):
+        require(*numbers)
+        if traced := [x for x in values if type(x) is not float]:
+            trace_of(traced[0]).checks.append((require, [x if type(x) is float else ~x.id for x in values]))
 
 
-def holds(test: Callable[..., bool], *values: Any) -> bool:
-    """False if the values are known and fail. A call that skips tracing tests its float arguments again."""
-    numbers = list(map(number_of, values))
-    if None in numbers:
-        return True
-    if traced := [x for x in values if type(x) is not float]:
-        trace_of(traced[0]).checks.append((test, [x if type(x) is float else ~x.id for x in values]))
-    return test(*numbers)
-
-
-def _finite_above(number: float, low: float) -> bool:
-    return low < number < math.inf
+def _require_above(name: str, low: float, number: float) -> None:
+    if not low < number < math.inf:
+        raise ArgumentError(f"{name} must be {'finite and positive' if low == 0 else 'finite'}, got {number}")
 
 
 def scalar(value: Any, name: str, above: float | None = None) -> Any:
@@ -82,7 +78,6 @@ def scalar(value: Any, name: str, above: float | None = None) -> Any:
             value = to_float(value)
     elif above is None or above < value < math.inf:
         return value
-    if above is not None and not holds(_finite_above, value, float(above)):
-        wanted = "finite and positive" if above == 0 else "finite"
-        raise ArgumentError(f"{name} must be {wanted}, got {number_of(value)}")
+    if above is not None:
+        check(partial(_require_above, name, above), value)
     return value

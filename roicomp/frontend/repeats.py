@@ -7,7 +7,7 @@ import numpy as np
 
 from roicomp.frontend.execution import Launch, Results, forms_of, launch_for, recall, remember
 from roicomp.frontend.reach import Reach, Replica, Unknown
-from roicomp.frontend.tracing import Check, Sealed, Trace
+from roicomp.frontend.tracing import Sealed, Trace, check_again
 from roicomp.frontend.trees import map_leaves
 
 MAX_BYTES = 2**14
@@ -68,9 +68,9 @@ def trace_or_repeat(
             values = reach.arguments
             if known.hidden:
                 values += [reach.held[x] if type(x) is int else x for x in known.hidden]
-            checks = known.traced.trace.checks
-            if not checks or _pass(checks, values):  # else tracing raises the error
-                return known.traced, values
+            if checks := known.traced.trace.checks:
+                check_again(checks, values)
+            return known.traced, values
     traced = record(function, args, kwargs)
     traced.launch = launch_for(traced.graph, traced.trace, traced.interpreted, traced.schedule)
     values = traced.trace.release()
@@ -84,10 +84,6 @@ def trace_or_repeat(
         else:  # a probe costs another trace, which a call that never repeats should not pay
             remember(key, _Repeat({}, settled=False))
     return traced, values
-
-
-def _pass(checks: list[Check], values: list[Any]) -> bool:
-    return all([test(*[values[x] if type(x) is int else x for x in operands]) for test, operands in checks])
 
 
 def _contents(reach: Reach, positions: Any) -> dict[int, bytes]:

@@ -18,8 +18,13 @@ from roicomp_dialects.limits import MAX_TRACED_OPS
 TensorType = tuple[Shape, str, str]
 """Shape, element type and layout."""
 
-Check = tuple[Callable[..., bool], list[Any]]
-"""A test that float arguments passed. Its operands are arguments' positions, or floats."""
+Check = tuple[Callable[..., None], list[Any]]
+"""A function that raises for bad float arguments. Its operands are arguments' positions, or floats."""
+
+
+def check_again(checks: list[Check], values: Sequence[Any]) -> None:
+    for require, operands in checks:
+        require(*[values[x] if type(x) is int else x for x in operands])
 
 
 class Tensor:
