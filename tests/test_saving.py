@@ -123,3 +123,14 @@ def test_autograd_lets_the_map_of_a_roi_pool_change(rng):
     y.sum().backward()
     expected = gradient(interpreted, lambda x: rc.roi_pool(x, boxes, 2), (x,), np.ones(y.shape, "float32"))
     assert_close(leaf.grad.numpy(), expected)
+
+
+def test_a_gradient_that_used_saved_values_has_gradients_of_its_own(rng):
+    torch = pytest.importorskip("torch")
+    x, w = (torch.from_numpy(noise(rng, (1, 2, 5, 9))).requires_grad_() for _ in range(2))
+    y = rc.jit(lambda x, w: rc.spatial_softmax(x) * w * w)(x, w)
+    dx, dw = torch.autograd.grad(y.sum(), (x, w), create_graph=True)
+    with pytest.raises(rc.GradientError, match="second derivative"):
+        dx.sum().backward(retain_graph=True)
+    (second,) = torch.autograd.grad(dw.sum(), w)
+    assert_close(second.numpy(), 2 * rc.spatial_softmax(x.detach().numpy()))

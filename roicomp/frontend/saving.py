@@ -27,10 +27,10 @@ def _saved_type(node: Node) -> TensorKey | None:
 
 def worth_saving(graph: Graph, sources: Iterable[int] = ()) -> dict[int, TensorKey]:
     """For gradients of the watched values and `sources`: what each op can save, by its first result."""
+    if any(node.op == "pull" for node in graph.nodes):
+        return {}
     varying, found, id = set(sources), {}, 0
     for node in graph.nodes:
-        if node.op == "pull":
-            return {}
         if node.op == "watch" or any(operand in varying for _, ids in node.operands for operand in ids):
             varying.update(range(id, id + len(node.results)))
             if type := _saved_type(node):
