@@ -411,13 +411,14 @@ def test_a_lowered_kernel_checks_each_new_form():
 
 def test_a_repeat_keeps_no_array_alive():
     def call():
-        x, passed, read = X.copy(), X.copy(), X.copy()
+        x, passed, read, returned, inner = (X.copy() for _ in range(5))
+        warmed(lambda: rc.vjp(lambda x, g: (g(x), returned), x, lambda x: x * inner)[1]((x, None)))
         warmed(lambda: rc.vjp(lambda x: x * passed * read[:], x)[1](x))
-        return [weakref.ref(array) for array in (x, passed, read)]
+        return [weakref.ref(array) for array in (x, passed, read, returned, inner)]
 
     arrays = call()
     gc.collect()
-    assert [array() for array in arrays] == [None] * 3
+    assert [array() for array in arrays] == [None] * 5
 
 
 def test_a_large_array_that_tracing_makes_is_not_kept(traces):

@@ -71,6 +71,11 @@ def _seeds(trace: Trace, output: Any, cotangent: Any, name: str) -> list[tuple[T
     return [(y, cast(trace, g, y.element))]
 
 
+def _traced_part(tree: Any) -> Any:
+    """With None for other leaves: repeats keep a `pull`, which must not keep the caller's arrays alive."""
+    return map_leaves(lambda leaf, _: leaf if isinstance(leaf, Tensor) else None, tree)
+
+
 def _traced_vjp(
     trace: Trace, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], argnums: Argnums
 ) -> tuple[Any, Pull]:
@@ -89,14 +94,15 @@ def _traced_vjp(
 
     for k in sorted(set(chosen)):
         args[k] = map_leaves(watch, args[k], f"argument {k}")
-    watched = [map_leaves(lambda leaf, _: leaf, args[k]) for k in chosen]  # the function may change its lists
+    watched = [_traced_part(args[k]) for k in chosen]  # before the function can change its lists
     output = function(*args, **kwargs)
+    outputs = _traced_part(output)
 
     def pull(cotangent: Any) -> tuple[Any, ...]:
         gradients = {}
         if inputs:
             trace = trace_of(inputs[0])
-            seeds = _seeds(trace, output, cotangent, "cotangent")
+            seeds = _seeds(trace, outputs, cotangent, "cotangent")
             operands = {
                 "inputs": inputs,
                 "outputs": [y for y, _ in seeds],
