@@ -96,3 +96,10 @@ def test_intermediate_buffers_share_the_workspace(rng):
     # A step reads one buffer and writes another, so two are alive at a time.
     assert 2 * x.nbytes <= unfused.compile().workspace_size(x) < 2.1 * x.nbytes
     assert checked(chain, [x]).compile().workspace_size(x) < 0.1 * x.nbytes
+
+
+def test_the_default_schedule_takes_a_sum_that_is_hoisted_out_of_a_broadcast(rng):
+    def f(x, g):
+        return rc.vjp(lambda x: (x[..., None] + [1.0, 2.0]).sum(axis=(1, 2, 3)), x)[1](g)[0]
+
+    checked(f, (noise(rng, (2, 5, 9)), noise(rng, (2,))), schedule=None)

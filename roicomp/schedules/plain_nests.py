@@ -78,7 +78,9 @@ def _along_one_loop(nest: simd.NestOp, target: Target, variant: str) -> Schedule
         tasks *= _typical(loop.ub)
     if along is not None:
         axis, lanes = axis_of(along), _lanes(along, target)
-        if kind_of(along) == "parallel" and tasks < ENOUGH_TASKS:
+        # A sum that was hoisted out of a broadcast ends the shared loops early.
+        is_next = len(loops_around(along)) == len(shared)
+        if kind_of(along) == "parallel" and tasks < ENOUGH_TASKS and is_next:
             schedule = schedule.tile(axis, 4 * lanes if len(loops_in(along)) > 1 else TASK_ELEMENTS)
             shared, axis = [*shared, f"{axis}_o"], f"{axis}_i"
         schedule = schedule.vectorize(axis, lanes)
