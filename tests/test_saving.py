@@ -134,3 +134,8 @@ def test_a_gradient_that_used_saved_values_has_gradients_of_its_own(rng):
         dx.sum().backward(retain_graph=True)
     (second,) = torch.autograd.grad(dw.sum(), w)
     assert_close(second.numpy(), 2 * rc.spatial_softmax(x.detach().numpy()))
+
+
+def test_a_gpu_says_what_to_do_about_saved_winners():
+    with pytest.raises(rc.Error, match="Leave out the saved operand"):
+        rc.parse(WINNERS_GRADIENT, target="cuda:sm_90").as_text("loops")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from xdsl.dialects import func, memref, scf
 from xdsl.passes import ModulePass
 
+from roicomp.errors import ScheduleError
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.tidy import is_plan
 from roicomp.passes import Pack, StagePlan
@@ -96,6 +97,8 @@ class _BoxNest:
 
     def schedule(self, variant: str) -> Schedule:
         few = self.position_sensitive or self.channels <= FEW_CHANNELS
+        if self.scatters and "j" not in self.loops:
+            raise ScheduleError("a GPU cannot scatter straight to saved winners. Leave out the saved operand")
         if self.scatters:
             return self.own_pixels() if few else self.own_tiles()
         if few or "c" not in self.outer:
