@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 
 from xdsl.dialects.builtin import i1, i32
@@ -42,7 +42,8 @@ class MatrixRow:
         self.r, *bin = map(Value, op.at)
         self.bins = [bin] if len(plans) == 1 else [[position] for position in bin]
         self.counts = [count for plan, at in zip(plans, self.bins) for count in plan.counts(self.r, *at)]
-        self.factored = self.combiner == "sum" and all(isinstance(plan, StoredPlan) for plan in plans)
+        self.stored = all(isinstance(plan, StoredPlan) for plan in plans)
+        self.factored = self.stored and self.combiner == "sum"
         if maps := op.operand_groups()["maps"]:
             self.image = Buffer.image(maps, op.image)
             self.float = arithmetic_type(self.image.element)
@@ -107,16 +108,21 @@ class MatrixRow:
         return fold("i", "reduce", self.counts[0], [zero], add_row)[0]
 
     def maximum(self) -> Value:
-        def raise_by_row(i: Value, best: Value) -> list[Value]:
-            def raise_by_sample(j: Value, row: Value) -> list[Value]:
-                rivals = self.rivals(i, j)
-                best = reduce(maximum_or_nan, map(self.weighted, rivals))
-                return [maximum_or_nan(row, where(rivals[0].inside, best, 0))]
+        def raise_by_sample(i: Value, j: Value, best: Value) -> list[Value]:
+            rivals = self.rivals(i, j)
+            value = reduce(maximum_or_nan, map(self.weighted, rivals))
+            return [maximum_or_nan(best, where(rivals[0].inside, value, 0))]
 
-            return [maximum_or_nan(best, *fold("j", "reduce", self.counts[1], [lowest], raise_by_sample))]
+        def raise_by_row(i: Value, best: Value) -> list[Value]:
+            (row,) = fold("j", "reduce", self.counts[1], [lowest], partial(raise_by_sample, i))
+            return [maximum_or_nan(best, row)]
 
         lowest = constant(-math.inf, self.float)
-        return fold("i", "reduce", self.counts[0], [lowest], raise_by_row)[0]
+        if not self.stored:
+            return self.over_samples("reduce", [lowest], raise_by_sample)[0]
+        return fold("i", "reduce", self.counts[0], [lowest], raise_by_row)[
+            0
+        ]  # the form that `separate` takes
 
     def winner(self, name: Callable[[Value, Value, int, Taps], Value]) -> list[Value]:
         """The maximum, and the `name` of the first rival to reach it."""

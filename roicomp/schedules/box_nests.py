@@ -54,6 +54,7 @@ class BoxNest:
         self.planned = "j" in self.loops
         lengths = [self.loops["j"].ub] if self.planned else []
         self.stored = any(isinstance(op, simd.CasesOp) for op in slice_of(lengths, nest))
+        self.few_samples = self.planned and all(upper_bound(self.loops[axis].ub) in (1, 2) for axis in "ij")
         self.ranks = any(kind_of(loop) == "ordered" for loop in loops)
         channel = Linear.of(taps[0].indices[0]).terms
         self.position_sensitive = any(index_of(loop) in channel for loop in loops if axis_of(loop) != "c")
@@ -78,7 +79,7 @@ class BoxNest:
         return bool(self.uses(access, "r"))
 
     def schedule(self, variant: str) -> Schedule:
-        if variant != "long" or self.scatters:
+        if variant != "long" or self.scatters or self.few_samples:
             return self.choose(few_boxes=variant == "sparse")
         passes = self.choose(few_boxes=True).passes
         # A bin's side may be very long, so sum it in blocks, once the passes that need plain taps are done.
@@ -142,7 +143,8 @@ class BoxNest:
     def across_channels(self, width: int, at: str | None = None) -> Schedule:
         """Put channels in lanes. Unrolled taps pay only where a tap is too little work to hide its loop."""
         schedule = Schedule()
-        if self.stored and not self.ranks and width <= 2 * self.line:
+        # A few samples, once unrolled, share the geometry of their row and column.
+        if self.few_samples or (self.stored and not self.ranks and width <= 2 * self.line):
             schedule = schedule.unroll("i", "j", at=at)
         return schedule.vectorize("c_i", width) if width > 1 else schedule
 
@@ -256,6 +258,7 @@ class BoxNest:
     def bin_by_bin(self) -> Schedule:
         """Each bin has channels of its own, so pack those and visit every box."""
         width = self.channel_tile(1)
+        width //= 2 if -self.channels % width >= width // 2 else 1  # the padding would be packed too
         schedule = Schedule().tile("c", width).group().interchange("n", "c_o", "p", "q", "r", "c_i")
         schedule = schedule.pack("maps", at="q").then(self.across_channels(width))
         return schedule.expand_copies(self.lanes).parallelize("n", "c_o", "p")
