@@ -38,7 +38,7 @@ MAY_IMPORT = {
     PACKAGE / "lowering": "errors lowering",
     PACKAGE / "passes": "errors lowering passes",
     PACKAGE / "backend": "errors backend runtime",
-    PACKAGE / "schedules": "errors lowering passes schedules backend.targets",
+    PACKAGE / "schedules": "errors lowering passes schedules backend.targets runtime.variants",
 }
 
 
