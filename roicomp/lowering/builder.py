@@ -163,8 +163,8 @@ def inputs_of(op: Operation) -> Iterator[SSAValue]:
         yield from inner.operands
 
 
-def slice_of(values: Iterable[SSAValue], scope: Operation, stop: Iterable[SSAValue] = ()) -> list[Operation]:
-    """The ops inside `scope` that compute the values, in order, looking no further back than `stop`."""
+def sources_of(values: Iterable[SSAValue], scope: Operation, stop: Iterable[SSAValue] = ()) -> set[Operation]:
+    """The ops inside `scope` that compute the values, looking no further back than `stop`."""
     needed: set[Operation] = set()
     seen, pending = set(stop), list(values)
     while pending:
@@ -175,7 +175,13 @@ def slice_of(values: Iterable[SSAValue], scope: Operation, stop: Iterable[SSAVal
             needed.add(op)
             own = {result for inner in walk(op)[1:] for result in inner.results}
             pending.extend(operand for operand in inputs_of(op) if operand not in own)
-    return [op for op in walk(scope) if op in needed]
+    return needed
+
+
+def slice_of(values: Iterable[SSAValue], scope: Operation, stop: Iterable[SSAValue] = ()) -> list[Operation]:
+    """`sources_of` in order, which costs a walk through all of `scope`."""
+    needed = sources_of(values, scope, stop)
+    return [op for op in walk(scope) if op in needed] if len(needed) > 1 else list(needed)
 
 
 def recompute(values: Iterable[SSAValue], scope: Operation, mapping: Mapping) -> list[SSAValue]:

@@ -43,7 +43,7 @@ def _is_value_type(kind: type[Operation]) -> bool:
 
 def has_effects(op: Operation) -> bool:
     """Whether an op does more than compute values and read memory."""
-    if _is_value(op) or isinstance(op, LOADS):
+    if _is_value(op) or type(op) in LOADS:
         return False
     if not isinstance(op, STRUCTURE):
         return True
@@ -100,10 +100,10 @@ def _merge(block: Block, outer: dict[object, Operation], written: set[SSAValue] 
         for region in op.regions:
             for inner in region.blocks:
                 _merge(inner, known, written_in(op) if isinstance(op, simd.NestOp) else written)
-        if op.has_trait(IsTerminator) or not op.results:
+        if not op.results:
             continue
-        steady = isinstance(op, LOADS) and written is not None and written.isdisjoint(read_in(op))
-        if not (steady or _is_value(op) or (isinstance(op, taps.MapOp) and not has_effects(op))):
+        steady = type(op) in LOADS and written is not None and written.isdisjoint(read_in(op))
+        if not (steady or _is_value(op) or (type(op) is taps.MapOp and not has_effects(op))):
             continue
         twin = known.setdefault(_fingerprint(op, {}), op)
         if twin is not op and not (isinstance(op, taps.MapOp) and _is_returned(op) and _is_returned(twin)):
@@ -134,7 +134,7 @@ def _fingerprint(op: Operation, local: dict[SSAValue, int]) -> object:
 
 def _delete_unused(block: Block) -> None:
     for op in list(reversed(block.ops)):
-        unused = not op.has_trait(IsTerminator) and all(result.first_use is None for result in op.results)
+        unused = all([result.first_use is None for result in op.results]) and not op.has_trait(IsTerminator)
         if unused and (isinstance(op, simd.AllocOp) or not has_effects(op)):
             block.erase_op(op)
         else:

@@ -9,7 +9,7 @@ from xdsl.dialects import arith, func, memref, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import inputs_of, known_int, slice_of, walk
+from roicomp.lowering.builder import inputs_of, known_int, sources_of, walk
 from roicomp.lowering.dsl import Value, constant, maximum
 from roicomp.lowering.rewriting import replace
 from roicomp_dialects import simd
@@ -86,7 +86,7 @@ def defined_in(value: SSAValue, scope: Operation) -> bool:
 
 def depends_on(values: Iterable[SSAValue], source: SSAValue, scope: Operation) -> bool:
     wanted = list(values)
-    return source in wanted or any(source in inputs_of(op) for op in slice_of(wanted, scope))
+    return source in wanted or any(source in inputs_of(op) for op in sources_of(wanted, scope))
 
 
 def upper_bound(value: SSAValue) -> int | None:

@@ -7,7 +7,7 @@ from xdsl.ir import SSAValue
 
 from roicomp.lowering import dsl
 from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import building, recompute, slice_of, walk
+from roicomp.lowering.builder import building, recompute, sources_of, walk
 from roicomp.lowering.dsl import Value, constant, minimum
 from roicomp.lowering.tidy import LOADS
 from roicomp.passes.analysis import defined_in, depends_on, index_of, is_image, is_scratch, upper_bound
@@ -106,7 +106,7 @@ def _fetch_beside(access: simd.AccessOp, loop: scf.ForOp, buffer: SSAValue) -> N
 def _in_next_iteration(loop: scf.ForOp, values: list[SSAValue]) -> list[SSAValue]:
     """Past the last one lies what usually comes next in memory, but no table may be read there."""
     following = Value(index_of(loop)) + 1
-    if any(isinstance(op, LOADS) for op in slice_of(values, loop)):
+    if any(isinstance(op, LOADS) for op in sources_of(values, loop)):
         following = minimum(following, Value(loop.ub) - 1)
     return recompute(values, loop, {index_of(loop): following.ssa})
 
@@ -134,7 +134,9 @@ def _follows(buffer: SSAValue, at: Sequence[SSAValue], loop: scf.ForOp) -> bool:
     if defined_in(buffer, loop) or not depends_on(at, position, loop):
         return False
     # A table that inner loops index may be shorter in the next iteration.
-    tables = [each for each in slice_of(at, loop) if isinstance(each, LOADS) and each.parent_op() is not loop]
+    tables = [
+        each for each in sources_of(at, loop) if isinstance(each, LOADS) and each.parent_op() is not loop
+    ]
     return not any(depends_on(each.operands, position, loop) for each in tables)
 
 

@@ -6,7 +6,7 @@ from xdsl.dialects import memref
 
 from roicomp.backend.targets import Target
 from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import slice_of
+from roicomp.lowering.builder import sources_of
 from roicomp.passes import Parallelize, Vectorize
 from roicomp.passes.analysis import (
     Access,
@@ -53,7 +53,7 @@ class BoxNest:
         self.scatters = any(isinstance(access, memref.StoreOp) for access in taps)
         self.planned = "j" in self.loops
         lengths = [self.loops["j"].ub] if self.planned else []
-        self.stored = any(isinstance(op, simd.CasesOp) for op in slice_of(lengths, nest))
+        self.stored = any(isinstance(op, simd.CasesOp) for op in sources_of(lengths, nest))
         self.few_samples = self.planned and all(upper_bound(self.loops[axis].ub) in (1, 2) for axis in "ij")
         self.ranks = any(kind_of(loop) == "ordered" for loop in loops)
         channel = Linear.of(taps[0].indices[0]).terms
