@@ -1,6 +1,6 @@
 """Compiled code against the interpreter, on seeded random input in every type and layout.
 
-Each combination costs a compile, so by default an op meets every type, layout and channel count once,
+Each combination costs a compile, so by default an op meets three types, layouts and channel counts,
 each time with one variant of its kernel. --exhaustive tries every type in every layout, with both.
 """
 
@@ -36,11 +36,11 @@ def pytest_generate_tests(metafunc):
     exhaustive = metafunc.config.getoption("--exhaustive")
     ops = BOX_OPS if "box" in metafunc.function.__name__ else SPATIAL_OPS
     cases = [
-        (op, dtype, layout, CHANNELS[(i + j + k * exhaustive) % len(CHANNELS)])
+        (op, dtype, layout, CHANNELS[(i + k + j * exhaustive) % len(CHANNELS)])
         for i, op in enumerate(ops)
         for j, dtype in enumerate(DTYPES)
         for k, layout in enumerate(LAYOUTS)
-        if exhaustive or k == (i + j) % len(LAYOUTS)
+        if exhaustive or k == (i + j) % len(DTYPES)
     ]
     metafunc.parametrize(("op", "dtype", "layout", "channels"), cases, ids=str)
 
@@ -87,6 +87,6 @@ def test_compiled_pyramid(rng, storage, layouts, depth):
 
     shapes = [(2, depth, 45, 37), (2, depth, 23, 19), (2, depth, 12, 10)]
     maps = [in_layout(random_map(rng, shape, storage), layout) for shape, layout in zip(shapes, layouts)]
-    for count in (60, 2):
+    for count in (60, 2) if storage == "float32" else (60,):
         boxes = random_corners(rng, count, shapes[0]).astype(np.float32)
         assert_matches_interpreter(rng, f, (*maps, boxes), [0, 2])

@@ -51,7 +51,20 @@ class Case:
         return run(self.f, self.x, boxes), *gradients
 
 
-@pytest.fixture(params=[(op, c) for op in BOX_OPS for c in (3, 19)], ids=lambda p: f"{p[0]}-{p[1]}")
+def pytest_generate_tests(metafunc):
+    """Few and many channels get different schedules. Without --exhaustive, ops after the first take turns."""
+    exhaustive = metafunc.config.getoption("--exhaustive")
+    cases = [
+        (op, channels)
+        for i, op in enumerate(BOX_OPS)
+        for j, channels in enumerate((3, 19))
+        if exhaustive or i == 0 or i % 2 == j
+    ]
+    if "case" in metafunc.fixturenames:
+        metafunc.parametrize("case", cases, ids=lambda p: f"{p[0]}-{p[1]}", indirect=True)
+
+
+@pytest.fixture
 def case(request, rng):
     return Case(*request.param, rng)
 

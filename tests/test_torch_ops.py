@@ -137,7 +137,7 @@ def test_changed_boxes_are_noticed():
 
 def test_large_results_are_recycled_and_behave_as_tensors():
     x, boxes = sample(requires_grad=True)
-    boxes = boxes.repeat(400, 1)
+    boxes = boxes.repeat(3200, 1)
     y = align(x, boxes)
     expected, address, view = y.detach().clone(), y.data_ptr(), y.detach()[1:]
     y.relu_().sum().backward()
