@@ -9,6 +9,13 @@ TensorKey = tuple[tuple[SizeKey, ...], str, str]
 """Shape, element type and layout."""
 
 
+def as_argument(key: TensorKey, position: int) -> TensorKey:
+    """A type for the argument at this position, whose dynamic sizes are then its own."""
+    shape, element, layout = key
+    sizes = tuple(size if type(size) is int else (position, axis) for axis, size in enumerate(shape))
+    return sizes, element, layout
+
+
 class Exact(str):
     """A value that compares by its repr: 0.0 == -0.0, True == 1 and NaN != NaN would mislead a cache."""
 

@@ -6,7 +6,7 @@ A "save" node makes an op give its second result. In the gradient's graph, "rest
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from roicomp.frontend.graph import Graph, Node, TensorKey
+from roicomp.frontend.graph import Graph, Node, TensorKey, as_argument
 from roicomp.frontend.workload import value_types
 
 MOST_PIXELS = 2**31 - 1
@@ -63,10 +63,9 @@ def with_saves(graph: Graph, saves: dict[int, TensorKey], shared: bool) -> tuple
 def with_restores(graph: Graph, saves: dict[int, TensorKey]) -> Graph:
     """A graph that ends in a "pull", taking the saved values after its own arguments."""
     arguments, nodes = list(graph.arguments), []
-    for id, (shape, element, layout) in saves.items():
+    for id, key in saves.items():
         position = len(arguments)
-        sizes = tuple(size if type(size) is int else (position, axis) for axis, size in enumerate(shape))
-        arguments.append(("saved", (sizes, element, layout)))
+        arguments.append(("saved", as_argument(key, position)))
         nodes.append(Node("restore", (("input", (id,)), ("saved", (~position,))), (), (), ()))
     first = next(k for k, node in enumerate(graph.nodes) if node.op == "pull")
     return graph._replace(

@@ -120,9 +120,8 @@ class MatrixRow:
         lowest = constant(-math.inf, self.float)
         if not self.stored:
             return self.over_samples("reduce", [lowest], raise_by_sample)[0]
-        return fold("i", "reduce", self.counts[0], [lowest], raise_by_row)[
-            0
-        ]  # the form that `separate` takes
+        # A maximum for each row is the form that `separate` takes.
+        return fold("i", "reduce", self.counts[0], [lowest], raise_by_row)[0]
 
     def winner(self, name: Callable[[Value, Value, int, Taps], Value]) -> list[Value]:
         """The maximum, and the `name` of the first rival to reach it."""
@@ -160,10 +159,8 @@ class MatrixRow:
             if winning_pixel is None:
                 return (i * self.counts[1] + j) * rivals_per_sample + k
             # Padding repeats a pixel, which must win only once.
-            (y, x), (above, left) = (
-                rival.pixels[0],
-                self.sample(maximum(i - 1, 0), maximum(j - 1, 0)).pixels[0],
-            )
+            y, x = rival.pixels[0]
+            above, left = self.sample(maximum(i - 1, 0), maximum(j - 1, 0)).pixels[0]
             is_new = (i.equals(0) | y.differs(above)) & (j.equals(0) | x.differs(left))
             return where(is_new, y * target.size(2) + x, -2)
 

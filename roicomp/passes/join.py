@@ -43,7 +43,7 @@ class Join(NestPass):
             self.refuse("name one or more axes")
 
     def matches(self, nest: simd.NestOp) -> bool:
-        return nest.parent is not None and len(self.group(nest)) > 1
+        return len(self.group(nest)) > 1
 
     def select(self, nests: list[simd.NestOp]) -> list[simd.NestOp]:
         """Of a row of nests that join, only the last."""

@@ -198,10 +198,8 @@ class BoxNest:
             schedule = schedule.interchange(*self.order("r"), "c_o", "c_i").then(self.across_channels(width))
         if self.channels % self.line == 0:
             schedule = schedule.stream(STREAM_MEGABYTES)
-        elif (
-            self.channels > PREFETCHED_CHANNELS and self.keeps_bins
-        ):  # bins that share cache lines cannot stream
-            schedule = schedule.prefetch("q")
+        elif self.channels > PREFETCHED_CHANNELS and self.keeps_bins:
+            schedule = schedule.prefetch("q")  # bins that share cache lines cannot stream
         return schedule.parallelize("r")
 
     def along_rows(self) -> Schedule:

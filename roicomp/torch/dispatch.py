@@ -107,10 +107,8 @@ class _Differentiable(torch.autograd.Function):
         if not any(layouts):
             return (None,) * (2 + len(ctx.wanted))
         tensors = ctx.saved_tensors
-        values, saved = (
-            _join(ctx.program, tensors, ctx.numbers),
-            tensors[len(ctx.wanted) - len(ctx.numbers) :],
-        )
+        values = _join(ctx.program, tensors, ctx.numbers)
+        saved = tensors[len(values) - len(ctx.numbers) :]
         program = gradient_program(ctx.program, ctx.wanted, layouts, bool(saved))
         gradients = iter(run(program, [*values, *[g for g in cotangents if g is not None], *saved]))
         return None, None, *[next(gradients) if wanted else None for wanted in ctx.wanted]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from roicomp.frontend.graph import Exact, Graph, Node
+from roicomp.frontend.graph import Exact, Graph, Node, as_argument
 from roicomp.frontend.saving import with_restores, with_saves, worth_saving
 from roicomp.runtime.arrays import result_layout
 from roicomp.torch.program import Program, program_for
@@ -73,8 +73,7 @@ def gradient_program(
     for id, (shape, element, _), layout in zip(graph.outputs, program.outputs, layouts):
         if layout is not None:
             position = len(arguments)
-            sizes = tuple(size if type(size) is int else (position, axis) for axis, size in enumerate(shape))
-            arguments.append(("grad", (sizes, element, result_layout(layout))))
+            arguments.append(("grad", as_argument((shape, element, result_layout(layout)), position)))
             outputs.append(id)
             cotangents.append(~position)
     positions = [position for position, needed in enumerate(wanted) if needed]
