@@ -8,7 +8,7 @@ import gpu_mocks
 import numpy as np
 import pytest
 from stored.programs import as_list, call_module
-from support import assert_close
+from support import assert_close, in_layout
 
 import roicomp as rc
 
@@ -58,8 +58,10 @@ def driver(monkeypatch):
 def test_schedule_text(request, folder, name, saved):
     schedule, inputs = rc.Schedule.parse(saved["schedule"]), recorded(folder, name, "in")
     if saved["target"].startswith("cuda"):
-        inputs = list(map(request.getfixturevalue("driver").cupy.asarray, inputs))
-        results = rc.parse(saved["roi"], schedule=schedule, target=saved["target"]).compile()(*inputs).get()
+        cupy = request.getfixturevalue("driver").cupy
+        kernel = rc.parse(saved["roi"], schedule=schedule, target=saved["target"]).compile()
+        results = kernel(*[cupy.asarray(in_layout(x, spec.layout)) for x, spec in zip(inputs, kernel.inputs)])
+        results = results.get()
     else:
         results = rc.parse(saved["roi"], schedule=schedule).compile()(*inputs)
     assert_as_recorded(results, folder, name)
