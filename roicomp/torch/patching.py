@@ -112,7 +112,8 @@ def _multiscale_for(poolers: Any) -> Callable[..., Tensor]:
     def pool(
         maps: Any, boxes: Any, output_size: Any, sampling_ratio: int, scales: Any, mapper: Any
     ) -> Tensor:
-        saving = torch.jit.is_tracing() or torch.compiler.is_exporting()
+        # Not `is_exporting()`: up to PyTorch 2.11, torch.compile takes that to be true.
+        saving = torch.jit.is_tracing() or torch.compiler._is_exporting_flag
         if saving or not fits(maps, boxes, scales, mapper):
             return original(maps, boxes, output_size, sampling_ratio, scales, mapper)
         boxes = [table.detach() for table in boxes]
