@@ -296,3 +296,17 @@ def test_every_nest_keeps_a_label_of_its_own():
 
     labels = re.findall(r"^(\w+):", lower(three, FUSED.sort()).loop_nest(), re.MULTILINE)
     assert {"sort", "sort_2", "sort_3"} <= set(labels) and len(set(labels)) == len(labels)
+
+
+@pytest.mark.parametrize(
+    "schedule", [rc.Schedule(), rc.Schedule().tile("k0_block", 2), rc.Schedule().vectorize("k0", 8), None]
+)
+def test_a_loops_combiner_does_not_follow_from_its_first_value(schedule):
+    v = np.ones(10000, "float32")
+    text = rc.jit(lambda v: v.sum()).lower(v).as_text("taps")
+    assert "arith.addf" in text and "0.000000e+00" in text
+    from_five = text.replace("0.000000e+00", "5.0")
+    assert rc.parse(from_five, schedule=schedule).compile()(v) == 10005
+    if "k0_block" in str(schedule):
+        schedule = rc.Schedule().tile("k0", 100)
+    assert rc.parse(text.replace("arith.addf", "arith.maximumf"), schedule=schedule).compile()(v) == 1

@@ -1,14 +1,24 @@
 """Rebuilding loops that already exist."""
 
+import math
 from collections.abc import Sequence
 
-from xdsl.dialects import scf
-from xdsl.ir import Operation
+from xdsl.dialects import arith, scf
+from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from roicomp.lowering.builder import Mapping, building, clone
-from roicomp.lowering.dsl import Value, ceil_div, constant, fold, minimum, unwrap
+from roicomp.lowering.builder import Mapping, building, clone, walk
+from roicomp.lowering.dsl import Value, ceil_div, constant, fold, minimum, splat, unwrap
+from roicomp_dialects import simd
 from roicomp_dialects.syntax import from_attribute, terminator
+
+IDENTITIES: dict[type, float] = {
+    arith.AddfOp: 0.0,
+    arith.MaximumfOp: -math.inf,
+    arith.MaxSIOp: -(2**63),
+    arith.MinSIOp: 2**63 - 1,
+}
+"""The ops that a reduction may combine its terms with, and the term that changes nothing."""
 
 
 def run_body(
@@ -31,14 +41,47 @@ def replace(op: Operation, values: Sequence[Value] = ()) -> None:
     Rewriter.replace_op(op, [], unwrap(values) or [None] * len(op.results))
 
 
-def is_sum(loop: scf.ForOp) -> bool:
-    starts = [from_attribute(getattr(value.owner, "value", None)) for value in loop.iter_args]
-    return from_attribute(loop.attributes.get("kind")) == "reduce" and all(start == 0 for start in starts)
+def combiner_of(carried: BlockArgument) -> type[Operation] | None:
+    """The one op of `IDENTITIES` that folds terms into a loop's running value.
+
+    None if the loop does anything else with that value, since it then cannot be regrouped.
+    """
+    running: list[SSAValue] = [carried]
+    combiners: set[type[Operation] | None] = set()
+    for op in carried.block.ops:
+        uses = [k for k, operand in enumerate(op.operands) if operand in running]
+        if op.regions and any(value in running for inner in walk(op)[1:] for value in inner.operands):
+            return None
+        match op, uses:
+            case scf.YieldOp(), [k] if k == carried.index - 1 and len(combiners) == 1:
+                return combiners.pop()
+            case _, []:
+                continue
+            case scf.ForOp() as inner, [k] if k >= 3:
+                combiners.add(combiner_of(inner.body.block.args[k - 2]))
+                running.append(inner.results[k - 3])
+                continue
+            case simd.SelectOp(), [1, 2]:  # a term that some iterations skip
+                pass
+            case simd.MulAddOp(), [2]:
+                combiners.add(arith.AddfOp)
+            case _, [_] if type(op) in IDENTITIES:
+                combiners.add(type(op))
+            case _:
+                return None
+        running += op.results
+    return None
+
+
+def sums_of(loop: scf.ForOp) -> list[bool]:
+    """For each running value, whether it is a float sum that may be taken in any order."""
+    reduces = from_attribute(loop.attributes.get("kind")) == "reduce"
+    return [reduces and combiner_of(carried) is arith.AddfOp for carried in loop.body.block.args[1:]]
 
 
 def split(loop: scf.ForOp, size: int, outer: str, inner: str) -> None:
     """Run a loop in tiles. A sum starts afresh in each: a serial float32 sum is 1% off at 2^20 terms."""
-    count, initial = Value(loop.ub), initial_values(loop)
+    count, sums = Value(loop.ub), sums_of(loop)
     kind = from_attribute(loop.attributes.get("kind")) or "ordered"
 
     def run_tile(tile: Value, *carried: Value) -> list[Value]:
@@ -47,14 +90,12 @@ def split(loop: scf.ForOp, size: int, outer: str, inner: str) -> None:
             length = constant(min(count.known, size))
         else:
             length = minimum(count - start, size)
-        values = fold(
-            inner,
-            kind,
-            length,
-            initial if is_sum(loop) else carried,
-            lambda k, *v: run_body(loop, start + k, v),
-        )
-        return [total + part for total, part in zip(carried, values)] if is_sum(loop) else values
+        initial = [
+            splat(constant(0, value.type), simd.lanes_of(value.ssa)) if is_sum else value
+            for value, is_sum in zip(carried, sums)
+        ]
+        parts = fold(inner, kind, length, initial, lambda k, *v: run_body(loop, start + k, v))
+        return [total + part if is_sum else part for total, part, is_sum in zip(carried, parts, sums)]
 
     with building(loop):
-        replace(loop, fold(outer, kind, ceil_div(count, size), initial, run_tile))
+        replace(loop, fold(outer, kind, ceil_div(count, size), initial_values(loop), run_tile))

@@ -18,7 +18,7 @@ from roicomp.lowering.dsl import Value, arithmetic_type, branch, constant, loop,
 from roicomp.lowering.matrix_row import MatrixRow
 from roicomp.lowering.plans import Plan, plan_for
 from roicomp.lowering.program import expect_stage, make_labels_unique
-from roicomp.lowering.rewriting import is_sum, replace, split
+from roicomp.lowering.rewriting import replace, split, sums_of
 from roicomp.lowering.tidy import tidy
 from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
@@ -37,10 +37,14 @@ class LowerToLoops(ModulePass):
 
     name = "roi-to-loops"
 
+    def lowering(self) -> "LoopLowering":
+        """A subclass of this pass may lower plans and tensor ops in its own way."""
+        return LoopLowering()
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         function = expect_stage(op, "taps", self.name)
         _bufferize_arguments(function)
-        lowering = _Lowering()
+        lowering = self.lowering()
         _put_plans_last(function)
         _sum_in_blocks(function)
         for is_plan, ops in groupby(list(function.body.block.ops), lambda op: isinstance(op, taps.PlanOp)):
@@ -62,7 +66,7 @@ class LowerToLoops(ModulePass):
 def _sum_in_blocks(function: func.FuncOp) -> None:
     """For sums that are long, or may be."""
     for op in reversed(walk(function)):
-        if isinstance(op, scf.ForOp) and is_sum(op) and known_int(op.ub) not in range(SUM_BLOCK + 1):
+        if isinstance(op, scf.ForOp) and known_int(op.ub) not in range(SUM_BLOCK + 1) and any(sums_of(op)):
             axis = from_attribute(op.attributes.get("axis"))
             split(op, SUM_BLOCK, f"{axis}_block", axis)
 
@@ -97,15 +101,20 @@ def _put_plans_last(function: func.FuncOp) -> None:
                 block.insert_op_before(block.detach_op(plan), op)
 
 
-class _Lowering:
+class LoopLowering:
+    """Lowers one function's tensor ops, in order."""
+
     def __init__(self) -> None:
         self.plans: dict[SSAValue, Plan] = {}
+
+    def plan_for(self, op: taps.PlanOp) -> Plan:
+        return plan_for(op)
 
     def build_plans(self, ops: list[Operation]) -> None:
         plan_ops = [op for op in ops if isinstance(op, taps.PlanOp)]
         for boxes, group in groupby(plan_ops, lambda op: op.boxes):
             with building(ops[0]):
-                plans = [plan_for(op) for op in group]
+                plans = [self.plan_for(op) for op in group]
                 with nest("plan"), loop("b", "parallel", Value(boxes)) as box:
                     for plan in plans:
                         plan.build(box)

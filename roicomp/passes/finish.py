@@ -10,7 +10,7 @@ from roicomp.passes.expand_copies import ExpandCopies
 from roicomp_dialects import simd
 
 
-def finish(module: ModuleOp) -> None:
+def finish(module: ModuleOp, on_gpu: bool = False) -> None:
     """Expand the copies that are left. Drop the declarations for passes, and whatever only they needed."""
     function, copies = function_of(module), ExpandCopies()
     for nest in filter(copies.matches, nests_of(function)):

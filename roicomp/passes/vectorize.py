@@ -1,13 +1,12 @@
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from xdsl.dialects import arith, scf
-from xdsl.ir import SSAValue
+from xdsl.dialects import scf
+from xdsl.ir import BlockArgument
 
 from roicomp.lowering.builder import building
 from roicomp.lowering.dsl import Value, branch, constant, fold, iota, result_of, splat, where
-from roicomp.lowering.rewriting import initial_values, replace
+from roicomp.lowering.rewriting import IDENTITIES, combiner_of, initial_values, replace
 from roicomp.passes.analysis import axis_of, kind_of, upper_bound
 from roicomp.passes.base import NestPass
 from roicomp.passes.lanes import Lanes, reduce_lanes
@@ -15,13 +14,6 @@ from roicomp_dialects import simd
 
 MAX_LANES = 256
 DEFAULT_LANES = 16
-
-IDENTITIES: dict[type, float] = {
-    arith.AddfOp: 0.0,
-    arith.MaximumfOp: -math.inf,
-    arith.MaxSIOp: -(2**63),
-    arith.MinSIOp: 2**63 - 1,
-}
 
 
 def power_of_two_above(count: int) -> int:
@@ -105,14 +97,7 @@ class Vectorize(NestPass):
             for op, v, total in zip(combiners, initial, totals)
         ]
 
-    def combiner(self, carried: SSAValue) -> type:
-        """The op that folds each iteration into a running value."""
-        use = carried.get_unique_use()
-        match use and use.operation:
-            case simd.MulAddOp() if use and use.index == 2:
-                return arith.AddfOp
-            case scf.ForOp() as inner if use:
-                return self.combiner(inner.body.block.args[use.index - 2])
-            case op if type(op) in IDENTITIES:
-                return type(op)
+    def combiner(self, carried: BlockArgument) -> type:
+        if combiner := combiner_of(carried):
+            return combiner
         self.refuse(f"{self.axis} carries more than a sum, minimum or maximum. Vectorize a loop outside it")
