@@ -7,9 +7,9 @@ from functools import reduce
 from typing import Any
 
 from xdsl.dialects.builtin import f64, i1, i32
-from xdsl.ir import Region, SSAValue
+from xdsl.ir import Block, Region, SSAValue
 
-from roicomp.errors import IRError
+from roicomp.errors import GradientError, IRError
 from roicomp.lowering.builder import INDEX, building, emit
 from roicomp.lowering.dsl import (
     Value,
@@ -17,6 +17,7 @@ from roicomp.lowering.dsl import (
     choose,
     constant,
     fold,
+    index,
     maximum,
     muladd,
     require,
@@ -25,10 +26,10 @@ from roicomp.lowering.dsl import (
     where,
 )
 from roicomp.lowering.dual import Dual, plain
-from roicomp.lowering.geometry import GEOMETRIES, Points, Sample, Separable, Span
+from roicomp.lowering.geometry import Geometry, Number, Points, Sample, Separable, Span
 from roicomp.lowering.tensors import Tensor, index_block, same_size, sized_type, tabulate, tabulate_many
 from roicomp_dialects import taps
-from roicomp_dialects.roi.box_ops import BoxOp
+from roicomp_dialects.roi.box_ops import GEOMETRIES, BoxOp
 from roicomp_dialects.roi.types import layout_of
 
 COORDINATE_LIMIT = 2.0**22
@@ -53,7 +54,8 @@ class BoxLowering:
     def __init__(self, op: BoxOp, tensors: dict[SSAValue, Tensor]):
         if type(op) not in GEOMETRIES:
             raise IRError(f"{op.name} has no geometry; register one with @geometry_of({type(op).__name__})")
-        self.op, self.geometry = op, GEOMETRIES[type(op)](op)
+        self.op = op
+        self.geometry: Geometry = GEOMETRIES[type(op)](op)
         self.maps = [tensors[level] for level in op.maps]
         self.scalars = [tensors[scalar] for scalar in op.scalars]
         self.boxes, self.batch = tensors[op.boxes], tensors[op.batch]
@@ -145,7 +147,10 @@ class BoxLowering:
         height, width = (choose(level, [each.sizes[axis] for each in self.maps]) for axis in (2, 3))
         if varying is not None:
             raw[varying] = Dual(raw[varying], constant(1, self.float))
-        scaled = self.geometry.scaled(raw, scalar)
+        scaled = [
+            number if isinstance(number, Value | Dual) else constant(number, self.float)
+            for number in self.geometry.scaled(raw, scalar)
+        ]
         magnitudes = self.geometry.magnitudes(list(map(plain, scaled)), height, width)
         finite = reduce(Value.__and__, (abs(number) <= COORDINATE_LIMIT for number in magnitudes))
         used = self.is_used(r)
@@ -153,26 +158,52 @@ class BoxLowering:
         void = where(used & ~finite, constant(math.nan, self.float), 0)
         return Box([where(live, number, 0) for number in scaled], level, scalar, (height, width), live, void)
 
-    def plans(self, varying: int | None = None) -> list[SSAValue]:
-        """With `varying`, the weights are their own slopes along that box coordinate."""
-        if isinstance(self.geometry, Points):
-            return [self.plan((0, 1), varying)]
-        varying_axis = None if varying is None else 1 - varying % 2
-        return [self.plan((axis,), varying if axis == varying_axis else None) for axis in (0, 1)]
+    def plan_axes(self) -> list[tuple[int, ...]]:
+        return [(0, 1)] if isinstance(self.geometry, Points) else [(0,), (1,)]
 
-    def plan(self, axes: tuple[int, ...], varying: int | None) -> SSAValue:
+    def plans(self) -> list[SSAValue]:
+        return [self.plan(axes, self.plan_body(axes)[0]) for axes in self.plan_axes()]
+
+    def slope_plans(self, coordinate: int) -> list[list[SSAValue]]:
+        """The terms of the product rule: one for each plan whose weights vary with this box coordinate."""
+        all_axes, terms = self.plan_axes(), []
+        for moved in all_axes:
+            slopes, varies = self.plan_body(moved, coordinate)
+            if varies:
+                bodies = [slopes if axes == moved else self.plan_body(axes)[0] for axes in all_axes]
+                terms.append(list(map(self.plan, all_axes, bodies)))
+            else:
+                slopes.erase()
+        return terms
+
+    def plan_body(self, axes: tuple[int, ...], varying: int | None = None) -> tuple[Block, bool]:
+        """With `varying`, the weights are their slopes along that box coordinate. Says if any has one."""
         body = index_block(["r", *("pq"[axis] for axis in axes), *("uv"[axis] for axis in axes)])
         with building(body):
             r, *indices = map(Value, body.args)
             box = self.box(r, varying)
             sample = self.sample(box, axes, indices[: len(axes)], indices[len(axes) :])
-            weights = [weight for _, weight in sample.taps if weight is not None]
+            weights = self.weights(sample)
+            varies = any(isinstance(weight, Dual) for weight in weights)
             if varying is not None:
                 weights = [w.slope if isinstance(w, Dual) else constant(0, self.float) for w in weights]
             inside = sample.inside if isinstance(sample.inside, Value) else constant(sample.inside, i1)
             pixels = [coordinate for pixel, _ in sample.taps for coordinate in pixel]
             parts = {"pixels": unwrap(pixels), "weights": unwrap(weights), "counts": unwrap(sample.count)}
             emit(taps.SampleOp.make(inside=inside.ssa, live=box.live.ssa, **parts))
+        return body, varies
+
+    def weights(self, sample: Sample) -> list[Number]:
+        """Of the sample's taps, or none where a plan can do without."""
+        weights = [weight for _, weight in sample.taps]
+        # A stored plan pads its bins by repeating a tap, which only a weight of 0 keeps out of a sum.
+        may_repeat = self.geometry.combiner() != "sum" or all(index(n).known == 1 for n in sample.count)
+        if len(weights) == 1 and weights[0] is None and may_repeat:
+            return []
+        weights = [1 if weight is None else weight for weight in weights]
+        return [w if isinstance(w, Value | Dual) else constant(w, self.float) for w in weights]
+
+    def plan(self, axes: tuple[int, ...], body: Block) -> SSAValue:
         extent = reduce(maximum, (level.sizes[2 + axis] for level in self.maps for axis in axes))
         bins = [self.op.option("size")[axis] for axis in axes]
         op = taps.PlanOp.make(
@@ -186,11 +217,15 @@ class BoxLowering:
         if isinstance(self.geometry, Points):
             return self.geometry.at(box.coordinates, box.sizes, bin, sample)
         assert isinstance(self.geometry, Separable)
+        if len(box.coordinates) < 4:
+            raise IRError(
+                f"{self.op.name}: scaled() of a Separable must give x1, y1, x2 and y2 first, "
+                f"got {len(box.coordinates)} numbers"
+            )
         (axis,) = axes
-        start, end = box.coordinates[1 - axis :: 2]
-        found = self.geometry.along(
-            Span(start, end, box.sizes[axis], self.op.option("size")[axis]), *bin, *sample
-        )
+        start, end = box.coordinates[1 - axis : 4 : 2]
+        span = Span(start, end, box.sizes[axis], self.op.option("size")[axis], axis, box.coordinates[4:])
+        found = self.geometry.along(span, *bin, *sample)
         return Sample((found.count,), [((pixel,), weight) for pixel, weight in found.taps], found.inside)
 
     def matrix_row(self, plans: list[SSAValue], r: Value, c: Value, p: Value, q: Value) -> dict[str, Any]:
@@ -276,6 +311,8 @@ class BoxLowering:
         return list(map(Tensor, emit(op), shapes))
 
     def boxes_gradient(self) -> Tensor:
+        if self.op.takes_maximum():
+            raise GradientError(f"{self.op.name} takes a maximum, so it cannot have a gradient for its boxes")
         slopes = [self.slope_per_channel(k) for k in range(self.op.BOX_COLUMNS)]
 
         def sum_channels(r: Value) -> list[Value]:
@@ -294,16 +331,20 @@ class BoxLowering:
         )
 
     def slope_per_channel(self, coordinate: int) -> Tensor:
-        plans, cotangent = self.plans(coordinate), self.cotangent
+        terms, cotangent = self.slope_plans(coordinate), self.cotangent
         assert cotangent
 
         def element(r: Value, c: Value) -> Value:
             zero = constant(0, self.float)
+            if not terms:
+                return zero
 
             def add_row(p: Value, total: Value) -> list[Value]:
                 def add_bin(q: Value, row: Value) -> list[Value]:
-                    (slope,) = self.gather(plans, (r, c, p, q), zero)
-                    return [muladd(slope, cotangent.widened(r, c, p, q), row)]
+                    for plans in terms:
+                        (slope,) = self.gather(plans, (r, c, p, q), zero)
+                        row = muladd(slope, cotangent.widened(r, c, p, q), row)
+                    return [row]
 
                 return [total + fold("q", "reduce", self.sizes[3], [zero], add_bin)[0]]
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from xdsl.ir import Attribute
 
-from roicomp.lowering.builder import INDEX
 from roicomp.lowering.dsl import Value, constant, where
 
 
@@ -37,9 +36,9 @@ class Dual:
         low = self.value.floor()
         return where(self < low, low - 1, low)
 
-    def to(self, element: Attribute) -> Value:
-        assert element == INDEX, "only whole numbers, which have no slope, change type"
-        return self.value.to(element)
+    def to(self, element: Attribute) -> Any:
+        value = self.value.to(element)
+        return Dual(value, self.slope.to(element)) if value.is_float else value
 
     def __add__(self, other: Any) -> "Dual":
         other = self.lift(other)
@@ -75,6 +74,13 @@ class Dual:
     def __lt__(self, other: Any) -> Value:
         other = self.lift(other)
         return where(self.value.equals(other.value), self.slope < other.slope, self.value < other.value)
+
+    def equals(self, other: Any) -> Value:
+        other = self.lift(other)
+        return self.value.equals(other.value) & self.slope.equals(other.slope)
+
+    def differs(self, other: Any) -> Value:
+        return ~self.equals(other)
 
     def __gt__(self, other: Any) -> Value:
         return self.lift(other) < self

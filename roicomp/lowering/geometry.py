@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from roicomp.lowering.dsl import Value
-from roicomp_dialects.roi.box_ops import BoxOp
+from roicomp_dialects.roi.box_ops import GEOMETRIES, BoxOp
 
 Number = Any
 """A float of the geometry's type: a `Value`, or a `Dual` while a box gradient is built."""
@@ -23,6 +23,10 @@ class Span:
     end: Number
     size: Value
     bins: int
+    axis: int = 0
+    """0 for the rows, 1 for the columns."""
+    extra: Sequence[Number] = ()
+    """What `scaled` gave after the four corners."""
 
     @property
     def length(self) -> Value:
@@ -34,7 +38,7 @@ class Span:
 class Sample:
     """One of a bin's `count` samples; for points, `count` and each pixel are (row, column) pairs.
 
-    `taps` are (pixel, weight), with pixels on the map. A lone tap may have the weight None, for 1.
+    `taps` are (pixel, weight), with pixels on the map. A weight may be a Python number, or None for 1.
     A sample that is not `inside` has the value 0. `count` must not depend on which sample this is.
     """
 
@@ -50,10 +54,14 @@ class Geometry:
         self.op = op
 
     def combiner(self) -> str:
+        """How a bin combines its samples: "sum", "max", or "max_tap" for the greatest weighted tap.
+
+        A maximum has a gradient for the maps, but none for the boxes and no second derivative.
+        """
         return "sum"
 
     def scaled(self, box: Sequence[Number], scalar: Value) -> list[Number]:
-        """The coordinates that the geometry receives."""
+        """The numbers that the geometry receives: any function of the box's columns."""
         return [coordinate * scalar for coordinate in box]
 
     def magnitudes(self, box: Sequence[Value], height: Value, width: Value) -> list[Value]:
@@ -66,7 +74,10 @@ class Geometry:
 
 
 class Separable(Geometry):
-    """A bin's samples are the product of samples along the rows and samples along the columns."""
+    """A bin's samples are the product of samples along the rows and samples along the columns.
+
+    `scaled` must give x1, y1, x2 and y2 first. Any further numbers reach `along` as `span.extra`.
+    """
 
     def along(self, span: Span, p: Value, u: Value) -> Sample:
         """Sample `u` of bin `p`. Both are indices."""
@@ -80,8 +91,6 @@ class Points(Geometry):
         """One sample of one bin. `sizes`, `bin` and `sample` are (row, column) pairs of indices."""
         raise NotImplementedError
 
-
-GEOMETRIES: dict[type[BoxOp], type[Geometry]] = {}
 
 G = TypeVar("G", bound=type[Geometry])
 

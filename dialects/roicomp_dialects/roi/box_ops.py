@@ -1,7 +1,7 @@
 """The ops that pool boxes from feature maps. docs/ops.md has the maths."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from xdsl.dialects.builtin import (
     I64,
@@ -31,6 +31,9 @@ from roicomp_dialects.limits import MAX_BINS, MAX_CANONICAL_LEVEL, MAX_LEVELS, M
 from roicomp_dialects.roi.tensor_ops import TensorOp
 from roicomp_dialects.roi.types import check_shape
 from roicomp_dialects.syntax import Shape, check, element_of, shape_of
+
+GEOMETRIES: dict[type["BoxOp"], Any] = {}
+"""Each op's geometry class, from `geometry_of`. It is kept here since an op's gradients depend on it."""
 
 
 class BoxOp(TensorOp):
@@ -63,12 +66,16 @@ class BoxOp(TensorOp):
     POSITION_SENSITIVE: ClassVar[bool] = False
     """Whether bin (p, q) of output channel c reads input channel (c*P + p)*Q + q."""
 
+    def takes_maximum(self) -> bool:
+        """Whether the op's geometry says so."""
+        return type(self) in GEOMETRIES and GEOMETRIES[type(self)](self).combiner() != "sum"
+
     def is_linear(self) -> bool:
         """Whether the result is a sum over the maps' pixels, so that their gradient ignores their values."""
-        return True
+        return not self.takes_maximum()
 
     def has_box_gradient(self) -> bool:
-        return True
+        return not self.takes_maximum()
 
     def verify_options(self) -> None:
         """Check the attributes that a subclass adds."""
