@@ -124,6 +124,25 @@ def test_precise_pool_integrates_a_map_padded_with_zeros(run):
     assert_allclose(y.ravel(), [1 + 5 * 1.75 + 1.75, 3, RAMP.sum() / 100], rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_precise_pool_of_boxes_far_thinner_than_a_pixel(run, dtype):
+    """The map is 5 + |x - 300|, and so is a bin's value at its middle, unless it holds the kink."""
+    x = np.broadcast_to(5 + np.abs(np.arange(400) - 300), (1, 1, 4, 400)).astype(dtype)
+    step = np.spacing(np.dtype(dtype).type(300))
+    spans = [(310.25, 310.25 + n * step) for n in (1, 7, 100, 10**4)] + [
+        (0, 1e-30),
+        (300 - step, 300 + 3 * step),
+    ]
+    boxes = np.array([[0, start, 1, end, 2.5] for start, end in spans], dtype)
+    f, middles = OPS["precise"].bind((1, 3)), np.linspace(*boxes[:, 1::2].T.astype(float), 7)[1::2].T
+    y = run(f, x, boxes)
+    assert_allclose(y[:-1, 0, 0], 5 + np.abs(middles[:-1] - 300), rtol=1e-6)
+    # The last box's mean is (a^2 + b^2) / 2(a + b), with a pixels before the kink and b = 3a after it.
+    expected = [[0.5, 0.5]] * 4 + [[-0.5, -0.5], [1 / 16, 7 / 16]]
+    slopes = gradient(run, f, (x, boxes), np.full_like(y, 1 / 3), 1)
+    assert_allclose(slopes[:, 1::2], expected, atol=1e-4)
+
+
 def test_crop_keeps_its_last_sample_on_the_map(run, rng):
     start = rng.uniform(0, 0.9, (300, 2))
     boxes = np.c_[np.zeros(300), start, np.ones((300, 2))].astype(np.float32)

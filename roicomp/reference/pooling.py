@@ -1,5 +1,6 @@
 """The ops whose bins are windows of pixels: roi_pool, ps_roi_pool and precise_roi_pool."""
 
+import math
 from collections.abc import Iterator
 from itertools import product
 
@@ -43,12 +44,20 @@ def _ps_pool(box: Box) -> Iterator[Taps]:
         yield Taps(p, q, y[:, None], x, 1 / (len(y) * len(x)))
 
 
-def _hat(t: np.ndarray) -> np.ndarray:
-    return np.maximum(1 - np.abs(t), 0)
+def _hat_means(
+    left: float, size: float, pixels: np.ndarray, speed: float, growth: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of each pixel's hat over a bin, and its slope as the bin moves and grows.
 
-
-def _hat_integral(t: np.ndarray) -> np.ndarray:
-    return np.where(t < 0, _hat(t) ** 2 / 2, 1 - _hat(t) ** 2 / 2)
+    Each side of a hat is linear, so the midpoint rule is exact on the share of the bin that it covers.
+    """
+    before, at, after = (np.clip(pixels + k - left, 0, size) / size for k in (-1, 0, 1))
+    mean, slope = np.zeros((2, len(pixels)))
+    for start, end, rise in ((before, at, 1), (at, after, -1)):
+        middle = (start + end) / 2
+        mean += (end - start) * (1 + rise * (left - pixels + middle * size))
+        slope += (end - start) * rise * (speed + middle * growth)
+    return mean, slope
 
 
 def _precise_axes(
@@ -60,16 +69,14 @@ def _precise_axes(
     for first, bins, length in zip((1, 0), box.size, box.image.shape[1:]):
         size = (box.scaled[first + 2] - box.scaled[first]) / real(bins)
         growth = (speeds[first + 2] - speeds[first]) / bins
+        origin = max(math.floor(box.scaled[first] + real(0.5)), -1)
         axis = []
         for p in range(bins if size > 0 else 0):
-            left = box.scaled[first] + real(p) * size
-            right = left + size
-            pixels = np.arange(max(int(np.floor(left)), 0), min(int(np.ceil(right)) + 1, length))
-            to_left, to_right = float(left) - pixels, float(right) - pixels
-            mean = (_hat_integral(to_right) - _hat_integral(to_left)) / size
-            speed = speeds[first] + p * growth
-            slope = (_hat(to_right) * (speed + growth) - _hat(to_left) * speed - mean * growth) / size
-            axis.append((p, pixels, mean, slope))
+            left = (box.scaled[first] - real(origin)) + real(p) * size
+            low, high = origin + math.floor(left), origin + math.ceil(left + size)
+            pixels = np.arange(max(low, 0), min(high + 1, length))
+            means = _hat_means(float(left), float(size), pixels - origin, speeds[first] + p * growth, growth)
+            axis.append((p, pixels, *means))
         yield axis
 
 
