@@ -37,9 +37,8 @@ def _examples(sizes: Sequence[Any], unknown: int | None) -> tuple[Any, ...]:
 
     A size that depends on data, such as a count of boxes after a filter, has no example.
     """
-    from torch.fx.experimental.symbolic_shapes import has_guarding_hint, optimization_hint
-
-    return tuple([optimization_hint(n, unknown) if unknown or has_guarding_hint(n) else None for n in sizes])
+    hints = [n if type(n) is int else n.node.hint for n in sizes]
+    return tuple([unknown if n is None else n for n in hints])
 
 
 def describe(tensor: Tensor, name: str) -> tuple[tuple[Any, ...], str, str]:
