@@ -319,7 +319,7 @@ def test_a_leaked_tracer_is_refused(use):
         use(leaks[0])
 
 
-def test_a_call_that_skips_tracing_still_sees_a_rebound_constant():
+def test_a_call_sees_a_rebound_constant():
     gain = 2.0
     scaled = rc.jit(lambda x, shift: rc.relu(x) * gain + shift)
     x = np.ones(3, np.float32)

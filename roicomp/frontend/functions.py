@@ -9,16 +9,23 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, Literal
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.frontend.execution import MAX_LAUNCHES, Launch, Results, is_array, lower, shapes_of
+from roicomp.frontend.execution import (
+    MAX_LAUNCHES,
+    Launch,
+    Results,
+    forms_of,
+    is_array,
+    launch_for,
+    lower,
+    shapes_of,
+)
 from roicomp.frontend.graph import Graph
-from roicomp.frontend.pytorch import concrete, dynamo_is_tracing, is_torch_tensor, opaque, public, torch_calls
-from roicomp.frontend.reach import Wrapper
-from roicomp.frontend.repeats import Traced, key_of, trace_or_repeat
+from roicomp.frontend.pytorch import concrete, dynamo_is_tracing, is_torch_tensor, opaque, torch_calls
 from roicomp.frontend.scope import ACTIVE, trace_of
 from roicomp.frontend.sizes import Dim
 from roicomp.frontend.tracer import new_trace
 from roicomp.frontend.tracing import Tensor, Trace, check_again
-from roicomp.frontend.trees import flatten, map_leaves
+from roicomp.frontend.trees import flatten, map_leaves, outline
 from roicomp.frontend.workload import variant_for
 from roicomp.runtime.arrays import Spec, is_ready
 
@@ -59,14 +66,14 @@ def trace_arguments(trace: Trace, names: list[str], args: tuple[Any, ...], kwarg
     return tuple(positional), {name: map_leaves(convert, kwargs[name], name) for name in sorted(kwargs)}
 
 
-class Function(Wrapper):
+class Function:
     """A function that runs as a graph. Called from another traced function, it becomes part of that graph.
 
-    Unless a call provably repeats an earlier one, it is traced again, so it sees what it closes over afresh.
+    Every call traces it again, so it sees what it closes over afresh.
     The "inherit" engine interprets if the function calls one from `interpret`, and compiles otherwise.
     """
 
-    __slots__ = ("_names",)
+    __slots__ = ("__dict__", "__weakref__", "_names", "engine", "function", "schedule")
 
     def __init__(
         self,
@@ -75,21 +82,8 @@ class Function(Wrapper):
         schedule: "Schedule | None" = None,
     ):
         update_wrapper(self, require_callable(function), updated=())
-        self.function, self.settings = function, (engine, _checked(schedule))
+        self.function, self.engine, self.schedule = function, engine, _checked(schedule)
         self._names: list[str] | None = None
-
-    @property
-    def engine(self) -> Literal["compile", "interpret", "inherit"]:
-        return self.settings[0]
-
-    @property
-    def schedule(self) -> "Schedule | None":
-        return self.settings[1]
-
-    def around(self, function: Any) -> "Function":
-        other = object.__new__(Function)
-        other.function, other.settings, other._names = function, self.settings, self._names
-        return other
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Results]:
         with new_trace() as trace:
@@ -101,19 +95,16 @@ class Function(Wrapper):
             self._names = parameter_names(self.function)
         return self._names
 
-    def _record(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
-        trace, results = (self if function is self.function else self.around(function))._trace(args, kwargs)
-        interpreted = trace.interpreted if self.engine == "inherit" else self.engine == "interpret"
-        return Traced(trace, results, interpreted, self.schedule)
-
     @opaque
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         outer = ACTIVE.get()
         if outer is not None:
             outer.interpreted |= self.engine == "interpret"
             return self.function(*map(partial(map_leaves, _captured), args), **map_leaves(_captured, kwargs))
-        traced, values = trace_or_repeat(self._record, self.settings, self.function, args, kwargs)
-        return traced.results.restore(traced.launch(*values))
+        trace, results = self._trace(args, kwargs)
+        interpreted = trace.interpreted if self.engine == "inherit" else self.engine == "interpret"
+        launch = launch_for(trace.graph(results.tensors), trace, interpreted, self.schedule)
+        return results.restore(launch(*trace.values))
 
     def lower(
         self, /, *args: Any, schedule: "Schedule | None" = None, target: str = "cpu", **kwargs: Any
@@ -135,7 +126,9 @@ class Function(Wrapper):
             from roicomp.torch.dynamo import record_method
 
             return partial(record_method, self, instance)
-        bound = self.around(MethodType(self.function, instance))
+        bound = object.__new__(Function)
+        bound.function = MethodType(self.function, instance)
+        bound.engine, bound.schedule = self.engine, self.schedule
         bound._names = self._parameters()[1:]
         bound.__dict__ = {**self.__dict__, "__wrapped__": bound.function}
         return bound
@@ -173,6 +166,10 @@ def _checked(schedule: Any) -> "Schedule | None":
     return schedule
 
 
+def _by_name(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: kwargs[name] for name in sorted(kwargs)}
+
+
 class Arguments:
     """The form of a call: how its arguments nest, and the static ones' values."""
 
@@ -183,8 +180,25 @@ class Arguments:
 
     @staticmethod
     def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], str]:
-        leaves, nesting = flatten((args, dict(sorted(kwargs.items()))))
+        leaves, nesting = flatten((args, _by_name(kwargs)))
         return leaves, f"{nesting[0]} and keywords {nesting[1]}".replace("None", "_")
+
+    def key(self, args: tuple[Any, ...], kwargs: dict[str, Any], hidden: list[Any]) -> tuple[Any, list[Any]]:
+        """A key that calls share if one launch serves them, or else None; and the values to launch on."""
+        leaves: list[Any] = []
+        nesting = outline(args, leaves), kwargs and (tuple(kwargs), outline(_by_name(kwargs), leaves))
+        if self.static:
+            if len(leaves) != self.run_time_count + len(self.static) or not self._has_statics(leaves):
+                return None, []
+            leaves = [leaf for position, leaf in enumerate(leaves) if position not in self.static]
+        leaves += hidden
+        forms = forms_of(leaves)
+        return None if forms is None else (nesting[0], nesting[1] or None, forms), leaves
+
+    def _has_statics(self, leaves: list[Any]) -> bool:
+        return all(
+            [type(leaves[k]) is type(fixed) and leaves[k] == fixed for k, fixed in self.static.items()]
+        )
 
     def run_time_values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The arrays and floats of another call, which must have this form."""
@@ -224,11 +238,11 @@ class Compiled:
     @opaque
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """Run the kernel. `out` receives the first result."""
-        key, reach = key_of(None, None, args, kwargs, self.hidden)
-        if reach and (launch := self._launches.get(key)):
+        key, values = self._arguments.key(args, kwargs, self.hidden)
+        if launch := self._launches.get(key):
             if self._checks:
-                self._check_floats(reach.arguments)
-            return self._results.restore(launch(*reach.arguments, *self.hidden, out=out))
+                self._check_floats(values)
+            return self._results.restore(launch(*values, out=out))
         values = self._values(args, kwargs)
         if self._checks:
             self._check_floats(values)
@@ -254,7 +268,6 @@ class Compiled:
         return self.kernel.workspace_size(*values)
 
 
-@public
 def jit(function: Callable[..., Any] | None = None, /, *, schedule: "Schedule | None" = None) -> Any:
     """Compile a function of arrays into one kernel: `@jit`, `@jit(schedule=s)` or `jit(f, schedule=s)`.
 
@@ -264,7 +277,6 @@ def jit(function: Callable[..., Any] | None = None, /, *, schedule: "Schedule | 
     return partial(jit, schedule=schedule) if function is None else Function(function, "compile", schedule)
 
 
-@public
 def interpret(function: Callable[..., Any]) -> Function:
     """Run any traceable function on the NumPy interpreter: slow, and independent of the compiler."""
     return Function(function, "interpret")

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, update_wrapper
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError, GradientError
-from roicomp.frontend.execution import Results, shapes_of
+from roicomp.frontend.execution import Launch, Results, forms_of, launch_for, recall, remember, shapes_of
 from roicomp.frontend.functions import (
     Function,
     is_run_time,
@@ -15,18 +15,15 @@ from roicomp.frontend.functions import (
     require_callable,
     trace_arguments,
 )
-from roicomp.frontend.graph import TensorKey
 from roicomp.frontend.movement import as_tensor, cast, dense_layout
 from roicomp.frontend.options import integer
-from roicomp.frontend.pytorch import eager, public
-from roicomp.frontend.reach import Wrapper
-from roicomp.frontend.repeats import Traced, trace_or_repeat
+from roicomp.frontend.pytorch import eager
 from roicomp.frontend.saving import can_save, with_restores, with_saves, worth_saving
 from roicomp.frontend.scope import ACTIVE, trace_of
 from roicomp.frontend.sizes import shapes_agree, show
 from roicomp.frontend.tracer import new_trace
 from roicomp.frontend.tracing import Tensor, Trace
-from roicomp.frontend.trees import map_leaves
+from roicomp.frontend.trees import map_leaves, outline
 from roicomp.runtime.arrays import FLOATS
 
 Argnums = int | Sequence[int] | None
@@ -72,7 +69,7 @@ def _seeds(trace: Trace, output: Any, cotangent: Any, name: str) -> list[tuple[T
 
 
 def _traced_part(tree: Any) -> Any:
-    """With None for other leaves: repeats keep a `pull`, which must not keep the caller's arrays alive."""
+    """With None for other leaves, so that a `pull` keeps no other array alive."""
     return map_leaves(lambda leaf, _: leaf if isinstance(leaf, Tensor) else None, tree)
 
 
@@ -121,47 +118,59 @@ def _call_eagerly(pull: Pull, cotangent: Any) -> tuple[Any, ...]:
     return pull(cotangent)
 
 
-class _Backward(NamedTuple):
-    """What tracing a `pull` needs of its forward call. Repeats of that call share it."""
+class _Forward:
+    """A call of `vjp` outside any trace. It runs at once, and keeps what its pulls need."""
 
-    trace: Trace
-    pull: Pull
-    form: str
-    """What the forward graph does not say: which leaves of the arguments and the result are its values."""
-    saves: dict[int, TensorKey]
+    def __init__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], argnums: Argnums
+    ):
+        with new_trace() as trace:
+            args, kwargs = trace_arguments(trace, parameter_names(function), args, kwargs)
+            is_traced = map_leaves(_is_traced, args)
+            output, self.traced_pull = _traced_vjp(trace, function, args, kwargs, argnums)
+            self.results = Results(trace, output)
+        self.trace, graph = trace, trace.graph(self.results.tensors)
+        on_host = all(type(x) in (np.ndarray, float) for x in trace.values) and not trace.interpreted
+        self.saves = worth_saving(graph) if on_host and can_save(shapes_of(trace.values)) else {}
+        self.launch = launch_for(with_saves(graph, self.saves, shared=False)[0], trace, trace.interpreted)
+        # What the graph does not say: which leaves of the arguments and the result are its values.
+        self.form = repr((argnums, is_traced, map_leaves(_is_traced, output)))
 
-    def record(self, _: None, args: tuple[Any, ...], __: dict[str, Any]) -> Traced:
-        """`args` are the forward kernel's arguments, then the cotangent, then a tuple of what was saved."""
-        *values, cotangent, saved = args
-        with self.trace.fork(values) as fork:
+    def run(self) -> Any:
+        arrays, count = self.launch(*self.trace.values), len(self.results.tensors)
+        self.saved = arrays[count:]
+        return self.results.restore(arrays[:count])
+
+    def pull(self, cotangent: Any) -> tuple[Any, ...]:
+        """No code of the user's runs here, so calls of one form can share a trace."""
+        leaves: list[Any] = []
+        nesting = outline(cotangent, leaves)
+        forms = forms_of([*self.trace.values, *leaves])
+        key = (self.launch, self.form, nesting, forms)
+        if forms is not None and (known := recall(key)):
+            launch, gradients = known
+            values = [*self.trace.values, *[x for x in leaves if x is not None], *self.saved]
+        else:
+            launch, gradients, values = self._trace_pull(cotangent)
+            if forms is not None:
+                remember(key, (launch, gradients))
+        return gradients.restore(launch(*values))
+
+    def _trace_pull(self, cotangent: Any) -> tuple[Launch, Results, list[Any]]:
+        with self.trace.fork() as fork:
             (cotangent,) = trace_arguments(fork, ["cotangent"], (cotangent,), {})[0]
-            gradients = Results(fork, self.pull(cotangent))
-        traced = Traced(fork, gradients, fork.interpreted)
-        if saved:
-            traced.graph = with_restores(traced.graph, self.saves)
-            fork.values += saved
-        return traced
+            gradients = Results(fork, self.traced_pull(cotangent))
+        graph = fork.graph(gradients.tensors)
+        if self.saved:
+            graph = with_restores(graph, self.saves)
+            fork.values += self.saved
+        return launch_for(graph, fork, fork.interpreted), gradients, fork.values
 
 
-def _record_forward(
-    named: Any, argnums: Argnums, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Traced:
-    """`function` is `named`, or a replica of it."""
-    with new_trace() as trace:
-        args, kwargs = trace_arguments(trace, parameter_names(named), args, kwargs)
-        leaves = map_leaves(lambda leaf, _: isinstance(leaf, Tensor), args)
-        output, pull = _traced_vjp(trace, function, args, kwargs, argnums)
-        results = Results(trace, output)
-    form = repr((argnums, leaves, map_leaves(lambda leaf, _: isinstance(leaf, Tensor), output)))
-    traced = Traced(trace, results, trace.interpreted)
-    on_host = all(type(x) in (np.ndarray, float) for x in trace.values) and not trace.interpreted
-    saves = worth_saving(traced.graph) if on_host and can_save(shapes_of(trace.values)) else {}
-    traced.graph = with_saves(traced.graph, saves, shared=False)[0]
-    traced.pull = _Backward(trace, pull, form, saves)
-    return traced
+def _is_traced(leaf: Any, _: str) -> bool:
+    return isinstance(leaf, Tensor)
 
 
-@public
 @eager
 def vjp(
     function: Callable[..., Any], /, *args: Any, argnums: Argnums = None, **kwargs: Any
@@ -177,34 +186,24 @@ def vjp(
     outer = ACTIVE.get()
     if outer is not None:
         return _traced_vjp(outer, function, args, kwargs, argnums)
-    record = partial(_record_forward, function, argnums)
-    forward, values = trace_or_repeat(record, repr(argnums), function, args, kwargs)
-    arrays, count = forward.launch(*values), len(forward.results.tensors)
-    saved = tuple(arrays[count:])
+    forward = _Forward(function, args, kwargs, argnums)
 
     def pull(cotangent: Any) -> tuple[Any, ...]:
         if ACTIVE.get() is not None:  # pull itself is being traced
             return vjp(function, *args, argnums=argnums, **kwargs)[1](cotangent)
-        # The launch stands for the forward graph, so pulls repeat also where `function` must be traced.
-        settings = (forward.launch, forward.pull.form)
-        backward, more = trace_or_repeat(forward.pull.record, settings, None, (*values, cotangent, saved), {})
-        return backward.results.restore(backward.launch(*more))
+        return forward.pull(cotangent)
 
-    return forward.results.restore(arrays[:count]), partial(_call_eagerly, pull)
+    return forward.run(), partial(_call_eagerly, pull)
 
 
-class Gradient(Wrapper):
+class Gradient:
     """A class and no closure, so that it pickles."""
 
-    __slots__ = ("argnums",)
+    __slots__ = ("__dict__", "__weakref__", "argnums", "function")
 
     def __init__(self, function: Callable[..., Any], argnums: int | Sequence[int]):
         update_wrapper(self, require_callable(function), updated=())
         self.function, self.argnums = function, tuple(argnums) if isinstance(argnums, list) else argnums
-        self.settings = repr(argnums)
-
-    def around(self, function: Any) -> "Gradient":
-        return Gradient(function, self.argnums)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         trace = ACTIVE.get()
@@ -218,7 +217,6 @@ class Gradient(Wrapper):
         return gradients if isinstance(self.argnums, Sequence | None) else gradients[0]
 
 
-@public
 def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Function:
     """The gradient of a function that returns one float: for argument `argnums`, or a tuple for several."""
     return Function(Gradient(function, argnums), "inherit")

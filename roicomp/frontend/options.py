@@ -52,7 +52,7 @@ def positive_constant(value: Any, name: str) -> float:
 
 
 def check(require: Callable[..., None], *values: Any) -> None:
-    """Call `require` if the values are floats or float arguments. Calls that skip tracing call it again."""
+    """Call `require` if the values are floats or float arguments. A compiled kernel calls it again."""
     numbers = [x.number if isinstance(x, Tensor) else x for x in values]
     if all([type(x) is float for x in numbers]):
         require(*numbers)

@@ -8,9 +8,6 @@ from typing import Any, TypeVar
 
 Entry = TypeVar("Entry", bound=Callable[..., Any])
 
-PUBLIC: dict[int, Any] = {}
-"""By id, the public functions that tracing may call: what they record depends only on their arguments."""
-
 
 def is_torch_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
@@ -42,17 +39,12 @@ def dynamo_is_tracing() -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
-def public(function: Entry) -> Entry:
-    PUBLIC[id(function)] = function
-    return function
-
-
 def opaque(function: Entry) -> Entry:
     """Mark a public function, so that torch.compile does not read our bytecode.
 
     It records a call whole, as one op. Where it cannot, it breaks its graph and makes the call eagerly.
     """
-    return public(_hidden(function, recordable=True))
+    return _hidden(function, recordable=True)
 
 
 def _hidden(function: Entry, recordable: bool) -> Entry:

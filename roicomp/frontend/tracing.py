@@ -1,8 +1,8 @@
-"""Recording ops into a `Graph`. A call may do this each time, so it is light and needs no xDSL."""
+"""Recording ops into a `Graph`. Every call does this, so it is light and needs no xDSL."""
 
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -43,36 +43,6 @@ class Tensor:
 
     def key(self) -> TensorKey:
         return tuple([s if isinstance(s, int) else s.key for s in self.shape]), self.element, self.layout
-
-
-class Sealed:
-    """Stands in for a closed-over array. A graph can take it, and any other use of its elements is noted."""
-
-    __slots__ = ("array", "dtype", "ndim", "opened", "shape")
-
-    def __init__(self, array: Any):
-        self.array, self.shape, self.dtype, self.ndim = array, array.shape, array.dtype, array.ndim
-        self.opened = False
-
-    def _open(self, *_: Any, **__: Any) -> NoReturn:
-        self.opened = True
-        raise LookupError("a sealed array has no elements")
-
-    def _operate(self, other: Any) -> Any:
-        return NotImplemented if isinstance(other, (Tensor, Dim)) else self._open()
-
-    def __len__(self) -> int:
-        return len(self.array)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        self._open()
-
-    __add__ = __sub__ = __mul__ = __truediv__ = _operate
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __pow__ = __rpow__ = __neg__ = __abs__ = _open
-    __array__ = __bool__ = __int__ = __float__ = __index__ = __repr__ = __getitem__ = __iter__ = _open
-    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _open
 
 
 def host_array(value: Any, name: str) -> np.ndarray:
@@ -117,23 +87,15 @@ class Trace:
     def __exit__(self, *_: object) -> None:
         ACTIVE.reset(self.reset)
 
-    def release(self) -> list[Any]:
-        """Hand over the arguments' values, so that the trace can be kept without keeping them alive."""
-        values, self.values, self.captured = self.values, [], {}
-        return values
-
-    def fork(self, values: Sequence[Any]) -> "Trace":
-        """A trace that goes on from here with these values, and leaves this one as it is."""
+    def fork(self) -> "Trace":
+        """A trace that goes on from here, and leaves this one as it is."""
         fork = Trace(self.tensor_class)
         vars(fork).update({k: v.copy() if isinstance(v, list | dict) else v for k, v in vars(self).items()})
-        fork.values = list(values)
         return fork
 
     def argument(self, value: Any, name: str) -> Tensor:
         """Add a kernel argument: a Python float, a Spec, or an array of any kind."""
         position, owner = len(self.arguments), self.owner
-        if type(value) is Sealed:
-            value = value.array
         if type(value) is float:
             tensor = self.tensor_class(owner, ~position, (), "float64", "contiguous")
             tensor.weak, tensor.number = True, value

@@ -32,6 +32,18 @@ def flatten(value: Any) -> tuple[list[Any], Any]:
     return leaves, map_leaves(lambda leaf, _: leaves.append(leaf), value)
 
 
+def outline(value: Any, leaves: list[Any]) -> Any:
+    """The nesting in a form that hashes, with None for each leaf. The leaves go to the list."""
+    if isinstance(value, dict):
+        return dict, tuple(value), *[outline(item, leaves) for item in value.values()]
+    if isinstance(value, tuple):
+        return tuple, *[outline(item, leaves) for item in value]
+    if isinstance(value, list) and not is_table(value):
+        return list, *[outline(item, leaves) for item in value]
+    leaves.append(value)
+    return None
+
+
 def unflatten(leaves: Iterator[Any], nesting: Any) -> Any:
     if nesting is None:
         return next(leaves)
