@@ -132,7 +132,7 @@ class Lowered:
     def generate(self) -> CodeGenerator:
         module = self.module.clone()
         with self._blamed():
-            finish(module)
+            finish(module, self.target.is_gpu)
             return (CudaGenerator if self.target.is_gpu else CodeGenerator)(function_of(module), self.target)
 
     def as_text(self, stage: str = "loops") -> str:
