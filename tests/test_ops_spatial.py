@@ -1,11 +1,20 @@
 """Spatial softmax and soft-argmax on inputs whose answer is known."""
 
+import gpu_mocks
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import SPATIAL_OPS, assert_close, assert_identical_for_any_thread_count, gradient, noise
+from support import (
+    SPATIAL_OPS,
+    assert_close,
+    assert_identical_for_any_thread_count,
+    gradient,
+    interpreted,
+    noise,
+)
 
 import roicomp as rc
+from roicomp.runtime.arrays import numpy_dtype
 
 ONES = np.ones(3, np.float32)
 
@@ -68,6 +77,60 @@ def test_nan_or_a_full_mask_spoils_only_its_own_map(run, name):
     x[0, 0], x[0, 1, 3, 3] = -np.inf, np.nan
     y = run(SPATIAL_OPS[name], x, ONES)
     assert np.isnan(y[0, :2]).all() and np.isfinite(y[0, 2]).all()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_positions_in_a_16_bit_map_are_float32(run, dtype):
+    def f(x):
+        return rc.spatial_soft_argmax(x, normalized=False)
+
+    x = np.full((1, 1, 1, 3000), -100, numpy_dtype(dtype))
+    x[..., 2501:2503] = 0
+    y = run(f, x)
+    assert y.dtype == np.float32 and y.tolist() == [[[2501.5, 0]]]
+    slopes = gradient(run, f, (x,), np.ones_like(y))
+    assert slopes.dtype == x.dtype and slopes[0, 0, 0, 2500:2504].tolist() == [0, -0.25, 0.25, 0]
+
+
+@pytest.mark.parametrize("bad", [-1, 0, np.inf, np.nan, 1e-40])
+@pytest.mark.parametrize("name", SPATIAL_OPS)
+def test_a_bad_temperature_in_an_array_is_an_error(run, name, bad):
+    with pytest.raises(rc.ArgumentError, match=r"temperature must be finite and positive .* for field 1"):
+        run(SPATIAL_OPS[name], peaks(), np.float32([1, bad, 1]))
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    yield from gpu_mocks.install(monkeypatch)
+
+
+@pytest.mark.parametrize("name", SPATIAL_OPS)
+def test_a_bad_temperature_gives_nan_on_a_gpu(driver, name):
+    y = SPATIAL_OPS[name](*map(driver.cupy.asarray, (peaks(), np.float32([-1, 1, np.inf])))).get()
+    assert np.isnan(y[0, ::2]).all()
+    assert np.isnan(y[0, 1]).all() if "joint" in name else np.isfinite(y[0, 1]).all()
+
+
+@pytest.mark.parametrize("argnum", [0, 1])
+def test_a_gradient_checks_a_computed_temperature(run, argnum):
+    def f(x, t):
+        return rc.spatial_soft_argmax(x, t - 2)
+
+    with pytest.raises(rc.ArgumentError, match="got -1 for field 0"):
+        gradient(run, f, (peaks(), ONES), np.ones((1, 3, 2), np.float32), argnum)
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (1, 3, 1), (1, 3, 1, 1), (1, 1, 1)])
+def test_a_temperature_may_have_further_axes_of_size_one(run, rng, shape):
+    x, t = noise(rng, (2, 3, 5, 9)), rng.uniform(0.5, 2, shape).astype(np.float32)
+    assert_close(run(rc.spatial_softmax, x, t), run(rc.spatial_softmax, x / t.reshape(-1, 1, 1), ONES))
+    assert gradient(interpreted, rc.spatial_softmax, (x, t), x, 1).shape == shape
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 1), (1, 3), (1, 2, 1), (3, 3, 1)])
+def test_a_temperature_along_another_axis_is_refused(shape):
+    with pytest.raises(rc.ArgumentError, match="one per field"):
+        rc.spatial_softmax(np.ones((3, 3, 3, 3)), np.ones(shape))
 
 
 def test_a_million_terms_lose_no_accuracy(run):

@@ -19,6 +19,7 @@ from roicomp.lowering.dsl import (
     maximum,
     maximum_or_nan,
     muladd,
+    require,
     where,
 )
 from roicomp.lowering.functions import LOG2_E, exp2_of_negative
@@ -54,7 +55,10 @@ class SpatialLowering:
         self.shape, self.float = tensors[op.input].sizes, arithmetic_type(element_of(op.input))
         self.maps, (height, width) = self.shape[:2], self.shape[2:]
         self.argmax, self.softmax = isinstance(op, SoftArgmaxOp), op.option("softmax") is not False
+        self.limits = np.finfo(np.float64 if self.float == f64 else np.float32)
         self.check_sizes()
+        # A check keeps its loop serial, so it has a nest and an axis that no schedule is meant for.
+        tabulate_many("check", self.maps[1:], self.check_temperature, ["field"])
         self.rows_in_stretch, self.stretches = height, constant(1)
         if self.argmax:
             by_rows = (width >= LONG_ROW) & (height * width >= LARGE_MAP)
@@ -65,7 +69,23 @@ class SpatialLowering:
         in_place = self.argmax and (self.saved or (self.maps[1].known or 0) > FEW_FIELDS)
         self.layout = "channels_last" if in_place and layout_of(op.input) == "channels_last" else "contiguous"
         self.value = self.in_stretches(tensors[op.input])
-        self.inverse = tabulate("inverse", self.maps[1:], lambda f: 1 / self.temperature[f].to(self.float))
+        self.inverse = tabulate("inverse", self.maps[1:], self.inverse_temperature)
+
+    def is_valid(self, temperature: Value) -> Value:
+        """A subnormal one is not, since its inverse overflows."""
+        return (temperature >= float(self.limits.smallest_normal)) & (temperature <= float(self.limits.max))
+
+    def check_temperature(self, f: Value) -> list[Value]:
+        t = self.temperature[f].to(self.float)
+        bounds = f"{self.limits.smallest_normal:.2g} to {self.limits.max:.2g}"
+        message = f"temperature must be finite and positive ({bounds}), got {{0}} for field {{1}}"
+        require(self.is_valid(t), message, t.to(f64), f)
+        return []
+
+    def inverse_temperature(self, f: Value) -> Value:
+        """NaN for a bad one, since a GPU cannot raise."""
+        t = self.temperature[f].to(self.float)
+        return where(self.is_valid(t), 1 / t, np.nan)
 
     def check_sizes(self) -> None:
         name = self.op.name
@@ -112,18 +132,15 @@ class SpatialLowering:
 
     def find_peak(self, n: Value, f: Value) -> Value:
         """It is finite, so that a map of -inf has no mass rather than NaN."""
-        lowest = constant(float(np.finfo(np.float64 if self.float == f64 else np.float32).min), self.float)
-        sign = where(self.inverse[f] < 0, constant(-1, self.float), 1)
+        lowest = constant(float(self.limits.min), self.float)
 
         def over_stretch(u: Value, peak: Value) -> list[Value]:
             def raise_peak(s: Value, best: Value) -> list[Value]:
-                return [maximum_or_nan(best, self.value(n, f, u, s) * sign)]
+                return [maximum_or_nan(best, self.value(n, f, u, s))]
 
             return fold("s", "reduce", self.sizes[3], [peak], raise_peak)
 
-        return (
-            fold("u", "reduce", self.stretches, [lowest], over_stretch)[0] * sign if self.softmax else lowest
-        )
+        return fold("u", "reduce", self.stretches, [lowest], over_stretch)[0] if self.softmax else lowest
 
     def mass_below(self, peak: Value, n: Value, f: Value, u: Value, s: Value) -> Value:
         if not self.softmax:

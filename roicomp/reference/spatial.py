@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from roicomp.errors import ArgumentError
 from roicomp.reference.values import check_shape, geometry_type
 from roicomp_dialects.roi.spatial_ops import SoftArgmaxOp, SpatialOp
 
@@ -12,6 +13,7 @@ def evaluate(
     check_shape(temperature, input.shape[1:2], "the temperature")
     x = input.astype(np.float64)
     t = temperature.astype(geometry_type(input)).astype(np.float64)[:, None, None]
+    _check_temperature(t.ravel(), np.finfo(geometry_type(input)))
     domain = (1, 2, 3) if op.option("joint") else (2, 3)
     grid = _grid(op, *x.shape[2:]) if isinstance(op, SoftArgmaxOp) else None
     softmax = grid is None or op.option("softmax")
@@ -25,7 +27,7 @@ def evaluate(
         if len(op.outputs) == 1 or grid is None:
             return [result] * len(op.outputs)
         lowest = np.finfo(geometry_type(input)).min
-        peak = (x * np.sign(t)).max((2, 3), initial=lowest) * np.sign(t[:, 0, 0])
+        peak = x.max((2, 3), initial=lowest)
         return [result, np.stack([peak, weights.max((2, 3), initial=0), *result.transpose(2, 0, 1)])]
 
     check_shape(cotangent, x.shape if grid is None else (*x.shape[:2], 2), "the cotangent")
@@ -36,6 +38,15 @@ def evaluate(
         slope = weights * (slope - (weights * slope).sum(domain, keepdims=True))
         x[np.isneginf(x)] = 0  # a masked logit has no say, where 0 * inf would make it NaN
     return [slope / t if op.option("wrt") == "input" else -(slope * x / t**2).sum((0, 2, 3))]
+
+
+def _check_temperature(temperature: np.ndarray, limits: np.finfo) -> None:
+    for field, t in enumerate(temperature):
+        if not limits.smallest_normal <= t <= limits.max:
+            bounds = f"{limits.smallest_normal:.2g} to {limits.max:.2g}"
+            raise ArgumentError(
+                f"temperature must be finite and positive ({bounds}), got {t:g} for field {field}"
+            )
 
 
 def _grid(op: SoftArgmaxOp, height: int, width: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Softmax over each map, and its expected position."""
 
 from xdsl.dialects.builtin import BoolAttr, StringAttr, TensorType, f32, f64
+from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
     attr_def,
@@ -17,8 +18,14 @@ from roicomp_dialects.roi.types import check_shape
 from roicomp_dialects.syntax import Shape, check, element_of, shape_of
 
 
+def _check_tensor(x: SSAValue, shape: Shape, elements: set[Attribute], name: str) -> None:
+    check_shape(x, shape, name)
+    check(element_of(x) in elements, f"{name} must hold {' or '.join(sorted(map(str, elements)))}")
+
+
 class SpatialOp(TensorOp):
     """Takes `input` [B, F, H, W] / `temperature` [F] as logits; `joint` normalises F maps as one.
+    A temperature that is not positive and finite is an error at run time.
 
     With a `cotangent`, shaped like the result, the op gives the gradient for `wrt`: "input" or "temperature".
 
@@ -41,6 +48,10 @@ class SpatialOp(TensorOp):
     def saved_shape(self) -> Shape:
         raise NotImplementedError
 
+    def forward_elements(self, element: Attribute) -> set[Attribute]:
+        """What the forward result may hold, where the input's gradient holds `element`."""
+        return {element}
+
     def verify_op(self) -> None:
         check_shape(self.input, (None,) * 4, "the input")
         check_shape(self.temperature, shape_of(self.input)[1:2], "the temperature")
@@ -49,25 +60,23 @@ class SpatialOp(TensorOp):
         element = f32 if element_of(self.input) == UINT8 else element_of(self.input)
         check((self.cotangent is None) == (self.wrt is None), "a cotangent and wrt go together")
         if self.cotangent is not None:
-            check_shape(self.cotangent, self.forward_shape(), "the cotangent")
-            check(element_of(self.cotangent) == element, f"the cotangent must hold {element}")
+            _check_tensor(
+                self.cotangent, self.forward_shape(), self.forward_elements(element), "the cotangent"
+            )
         results = {
-            None: (self.forward_shape(), element),
-            "input": (shape_of(self.input), element),
-            "temperature": (shape_of(self.temperature), element_of(self.temperature)),
+            None: (self.forward_shape(), self.forward_elements(element)),
+            "input": (shape_of(self.input), {element}),
+            "temperature": (shape_of(self.temperature), {element_of(self.temperature)}),
         }
         check(self.option("wrt") in results, 'wrt must be "input" or "temperature"')
-        shape, element = results[self.option("wrt")]
         forward = self.wrt is None
         check(1 <= len(self.outputs) <= 1 + forward, "expected one result, or two from a forward op")
-        check_shape(self.outputs[0], shape, "the result")
-        check(element_of(self.outputs[0]) == element, f"the result must hold {element}")
+        _check_tensor(self.outputs[0], *results[self.option("wrt")], "the result")
         check(not (forward and self.saved), "only a gradient takes saved values")
         wide = f64 if element_of(self.input) == f64 else f32
         for saved in filter(None, (self.saved, *self.outputs[1:])):
             check(self.option("softmax") is not False, "there is nothing to save without a softmax")
-            check_shape(saved, self.saved_shape(), "the saved values")
-            check(element_of(saved) == wide, f"the saved values must be {wide}")
+            _check_tensor(saved, self.saved_shape(), {wide}, "the saved values")
 
 
 @irdl_op_definition
@@ -85,6 +94,7 @@ class SpatialSoftmaxOp(SpatialOp):
 @irdl_op_definition
 class SoftArgmaxOp(SpatialOp):
     """[B, F, 2]: grid positions weighted by the softmax, or by the logits themselves without `softmax`.
+    For 16-bit maps the result may hold f32 or the maps' own type.
 
     It saves [4, B, F]: each map's most probable value, that value's probability, and the two results.
     """
@@ -96,6 +106,9 @@ class SoftArgmaxOp(SpatialOp):
 
     def forward_shape(self) -> Shape:
         return (*shape_of(self.input)[:2], 2)
+
+    def forward_elements(self, element: Attribute) -> set[Attribute]:
+        return {element, f64 if element == f64 else f32}
 
     def saved_shape(self) -> Shape:
         return (4, *shape_of(self.input)[:2])
