@@ -9,17 +9,21 @@ from queue import SimpleQueue
 from typing import Any
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
+from roicomp.runtime.cpus import usable_cpus
 
 MAX_THREADS = 1024
 
-_count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_count = min(usable_cpus(), MAX_THREADS)
 # Not a ThreadPoolExecutor: Ctrl-C inside its submit() can leave a lock held, and every later call would hang.
 _calls: SimpleQueue[Any] = SimpleQueue()
 _helpers: list[threading.Thread] = []
 
 
 def get_num_threads() -> int:
-    """How many threads a call on NumPy arrays may use. By default, as many as the process has CPUs."""
+    """How many threads a call on NumPy arrays may use.
+
+    By default, as many as the process has CPUs, but at most OMP_NUM_THREADS and its container's CPU quota.
+    """
     return _count
 
 
