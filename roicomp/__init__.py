@@ -3,6 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from roicomp.runtime import installation as _installation  # noqa: F401
+
+# isort: split
+# That import comes first, since it notes the state of the files that the others are loaded from.
 from roicomp.errors import (
     ArgumentError,
     ArgumentTypeError,

@@ -90,6 +90,9 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _cache(args: argparse.Namespace) -> None:
+    if cache.cache_directory() is None:
+        print("no kernels are kept, since this user has no home folder; set ROICOMP_CACHE_DIR to keep them")
+        return
     entries = cache.entries()
     size = sum(path.stat().st_size for path in entries)
     summary = f"{len(entries)} kernels, {size / 2**20:.1f} MiB"

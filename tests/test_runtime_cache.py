@@ -9,6 +9,7 @@ import pytest
 from children import finish, start
 
 import roicomp as rc
+from roicomp.cli import main
 from roicomp.runtime import cache
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
@@ -144,3 +145,16 @@ def test_eight_processes_compile_the_same_kernel(folder):
     finish(start(body))
     (entry,) = folder.iterdir()
     assert cache._read(entry) is not None
+
+
+def test_a_user_with_no_home_folder(compiles, tmp_path, monkeypatch, capsys):
+    for name in ("HOME", "XDG_CACHE_HOME", "ROICOMP_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    assert [compiles(), compiles()] == [True, True]
+    for action in ("info", "clear"):
+        assert main(["cache", action]) == 0
+        assert "set ROICOMP_CACHE_DIR" in capsys.readouterr().out
+    monkeypatch.setattr(cache.platformdirs, "user_cache_dir", lambda name: f"~/.cache/{name}")
+    assert compiles() and not list(tmp_path.iterdir())

@@ -1,7 +1,6 @@
 """The kernel cache, in memory and on disk. Any failure on disk only costs a compile."""
 
 import hashlib
-import importlib.util
 import os
 import tempfile
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
+from roicomp.runtime import installation
 from roicomp.runtime.abi import Binary
 from roicomp.runtime.kernel import Kernel
 from roicomp.runtime.locking import compiling
@@ -23,32 +23,37 @@ SUFFIX = ".kernel"
 _DIGEST_SIZE = hashlib.sha256().digest_size
 
 
-def cache_directory() -> Path:
-    return Path(os.environ.get("ROICOMP_CACHE_DIR") or platformdirs.user_cache_dir("roicomp"))
+def cache_directory() -> Path | None:
+    """None for a user with no home folder, as in many containers."""
+    if chosen := os.environ.get("ROICOMP_CACHE_DIR"):
+        return Path(chosen)
+    with suppress(RuntimeError):
+        folder = Path(platformdirs.user_cache_dir("roicomp"))
+        if folder.is_absolute():  # older versions of platformdirs leave the ~ in place
+            return folder
+    return None
 
 
 def entries() -> list[Path]:
     """The cache's own files, those that a killed process left half written included."""
-    return list(cache_directory().glob(f"*{SUFFIX}"))
-
-
-def _package_folder(name: str) -> Path:
-    spec = importlib.util.find_spec(name)
-    assert spec is not None and spec.origin is not None
-    return Path(spec.origin).parent
+    folder = cache_directory()
+    return list(folder.glob(f"*{SUFFIX}")) if folder else []
 
 
 @cache
 def _environment() -> bytes:
     """Everything but the program that machine code depends on."""
-    from importlib.metadata import version
+    facts = [llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name()]
+    return " ".join([*facts, llvm.get_host_cpu_features().flatten()]).encode() + installation.fingerprint()
 
-    facts = [llvmlite.__version__, version("xdsl"), llvm.get_process_triple(), llvm.get_host_cpu_name()]
-    digest = hashlib.sha256(" ".join([*facts, llvm.get_host_cpu_features().flatten()]).encode())
-    for package in ("roicomp", "roicomp_dialects"):
-        for source in sorted(_package_folder(package).rglob("*.py")):
-            digest.update(source.read_bytes())
-    return digest.digest()
+
+def _entry_for(key: str) -> Path | None:
+    """None if there is no folder, or no telling which code this process runs."""
+    with suppress(OSError):
+        if folder := cache_directory():
+            name = hashlib.sha256(_environment() + key.encode()).hexdigest() + SUFFIX
+            return folder / name if installation.is_unchanged() else None
+    return None
 
 
 def _checksum(path: Path, data: bytes) -> bytes:
@@ -99,11 +104,12 @@ def load_kernel(key: str, build: Callable[[], Binary]) -> Kernel:
     with compiling:
         loaded = _slot(key)
         if not loaded:
-            path = cache_directory() / (hashlib.sha256(_environment() + key.encode()).hexdigest() + SUFFIX)
+            path = _entry_for(key)
             # A dump of the passes needs them to run.
-            binary = None if os.environ.get("ROICOMP_DUMP_DIR") else _read(path)
+            binary = _read(path) if path and not os.environ.get("ROICOMP_DUMP_DIR") else None
             if binary is None:
                 binary = build()
-                _write(path, binary)
+                if path and installation.is_unchanged():  # building imports the compiler
+                    _write(path, binary)
             loaded.append(Kernel(binary))
         return loaded[0]
