@@ -203,7 +203,12 @@ SECTIONS = [
         "Scratch memory on two threads: the larger of two measures, against its bound",
         [
             *both_ways("box pyramid", [], 1, threads=2),
+            *both_ways("cells aerial", [], 1, threads=2),
+            *cases("cells", [], 1, op="roi_pool", threads=2),
+            *cases("aerial", [], 1, mode="max", backward=True, threads=2),
             *cases("c4 target", [], 1, threads=2),
+            *cases("crop sparse", [], 1, backward=True, threads=2),
+            *cases("sparse", [], 1, "float16", dtype="float16", backward=True, threads=2),
             *cases("box", [], 1, "float16", dtype="float16", backward=True, threads=2),
             *cases("box", [], 1, op="roi_align_rotated", threads=2),
             *cases("mask", [], 1, op="roi_pool", backward=True, threads=2),

@@ -77,6 +77,8 @@ WORKLOADS = {
     "token": Problem((1, 512, 64, 64), 20, (32, 1000), (1, 1), 1 / 16, layout="nhwc"),
     "crop": Problem((1, 3, 720, 1280), 32, (64, 400), (256, 128), 1.0, 1),
     "target": Problem((8, 1, 800, 1200), 128, (50, 800), (28, 28)),
+    "cells": Problem((1, 3, 4096, 4096), 40_000, (6, 10), (7, 7)),
+    "aerial": Problem((1, 12, 1024, 1024), 20_000, (8, 32), (7, 7)),
     "rfcn": Problem((1, 21 * 49, 50, 68), 300, (32, 512), (7, 7), 1 / 16, 2, "ps_roi_align"),
     "light-head": Problem((1, 10 * 49, 50, 68), 1000, (32, 512), (7, 7), 1 / 16, 2, "ps_roi_align"),
     "heatmap": Problem((32, 17, 64, 48), op="spatial_soft_argmax"),

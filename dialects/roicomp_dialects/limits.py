@@ -8,3 +8,6 @@ MAX_CANONICAL_LEVEL = 64
 MAX_TRACED_OPS = 4096
 MAX_PROGRAM_OPS = 8 * MAX_TRACED_OPS
 """Of `roi` IR, which also holds gradients and arithmetic on sizes."""
+
+PADDING_BYTES = 4 * 1280 * 720
+"""How far padded channels may take a tile beyond the size of its maps: a fourth channel at 720p."""

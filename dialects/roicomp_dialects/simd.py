@@ -188,6 +188,14 @@ class CasesOp(PureOp):
     cases = attr_def(DenseArrayBase[I64])
 
 
+@irdl_op_definition
+class UnboundedOp(PureOp):
+    """The identity. Declares a loop's length that the shapes do not bound, so that a sum may need blocks."""
+
+    name = "simd.unbounded"
+    value = operand_def()
+
+
 class DenseOp(Op):
     """Gives a gapless buffer of these `sizes`, whose axes lie in memory in `order`, outermost first."""
 
@@ -206,11 +214,13 @@ class AllocOp(DenseOp):
     """An uninitialised buffer: a result if the function returns it, else a part of the workspace.
 
     Inside a nest it is private to the thread. `capacity` bounds its elements where the sizes vary in a call.
+    Vectors of up to `overrun` lanes may run past the end of the innermost axis, into what follows.
     """
 
     name = "simd.alloc"
     sizes = var_operand_def(IndexType)
     capacity = opt_operand_def(IndexType)
+    overrun = opt_attr_def(IntegerAttr[I64])
     irdl_options = (AttrSizedOperandSegments(),)
     traits = traits_def(MemoryAllocEffect())
 
@@ -353,6 +363,41 @@ class NestOp(Op):
     label = attr_def(StringAttr)
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
+
+
+@irdl_op_definition
+class FallbackOp(Op):
+    """Nests that correct a rare case on a CPU. They run in this op's place, and no schedule sees them.
+
+    Their loops named `lane` become vectors, and threads share those named `region`.
+    """
+
+    name = "simd.fallback"
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator())
+
+
+@irdl_op_definition
+class SpillOp(Op):
+    """Lets a CPU cut the rows of a plan's `lists` to `room` entries.
+
+    A box that then overflows its row has a negative entry in the first of `tables`, and is listed again where
+    it is read, in the thread's scratch. The body takes a box, and the row of all these buffers to list it in.
+    """
+
+    name = "simd.spill"
+    tables = var_operand_def(MemRefType)
+    lists = var_operand_def(MemRefType)
+    room = operand_def(IndexType)
+    body = region_def("single_block")
+    irdl_options = (AttrSizedOperandSegments(),)
+    traits = traits_def(NoTerminator())
+
+    def verify_(self) -> None:
+        check(tuple(self.body.block.arg_types) == (IndexType(),) * 2, "the body takes a box and a row")
+        check(self.tables and len(shape_of(self.tables[0])) == 1, "the first table has an entry for each box")
+        check(all(len(shape_of(table)) == 2 for table in self.lists), "the lists have a row for each box")
+        check(all(isinstance(b.owner, AllocOp) for b in self.operands[:-1]), "expected results of simd.alloc")
 
 
 @irdl_op_definition

@@ -15,7 +15,7 @@ from xdsl.dialects.builtin import (
     StringAttr,
     TensorType,
 )
-from xdsl.ir import Dialect, ParametrizedAttribute, TypeAttribute
+from xdsl.ir import Dialect, ParametrizedAttribute, SSAValue, TypeAttribute
 from xdsl.irdl import (
     AttrSizedOperandSegments,
     attr_def,
@@ -199,6 +199,10 @@ class ScatterOp(ApplyOp):
     winner = opt_operand_def()
     traits = traits_def(MemoryWriteEffect())
 
+    def place(self) -> tuple[SSAValue, SSAValue]:
+        """The image and the channel."""
+        return self.image, self.channel
+
     def verify_(self) -> None:
         super().verify_()
         check(isinstance(self.parent_op(), SpreadOp), "must lie directly in a taps.spread")
@@ -217,6 +221,10 @@ class DepositOp(Op):
     value = operand_def()
     at = var_operand_def(IndexType)
     traits = traits_def(MemoryWriteEffect())
+
+    def place(self) -> tuple[SSAValue, SSAValue]:
+        """The image and the channel."""
+        return self.at[0], self.at[1]
 
     def verify_(self) -> None:
         check(len(self.at) == 4, "expected an image, a channel, a row and a column")

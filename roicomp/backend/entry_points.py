@@ -24,6 +24,8 @@ NULL = ir.Constant(POINTER, None)
 MOST_ELEMENTS = 2.0**48
 CLAIMS_PER_THREAD = 32
 """Threads claim tasks in runs: enough runs to balance uneven tasks, few enough that claiming is cheap."""
+BYTES_PER_THREAD = 2**21
+"""A nest's threads may together keep one copy of its maps, and this much each."""
 
 
 class EntryPoint(Emitter):
@@ -76,6 +78,14 @@ class EntryPoint(Emitter):
     def simd_alloc(self, op: Any, *operands: Any) -> Memory:
         return replace(self.dense(op, self.bases.get(op, NULL)), in_workspace=op not in self.program.results)
 
+    def emit(self, op: Operation) -> None:
+        if type(op) is simd.SelectOp and isinstance(op.result.type, MemRefType):
+            # Between rows of one plan, which both lie in the workspace and differ only in their place.
+            condition, a, b = self.get(op.operands)
+            self.values[op.result] = replace(a, base=self.builder.select(condition, a.base, b.base))
+        else:
+            super().emit(op)
+
     def factors(self, alloc: simd.AllocOp) -> list[Any]:
         return [self.evaluate(size) for size in ([alloc.capacity] if alloc.capacity else alloc.sizes)]
 
@@ -94,20 +104,33 @@ class EntryPoint(Emitter):
         for slot in self.program.slots:
             self.offsets.update(dict.fromkeys(slot, end))
             end = builder.add(end, self.largest([self.padded_bytes(alloc) for alloc in slot]))
-        self.private_start, self.private_bytes, totals = end, {}, []
+        self.private_start, self.private_bytes, self.workers, totals = end, {}, {}, []
         for nest in self.program.nests:
             size = I64(0)
             for alloc in self.program.private[nest]:
                 self.offsets[alloc], size = size, builder.add(size, self.padded_bytes(alloc))
-            self.private_bytes[nest] = size
-            totals.append(builder.mul(size, self.workers(nest)))
+            self.private_bytes[nest], self.workers[nest] = size, self.count_workers(nest, size)
+            totals.append(builder.mul(size, self.workers[nest]))
         return builder.add(builder.add(end, self.largest(totals)), I64(OVERREAD))
 
-    def workers(self, nest: simd.NestOp) -> Any:
-        shared = nest.body.block.last_op
+    def count_workers(self, nest: simd.NestOp, private_bytes: Any) -> Any:
+        """How many threads may work on a nest: fewer, where each has a tile as large as a map."""
+        builder, shared = self.builder, nest.body.block.last_op
         if not isinstance(shared, simd.ParallelOp):
             return I64(1)
-        return lanewise(self.builder, "smin", self.threads, self.evaluate(shared.count))
+        most = lanewise(builder, "smin", self.threads, self.evaluate(shared.count))
+        images = [op for op in nest.walk() if isinstance(op, simd.ImageOp)]
+        if not (images and self.program.private[nest]):
+            return most
+        copy = self.largest([reduce(builder.add, map(self.widened_bytes, op.batches)) for op in images])
+        budget = builder.add(copy, builder.mul(self.threads, I64(BYTES_PER_THREAD)))
+        affordable = builder.sdiv(budget, self.largest([private_bytes, I64(1)]))
+        return lanewise(builder, "smin", most, self.largest([affordable, I64(1)]))
+
+    def widened_bytes(self, buffer: SSAValue) -> Any:
+        """In the type of its sums, which is at least float32."""
+        memory = self.evaluate(buffer)
+        return reduce(self.builder.mul, memory.sizes, I64(max(bytes_of(memory.element), 4)))
 
     def record_failure(self, block: Any, values: Sequence[Any]) -> None:
         for k, value in enumerate(values):
@@ -184,9 +207,12 @@ class Run(EntryPoint):
         several = builder.icmp_signed(">", self.threads, I64(1))
         most = builder.select(several, builder.mul(self.threads, I64(CLAIMS_PER_THREAD)), I64(1))
         runs = lanewise(builder, "smin", count, most)
-        claim = self.atomic_add(claimed, I64(1))
-        with builder.if_then(builder.icmp_signed("<", claim, runs)):
-            own = builder.mul(self.atomic_add(workers, I64(1)), self.private_bytes[nest])
+        # A thread that finds no scratch left claims nothing.
+        worker = self.atomic_add(workers, I64(1))
+        has_scratch = builder.icmp_signed("<", worker, self.workers[nest])
+        claim = self.atomic_add(claimed, builder.zext(has_scratch, I64))
+        with builder.if_then(builder.and_(has_scratch, builder.icmp_signed("<", claim, runs))):
+            own = builder.mul(worker, self.private_bytes[nest])
             self.place(self.program.private[nest], builder.add(self.private_start, own))
             for op in nest.body.ops:
                 if not isinstance(op, simd.ParallelOp):

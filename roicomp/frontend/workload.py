@@ -37,7 +37,6 @@ def shape_reader(
 def variant_for(graph: Graph, shapes: Shapes) -> str:
     types, shape_of = value_types(graph), shape_reader(graph, shapes)
     workloads: list[BoxWork | MapWork] = []
-    differentiated = any(node.op == "pull" for node in graph.nodes)
     for node in graph.nodes:
         operands = {name: [types[id] for id in ids] for name, ids in node.operands}
         if "maps" in operands:
@@ -49,10 +48,9 @@ def variant_for(graph: Graph, shapes: Shapes) -> str:
                 pooled = operands["cotangent"][0] if operands.get("cotangent") else node.results[0]
                 channels = shape_of(pooled)[1]
                 side = max(size for shape in maps for size in shape[2:])
-                gathers = options.get("wrt") != "maps"
                 fixed = bool(options.get("ratio") or options.get("method"))
                 sizes = (count, rows * columns, pixels, channels, channels != maps[0][1], side, fixed)
-                workloads.append(BoxWork(*sizes, gathers, scatters=differentiated or not gathers))
+                workloads.append(BoxWork(*sizes, max(h * w for _, _, h, w in maps)))
         elif "temperature" in operands:
             height, width = shape_of(operands["input"][0])[2:]
             if height is not None and width is not None:

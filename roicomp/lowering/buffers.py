@@ -35,12 +35,17 @@ class Buffer:
         sizes: Sequence[Value | int],
         order: Sequence[int] | None = None,
         capacity: Value | None = None,
+        overrun: int | None = None,
     ) -> "Buffer":
         values = [index(size) for size in sizes]
         order = range(len(values)) if order is None else order
         limit = None if capacity is None else capacity.ssa
         op = simd.AllocOp.make(
-            [_dense_type(element, values, order)], sizes=unwrap(values), capacity=limit, order=order
+            [_dense_type(element, values, order)],
+            sizes=unwrap(values),
+            capacity=limit,
+            order=order,
+            overrun=overrun,
         )
         op.result.name_hint = name
         return cls(emit(op)[0])

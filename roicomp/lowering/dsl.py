@@ -85,6 +85,7 @@ class Value:
     __rtruediv__ = _binary(None, arith.DivfOp, flip=True)
     __floordiv__ = _binary(arith.DivSIOp)
     __lshift__ = _binary(arith.ShLIOp)
+    __rshift__ = _binary(arith.ShRSIOp)
     __and__ = _binary(arith.AndIOp)
     __or__ = _binary(arith.OrIOp)
     __xor__ = _binary(arith.XOrIOp)
@@ -295,3 +296,13 @@ def branch(
     return list(
         map(Value, emit(scf.IfOp(condition.ssa, [value.type for value in values], regions[0], regions[1])))
     )
+
+
+@contextmanager
+def when(condition: Value) -> Iterator[None]:
+    """A `branch` with one side, which gives no values."""
+    body = Block()
+    with building(body):
+        yield
+        emit(scf.YieldOp())
+    emit(scf.IfOp(condition.ssa, [], Region(body), Region(Block([scf.YieldOp()]))))

@@ -24,6 +24,8 @@ from roicomp.lowering.dsl import (
 from roicomp.lowering.plans import Plan, StoredPlan, Taps
 from roicomp_dialects import taps
 
+Add = Callable[[Sequence[Value], Value | None, Value], None]
+
 
 def times(a: Value | None, b: Value | None) -> Value | None:
     return b if a is None else a if b is None else a * b
@@ -155,6 +157,11 @@ class MatrixRow:
             total = add_weighted(target[self.channel, *pixel], factor, amount.to(target.element))
             target[self.channel, *pixel] = total
 
+        self.distribute(value, winning_pixel, target.size(2), add)
+
+    def distribute(self, value: Value, winning_pixel: Value | None, width: Value, add: Add) -> None:
+        """Call `add(pixel, weight, amount)` for each tap, on a map of this width."""
+
         def number(i: Value, j: Value, k: int, rival: Taps) -> Value:
             if winning_pixel is None:
                 return (i * self.counts[1] + j) * rivals_per_sample + k
@@ -162,7 +169,7 @@ class MatrixRow:
             y, x = rival.pixels[0]
             above, left = self.sample(maximum(i - 1, 0), maximum(j - 1, 0)).pixels[0]
             is_new = (i.equals(0) | y.differs(above)) & (j.equals(0) | x.differs(left))
-            return where(is_new, y * target.size(2) + x, -2)
+            return where(is_new, y * width + x, -2)
 
         if self.factored:
             with loop("i", "accumulate", self.counts[0]) as i:

@@ -35,6 +35,8 @@ def _shows(op: Operation) -> bool:
     if isinstance(op, memref.LoadOp):
         return isinstance(op.memref.owner, simd.ImageOp) or _name(op.memref) in ("tile", "rows")
     shown = (memref.StoreOp, simd.AccessOp, simd.CopyOp, simd.ClearOp, simd.PrefetchOp, simd.TransposeOp)
+    if isinstance(op, simd.FallbackOp | simd.SpillOp):  # no schedule can change these
+        return False
     return bool(op.regions) or isinstance(op, (*shown, simd.BarrierOp))
 
 

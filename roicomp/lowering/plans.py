@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+from xdsl.dialects import memref
 from xdsl.dialects.builtin import i1, i32
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, Region, SSAValue
 
 from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import INDEX, Mapping, known_int, recompute
+from roicomp.lowering.builder import INDEX, Mapping, building, emit, known_int, recompute
 from roicomp.lowering.dsl import (
     Value,
     branch,
@@ -29,7 +30,15 @@ from roicomp_dialects.syntax import from_attribute
 SHORT = 4
 """A box whose bins all have 1 to SHORT taps is stored padded to one length, so its loops can unroll."""
 
+SHARED_TAPS = 30_000
+"""On a CPU, the room that a plan's boxes share equally for lists that outgrow their padded tables."""
+
 FAR = 2**31 - 1
+OVERLAP = "the bins of this geometry overlap too much; give it a fixed number of samples"
+
+
+def unbounded(count: Value) -> Value:
+    return count if count.known is not None else result_of(simd.UnboundedOp.make([INDEX], value=count.ssa))
 
 
 @dataclass(frozen=True)
@@ -65,7 +74,7 @@ class Plan:
         return Taps(pixels, weights or [None], inside & live)
 
     def counts(self, r: Value, *bin: Value) -> list[Value]:
-        return self.live_and_counts(r, *bin)[1:]
+        return list(map(unbounded, self.live_and_counts(r, *bin)[1:]))
 
     def is_empty(self, r: Value, *bin: Value) -> Value:
         live, *counts = self.live_and_counts(r, *bin)
@@ -110,12 +119,15 @@ class Plan:
         for axis in range(self.rank):
             self.set_window(r, axis, bounds[axis], bounds[self.rank + axis])
 
+    def allow_spills(self) -> None:
+        """After the nest that builds the plan, declare any rows that may be cut short."""
+
 
 class StoredPlan(Plan):
-    """Along one axis. Each stored tap acts as a sample of its own, and samples that are not inside are gone.
+    """Along one axis. Each stored tap acts as a sample, and samples that are not inside are gone.
 
-    A box's row of `pixels` and `weights` starts with a padded table, [tap][bin], which is valid if its
-    `lengths` entry is positive. Otherwise the bins' lists follow, from `starts[bin]` to `starts[bin + 1]`.
+    A box's row of `pixels` and `weights` holds a padded table, [tap][bin], if its `lengths` entry is
+    positive. Otherwise it holds the bins' lists, from `starts[bin]` to `starts[bin + 1]`.
     If those do not fit, they are empty and the entry is -1.
     """
 
@@ -133,16 +145,15 @@ class StoredPlan(Plan):
             if samples is None
             else self.count * samples * self.width
         )
-        self.capacity = constant(self.short * self.count + self.width) + listed
+        self.capacity = maximum(listed, constant(self.short * self.count)) + self.width
+        share = constant(SHARED_TAPS) // maximum(self.boxes, 1)
+        self.room = minimum(share + (self.short * self.count + self.width), self.capacity)
         self.lengths = Buffer.allocate("lengths", i32, [self.boxes])
         self.starts = Buffer.allocate("starts", i32, [self.boxes, self.count + 1])
         self.pixels = Buffer.allocate("pixels", i32, [self.boxes, self.capacity])
         self.weights = None
         if op.sample.weights:
             self.weights = Buffer.allocate("weights", op.sample.weights[0].type, [self.boxes, self.capacity])
-
-    def has_room(self, end: Value) -> Value:
-        return end + self.width <= self.capacity
 
     def blank(self, r: Value, usual: Value) -> Value:
         return where(self.lengths[r] < 0, math.nan, usual) if self.may_overflow else usual
@@ -156,7 +167,8 @@ class StoredPlan(Plan):
 
     def counts(self, r: Value, *bin: Value) -> list[Value]:
         length = self.length(r)
-        return [where(length > 0, length, self.listed(r, *bin)[1])]
+        _, listed = self.listed(r, *bin)
+        return [where(length > 0, length, unbounded(listed) if self.may_overflow else listed)]
 
     def is_empty(self, r: Value, *bin: Value) -> Value:
         return self.counts(r, *bin)[0].equals(0)
@@ -221,32 +233,52 @@ class StoredPlan(Plan):
 
     def fill_lists(self, r: Value) -> list[Value]:
         """Gives the entry for `lengths`, and the window."""
-
-        def add_bin(p: Value, start: Value, *window: Value) -> list[Value]:
-            def add_sample(u: Value, end: Value, low: Value, high: Value) -> list[Value]:
-                found = self.computed_taps(r, p, u)
-                return branch(
-                    found.inside & self.has_room(end),
-                    lambda: self.append(r, start, end, low, high, found),
-                    lambda: [end, low, high],
-                )
-
-            self.starts[r, p] = start
-            return fold("b_u", "ordered", self.live_and_counts(r, p)[1], [start, *window], add_sample)
-
-        initial = list(map(constant, (self.short * self.count, FAR, -1)))
-        end, *window = fold("b_p", "ordered", self.count, initial, add_bin)
-        self.starts[r, self.count] = end
         if not self.may_overflow:
-            return [constant(0), *window]
-        fits = self.has_room(end)
-        require(fits, "the bins of this geometry overlap too much; give it a fixed number of samples")
+            return [constant(0), *self.list_taps(r, r, self.capacity)[1:]]
+        # Asked of the buffer, which may yet be cut short.
+        room = result_of(memref.DimOp(self.pixels.ssa, constant(1).ssa))
+        fits, *window = self.list_taps(r, r, room)
+        require(fits | (room < self.capacity), OVERLAP)
         # A GPU cannot raise. There the box loses all of its taps, and `blank` makes it NaN.
         with loop("b_p", "parallel", where(fits, 0, self.count + 1)) as p:
             self.starts[r, p] = constant(0)
         return [where(fits, 0, -1), *window]
 
-    def append(self, r: Value, start: Value, end: Value, low: Value, high: Value, found: Taps) -> list[Value]:
+    def allow_spills(self) -> None:
+        if not self.may_overflow:
+            return
+        body = Block(arg_types=[INDEX, INDEX])
+        with building(body):
+            r, row = map(Value, body.args)
+            require(self.list_taps(r, row, self.capacity)[0], OVERLAP)
+            self.lengths[row] = constant(0)
+        lists = [table.ssa for table in (self.pixels, self.weights) if table]
+        tables = [self.lengths.ssa, self.starts.ssa]
+        emit(simd.SpillOp.make(tables=tables, lists=lists, room=self.room.ssa, body=Region(body)))
+
+    def list_taps(self, r: Value, row: Value, room: Value) -> list[Value]:
+        """List box r in a row with this much room. Gives whether it fits, and its window even if not."""
+
+        def add_bin(p: Value, start: Value, *window: Value) -> list[Value]:
+            def add_sample(u: Value, end: Value, low: Value, high: Value) -> list[Value]:
+                found = self.computed_taps(r, p, u)
+                pixels = [pixel for (pixel,) in found.pixels]
+                (end,) = branch(
+                    found.inside & (end + self.width <= room),
+                    lambda: [self.append(row, start, end, found)],
+                    lambda: [end],
+                )
+                low = where(found.inside, reduce(minimum, pixels, low), low)
+                return [end, low, where(found.inside, reduce(maximum, pixels, high), high)]
+
+            self.starts[row, p] = start
+            return fold("b_u", "ordered", self.live_and_counts(r, p)[1], [start, *window], add_sample)
+
+        end, *window = fold("b_p", "ordered", self.count, list(map(constant, (0, FAR, -1))), add_bin)
+        self.starts[row, self.count] = end
+        return [end + self.width <= room, *window]
+
+    def append(self, r: Value, start: Value, end: Value, found: Taps) -> Value:
         """Samples move one way, so a pixel that is already listed is among the last few."""
         for (pixel,), weight in zip(found.pixels, found.weights):
             slot = end
@@ -258,12 +290,12 @@ class StoredPlan(Plan):
             self.pixels[r, slot] = pixel
             if self.weights and weight is not None:
                 self.weights[r, slot] = where(slot < end, self.weights[r, slot] + weight, weight)
-            end, low, high = maximum(end, slot + 1), minimum(low, pixel), maximum(high, pixel)
-        return [end, low, high]
+            end = maximum(end, slot + 1)
+        return end
 
 
 def plan_for(op: taps.PlanOp) -> Plan:
-    """Taps may merge only under a sum; a lone tap has nothing to merge with."""
+    """Only a sum may merge, pad and drop taps. A maximum may still repeat samples that are bare pixels."""
     combiners = {from_attribute(use.operation.attributes["combiner"]) for use in op.result.uses}
-    mergeable = combiners == {"sum"} or len(op.sample.pixels) == 1
+    mergeable = combiners == {"sum"} or (not op.sample.weights and known_int(op.sample.inside))
     return StoredPlan(op) if len(op.option("bins")) == 1 and mergeable else Plan(op)

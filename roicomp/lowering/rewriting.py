@@ -8,9 +8,12 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from roicomp.lowering.builder import Mapping, building, clone, walk
-from roicomp.lowering.dsl import Value, ceil_div, constant, fold, minimum, splat, unwrap
+from roicomp.lowering.dsl import Value, branch, ceil_div, constant, fold, minimum, splat, unwrap
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import from_attribute, terminator
+
+SUM_BLOCK = 4096
+"""A longer sum is taken in blocks of this many terms."""
 
 IDENTITIES: dict[type, float] = {
     arith.AddfOp: 0.0,
@@ -39,6 +42,27 @@ def initial_values(loop: scf.ForOp) -> list[Value]:
 def replace(op: Operation, values: Sequence[Value] = ()) -> None:
     """With no values, the op's results must be unused."""
     Rewriter.replace_op(op, [], unwrap(values) or [None] * len(op.results))
+
+
+def copy_under(condition: Value, op: Operation) -> Operation:
+    """op  ->  if condition: a copy of op;  else: op. Gives the copy."""
+
+    def copy() -> list[Value]:
+        mapping: Mapping = {}
+        clone([op], mapping)
+        return [Value(mapping[result]) for result in op.results]
+
+    with building(op):
+        results = branch(condition, copy, lambda: list(map(Value, op.results)))
+    choice = op.prev_op
+    assert isinstance(choice, scf.IfOp) and op.parent is not None
+    end = terminator(choice.false_region)
+    for old, new in zip(op.results, results):
+        old.replace_uses_with_if(new.ssa, lambda use: use.operation is not end)
+    choice.false_region.block.insert_op_before(op.parent.detach_op(op), end)
+    copied = choice.true_region.block.first_op
+    assert copied is not None
+    return copied
 
 
 def combiner_of(carried: BlockArgument) -> type[Operation] | None:

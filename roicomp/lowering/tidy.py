@@ -66,8 +66,11 @@ def tidy(scope: Operation) -> None:
 def delete_unread_plans(function: func.FuncOp) -> None:
     for plan in [op for op in function.body.block.ops if is_plan(op)]:
         tables = written_in(plan)
-        if all(plan.is_ancestor(use.operation) for table in tables for use in table.uses):
-            function.body.block.erase_op(plan)
+        spills = [op for op in function.body.ops if type(op) is simd.SpillOp and op.operands[0] in tables]
+        own = [plan, *spills]
+        if all(any(op.is_ancestor(use.operation) for op in own) for table in tables for use in table.uses):
+            for op in own:
+                function.body.block.erase_op(op)
     _delete_unused(function.body.block)
 
 

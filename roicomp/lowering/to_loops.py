@@ -7,24 +7,23 @@ from itertools import groupby
 
 from xdsl.context import Context
 from xdsl.dialects import func, scf
-from xdsl.dialects.builtin import ModuleOp, TensorType
+from xdsl.dialects.builtin import ModuleOp, TensorType, f64
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from roicomp.lowering.buffers import Buffer, nest
-from roicomp.lowering.builder import Mapping, building, clone, known_int, walk
+from roicomp.lowering.builder import Mapping, building, clone, inputs_of, known_int, sources_of, walk
+from roicomp.lowering.crowding import Crowding
 from roicomp.lowering.dsl import Value, arithmetic_type, branch, constant, loop, maximum, product
 from roicomp.lowering.matrix_row import MatrixRow
 from roicomp.lowering.plans import Plan, plan_for
 from roicomp.lowering.program import expect_stage, make_labels_unique
-from roicomp.lowering.rewriting import replace, split, sums_of
+from roicomp.lowering.rewriting import SUM_BLOCK, replace, split, sums_of
 from roicomp.lowering.tidy import tidy
 from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
 from roicomp_dialects.syntax import element_of, from_attribute, shape_of, terminator, to_attribute
-
-SUM_BLOCK = 4096
 
 
 def memory_order(tensor: SSAValue) -> Sequence[int]:
@@ -119,6 +118,8 @@ class LoopLowering:
                     for plan in plans:
                         plan.build(box)
                         self.plans[plan.op.result] = plan
+                for plan in plans:
+                    plan.allow_spills()
 
     def lower(self, op: Operation) -> None:
         with building(op):
@@ -161,10 +162,11 @@ class LoopLowering:
     def spread(self, op: taps.SpreadOp) -> list[SSAValue]:
         """Sums go to float32 buffers, which a narrower result is rounded from."""
         results, sums = [], []
+        regular = _is_box_gradient(op)
         for k, tensor in enumerate(op.results):
             sizes, element = list(map(Value, op.shapes[4 * k : 4 * k + 4])), element_of(tensor)
             results.append(Buffer.allocate("gradient", element, sizes, memory_order(tensor)))
-            wide = arithmetic_type(element)
+            wide = arithmetic_type(element) if regular else f64
             sums.append(
                 results[-1] if wide == element else Buffer.allocate("sums", wide, sizes, memory_order(tensor))
             )
@@ -176,7 +178,12 @@ class LoopLowering:
         for result, wide_result in zip(results, sums):
             if result is not wide_result:
                 _fill("round", result, wide_result)
+        if any(buffer.element != f64 for buffer in sums):
+            self.resum_crowded(op, results)
         return [buffer.ssa for buffer in results]
+
+    def resum_crowded(self, op: taps.SpreadOp, results: Sequence[Buffer]) -> None:
+        Crowding(op, self.plans, results).emit()
 
     def expand_rows(self, scope: Operation | None, sums: Sequence[SSAValue]) -> None:
         assert scope is not None
@@ -193,6 +200,23 @@ class LoopLowering:
         assert isinstance(op, taps.ScatterOp)
         row.scatter(Value(op.value), sums, None if op.winner is None else Value(op.winner))
         return []
+
+
+def _is_box_gradient(op: taps.SpreadOp) -> bool:
+    """Whether a spread has the form that `Crowding` can bound. Any other is summed in float64 throughout."""
+    adds = [inner for inner in op.body.ops if isinstance(inner, taps.ScatterOp | taps.DepositOp)]
+    indices = op.body.block.args
+    own = [index for index, axis in zip(indices, op.option("axes") or ()) if axis in op.option("disjoint")]
+    if len(adds) != 1 or len(indices) != 4 or own[:1] != [indices[1]]:
+        return False
+
+    def follows(value: SSAValue, allowed: Sequence[SSAValue]) -> bool:
+        used = {value, *(v for source in sources_of([value], op) for v in inputs_of(source))}
+        return used.intersection(indices) <= set(allowed)
+
+    image, channel = adds[0].place()
+    own_bin = isinstance(adds[0], taps.DepositOp) or tuple(adds[0].at) == (indices[0], *indices[2:])
+    return own_bin and follows(image, indices[:1]) and follows(channel, own)
 
 
 def _deposit(image: Buffer, at: list[Value], value: Value) -> list[Value]:

@@ -1,21 +1,63 @@
 """What every schedule ends with, on the way to LLVM."""
 
+from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.rewriter import Rewriter
+from xdsl.rewriter import InsertPoint, Rewriter
 
+from roicomp.lowering.builder import walk
 from roicomp.lowering.program import function_of
 from roicomp.lowering.tidy import delete_unread_plans, tidy
-from roicomp.passes.analysis import nests_of
+from roicomp.passes.analysis import axis_of, loops_in, nests_of, upper_bound
 from roicomp.passes.expand_copies import ExpandCopies
+from roicomp.passes.long_sums import block_long_sums
+from roicomp.passes.parallelize import Parallelize
+from roicomp.passes.spill import spill
+from roicomp.passes.vectorize import DEFAULT_LANES, Vectorize, power_of_two_above
 from roicomp_dialects import simd
+
+DECLARATIONS = (simd.WithinOp, simd.CasesOp, simd.UnboundedOp)
 
 
 def finish(module: ModuleOp, on_gpu: bool = False) -> None:
-    """Expand the copies that are left. Drop the declarations for passes, and whatever only they needed."""
+    """Expand the copies that are left and, on a CPU, the rare paths that bound memory and rounding.
+
+    Drop the declarations for passes, and whatever only they needed.
+    """
     function, copies = function_of(module), ExpandCopies()
-    for nest in filter(copies.matches, nests_of(function)):
-        copies.rewrite(nest)
-    for op in [op for op in function.walk() if isinstance(op, simd.WithinOp | simd.CasesOp)]:
-        Rewriter.replace_op(op, [], [op.value])
+    for nest in nests_of(function):
+        if copies.matches(nest):
+            copies.rewrite(nest)
+        if not on_gpu:
+            block_long_sums(nest)
+    for op in list(function.body.block.ops):
+        if on_gpu and isinstance(op, simd.FallbackOp | simd.SpillOp):
+            Rewriter.erase_op(op)
+        elif isinstance(op, simd.FallbackOp):
+            _inline(op)
+    for op in walk(function):
+        if type(op) in DECLARATIONS:
+            Rewriter.replace_op(op, [], [op.operands[0]])
     tidy(function)
     delete_unread_plans(function)
+    _spill_plans(function)
+
+
+def _inline(fallback: simd.FallbackOp) -> None:
+    nests = [op for op in fallback.body.ops if isinstance(op, simd.NestOp)]
+    Rewriter.inline_block(fallback.body.block, InsertPoint.before(fallback))
+    Rewriter.erase_op(fallback)
+    for nest in nests:
+        longest = max((upper_bound(f.ub) or 1 for f in loops_in(nest) if axis_of(f) == "lane"), default=1)
+        for each in (
+            Vectorize("lane", min(power_of_two_above(longest), DEFAULT_LANES)),
+            Parallelize(("region",)),
+        ):
+            if each.matches(nest):
+                each.rewrite(nest)
+
+
+def _spill_plans(function: func.FuncOp) -> None:
+    """After the last `tidy`, which does not follow a choice between buffers."""
+    for op in [op for op in function.body.block.ops if isinstance(op, simd.SpillOp)]:
+        spill(function, op)
+        Rewriter.erase_op(op)

@@ -15,7 +15,16 @@ from roicomp.passes.analysis import Access, Linear, accesses_in, axis_of, index_
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import terminator
 
-LANEWISE = (simd.CompareOp, simd.SelectOp, simd.CastOp, simd.MulAddOp, math.FloorOp, math.AbsFOp, math.SqrtOp)
+LANEWISE = (
+    simd.CompareOp,
+    simd.SelectOp,
+    simd.CastOp,
+    simd.MulAddOp,
+    simd.UnboundedOp,
+    math.FloorOp,
+    math.AbsFOp,
+    math.SqrtOp,
+)
 
 
 def reduce_lanes(combiner: type, vector: Value) -> Value:
@@ -133,6 +142,13 @@ class Lanes:
         steps = [self.steps.get(position, 0) for position in op.indices]
         if self.stays_in_padding(op) and not self.diverged:
             mask = None
+        if mask is not None and self.may_overrun(op) and not self.diverged:
+            # A load that follows a masked store must wait for it, so blend instead.
+            found = buffer.load(at, steps, self.lanes, None)
+            if isinstance(op, memref.LoadOp):
+                return [found]
+            buffer.store(at, steps, where(mask, self.vector(op.value), found), None)
+            return []
         if isinstance(op, memref.LoadOp):
             return [buffer.load(at, steps, self.lanes, mask)]
         buffer.store(at, steps, self.vector(op.value), mask)
@@ -147,6 +163,13 @@ class Lanes:
         if len(moving) != 1 or moving[0][0] is not index_of(self.loop):
             return False
         return all(n % self.lanes == 0 for n in (moving[0][1].offset, *moving[0][1].terms.values()))
+
+    def may_overrun(self, op: Access) -> bool:
+        tile = op.memref.owner
+        if not isinstance(tile, simd.AllocOp) or (tile.option("overrun") or 0) < self.lanes:
+            return False
+        innermost = op.indices[tile.option("order")[-1]]
+        return innermost is index_of(self.loop) and sum(v in self.varying for v in op.indices) == 1
 
     def needs_mask(self) -> bool:
         varying = [op for op in accesses_in(self.loop) if not self.varying.isdisjoint(op.operands)]

@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import building, emit
-from roicomp.lowering.dsl import Value, constant, product
+from roicomp.lowering.dsl import Value, constant, maximum, minimum, product, where
 from roicomp.lowering.rewriting import replace
 from roicomp.passes.analysis import (
     Access,
@@ -32,6 +32,7 @@ from roicomp.passes.results import take_over_results
 from roicomp.passes.vectorize import MAX_LANES, power_of_two_above
 from roicomp_dialects import simd
 from roicomp_dialects.elements import ELEMENT_TYPES
+from roicomp_dialects.limits import PADDING_BYTES
 
 MAX_BINS_TILE = 2**19
 NARROW = [ELEMENT_TYPES[name] for name in ("float16", "bfloat16", "uint8")]
@@ -194,11 +195,22 @@ def _allocate_tile(
     if (lanes := bounds[inner]) is not None and lanes <= MAX_LANES:
         bounds[inner] = power_of_two_above(lanes)
     sizes = [length if bound is None else constant(bound) for length, bound in zip(lengths, bounds)]
-    capacity = product(
-        [size if size.known is not None else largest_size(buffer, axis) for axis, size in enumerate(sizes)]
-    )
+    largest = [size if size.known is not None else largest_size(buffer, k) for k, size in enumerate(sizes)]
     order = [*(axis for axis in range(len(sizes)) if axis != inner), inner]
-    return Buffer.allocate("tile", f32 if widened else buffer.element, sizes, order, capacity)
+    element, channels, lanes = f32 if widened else buffer.element, lengths[inner].known, sizes[inner].known
+    image = buffer.ssa.owner
+    if not (
+        isinstance(image, simd.ImageOp) and lanes and channels and channels == buffer.shape[inner] != lanes
+    ):
+        return Buffer.allocate("tile", element, sizes, order, product(largest))
+    # Padded, all the channels of a large image would outgrow it. Its pixels then lie side by side.
+    plane, pixels = (product([each[axis] for axis in order[:-1]]) for each in (largest, sizes))
+    whole = sum((product(Buffer(batch).sizes()) for batch in image.batches), constant(0))
+    capacity = minimum(
+        plane * lanes, maximum(whole, plane * lengths[inner]) + PADDING_BYTES * 8 // element.bitwidth
+    )
+    sizes[inner] = where(pixels * lanes <= capacity, lanes, lengths[inner])
+    return Buffer.allocate("tile", element, sizes, order, capacity + lanes, overrun=lanes)
 
 
 def _use_tile(access: Access, tile: Buffer, at: Sequence[Value]) -> None:

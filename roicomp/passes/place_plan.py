@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from xdsl.dialects import scf
+from xdsl.dialects import memref, scf
 
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import Mapping, building, recompute
@@ -56,7 +56,7 @@ class PlacePlan(NestPass):
         untouched = builder in self.loops(plan, "b") and all(
             isinstance(op, Access) and op.indices[0] is index_of(builder)  # type: ignore[arg-type]
             for op in plan.walk()
-            if tables.intersection(op.operands)
+            if tables.intersection(op.operands) and not isinstance(op, memref.DimOp)
         )
         if not untouched or len(reads) != len(readers) or len(boxes) != 1:
             self.refuse(

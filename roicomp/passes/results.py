@@ -8,6 +8,12 @@ from roicomp.passes.analysis import function_around, nests_of
 from roicomp_dialects import simd
 
 
+def is_rounded(nest: simd.NestOp, image: simd.ImageOp) -> bool:
+    """Whether `nest` adds to wide sums, which a later nest rounds to the results."""
+    others = nests_of(function_around(nest))
+    return any(role_of(other) == "round" and read_in(other) <= roots_of(image.result) for other in others)
+
+
 def take_over_results(nest: simd.NestOp, image: simd.ImageOp) -> list[SSAValue]:
     """Delete the nests that clear and round the sums that `nest` adds to. Gives each batch's result.
 

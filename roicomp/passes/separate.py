@@ -7,9 +7,9 @@ from xdsl.ir import Operation, SSAValue
 
 from roicomp.lowering import dsl
 from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import Mapping, building, clone, recompute, slice_of
-from roicomp.lowering.dsl import Value, branch, ceil_div, constant, fold, product
-from roicomp.lowering.rewriting import initial_values, replace, run_body
+from roicomp.lowering.builder import building, recompute, slice_of
+from roicomp.lowering.dsl import Value, ceil_div, constant, fold, product
+from roicomp.lowering.rewriting import copy_under, initial_values, replace, run_body
 from roicomp.lowering.tidy import read_in, written_in
 from roicomp.passes.analysis import (
     axis_of,
@@ -86,22 +86,10 @@ def _padded(width: Value) -> Value:
 
 def _keep_for_wide_boxes(scope: Operation, width: Value, widest: int) -> None:
     """Move `scope` under `if width <= widest`, with a renamed copy of it as the other branch."""
-
-    def copy() -> list[Value]:
-        mapping: Mapping = {}
-        clone([scope], mapping)
-        return [Value(mapping[result]) for result in scope.results]
-
     with building(scope):
-        results = branch(width > widest, copy, lambda: list(map(Value, scope.results)))
-    choice = scope.prev_op
-    assert isinstance(choice, scf.IfOp) and scope.parent is not None
-    for loop in loops_in(choice):
+        is_wide = width > widest
+    for loop in loops_in(copy_under(is_wide, scope)):
         loop.attributes["axis"] = StringAttr(f"wide_{axis_of(loop)}")
-    end = terminator(choice.false_region)
-    for old, new in zip(scope.results, results):
-        old.replace_uses_with_if(new.ssa, lambda use: use.operation is not end)
-    choice.false_region.block.insert_op_before(scope.parent.detach_op(scope), end)
 
 
 class _Gather:

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from roicomp_dialects.limits import PADDING_BYTES
+
 VARIANTS = ("dense", "sparse", "long", "tiny")
-"""Many boxes; few boxes; sums too long to add serially; and softmaxes over maps too small to fill vectors."""
+"""Many boxes; few boxes; maps too large to pad or to cache; softmaxes over maps too small to fill vectors."""
 
 TINY_MAP, CACHED_MAP = 24, 2**15
-FEW_CHANNELS = 4
-LONG_SIDE = 8192
-CROWDED_PIXEL = 4096
+FEW_CHANNELS, MANY_CHANNELS = 4, 16
 
 
 class BoxWork(NamedTuple):
@@ -20,12 +20,13 @@ class BoxWork(NamedTuple):
     position_sensitive: bool
     longest_side: int
     fixed_samples: bool
-    gathers: bool
-    scatters: bool
+    largest_image: int
 
-    def has_long_sums(self) -> bool:
-        crowded = self.boxes * self.bins > CROWDED_PIXEL * self.pixels
-        return (self.scatters and crowded) or (self.gathers and self.longest_side > LONG_SIDE)
+    def outgrows_padding(self) -> bool:
+        """A tile of a whole image would then go unpadded, which is slow to add to."""
+        padded = (1 << (self.channels - 1).bit_length()) * self.largest_image
+        few = self.channels < MANY_CHANNELS and not self.position_sensitive
+        return few and 4 * (padded - self.channels * self.pixels) > PADDING_BYTES
 
     def repays_packing(self) -> bool:
         """Measured: about how many pixels can be packed in the time that packing saves on one box."""
@@ -44,9 +45,7 @@ def choose_variant(workloads: Iterable[BoxWork | MapWork]) -> str:
     """A graph's largest box op decides, or failing that its largest map."""
     workloads = list(workloads)
     if box_ops := [work for work in workloads if isinstance(work, BoxWork)]:
-        if any(work.has_long_sums() for work in box_ops):
-            return "long"
         work = max(box_ops, key=lambda work: work.boxes * work.bins * work.channels)
-        return "dense" if work.repays_packing() else "sparse"
+        return "sparse" if not work.repays_packing() else "long" if work.outgrows_padding() else "dense"
     pixels = max([work.pixels for work in workloads], default=TINY_MAP)
     return "tiny" if pixels < TINY_MAP else "long" if pixels > CACHED_MAP else "dense"

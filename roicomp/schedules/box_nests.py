@@ -7,7 +7,6 @@ from xdsl.dialects import memref
 from roicomp.backend.targets import Target
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import sources_of
-from roicomp.passes import Parallelize, Vectorize
 from roicomp.passes.analysis import (
     Access,
     Linear,
@@ -19,6 +18,7 @@ from roicomp.passes.analysis import (
     map_accesses,
     upper_bound,
 )
+from roicomp.passes.results import is_rounded
 from roicomp.passes.vectorize import power_of_two_above
 from roicomp.runtime.variants import FEW_CHANNELS
 from roicomp.schedules.schedule import Schedule
@@ -34,7 +34,6 @@ LONG_LINE = 12
 PREFETCHED_CHANNELS = 384
 ROWS_AHEAD = 8
 ROWS_AT_ONCE = 16
-TAPS_BLOCK = 1024
 STREAM_MEGABYTES = 16
 
 
@@ -51,6 +50,10 @@ class BoxNest:
         self.most_lanes = self.lanes * target.registers // 4
 
         self.scatters = any(isinstance(access, memref.StoreOp) for access in taps)
+        self.tiles = len({access.memref for access in taps})
+        """A gradient that searches its maps for winners packs both them and itself."""
+        images = [access.memref.owner for access in taps if isinstance(access, memref.StoreOp)]
+        self.rounded = any(is_rounded(nest, image) for image in images if isinstance(image, simd.ImageOp))
         self.planned = "j" in self.loops
         lengths = [self.loops["j"].ub] if self.planned else []
         self.stored = any(isinstance(op, simd.CasesOp) for op in sources_of(lengths, nest))
@@ -79,12 +82,8 @@ class BoxNest:
         return bool(self.uses(access, "r"))
 
     def schedule(self, variant: str) -> Schedule:
-        if variant != "long" or self.scatters or self.few_samples:
-            return self.choose(few_boxes=variant == "sparse")
-        passes = self.choose(few_boxes=True).passes
-        # A bin's side may be very long, so sum it in blocks, once the passes that need plain taps are done.
-        late = next(k for k, each in enumerate(passes) if isinstance(each, Vectorize | Parallelize))
-        return Schedule(passes[:late]).tile("i", TAPS_BLOCK).tile("j", TAPS_BLOCK).then(*passes[late:])
+        self.large_maps = variant == "long"
+        return self.choose(few_boxes=variant == "sparse")
 
     def choose(self, few_boxes: bool) -> Schedule:
         if not self.planned:
@@ -95,6 +94,8 @@ class BoxNest:
             if self.channels <= 2:
                 return self.along_bins() if self.bins_in_line() >= LONG_LINE else self.one_by_one()
             return self.bin_by_bin() if self.keeps_bins and not few_boxes else self.one_by_one()
+        if self.tiles > 1 and 1 < self.channels < 2 * FEW_CHANNELS:
+            return self.in_place()  # two tiles of whole vectors would be two copies of the maps
         if self.channels <= FEW_CHANNELS:
             return self.for_few_channels(few_boxes)
         if self.maps_channels_last and (few_boxes or (self.bins_channels_last and not self.scatters)):
@@ -172,12 +173,16 @@ class BoxNest:
         width = min(
             self.channel_tile(lines), max(power_of_two_above(self.channels) // 2, self.channel_tile(1))
         )
+        while self.tiles > 1 and self.tiles * width > self.channels:  # together, one copy of the maps
+            width //= 2
         schedule = Schedule().tile("c", width)
-        if whole_maps:
+        # Whole tiles spare a 16-bit gradient its float32 sums, which would be a copy of their own.
+        if self.rounded or (whole_maps and not (self.large_maps and self.scatters)):
             parts = ENOUGH_BLOCKS // math.ceil(self.channels / width)
             schedule = schedule.group(BAND, parts=parts if parts > 1 and not self.scatters else None)
             schedule = schedule.then(self.through_tiles(width, "n", "c_o", "r", maps_at="c_o"))
             return schedule.parallelize("n", "c_o")
+        schedule = schedule.sort(BAND) if whole_maps else schedule
         schedule = schedule.then(self.through_tiles(width, "c_o", "r", maps_at="r"))
         return schedule.parallelize("c_o") if self.scatters else schedule.parallelize("c_o", "r")
 
@@ -226,7 +231,7 @@ class BoxNest:
         """With a fixed number of samples, the width past which scalars on just their taps are quicker."""
         tables = [access.memref for access in accesses_in(self.loops["j"]) if len(access.indices) == 2]
         slots = Buffer(tables[0]).shape[1] if tables else None
-        return slots and max(slots * self.lanes // 3, 2 * self.lanes)
+        return slots and max(2 * slots * self.lanes // 3, 2 * self.lanes)
 
     def along_bins(self) -> Schedule:
         """Each lane gathers a bin's taps, so a line of bins works out its geometry at once."""

@@ -21,7 +21,6 @@ from roicomp.passes import (
     Stream,
     Unroll,
     Vectorize,
-    WidenSums,
 )
 from roicomp.passes.analysis import (
     axis_of,
@@ -48,7 +47,7 @@ def tensor_schedule(module: ModuleOp, target: Target, variant: str) -> Iterator[
         maps = [op for op in function_of(module).body.ops if isinstance(op, taps.MapOp)]
         yield from (Inline(op.option("label")) for op in maps if role_of(op) == "mass")
     if not target.is_gpu:
-        yield from (Collapse(), *[WidenSums()] * (variant == "long"))
+        yield Collapse()
 
 
 def default_schedule(function: func.FuncOp, target: Target, variant: str) -> Iterator[ModulePass]:

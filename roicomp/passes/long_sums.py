@@ -1,0 +1,50 @@
+"""Keeping a bin's sum accurate however many taps it has, once the schedule has shaped its loops."""
+
+import operator
+from functools import reduce
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation
+
+from roicomp.lowering.builder import building, sources_of, walk
+from roicomp.lowering.dsl import Value
+from roicomp.lowering.rewriting import SUM_BLOCK, copy_under, split, sums_of
+from roicomp.passes.analysis import axis_of, defined_in, loops_in, upper_bound
+from roicomp_dialects import simd
+
+
+def block_long_sums(nest: simd.NestOp) -> None:
+    """for i in n: sum  ->  if n > SUM_BLOCK: for each block: for i in the block: sum;  else as it was."""
+    if not any(type(op) is simd.UnboundedOp for op in walk(nest)):
+        return
+    pending = _long_sums(nest, nest)
+    while pending:
+        scope, tested = _scope_of_test(pending)
+        pending = [f for f in pending if f not in tested]
+        with building(scope):
+            is_long = reduce(operator.or_, (Value(f.ub) > SUM_BLOCK for f in tested))
+        for loop in reversed(_long_sums(copy_under(is_long, scope), nest)):
+            split(loop, SUM_BLOCK, f"{axis_of(loop)}_block", axis_of(loop))
+
+
+def _scope_of_test(loops: list[scf.ForOp]) -> tuple[scf.ForOp, list[scf.ForOp]]:
+    """The first loop and those in it whose lengths are known by then, and the widest loop where they hold."""
+    scope = loops[0]
+    tested = [f for f in loops if scope.is_ancestor(f) and not defined_in(f.ub, scope)]
+    while isinstance(outer := scope.parent_op(), scf.ForOp) and not any(
+        defined_in(f.ub, outer) for f in tested
+    ):
+        if any(isinstance(op, simd.AllocOp) for op in walk(outer)):  # a copy would need scratch of its own
+            break
+        scope = outer
+    return scope, tested
+
+
+def _long_sums(scope: Operation, nest: simd.NestOp) -> list[scf.ForOp]:
+    return [
+        loop
+        for loop in loops_in(scope)
+        if upper_bound(loop.ub) not in range(SUM_BLOCK + 1)
+        and any(sums_of(loop))
+        and any(type(op) is simd.UnboundedOp for op in sources_of([loop.ub], nest))
+    ]

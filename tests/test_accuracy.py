@@ -1,0 +1,95 @@
+"""Long sums stay within 0.1%, whatever the schedule and however boxes crowd."""
+
+import numpy as np
+import pytest
+
+import roicomp as rc
+
+PLAIN = rc.Schedule()
+OPS = {
+    "align": lambda x, b: rc.roi_align(x, b, 2),
+    "max": lambda x, b: rc.roi_align(x, b, 2, sampling_ratio=2, mode="max"),
+    "rotated": lambda x, b: rc.roi_align_rotated(
+        x, rc.concatenate([b[:, :3], b[:, 3:] - b[:, 1:3], b[:, 1:2]], 1), 2
+    ),
+    "position-sensitive": lambda x, b: rc.ps_roi_pool(x, b, 2),
+    "winners": lambda x, b: rc.roi_pool(x, b, 2),
+    "pyramid": lambda x, b: rc.multiscale_roi_align(
+        [x[:, :, :9, :9], x], b, 2, [1, 1], 1, levels=b[:, 0] * 0 + 1
+    ),
+}
+EXHAUSTIVE = {
+    "corner_max": lambda x, b: rc.roi_align(x, b, 2, mode="corner_max"),
+    "ps_align": lambda x, b: rc.ps_roi_align(x, b, 2, 1, 2),
+    "precise": lambda x, b: rc.precise_roi_pool(x, b, 2),
+    "crop": lambda x, b: rc.crop_and_resize(x, b[:, 1:] / 256, 2, batch_index=b[:, 0]),
+    "winners of many bins": lambda x, b: rc.roi_pool(x, b, 4),
+}
+
+
+def gradient_of(op):
+    def gradient(x, boxes, slope):
+        y, pull = rc.vjp(lambda x: op(x, boxes), x)
+        return pull(y * 0 + slope)[0]
+
+    return gradient
+
+
+def check_crowd(op, x, schedule, copies=400_000, tolerance=1e-5):
+    """Copies of one box give that many times its gradient. It straddles four regions, and has neighbours."""
+    box = np.array([[1, 126.3, 126.6, 129.2, 129.4]], "float32")
+    others = np.array([[0, 126, 126, 129, 129], [1, 3, 100, 60, 135], [1, 140, 10, 148, 20]], "float32")
+    f, slope = rc.jit(gradient_of(op), schedule=schedule), np.full(1, 0.1, x.dtype)
+    few = rc.interpret(gradient_of(op))
+    wide = x.astype("float32"), slope.astype("float32")
+    expected = copies * few(wide[0], box, wide[1]).astype("float64") + few(wide[0], others, wide[1])
+    actual = f(x, np.r_[others[:2], box.repeat(copies, 0), others[2:]], slope)
+    assert expected.max() > 1000
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=1e-6)
+    return actual
+
+
+@pytest.mark.parametrize("name", [*OPS, *EXHAUSTIVE])
+def test_a_crowded_gradient(name, rng, request):
+    if name in EXHAUSTIVE and not request.config.getoption("exhaustive"):
+        pytest.skip("needs --exhaustive")
+    x = rng.random((2, 12, 140, 150), "float32")
+    check_crowd({**OPS, **EXHAUSTIVE}[name], x, PLAIN, 100_000, 1e-4)
+
+
+def test_a_crowded_gradient_has_the_same_bits_on_any_threads(rng):
+    x, threads = rng.random((2, 11, 140, 150), "float32"), rc.get_num_threads()
+    try:
+        results = [(rc.set_num_threads(n), check_crowd(OPS["align"], x, None))[1] for n in (1, 3)]
+    finally:
+        rc.set_num_threads(threads)
+    np.testing.assert_array_equal(*results)
+
+
+def test_a_crowded_half_gradient_is_rounded_once(rng):
+    x = rng.random((2, 3, 140, 150), "float32").astype("float16")
+    check_crowd(OPS["align"], x, PLAIN, tolerance=1e-3)
+
+
+def test_a_few_tiny_boxes_with_many_bins():
+    x, boxes = np.ones((1, 1, 300, 300), "float32"), np.array([[0, 7, 7, 7, 7]] * 12, "float32")
+    f = gradient_of(
+        lambda x, b: rc.roi_align(x, b + np.float32([0, 0.5, 0.5, 0.5, 0.5]), (256, 128), 1, 1, True)
+    )
+    slope = np.full(1, 0.1, "float32")
+    unsized = rc.Spec((None, 1, None, None)), rc.Spec((None, 5)), rc.Spec((1,))
+    gradient = rc.jit(f).lower(*unsized).compile()(x, boxes, slope)
+    assert gradient[0, 0, 7, 7] == pytest.approx(12 * 256 * 128 * 0.1, rel=1e-6)
+
+
+@pytest.mark.parametrize("schedule", [PLAIN, None])
+@pytest.mark.parametrize("op", [rc.precise_roi_pool, rc.roi_align_rotated])
+def test_a_very_long_bin(op, schedule):
+    length = 2**21
+    f = rc.jit(lambda x, b: op(x, b, 1), schedule=schedule)
+    for shape, sides in (((1, 1, 2, length), (length - 2, 1)), ((1, 1, length, 2), (1, length - 2))):
+        corners = (
+            [0, 0, 0, *sides] if op is rc.precise_roi_pool else [0, *np.divide(sides, 2) + 0.5, *sides, 0]
+        )
+        y = f(np.full(shape, 0.3, "float32"), np.array([corners], "float32"))
+        assert y.item() == pytest.approx(0.3, rel=2e-4)
