@@ -121,3 +121,15 @@ def test_a_maximum_refuses_a_box_gradient_and_a_second_derivative(run):
         gradient(run, f, (x, boxes), y, 1)
     with pytest.raises(rc.GradientError, match="second derivative"):
         gradient(run, rc.grad(lambda x: (f(x, boxes) * f(x, boxes)).sum()), (x,), x)
+
+
+@pytest.mark.parametrize("outside", [False, True], ids=["weighted", "outside"])
+def test_a_maximum_of_lone_taps(outside):
+    """Bin p has p + 1 samples along each axis. Either they weigh a half, or the second is outside."""
+
+    class Runs(Greatest):
+        def along(self, span, p, u):
+            return extend.Sample(p + 1, [(u, None)], u < 1) if outside else extend.Sample(p + 1, [(u, 0.5)])
+
+    y = plainly(define(Runs), np.full((1, 1, 4, 4), -8.0), np.ones((1, 4)))
+    assert_allclose(y[0, 0], [[-8, 0], [0, 0]] if outside else -2)
