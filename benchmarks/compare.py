@@ -4,12 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from benchmarks import peers
-from benchmarks.ours import US, check_with_interpreter, floors, ours
+from benchmarks.ours import US, check_with_interpreter, floors, is_traced, ours
 from benchmarks.report import Row, table
-from benchmarks.timing import FULL, Contender, Effort, check, medians
+from benchmarks.timing import FULL, QUICK, Contender, Effort, check, medians
 from benchmarks.workloads import Problem
 
 Rival = Callable[[Problem], Contender | None]
+
+TINY_SECONDS = 200e-6
+"""Where a rival takes less, tracing would show, and users call `lower(...).compile()` instead of `jit`."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,15 @@ class Case:
     beside: Sequence[Rival] = ()
 
 
+def _is_tiny(case: Case, rivals: list[Contender]) -> bool:
+    """A case with no target stays a jit call, and so shows the cost of tracing."""
+    if not (rivals and case.target and is_traced(case.problem)):
+        return False
+    for rival in rivals:
+        rival.result()  # a first call may compile
+    return min(medians(rivals, QUICK).values()) < TINY_SECONDS
+
+
 def checked(case: Case, settings: Settings) -> tuple[Contender, list[Contender], list[Contender]]:
     """Us, the rivals and those beside them, each called once. Raises if any result differs from ours."""
 
@@ -35,9 +47,9 @@ def checked(case: Case, settings: Settings) -> tuple[Contender, list[Contender],
         wanted = [rival for rival in rivals if settings.peers or rival.__module__ != peers.__name__]
         return [contender for rival in wanted if (contender := rival(case.problem))]
 
-    p, us = case.problem, ours(case.problem)
+    p, rivals, beside = case.problem, build(case.rivals), build(case.beside)
+    us = ours(p, lowered=_is_tiny(case, rivals))
     result = us.result()
-    rivals, beside = build(case.rivals), build(case.beside)
     for contender in rivals + beside:
         if contender.comparable:
             check(result, contender, p.dtype)

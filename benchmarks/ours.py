@@ -101,11 +101,17 @@ def on_tensors(name: str, function: Callable[..., Any], p: Problem, **options: A
     return Contender(name, call, enter=enter, before=before, **options)
 
 
-def _numpy_call(p: Problem) -> Callable[[], Any]:
+def is_traced(p: Problem) -> bool:
+    """Whether our call is a jit function's."""
+    return p.interface == "graph" or bool(p.tail)
+
+
+def _numpy_call(p: Problem, lowered: bool) -> Callable[[], Any]:
     maps, boxes, _, grad = arrays(p)
-    if p.interface == "graph" or p.tail:
+    if is_traced(p):
         function, arguments = program(p)
-        return partial(rc.jit(function), *arguments)
+        jitted = rc.jit(function)
+        return partial(jitted.lower(*arguments).compile() if lowered else jitted, *arguments)
     if p.backward and (p.op, p.mode) == ("roi_align", "avg"):
         arguments = grad, boxes, p.shape, p.scale, p.ratio, True
         return partial(rc.roi_align_backward, *arguments, channels_last=p.layout == "nhwc")
@@ -118,7 +124,8 @@ def _numpy_call(p: Problem) -> Callable[[], Any]:
     return partial(forward(p), maps, boxes)
 
 
-def ours(p: Problem, name: str = US) -> Contender:
+def ours(p: Problem, name: str = US, lowered: bool = False) -> Contender:
+    """`lowered` compiles a graph on NumPy arrays ahead, so that calls do not trace."""
     if p.interface == "torch":
         return on_tensors(name, rc.jit(forward(p)) if p.tail else forward(p), p)
 
@@ -127,7 +134,7 @@ def ours(p: Problem, name: str = US) -> Contender:
         if p.threads > 1:
             time.sleep(0.02)  # lets the workers of the contender before stop spinning
 
-    return Contender(name, _numpy_call(p), enter=enter)
+    return Contender(name, _numpy_call(p, lowered), enter=enter)
 
 
 def own(name: str, comparable: bool = True, **changes: Any) -> Callable[[Problem], Contender]:

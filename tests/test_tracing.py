@@ -96,8 +96,10 @@ def test_box_columns_unpack_and_stack(rng):
 @pytest.mark.parametrize(
     ("a", "b", "expected"),
     [
-        ("uint8", 0.5, "float32"),
-        ("int64", "int32", "float32"),
+        ("uint8", 0.5, "float64"),
+        ("int64", "int32", "int64"),
+        ("uint8", "bfloat16", "bfloat16"),
+        ("int16", "bfloat16", "float32"),
         ("int32", "float64", "float64"),
         ("float16", 0.5, "float16"),
         ("float16", "bfloat16", "float32"),

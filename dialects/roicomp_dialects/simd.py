@@ -44,7 +44,7 @@ LOOP_KINDS = {
     "accumulate": "two iterations may add to the same pixel",
     "ordered": "the result depends on the order of the iterations",
 }
-COMBINERS = ("addf", "maximumf", "maxsi", "minsi", "ori")
+COMBINERS = ("addf", "addi", "maximumf", "maxsi", "minsi", "ori")
 PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
 
 

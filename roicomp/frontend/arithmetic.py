@@ -2,14 +2,22 @@
 
 from typing import Any
 
+import numpy as np
+
 from roicomp.errors import ArgumentError
-from roicomp.frontend.movement import as_tensor, axis_of, cast, common_float, pinned, reshaped
+from roicomp.frontend import promotion
+from roicomp.frontend.movement import as_tensor, axis_of, cast, copied, pinned, reshaped, typed_integer
 from roicomp.frontend.options import flag
 from roicomp.frontend.scope import trace_error
-from roicomp.frontend.sizes import Shape, agree, example, pin, show, static
+from roicomp.frontend.sizes import Dim, Shape, agree, example, pin, show, static
 from roicomp.frontend.tracing import Tensor, Trace, is_number
+from roicomp.runtime.arrays import FLOATS
 
 MAX_POWER = 64
+
+_GROUPS = {1: "input", 2: "inputs"}
+_HALVES = ("float16", "bfloat16")
+_ON_BOOLS = {"roi.add": "roi.maximum", "roi.sub": None, "roi.neg": None}
 
 
 def _stretches(x: Tensor, shape: Shape) -> bool:
@@ -18,6 +26,8 @@ def _stretches(x: Tensor, shape: Shape) -> bool:
 
 def _broadcast(trace: Trace, a: Tensor, b: Tensor) -> tuple[list[Tensor], Shape]:
     """Give two tensors one rank, and a static 1 wherever one of them must stretch."""
+    if a.shape is b.shape:
+        return [a, b], a.shape
     rank = max(len(a.shape), len(b.shape))
     pair = [reshaped(trace, x, (1,) * (rank - len(x.shape)) + x.shape) for x in (a, b)]
     shape = []
@@ -37,7 +47,12 @@ def _broadcast(trace: Trace, a: Tensor, b: Tensor) -> tuple[list[Tensor], Shape]
     return pair, tuple(shape)
 
 
-def _operand(trace: Trace, value: Any) -> Tensor:
+def _operand(trace: Trace, value: Any) -> Any:
+    """A tensor, or else a number with no type of its own."""
+    if isinstance(value, (np.integer, np.bool_)) or (type(value) is Dim and value.element):
+        return typed_integer(trace, value)
+    if is_number(value):
+        return value
     x = as_tensor(trace, value)
     if x is not value:
         # The 1s of a closed-over [1, C, 1, 1] are there to stretch, also in a call that has just one box.
@@ -47,50 +62,139 @@ def _operand(trace: Trace, value: Any) -> Tensor:
     return x
 
 
-def elementwise(trace: Trace, op: str, *values: Any) -> Tensor:
-    """The unary or binary `roi` op of that name, on tensors, arrays and numbers."""
-    numbers = list(map(is_number, values))
-    tensors = [_operand(trace, value) for value, number in zip(values, numbers) if not number]
-    element, weak = common_float(tensors), all([x.weak for x in tensors])
-    tensors = [cast(trace, x, element) for x in tensors]
+def _element(op: str, operands: list[Any], by_torch: bool) -> str:
+    element = promotion.torch_element(operands) if by_torch else promotion.numpy_element(operands)
+    if element in FLOATS:
+        return element
+    if op == "roi.div":
+        return promotion.torch_float() if by_torch else "float64"
+    return promotion.promote(element, "float32") if op in ("roi.exp", "roi.sqrt", "roi.sigmoid") else element
+
+
+def _require_fit(number: Any, element: str) -> None:
+    value = example(number)
+    if (
+        element != "bool"
+        and value is not None
+        and not np.iinfo(element).min <= value <= np.iinfo(element).max
+    ):
+        raise trace_error(f"{value} does not fit in {element}; widen the array with astype first")
+
+
+def elementwise(trace: Trace, op: str, *values: Any, native: bool = False) -> Tensor:
+    """The unary or binary `roi` op of that name, on tensors, arrays and numbers.
+
+    A `native` op is an operator or a method: on tensors it has PyTorch's types, and on floats gives a float.
+    """
+    operands = [_operand(trace, value) for value in values]
+    by_torch = native and trace.on_torch and promotion.are_torch(operands)
+    element = computed = _element(op, operands, by_torch)
+    if element == "bool":
+        if (on_bools := _ON_BOOLS.get(op, op)) is None:
+            raise trace_error("bools cannot be subtracted or negated; convert them with astype first")
+        op = on_bools
+    scales_half = by_torch and element in _HALVES and op in ("roi.mul", "roi.div")
+    if scales_half and not all([isinstance(x, Tensor) and x.shape for x in operands]):
+        computed = "float32"  # PyTorch does not round a scalar factor to 16 bits
+    y = _emit(trace, op, operands, computed)
+    y.weak = native and all([x.weak for x in operands if isinstance(x, Tensor)])
+    return cast(trace, y, element)
+
+
+def _emit(trace: Trace, op: str, operands: list[Any], element: str) -> Tensor:
+    numbers = [not isinstance(x, Tensor) or x.number is not None for x in operands]
+    tensors = [cast(trace, x, element) for x, number in zip(operands, numbers) if not number]
     shape = tensors[0].shape if tensors else ()
     if len(tensors) == 2:
         tensors, shape = _broadcast(trace, *tensors)
-    last = any([x.layout == "channels_last" and not _stretches(x, shape) for x in tensors])
-    inputs = [
-        trace.full(value, (1,) * len(shape), element) if number else tensors.pop(0)
-        for value, number in zip(values, numbers)
-    ]
-    result = (shape, element, "channels_last" if last else "contiguous")
-    y = trace.emit(op, result, input=inputs) if len(inputs) == 1 else trace.emit(op, result, inputs=inputs)
-    y.weak = weak
+    layout, inputs = "contiguous", []
+    for x, number in zip(operands, numbers):
+        if number:
+            if element not in FLOATS:
+                _require_fit(x, element)
+            x = trace.full(x, (1,) * len(shape), element)
+        else:
+            x = tensors.pop(0)
+            if x.layout == "channels_last" and not _stretches(x, shape):
+                layout = x.layout
+        inputs.append(x)
+    return trace.emit_many(op, ((shape, element, layout),), (), (), {_GROUPS[len(inputs)]: inputs})[0]
+
+
+def float_function(trace: Trace, op: str, value: Any) -> Tensor:
+    """NumPy's exp or sqrt, which give integers the smallest float type that holds them."""
+    x = as_tensor(trace, value)
+    return elementwise(
+        trace, op, cast(trace, x, promotion.promote(x.element, "float16")) if x.element not in FLOATS else x
+    )
+
+
+def absolute(trace: Trace, x: Tensor, native: bool = False) -> Tensor:
+    if x.element == "bool" or x.element.startswith("uint"):
+        return x
+    y = elementwise(
+        trace, "roi.maximum", x, elementwise(trace, "roi.sub", 0, x, native=native), native=native
+    )
+    return elementwise(trace, "roi.add", y, 0, native=native)  # the sum turns -0 into 0
+
+
+def power(trace: Trace, base: Any, exponent: Any, native: bool = False) -> Tensor:
+    is_array = not isinstance(exponent, Tensor) and getattr(exponent, "shape", None) == ()
+    number = exponent.item() if is_array else exponent
+    known = isinstance(number, int | float) and abs(number) <= MAX_POWER
+    if not known or (number % 1 and abs(number) != 0.5):
+        raise trace_error(f"** takes ±0.5 or a constant whole exponent within ±{MAX_POWER}, got {exponent!r}")
+    x = as_tensor(trace, base)
+    operands = [x, _operand(trace, exponent)]
+    element = _element("roi.mul", operands, native and promotion.are_torch(operands))
+    if x.element == "bool" or (element not in FLOATS and number < 0):
+        raise trace_error(f"{x.element} ** {number} cannot be traced; convert it to a float type first")
+    wide = cast(trace, x, "float32" if element in _HALVES else element)  # so that it is rounded once
+    y = cast(trace, _power(trace, wide, number), element)
+    if y is not x:
+        y.weak = native and x.weak and not is_array
+    elif x.weak and (is_array or not native):
+        y = copied(trace, x, element)
     return y
 
 
-def power(trace: Trace, base: Any, exponent: Any) -> Tensor:
-    if not isinstance(exponent, int | float) and getattr(exponent, "shape", None) == ():
-        exponent = exponent if isinstance(exponent, Tensor) else exponent.item()
-    known = isinstance(exponent, int | float) and abs(exponent) <= MAX_POWER
-    if not known or (exponent % 1 and abs(exponent) != 0.5):
-        raise trace_error(f"** takes ±0.5 or a constant whole exponent within ±{MAX_POWER}, got {exponent!r}")
+def _power(trace: Trace, x: Tensor, exponent: float) -> Tensor:
     if exponent < 0:
-        return elementwise(trace, "roi.div", 1.0, power(trace, base, -exponent))
+        return elementwise(trace, "roi.div", 1.0, _power(trace, x, -exponent))
     if exponent == 0.5:
-        return elementwise(trace, "roi.sqrt", base)
-    x = as_tensor(trace, base)
-    x = cast(trace, x, common_float([x]))
+        return elementwise(trace, "roi.sqrt", x)
     if exponent == 0:
-        return trace.tensor(1.0) if x.weak else trace.full(1.0, x.shape, x.element)
+        return trace.full(1, x.shape, x.element)
     if exponent == 1:
         return x
-    half = power(trace, x, exponent // 2)
+    half = _power(trace, x, exponent // 2)
     square = elementwise(trace, "roi.mul", half, half)
     return elementwise(trace, "roi.mul", square, x) if exponent % 2 else square
 
 
-def clip(trace: Trace, x: Any, low: Any, high: Any) -> Tensor:
-    x = as_tensor(trace, x) if low is None else elementwise(trace, "roi.maximum", x, low)
-    return x if high is None else elementwise(trace, "roi.minimum", x, high)
+def clip(trace: Trace, value: Any, low: Any, high: Any, native: bool = False) -> Tensor:
+    x = as_tensor(trace, value)
+    if promotion.category(x.element) == promotion.INTEGER:  # NumPy drops a bound that the type cannot pass
+        limits = np.iinfo(x.element)
+        low = None if type(low) is int and low <= limits.min else low
+        high = None if type(high) is int and high >= limits.max else high
+    bounds = {
+        op: _operand(trace, b) for op, b in (("roi.maximum", low), ("roi.minimum", high)) if b is not None
+    }
+    operands = [x, *bounds.values()]
+    element = _element("roi.maximum", operands, native and promotion.are_torch(operands))
+    x = copied(trace, x, element) if x.weak and element == x.element else cast(trace, x, element)
+    for op, bound in bounds.items():
+        x = _emit(trace, op, [x, bound], element)
+    return x
+
+
+def _reduced_element(op: str, x: Tensor) -> str:
+    if x.element in FLOATS or op == "roi.max":
+        return x.element
+    if op == "roi.mean":
+        return "float64"
+    return "uint64" if x.element.startswith("uint") and x.kind != "torch" else "int64"
 
 
 def reduction(trace: Trace, op: str, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
@@ -100,7 +204,7 @@ def reduction(trace: Trace, op: str, x: Tensor, axis: Any, keepdims: Any) -> Ten
         raise ArgumentError(f"axis must name each axis at most once, got {axis}")
     if op == "roi.max" and any(example(x.shape[one]) == 0 for one in axes):
         raise ArgumentError(f"max over axes {axes} of shape {show(x.shape)} has no element to take")
-    x = cast(trace, x, common_float([x]))
+    x = cast(trace, x, _reduced_element(op, x))
     kept = tuple([size for one, size in enumerate(x.shape) if one not in axes])
     y = trace.emit(op, (kept, x.element, "contiguous"), (("axes", axes),), input=x) if axes else x
     if flag(keepdims, "keepdims"):

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.frontend.execution import call_op
+from roicomp.frontend.fingerprints import version_of
 from roicomp.frontend.graph import Exact
 from roicomp.frontend.movement import as_tensor, concatenate, holds_traced, pinned, reshaped, sliced
 from roicomp.frontend.options import choice, flag, integer, positive_constant, scalar
@@ -17,7 +18,8 @@ from roicomp.frontend.pytorch import concrete, is_torch_tensor, opaque, torch_ca
 from roicomp.frontend.scope import trace_error, trace_of
 from roicomp.frontend.sizes import agree, example, examples, shapes_agree, show, static
 from roicomp.frontend.tracing import Tensor, TensorType, Trace
-from roicomp.runtime.arrays import FLOATS, as_array, is_ready
+from roicomp.frontend.trees import rebuild
+from roicomp.runtime.arrays import FLOATS, as_array, is_ready, stored_as
 from roicomp.runtime.cuda_arrays import is_cupy_array, join_cupy_images
 from roicomp_dialects.limits import MAX_BINS, MAX_CANONICAL_LEVEL, MAX_SAMPLING_RATIO
 
@@ -41,9 +43,9 @@ _OPTIONS: dict[str, tuple[str, Callable[[Any, str], Any]]] = {
 
 
 def result_element(x: Tensor, name: str) -> str:
-    if x.element not in FLOATS and x.element != "uint8":
+    if x.element not in FLOATS and stored_as(x.element) != "uint8":
         raise ArgumentTypeError(f"{name} must hold {', '.join(FLOATS)} or uint8; got {x.element}")
-    return "float32" if x.element == "uint8" else x.element
+    return x.element if x.element in FLOATS else "float32"
 
 
 def _is_image(item: Any) -> bool:
@@ -112,7 +114,7 @@ def _checked_maps(trace: Trace, named: Sequence[tuple[str, Any]]) -> list[Tensor
         if len(x.shape) != 4:
             raise ArgumentError(f"{name} must have shape [N, C, H, W], got {show(x.shape)}")
         result_element(x, name)
-        if maps and x.element != maps[0].element:
+        if maps and stored_as(x.element) != stored_as(maps[0].element):
             raise ArgumentTypeError(f"{name} must hold {maps[0].element} like the first map, got {x.element}")
         if maps and not shapes_agree(x.shape[:2], maps[0].shape[:2]):
             raise ArgumentError(f"{name} must share N and C with {show(maps[0].shape)}, got {show(x.shape)}")
@@ -121,7 +123,11 @@ def _checked_maps(trace: Trace, named: Sequence[tuple[str, Any]]) -> list[Tensor
 
 
 def _checked_size(output_size: Any) -> tuple[int, int]:
-    pair = output_size.tolist() if isinstance(output_size, np.ndarray) else output_size
+    pair = (
+        output_size.tolist()
+        if isinstance(output_size, np.ndarray) or is_torch_tensor(output_size)
+        else output_size
+    )
     pair = pair if isinstance(pair, (tuple, list)) else (pair, pair)
     if len(pair) != 2:
         raise ArgumentError(f"output_size must be an int or (rows, columns), got {output_size!r}")
@@ -143,6 +149,8 @@ class BoxKind:
     options: tuple[str, ...] = ()
     columns: int = 4
     position_sensitive: bool = False
+    version: int | None = None
+    """Of a user's op, whose definition may change."""
 
     def apply(
         self,
@@ -208,6 +216,7 @@ class BoxKind:
             results = [(maps[0].shape, cotangent.element, layout)]
         elif ("argmax", True) in attributes:
             results.append((shape, "int32", layout))
+        trace.depend_on(self.version)
         outputs = trace.emit_many(self.op, results, tuple(attributes), (), groups)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -268,11 +277,13 @@ def _refuse_empty_maps(named: Sequence[Any], maps: list[Tensor], boxes: Tensor) 
 def _constant(value: Any, name: str) -> Any:
     if holds_traced(value):
         raise trace_error(f"{name} is an attribute, so it must be known while tracing; got a run-time value")
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    if isinstance(value, list | tuple):  # a copy, and with no array in it, whose repr may leave elements out
+        return rebuild(value, [_constant(item, name) for item in value])
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) or is_torch_tensor(value) else value
 
 
-@cache
-def _external_kind(op: Any, options: tuple[str, ...]) -> BoxKind:
+@lru_cache(maxsize=1024)
+def _external_kind(op: Any, options: tuple[str, ...], version: int | None) -> BoxKind:
     from roicomp_dialects.roi.box_ops import BoxOp
 
     if not (isinstance(op, type) and issubclass(op, BoxOp)):
@@ -280,7 +291,7 @@ def _external_kind(op: Any, options: tuple[str, ...]) -> BoxKind:
     known = set(op.get_irdl_definition().attributes) - {"size", "padded", "wrt", "operandSegmentSizes"}
     if not known.issuperset(options):
         raise ArgumentTypeError(f"{op.name} has the attributes {sorted(known)}, got {sorted(options)}")
-    return BoxKind(op, options, op.BOX_COLUMNS, op.POSITION_SENSITIVE)
+    return BoxKind(op, options, op.BOX_COLUMNS, op.POSITION_SENSITIVE, version)
 
 
 @opaque
@@ -303,5 +314,5 @@ def apply_box_op(
     """
     operands = {"input": input, "spatial_scale": scalar(spatial_scale, "spatial_scale", -math.inf)}
     options = (output_size, *attributes.values())
-    kind = _external_kind(op, tuple(attributes))
+    kind = _external_kind(op, tuple(attributes), version_of(op) if isinstance(op, type) else None)
     return kind.apply(operands, boxes, batch_index, options, padded, channels_last, out)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import cache, lru_cache, partial
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from roicomp.errors import ArgumentTypeError
+from roicomp.frontend.fingerprints import fingerprint, keep_version, version_of
 from roicomp.frontend.graph import Graph
 from roicomp.frontend.pytorch import concrete, is_torch_tensor, torch_calls
 from roicomp.frontend.scope import ACTIVE, trace_error, trace_of
@@ -56,9 +56,14 @@ def lower(graph: Graph, variant: str, schedule: Any = None, **options: Any) -> "
 @lru_cache(maxsize=1024)
 def kernel_for(graph: Graph, variant: str, schedule: Any, target: str = "cpu") -> Any:
     with compiling:
-        if schedule is not None or any(isinstance(node.op, type) for node in graph.nodes):
-            # Users' passes and ops can change while the graph stays the same, so their IR is the key.
-            return lower(graph, variant, schedule, target=target).compile()
+        subjects = [node.op for node in graph.nodes if isinstance(node.op, type)]
+        if subjects := subjects if schedule is None else [*subjects, schedule]:
+            # A version means nothing to another process, so on disk the IR is the key.
+            versions = list(map(version_of, subjects))
+            kernel = lower(graph, variant, schedule, target=target).compile()
+            for subject, version in zip(subjects, versions):
+                keep_version(subject, version)
+            return kernel
         from roicomp.runtime.cache import load_kernel
 
         kernel = load_kernel(
@@ -70,7 +75,9 @@ def kernel_for(graph: Graph, variant: str, schedule: Any, target: str = "cpu") -
 @cache
 def _cuda() -> Any:
     with compiling:  # this loads LLVM, and a fork must not catch it half imported
-        return import_module("roicomp.runtime.cuda")
+        from roicomp.runtime import cuda
+
+    return cuda
 
 
 def forms_of(values: Collection[Any]) -> tuple[Any, ...] | None:
@@ -139,25 +146,45 @@ class Results:
     """What a traced function returned: the tensors that a kernel must compute, and how they nest."""
 
     def __init__(self, trace: Trace, returned: Any):
-        self.leaves, self.nesting = flatten(returned)
+        self.leaves: list[Any]
+        self.nesting: Any
+        self.leaves, self.nesting = ([returned], None) if isinstance(returned, Tensor) else flatten(returned)
         self.tensors: list[Tensor] = []
+        self.special: list[int] = []
+        """The results that the plain function would not give as the kernel does: bools and scalars."""
         for position, leaf in enumerate(self.leaves):
             if isinstance(leaf, Dim):
-                leaf = trace.full(leaf, (), "int64")
+                size, leaf = leaf, trace.full(leaf, (), leaf.element or "int64")
+                leaf.weak, leaf.kind = not size.element, "scalar"
             if isinstance(leaf, Tensor) or is_array(leaf):
-                self.leaves[position] = trace.tensor(leaf, "result")
-                self.tensors.append(self.leaves[position])
+                x = self.leaves[position] = trace.tensor(leaf, "result")
+                if x.weak or x.kind == "scalar" or x.element == "bool":
+                    self.special.append(len(self.tensors))
+                self.tensors.append(x)
             elif not isinstance(leaf, int | float | str | list | np.generic | None):
                 kind = type(leaf).__name__
                 raise trace_error(f"a traced function returns arrays, in tuples, lists or dicts; got {kind}")
 
-    def restore(self, arrays: Sequence[Any]) -> Any:
+    def restore(self, arrays: Sequence[Any], out: Any = None) -> Any:
+        """`out` stands for the first result, if the caller gave one."""
+        if self.special:
+            arrays = list(arrays)
+            for k in self.special:
+                arrays[k] = out if k == 0 and out is not None else _as_plain(arrays[k], self.tensors[k])
         if self.nesting is None and arrays:
             return arrays[0]
         if len(arrays) < len(self.leaves):
             remaining = iter(arrays)
             arrays = [next(remaining) if isinstance(x, Tensor) else x for x in self.leaves]
         return unflatten(iter(arrays), self.nesting)
+
+
+def _as_plain(array: Any, tensor: Tensor) -> Any:
+    if tensor.element == "bool":
+        array = array != 0 if is_torch_tensor(array) else array.view(np.bool_)
+    if not isinstance(array, np.ndarray):  # reading a number would break PyTorch's graph, or wait for a GPU
+        return array
+    return array.item() if tensor.weak else array[()] if tensor.kind == "scalar" else array
 
 
 def host_operand(value: Any, name: str) -> Any:
@@ -197,7 +224,7 @@ def call_op(
     if forms is None:
         launch = _prepare_op(body, operands, options)
     else:
-        key = (body, repr(options), forms)  # unlike ==, repr tells 7 from 7.0
+        key = (body, fingerprint(options), forms)
         launch = recall(key) or remember(key, _prepare_op(body, operands, options))
     arrays = launch(*[x for x in operands.values() if x is not None], out=out)
     return arrays[0] if len(arrays) == 1 else tuple(arrays)

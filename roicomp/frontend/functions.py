@@ -1,6 +1,5 @@
 """`jit` and `interpret`: functions that are traced, and then run as one graph."""
 
-import inspect
 import operator
 import sys
 from collections.abc import Callable
@@ -9,6 +8,8 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any, Literal
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
+from roicomp.frontend.aliasing import as_view
+from roicomp.frontend.arguments import Arguments, Substitution, parameter_names, trace_arguments
 from roicomp.frontend.execution import (
     MAX_LAUNCHES,
     Launch,
@@ -19,51 +20,20 @@ from roicomp.frontend.execution import (
     lower,
     shapes_of,
 )
+from roicomp.frontend.fingerprints import version_of
 from roicomp.frontend.graph import Graph
-from roicomp.frontend.pytorch import concrete, dynamo_is_tracing, is_torch_tensor, opaque, torch_calls
-from roicomp.frontend.scope import ACTIVE, trace_of
-from roicomp.frontend.sizes import Dim
+from roicomp.frontend.pytorch import dynamo_is_tracing, is_torch_tensor, opaque, torch_calls
+from roicomp.frontend.scope import ACTIVE
 from roicomp.frontend.tracer import new_trace
-from roicomp.frontend.tracing import Tensor, Trace, check_again
-from roicomp.frontend.trees import flatten, map_leaves, outline
+from roicomp.frontend.tracing import Tensor, Trace, check_again, is_bool
+from roicomp.frontend.trees import map_leaves
 from roicomp.frontend.workload import variant_for
-from roicomp.runtime.arrays import Spec, is_ready
+from roicomp.runtime.arrays import is_ready
 
 if TYPE_CHECKING:
     from roicomp.compiler import Lowered
     from roicomp.runtime.kernel import Kernel
     from roicomp.schedules.schedule import Schedule
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-"""Positional and keyword arguments."""
-
-
-def is_run_time(leaf: Any) -> bool:
-    """Whether a leaf of an argument becomes an argument of the kernel. A list here is a table of numbers."""
-    return type(leaf) is float or isinstance(leaf, (Spec, list)) or is_array(leaf)
-
-
-def parameter_names(function: Callable[..., Any]) -> list[str]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return []
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-
-
-def trace_arguments(trace: Trace, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    """The arguments, with a tracer for each array and float."""
-
-    def convert(leaf: Any, name: str) -> Any:
-        if isinstance(leaf, (Tensor, Dim)):
-            trace_of(leaf)
-        leaf = concrete(leaf)
-        return trace.argument(leaf, name) if is_run_time(leaf) else leaf
-
-    positional = [
-        map_leaves(convert, x, names[k] if k < len(names) else f"arg{k}") for k, x in enumerate(args)
-    ]
-    return tuple(positional), {name: map_leaves(convert, kwargs[name], name) for name in sorted(kwargs)}
 
 
 class Function:
@@ -85,10 +55,22 @@ class Function:
         self.function, self.engine, self.schedule = function, engine, _checked(schedule)
         self._names: list[str] | None = None
 
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Results]:
+    def _trace(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], shared: bool = True
+    ) -> tuple[Trace, Results]:
         with new_trace() as trace:
-            args, kwargs = trace_arguments(trace, self._parameters(), args, kwargs)
+            if self.schedule is not None:
+                trace.depend_on(version_of(self.schedule))
+            args, kwargs = trace_arguments(trace, self._parameters(), args, kwargs, shared)
             return trace, Results(trace, self.function(*args, **kwargs))
+
+    def _inline(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The function gets tracers for arrays, as it would if it were called on its own."""
+        trace.interpreted |= self.engine == "interpret"
+        substitute = Substitution(lambda x, _: trace.exposed_tensor(x, "captured") if is_array(x) else x)
+        result = self.function(*substitute(args, "args"), **substitute(kwargs, "kwargs"))
+        substitute.check()
+        return map_leaves(unshared, result)
 
     def _parameters(self) -> list[str]:
         if self._names is None:
@@ -99,8 +81,7 @@ class Function:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         outer = ACTIVE.get()
         if outer is not None:
-            outer.interpreted |= self.engine == "interpret"
-            return self.function(*map(partial(map_leaves, _captured), args), **map_leaves(_captured, kwargs))
+            return self._inline(outer, args, kwargs)
         trace, results = self._trace(args, kwargs)
         interpreted = trace.interpreted if self.engine == "inherit" else self.engine == "interpret"
         launch = launch_for(trace.graph(results.tensors), trace, interpreted, self.schedule)
@@ -110,12 +91,13 @@ class Function:
         self, /, *args: Any, schedule: "Schedule | None" = None, target: str = "cpu", **kwargs: Any
     ) -> "Lowered":
         """Trace for these arguments, where a `Spec` may stand for an array, to inspect or compile."""
-        trace, results = self._trace(args, kwargs)
+        arguments = Arguments(self.function, args, kwargs)
+        trace, results = self._trace(args, kwargs, shared=False)
         if not results.tensors:
             raise ArgumentError("the function returns no array, so there is nothing to compile")
         schedule = self.schedule if schedule is None else _checked(schedule)
         graph = trace.graph(results.tensors)
-        wrap = partial(Compiled, Arguments(args, kwargs), trace, results, graph)
+        wrap = partial(Compiled, arguments, trace, results, graph)
         variant = variant_for(graph, shapes_of(trace.values))
         return lower(graph, variant, schedule, target=target, wrap=wrap)
 
@@ -145,10 +127,14 @@ class Function:
         return f"{'interpret' if self.engine == 'interpret' else 'jit'}({self.function!r})"
 
 
-def _captured(leaf: Any, name: str) -> Any:
-    """An inner function gets tracers for arrays, as it would if it were called on its own."""
-    trace = ACTIVE.get()
-    return trace.tensor(leaf, "captured") if trace and is_array(leaf) else leaf
+def unshared(leaf: Any, _: str) -> Any:
+    """Called on its own, a function would give a copy where it returns an argument, or one array twice.
+
+    As a view of what was returned, an in-place operator on it either means the same both ways or is refused.
+    """
+    if not isinstance(leaf, Tensor) or leaf.weak or leaf.kind == "scalar":
+        return leaf
+    return as_view(leaf, leaf)
 
 
 def require_callable(function: Any) -> Callable[..., Any]:
@@ -166,53 +152,6 @@ def _checked(schedule: Any) -> "Schedule | None":
     return schedule
 
 
-def _by_name(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {name: kwargs[name] for name in sorted(kwargs)}
-
-
-class Arguments:
-    """The form of a call: how its arguments nest, and the static ones' values."""
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]):
-        leaves, self.nesting = self._flatten(args, kwargs)
-        self.static = {position: leaf for position, leaf in enumerate(leaves) if not is_run_time(leaf)}
-        self.run_time_count = len(leaves) - len(self.static)
-
-    @staticmethod
-    def _flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], str]:
-        leaves, nesting = flatten((args, _by_name(kwargs)))
-        return leaves, f"{nesting[0]} and keywords {nesting[1]}".replace("None", "_")
-
-    def key(self, args: tuple[Any, ...], kwargs: dict[str, Any], hidden: list[Any]) -> tuple[Any, list[Any]]:
-        """A key that calls share if one launch serves them, or else None; and the values to launch on."""
-        leaves: list[Any] = []
-        nesting = outline(args, leaves), kwargs and (tuple(kwargs), outline(_by_name(kwargs), leaves))
-        if self.static:
-            if len(leaves) != self.run_time_count + len(self.static) or not self._has_statics(leaves):
-                return None, []
-            leaves = [leaf for position, leaf in enumerate(leaves) if position not in self.static]
-        leaves += hidden
-        forms = forms_of(leaves)
-        return None if forms is None else (nesting[0], nesting[1] or None, forms), leaves
-
-    def _has_statics(self, leaves: list[Any]) -> bool:
-        return all(
-            [type(leaves[k]) is type(fixed) and leaves[k] == fixed for k, fixed in self.static.items()]
-        )
-
-    def run_time_values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """The arrays and floats of another call, which must have this form."""
-        leaves, nesting = self._flatten(args, kwargs)
-        if nesting != self.nesting:
-            raise ArgumentTypeError(f"the kernel was compiled for arguments {self.nesting}, got {nesting}")
-        for position, fixed in self.static.items():
-            if is_run_time(leaves[position]) or leaves[position] != fixed:
-                raise ArgumentError(
-                    f"the kernel was compiled for {fixed!r} where it got {leaves[position]!r}"
-                )
-        return [leaf for position, leaf in enumerate(leaves) if position not in self.static]
-
-
 class Compiled:
     """A kernel that is called like the function it came from. It holds that function's closed-over arrays."""
 
@@ -222,6 +161,8 @@ class Compiled:
         self.inputs = kernel.inputs[: arguments.run_time_count]
         self.outputs, self.options = kernel.outputs, kernel.options
         self._checks = trace.checks
+        types = [type and type[1] for _, type in trace.arguments[: arguments.run_time_count]]
+        self._bytes = {k: element for k, element in enumerate(types) if element in ("bool", "uint8")}
         self._launches: dict[Any, Launch] = {}
 
     def _values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -235,17 +176,24 @@ class Compiled:
             return  # the kernel names the argument that is no number
         check_again(self._checks, numbers)
 
+    def _check_bools(self, values: list[Any]) -> None:
+        """The kernel takes both as bytes, but a uint8 need not be 0 or 1, and adds up differently."""
+        for position, element in self._bytes.items():
+            if hasattr(x := values[position], "dtype") and is_bool(x) != (element == "bool"):
+                name = self._graph.arguments[position][0]
+                raise ArgumentTypeError(f"{name} must hold {element}, got {x.dtype}")
+
     @opaque
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """Run the kernel. `out` receives the first result."""
-        key, values = self._arguments.key(args, kwargs, self.hidden)
-        if launch := self._launches.get(key):
-            if self._checks:
-                self._check_floats(values)
-            return self._results.restore(launch(*values, out=out))
         values = self._values(args, kwargs)
         if self._checks:
             self._check_floats(values)
+        target = out if out is None or self._results.tensors[0].element != "bool" else _as_bytes(out)
+        key = forms_of(values)
+        if launch := self._launches.get(key):
+            return self._results.restore(launch(*values, out=target), out)
+        self._check_bools(values)
         if any(map(is_torch_tensor, values)):
             launch = torch_calls().launch_for(self._graph, None, False, self.kernel, values if key else None)
         elif all([type(x) is float or is_ready(x) for x in values]) and hasattr(self.kernel, "checked"):
@@ -254,18 +202,24 @@ class Compiled:
             if not all(map(operator.is_, given, values)):  # the launch is for converted copies
                 key = None
         else:
-            arrays = self.kernel(*values, out=out)
-            return self._results.restore(arrays if isinstance(arrays, tuple) else (arrays,))
+            arrays = self.kernel(*values, out=target)
+            return self._results.restore(arrays if isinstance(arrays, tuple) else (arrays,), out)
         if key:
             if len(self._launches) >= MAX_LAUNCHES:
                 self._launches.clear()
             self._launches[key] = launch
-        return self._results.restore(launch(*values, out=out))
+        return self._results.restore(launch(*values, out=target), out)
 
     def workspace_size(self, /, *args: Any, **kwargs: Any) -> int:
         """The bytes of scratch memory that a call with these arguments uses."""
         values = [x.detach() if is_torch_tensor(x) else x for x in self._values(args, kwargs)]
         return self.kernel.workspace_size(*values)
+
+
+def _as_bytes(out: Any) -> Any:
+    if not is_bool(out):
+        raise ArgumentTypeError(f"out must hold bool, got {getattr(out, 'dtype', type(out).__name__)}")
+    return out.view(sys.modules["torch"].uint8 if is_torch_tensor(out) else "uint8")
 
 
 def jit(function: Callable[..., Any] | None = None, /, *, schedule: "Schedule | None" = None) -> Any:

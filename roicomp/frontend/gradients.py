@@ -7,14 +7,10 @@ from typing import Any
 import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError, GradientError
+from roicomp.frontend.aliasing import as_view
+from roicomp.frontend.arguments import Substitution, is_run_time, parameter_names, trace_arguments
 from roicomp.frontend.execution import Launch, Results, forms_of, launch_for, recall, remember, shapes_of
-from roicomp.frontend.functions import (
-    Function,
-    is_run_time,
-    parameter_names,
-    require_callable,
-    trace_arguments,
-)
+from roicomp.frontend.functions import Function, require_callable, unshared
 from roicomp.frontend.movement import as_tensor, cast, dense_layout
 from roicomp.frontend.options import integer
 from roicomp.frontend.pytorch import eager
@@ -32,11 +28,11 @@ Pull = Callable[[Any], tuple[Any, ...]]
 
 def _watch(trace: Trace, leaf: Any, name: str, required: bool) -> Tensor | None:
     """A copy of a float argument, so that its gradient leaves out other uses of the same array."""
-    x = trace.tensor(leaf, name) if isinstance(leaf, Tensor) or is_run_time(leaf) else None
+    x = trace.exposed_tensor(leaf, name) if isinstance(leaf, Tensor) or is_run_time(leaf) else None
     if x is not None and x.element in FLOATS:
         copy = trace.emit("watch", (x.shape, x.element, x.layout), input=x)
-        copy.weak = x.weak
-        return copy
+        copy.weak, copy.kind = x.weak, x.kind
+        return as_view(copy, x)
     if required:
         kind = type(leaf).__name__ if x is None else x.element
         raise GradientError(f"only floats have gradients, but {name} is {kind}; convert it or change argnums")
@@ -69,8 +65,8 @@ def _seeds(trace: Trace, output: Any, cotangent: Any, name: str) -> list[tuple[T
 
 
 def _traced_part(tree: Any) -> Any:
-    """With None for other leaves, so that a `pull` keeps no other array alive."""
-    return map_leaves(lambda leaf, _: leaf if isinstance(leaf, Tensor) else None, tree)
+    """The tensors as they are now, whatever in-place operators follow, and None for other leaves."""
+    return map_leaves(lambda leaf, _: leaf.twin() if isinstance(leaf, Tensor) else None, tree)
 
 
 def _traced_vjp(
@@ -86,13 +82,15 @@ def _traced_vjp(
         copy = _watch(trace, leaf, name, required=argnums is not None)
         if copy is None:
             return leaf
-        inputs.append(copy)
+        inputs.append(copy.twin())
         return copy
 
+    substitute = Substitution(watch, shared=False)
     for k in sorted(set(chosen)):
-        args[k] = map_leaves(watch, args[k], f"argument {k}")
-    watched = [_traced_part(args[k]) for k in chosen]  # before the function can change its lists
-    output = function(*args, **kwargs)
+        args[k] = substitute(args[k], f"argument {k}")
+    watched = [_traced_part(args[k]) for k in chosen]
+    output = map_leaves(unshared, function(*args, **kwargs))
+    substitute.check()
     outputs = _traced_part(output)
 
     def pull(cotangent: Any) -> tuple[Any, ...]:
@@ -106,8 +104,10 @@ def _traced_vjp(
                 "cotangents": [g for _, g in seeds],
             }
             results = [(x.shape, x.element, dense_layout(x)) for x in inputs]
-            gradients = dict(zip(map(id, inputs), trace.emit_many("pull", results, (), (), operands)))
-        return tuple(map_leaves(lambda leaf, _: gradients.get(id(leaf)), tree) for tree in watched)
+            gradients = dict(zip([x.id for x in inputs], trace.emit_many("pull", results, (), (), operands)))
+        return tuple(
+            map_leaves(lambda x, _: None if x is None else gradients.get(x.id), tree) for tree in watched
+        )
 
     return output, pull
 
@@ -141,6 +141,12 @@ class _Forward:
         self.saved = arrays[count:]
         return self.results.restore(arrays[:count])
 
+    def require_unchanged(self) -> None:
+        for position, (snapshot, _) in self.trace.snapshots.items():
+            if not snapshot.matches(snapshot.array):
+                what = "a closed-over array" if snapshot.whole else self.trace.arguments[position][0]
+                raise GradientError(f"{what} has changed since vjp ran, and pull reads it again; pass a copy")
+
     def pull(self, cotangent: Any) -> tuple[Any, ...]:
         """No code of the user's runs here, so calls of one form can share a trace."""
         leaves: list[Any] = []
@@ -158,7 +164,7 @@ class _Forward:
 
     def _trace_pull(self, cotangent: Any) -> tuple[Launch, Results, list[Any]]:
         with self.trace.fork() as fork:
-            (cotangent,) = trace_arguments(fork, ["cotangent"], (cotangent,), {})[0]
+            (cotangent,) = trace_arguments(fork, ["cotangent"], (cotangent,), {}, shared=False)[0]
             gradients = Results(fork, self.traced_pull(cotangent))
         graph = fork.graph(gradients.tensors)
         if self.saved:
@@ -180,7 +186,7 @@ def vjp(
     `pull(g)` takes a cotangent shaped like the result, where None means zeros. It returns a tuple with one
     gradient for each positional argument, or for each in `argnums`. Without `argnums`, what is not a float
     gets None. A gradient that does not exist raises `GradientError`. `pull` reads the arguments' arrays
-    again, so do not change them in between.
+    again, and raises `GradientError` if it finds them changed.
     """
     require_callable(function)
     outer = ACTIVE.get()
@@ -189,6 +195,7 @@ def vjp(
     forward = _Forward(function, args, kwargs, argnums)
 
     def pull(cotangent: Any) -> tuple[Any, ...]:
+        forward.require_unchanged()
         if ACTIVE.get() is not None:  # pull itself is being traced
             return vjp(function, *args, argnums=argnums, **kwargs)[1](cotangent)
         return forward.pull(cotangent)

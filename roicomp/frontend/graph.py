@@ -29,7 +29,7 @@ class Exact(str):
 
 class Node(NamedTuple):
     """One `roi` op, or a step of differentiation: "watch" copies a value, "pull" gives its gradient.
-    `saving.py` has two more.
+    `saving.py` has two more. "version" only makes the graph differ when a user's op or pass does.
 
     Value ~k is argument k. The values from 0 up are the nodes' results, in order.
     """

@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.frontend.options import integer
+from roicomp.frontend.promotion import common_element
 from roicomp.frontend.scope import trace_error
 from roicomp.frontend.sizes import (
     Dim,
@@ -39,13 +42,15 @@ def with_size(shape: Shape, axis: int, size: Size) -> Shape:
 
 def axis_of(x: Tensor, axis: Any) -> int:
     rank = len(x.shape)
+    if type(axis) is int and -rank <= axis < rank:  # spares building the message
+        return axis % rank
     return integer(axis, f"an axis of a tensor of shape {show(x.shape)}", -rank, rank - 1) % rank
 
 
 def holds_traced(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(holds_traced, value))
-    return isinstance(value, Tensor | Dim)
+    return isinstance(value, (Tensor, Dim))
 
 
 def as_tensor(trace: Trace, value: Any, name: str = "operand") -> Tensor:
@@ -56,16 +61,18 @@ def as_tensor(trace: Trace, value: Any, name: str = "operand") -> Tensor:
 
 
 def cast(trace: Trace, x: Tensor, element: str) -> Tensor:
-    return x if x.element == element else trace.emit("roi.cast", (x.shape, element, dense_layout(x)), input=x)
+    if x.element == element:
+        return x
+    if element == "bool":  # anything but 0 is true, NaN too
+        x = x if x.element in FLOATS else cast(trace, x, "float32")
+        zero, one = (trace.full(number, (1,) * len(x.shape), x.element) for number in (0, 1))
+        result = (x.shape, x.element, dense_layout(x))
+        x = trace.emit("roi.select", result, (("predicate", "eq"),), inputs=[x, zero, zero, one])
+    return copied(trace, x, element)
 
 
-def common_float(tensors: Sequence[Tensor]) -> str:
-    """The type that arithmetic uses: NumPy's, except that integers count as float32."""
-    elements = {x.element for x in tensors if not x.weak}
-    if not elements or "float64" in elements:
-        return "float64"
-    element = elements.pop()
-    return element if element in FLOATS and not elements else "float32"
+def copied(trace: Trace, x: Tensor, element: str) -> Tensor:
+    return trace.emit("roi.cast", (x.shape, element, dense_layout(x)), input=x)
 
 
 def reshaped(trace: Trace, x: Tensor, shape: Shape) -> Tensor:
@@ -114,20 +121,24 @@ def _missing_size(whole: Shape, others: Sequence[Size]) -> Size | None:
 
 def reshape(trace: Trace, x: Tensor, shape: Any) -> Tensor:
     shape = shape if isinstance(shape, list | tuple) else (shape,)
-    if not all(isinstance(size, Dim | Integral) for size in shape):
+    if not all(isinstance(size, (int, Dim, Integral)) for size in shape):
         raise ArgumentTypeError(f"reshape takes ints and sizes from .shape, got {shape}")
     sizes: list[Any] = [as_size(size) for size in shape]
-    refusal = f"cannot reshape {show(x.shape)} to {show(sizes)}"
+    asked = sizes.copy()
+
+    def refusal(reason: str) -> ArgumentError:
+        return ArgumentError(f"cannot reshape {show(x.shape)} to {show(asked)}: {reason}")
+
     negative = [axis for axis, size in enumerate(examples(sizes)) if size is not None and size < 0]
     if negative:
         axis = negative[0]
         if len(negative) > 1 or static(sizes[axis]) != -1:
-            raise ArgumentError(f"{refusal}: sizes must be 0 or more, with at most one -1")
+            raise refusal("sizes must be 0 or more, with at most one -1")
         sizes[axis] = _missing_size(x.shape, sizes[:axis] + sizes[axis + 1 :])
         if sizes[axis] is None:
-            raise ArgumentError(f"{refusal}: -1 is ambiguous beside a size of 0")
+            raise refusal("-1 is ambiguous beside a size of 0")
     if len({_count(x.shape), _count(sizes)} - {None}) > 1:
-        raise ArgumentError(f"{refusal}: the number of elements differs")
+        raise refusal("the number of elements differs")
     return reshaped(trace, x, tuple(sizes))
 
 
@@ -156,7 +167,7 @@ def concatenate(trace: Trace, parts: Sequence[Any], axis: Any = 0) -> Tensor:
             raise ArgumentError(
                 f"cannot concatenate {show(first.shape)} and {show(x.shape)} along axis {axis}"
             )
-    element = first.element if all(x.element == first.element for x in tensors) else common_float(tensors)
+    element = common_element(tensors)
     shape = with_size(first.shape, axis, sum(x.shape[axis] for x in tensors))
     inputs = [cast(trace, x, element) for x in tensors]
     return trace.emit(
@@ -164,12 +175,26 @@ def concatenate(trace: Trace, parts: Sequence[Any], axis: Any = 0) -> Tensor:
     )
 
 
+def _part(trace: Trace, value: Any) -> Tensor:
+    """Where NumPy makes an array of a Python number, the number has a type."""
+    if isinstance(value, (int, np.integer, Dim)):
+        return typed_integer(trace, value)
+    return as_tensor(trace, value, "part")
+
+
+def typed_integer(trace: Trace, value: Any) -> Tensor:
+    element = (value.element or "int64") if isinstance(value, Dim) else np.asarray(value).dtype.name
+    if element == "object":
+        raise trace_error(f"{value} does not fit in 64 bits")
+    x = trace.full(value, (), element)
+    x.kind = "scalar"
+    return x
+
+
 def stack(trace: Trace, parts: Sequence[Any], axis: Any = 0) -> Tensor:
-    tensors = [as_tensor(trace, part, "part") for part in parts]
+    tensors = [_part(trace, part) for part in parts]
     rank = len(tensors[0].shape) + 1
     axis = integer(axis, "axis", -rank, rank - 1) % rank
-    element = common_float(tensors)
-    tensors = [cast(trace, x, element) if x.weak else x for x in tensors]
     return concatenate(
         trace, [reshaped(trace, x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in tensors], axis
     )
@@ -183,7 +208,7 @@ def sliced(trace: Trace, x: Tensor, axis: int, start: Size, size: Size, step: in
 
 def _position(index: Any, length: Size) -> Size:
     """Negative indices count from the end."""
-    if not isinstance(index, Dim | Integral) or isinstance(index, bool):
+    if not isinstance(index, (int, Dim, Integral)) or isinstance(index, bool):
         raise trace_error(
             f"a traced tensor takes ints, slices of ints, None and ... as indices, got {type(index).__name__}"
         )

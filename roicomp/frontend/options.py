@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.frontend.pytorch import concrete
+from roicomp.frontend.pytorch import concrete, is_torch_tensor
 from roicomp.frontend.scope import trace_error, trace_of
 from roicomp.frontend.sizes import Dim
 from roicomp.frontend.tracing import Tensor, to_float
@@ -24,6 +24,8 @@ def _wrong_type(value: Any, name: str, wanted: str) -> Exception:
 def integer(value: Any, name: str, low: float, high: float) -> int:
     if type(value) is not int:
         value = concrete(value)
+        if (isinstance(value, np.ndarray) or is_torch_tensor(value)) and value.ndim == 0:
+            value = concrete(value.item())
         if isinstance(value, bool) or not isinstance(value, Integral):
             raise _wrong_type(value, name, "an int")
         value = int(value)

@@ -59,6 +59,8 @@ class _Translator(Builder):
 
     def translate(self, node: Node) -> Sequence[SSAValue]:
         parts: dict[str, Any] = {name: [self.value(id) for id in ids] for name, ids in node.operands}
+        if node.op == "version":
+            return []
         if node.op == "watch":
             (x,) = parts["input"]
             copy = self.append(UnrealizedConversionCastOp.get([x], [x.type]))

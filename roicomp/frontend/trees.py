@@ -1,5 +1,6 @@
-"""Arguments and results that nest in tuples, lists and dicts."""
+"""Arguments and results that nest in tuples, lists and dicts, or in subclasses of those."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,16 +15,45 @@ def is_table(value: list[Any]) -> bool:
     )
 
 
+def is_branch(value: Any) -> bool:
+    return isinstance(value, (tuple, list, dict)) and not (type(value) is list and is_table(value))
+
+
+def items_of(branch: Any) -> list[Any]:
+    return list(branch.values() if isinstance(branch, dict) else branch)
+
+
+def rebuild(branch: Any, items: list[Any]) -> Any:
+    """A container of the same type and with the same keys, around other items."""
+    kind = type(branch)
+    if kind is tuple or kind is list:
+        return kind(items)
+    if kind is dict:
+        return dict(zip(branch, items))
+    if isinstance(branch, tuple):
+        return _rebuild_tuple(branch, items)
+    other = copy.copy(branch)  # keeps what else a subclass holds, such as a defaultdict's factory
+    for key, item in zip(branch if isinstance(branch, dict) else range(len(items)), items):
+        other[key] = item
+    return other
+
+
+def _rebuild_tuple(branch: Any, items: list[Any]) -> Any:
+    try:
+        other = tuple.__new__(type(branch), items)
+    except TypeError:  # written in C: a named tuple such as torch.max's, or torch.Size, which holds only ints
+        return type(branch)(items) if hasattr(branch, "n_fields") else tuple(items)
+    if hasattr(branch, "__dict__"):
+        vars(other).update(vars(branch))
+    return other
+
+
 def map_leaves(function: Callable[[Any, str], Any], value: Any, name: str = "") -> Any:
     """Rebuild the nesting around `function(leaf, name of the leaf)`."""
-    if isinstance(value, dict):
-        return {key: map_leaves(function, item, f"{name}[{key!r}]") for key, item in value.items()}
-    if isinstance(value, tuple) or (isinstance(value, list) and not is_table(value)):
-        items = [map_leaves(function, item, f"{name}[{position}]") for position, item in enumerate(value)]
-        if hasattr(value, "_make"):
-            return value._make(items)
-        return items if isinstance(value, list) else tuple(items)
-    return function(value, name)
+    if not is_branch(value):
+        return function(value, name)
+    pairs = value.items() if isinstance(value, dict) else enumerate(value)
+    return rebuild(value, [map_leaves(function, item, f"{name}[{key!r}]") for key, item in pairs])
 
 
 def flatten(value: Any) -> tuple[list[Any], Any]:
@@ -33,21 +63,16 @@ def flatten(value: Any) -> tuple[list[Any], Any]:
 
 
 def outline(value: Any, leaves: list[Any]) -> Any:
-    """The nesting in a form that hashes, with None for each leaf. The leaves go to the list."""
+    """The nesting in a form that hashes, and that ignores subclasses. The leaves go to the list."""
+    if not is_branch(value):
+        leaves.append(value)
+        return None
     if isinstance(value, dict):
-        return dict, tuple(value), *[outline(item, leaves) for item in value.values()]
-    if isinstance(value, tuple):
-        return tuple, *[outline(item, leaves) for item in value]
-    if isinstance(value, list) and not is_table(value):
-        return list, *[outline(item, leaves) for item in value]
-    leaves.append(value)
-    return None
+        return tuple(value), *[outline(item, leaves) for item in value.values()]
+    return isinstance(value, list), *[outline(item, leaves) for item in value]
 
 
 def unflatten(leaves: Iterator[Any], nesting: Any) -> Any:
     if nesting is None:
         return next(leaves)
-    if isinstance(nesting, dict):
-        return {key: unflatten(leaves, item) for key, item in nesting.items()}
-    items = [unflatten(leaves, item) for item in nesting]
-    return items if type(nesting) is list else tuple.__new__(type(nesting), items)
+    return rebuild(nesting, [unflatten(leaves, item) for item in items_of(nesting)])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from xdsl.dialects.builtin import Signedness, f64, i1
+from xdsl.dialects.builtin import Signedness, f64, i1, i64
 from xdsl.ir import SSAValue
 
 from roicomp.lowering import dsl
@@ -26,7 +26,7 @@ from roicomp.lowering.dsl import (
 )
 from roicomp.lowering.functions import exp
 from roicomp.lowering.tensors import Tensor, same_size, tabulate, tabulate_many
-from roicomp_dialects.elements import FLOATS
+from roicomp_dialects.elements import ELEMENT_TYPES, FLOATS
 from roicomp_dialects.roi import tensor_ops as roi
 from roicomp_dialects.roi.types import layout_of
 from roicomp_dialects.syntax import element_of, shape_of
@@ -44,6 +44,9 @@ FORMULAS: dict[type[roi.TensorOp], Callable[..., Value]] = {
     roi.MinimumOp: lambda a, b: where(is_nan(b), b, dsl.minimum(a, b)),
     roi.MaximumOp: dsl.maximum_or_nan,
 }
+INTEGER_FORMULAS = FORMULAS | {roi.MinimumOp: dsl.minimum, roi.MaximumOp: dsl.maximum}
+ORDERED = (roi.ReluOp, roi.MinimumOp, roi.MaximumOp, roi.MaxOp)
+INT64_MIN = -(2**63)
 PREDICATES = {"gt": operator.gt, "ge": operator.ge, "eq": Value.equals}
 
 
@@ -63,6 +66,7 @@ class TensorLowering:
         self.op, self.result = op, op.results[0]
         self.inputs = [tensors[operand] for operand in op.operands if operand in tensors]
         self.element = element_of(self.result)
+        self.wide = arithmetic_type(self.element) if self.element in FLOATS else i64
 
     def lower(self) -> Tensor:
         rules: dict[type, Callable[[], Tensor]] = {
@@ -81,6 +85,18 @@ class TensorLowering:
             roi.UnsliceOp: self.unslice,
         }
         return next(rules[base] for base in type(self.op).__mro__ if base in rules)()
+
+    def widen(self, value: Value) -> Value:
+        """To the type of arithmetic. That of integers is i64, which LLVM narrows again where it can."""
+        return self.reordered(value.to(self.wide))
+
+    def narrow(self, value: Value) -> Value:
+        return self.reordered(value).to(self.element)
+
+    def reordered(self, value: Value) -> Value:
+        """Comparisons are signed. With its top bit flipped, a uint64 compares as it should."""
+        flips = self.element == ELEMENT_TYPES["uint64"] and isinstance(self.op, ORDERED)
+        return value ^ INT64_MIN if flips else value
 
     def map(self, sizes: Sequence[Value], element: Callable[..., Value]) -> Tensor:
         return tabulate(self.op.name.removeprefix("roi."), sizes, element, layout=layout_of(self.result))
@@ -121,8 +137,11 @@ class TensorLowering:
             return where(PREDICATES[self.op.option("predicate")](a, b), x, y)
 
         def element(*at: Value) -> Value:
-            operands = [value.to(arithmetic_type(self.element)) for value in self.broadcast_reads(at)]
-            return FORMULAS.get(type(self.op), select)(*operands).to(self.element)
+            operands = list(map(self.widen, self.broadcast_reads(at)))
+            if isinstance(self.op, roi.ReluOp) and self.element not in FLOATS:
+                return self.narrow(dsl.maximum(operands[0], self.widen(constant(0, i64))))
+            formulas = FORMULAS if self.element in FLOATS else INTEGER_FORMULAS
+            return self.narrow(formulas.get(type(self.op), select)(*operands))
 
         return self.map(self.broadcast_sizes([None] * len(shape_of(self.result))), element)
 
@@ -141,10 +160,10 @@ class TensorLowering:
         indices = list(at)
         for axis, position in zip(self.op.option("axes"), inner):
             indices.insert(axis, position)
-        return self.inputs[0].widened(*indices)
+        return self.widen(self.inputs[0][indices])
 
     def sum(self) -> Tensor:
-        sizes, type = self.reduced(), arithmetic_type(self.element)
+        sizes, type = self.reduced(), self.wide
 
         def total(at: Sequence[Value], *inner: Value) -> Value:
             if len(inner) == len(sizes):
@@ -176,16 +195,15 @@ class TensorLowering:
         )
 
     def lowest(self) -> Value:
-        return constant(-math.inf, arithmetic_type(self.element))
+        return constant(-math.inf if self.element in FLOATS else INT64_MIN, self.wide)
 
     def max(self) -> Tensor:
         require(product(self.reduced()) > 0, "max: an axis with no elements has no maximum")
 
         def element(*at: Value) -> Value:
-            (best,) = self.scan(
-                "reduce", [self.lowest()], lambda k, b: [dsl.maximum_or_nan(b, self.term(at, k))]
-            )
-            return best.to(self.element)
+            larger = dsl.maximum_or_nan if self.element in FLOATS else dsl.maximum
+            (best,) = self.scan("reduce", [self.lowest()], lambda k, b: [larger(b, self.term(at, k))])
+            return self.narrow(best)
 
         return self.map(self.kept(self.inputs[0].sizes), element)
 

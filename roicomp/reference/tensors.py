@@ -1,4 +1,4 @@
-"""Arithmetic, reductions and data movement. Arithmetic is in float64."""
+"""Arithmetic, reductions and data movement. Floats are computed in float64, and integers as they are."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -43,13 +43,17 @@ def evaluate(op: ops.TensorOp, *operands: Any) -> Any:
         case ops.StridedOp():
             return _slice(op, *operands)
         case ops.AxesOp():
-            return _reduce(op, first.astype(np.float64))
+            return _reduce(op, _widened(first))
         case ops.SelectOp():
             a, b, x, y = _broadcast(op, operands)
             return np.where(_PREDICATES[op.option("predicate")](a, b), x, y)
     if type(op) not in _ELEMENTWISE:
         raise IRError(f"the interpreter has no reference for {op.name}")
     return _ELEMENTWISE[type(op)](*_broadcast(op, operands))
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype.kind in "iu" else array.astype(np.float64)
 
 
 def _broadcast(op: ops.TensorOp, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -59,7 +63,7 @@ def _broadcast(op: ops.TensorOp, operands: Sequence[np.ndarray]) -> list[np.ndar
         if len(sizes) > 1:
             shapes = " and ".join(str(list(array.shape)) for array in operands)
             raise ArgumentError(f"the operands of {op.name} must agree on axis {axis}, got shapes {shapes}")
-    return [array.astype(np.float64) for array in operands]
+    return list(map(_widened, operands))
 
 
 def _concatenate(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:

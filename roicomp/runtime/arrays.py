@@ -28,6 +28,11 @@ def numpy_dtype(name: Any) -> np.dtype[Any]:
     return np.dtype(name)
 
 
+def stored_as(element: str) -> str:
+    """Kernels hold a bool as a uint8 that is 0 or 1."""
+    return "uint8" if element == "bool" else element
+
+
 @dataclass(frozen=True, init=False)
 class Spec:
     """Describes an array without its data. A size of None is known only at run time."""
@@ -39,11 +44,12 @@ class Spec:
     def __init__(self, shape: Sequence[int | None], dtype: Any = "float32", layout: str = "contiguous"):
         try:
             sizes = tuple(None if size is None else size.__index__() for size in shape)
-            name = numpy_dtype(dtype).name
+            name = str(dtype)
+            name = name.removeprefix("torch.") if name.startswith("torch.") else numpy_dtype(dtype).name
         except (AttributeError, TypeError) as error:
             raise ArgumentTypeError(f"Spec takes ints or None, then a dtype; got {shape}, {dtype}") from error
-        if name not in DTYPES:
-            raise ArgumentTypeError(f"dtype must be one of {', '.join(DTYPES)}; got {name}")
+        if stored_as(name) not in DTYPES:
+            raise ArgumentTypeError(f"dtype must be one of {', '.join(DTYPES)}, bool; got {name}")
         if any(size is not None and size < 0 for size in sizes):
             raise ArgumentError(f"shape must hold sizes of 0 or more, or None; got {sizes}")
         if layout not in LAYOUTS or ("channels" in layout and len(sizes) != 4):

@@ -18,7 +18,15 @@ from roicomp.torch.dispatch import are_ordinary, is_direct, needs_autograd, run,
 from roicomp.torch.program import Program, Values, program_for
 from roicomp.torch.tensors import describe, overlap, shape_carrier, to_numpy, to_tensor
 
-__all__ = ["describe", "forms_of", "join_images", "launch_for", "run_without_graph", "shape_carrier"]
+__all__ = [
+    "describe",
+    "forms_of",
+    "join_images",
+    "launch_for",
+    "run_without_graph",
+    "shape_carrier",
+    "state_of",
+]
 
 
 def forms_of(values: Iterable[Any]) -> tuple[Any, ...] | None:
@@ -36,6 +44,16 @@ def forms_of(values: Iterable[Any]) -> tuple[Any, ...] | None:
         else:
             return None
     return tuple(forms)
+
+
+def state_of(tensor: Tensor, thorough: bool) -> tuple[Any, np.ndarray | None]:
+    """What shows that a tensor has changed: its version, and its elements if that may not be enough.
+
+    An inference tensor has no version, and no version counts changes through `.data` or `.numpy()`.
+    """
+    version = None if tensor.is_inference() else tensor._version
+    readable = (thorough or version is None) and tensor.is_cpu and is_direct([tensor])
+    return version, to_numpy(tensor) if readable and tensor.data_ptr() else None
 
 
 def launch_for(

@@ -10,8 +10,9 @@ from xdsl.dialects.builtin import ModuleOp
 
 from roicomp.compiler import Lowered
 from roicomp.errors import ArgumentError, ArgumentTypeError
+from roicomp.frontend.arguments import parameter_names, trace_arguments
 from roicomp.frontend.execution import Results, shapes_of
-from roicomp.frontend.functions import Function, parameter_names, require_callable, trace_arguments
+from roicomp.frontend.functions import Function, require_callable
 from roicomp.frontend.pytorch import is_torch_tensor
 from roicomp.frontend.to_ir import build_module
 from roicomp.frontend.tracer import new_trace

@@ -1,9 +1,9 @@
 """The ops that surround ROI ops in a model: arithmetic, reductions and data movement.
 
-Arithmetic is on floats. 16-bit operands are computed in float32 and rounded once per op.
+16-bit floats are computed in float32 and rounded once per op. Integers are exact, and wrap round.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 from xdsl.dialects.builtin import I64, DenseArrayBase, IndexType, IntegerAttr, StringAttr, TensorType, f64
 from xdsl.ir import SSAValue
@@ -17,6 +17,8 @@ from roicomp_dialects.syntax import Op, Shape, check, element_of, shape_of
 
 class TensorOp(Op):
     """A pure op on tensors. A subclass adds its own rules in `verify_op`."""
+
+    NEEDS_FLOATS: ClassVar[bool] = False
 
     traits = traits_def(Pure())
 
@@ -93,13 +95,13 @@ class CastOp(TensorOp):
 
 
 class ElementwiseOp(TensorOp):
-    """Operands share a rank and a float type. Only a static size of 1 broadcasts."""
+    """Operands share a rank and a type. Only a static size of 1 broadcasts."""
 
     result = result_def(TensorType)
 
     def verify_op(self) -> None:
         element, shape = element_of(self.result), shape_of(self.result)
-        check(element in FLOATS, f"arithmetic needs a float type, got {element}")
+        check(element in FLOATS or not self.NEEDS_FLOATS, f"{self.name} needs a float type, got {element}")
         for operand in self.operands:
             check(element_of(operand) == element, f"operands must hold {element}, got {operand.type}")
             check(
@@ -130,11 +132,13 @@ class NegOp(UnaryOp):
 @irdl_op_definition
 class ExpOp(UnaryOp):
     name = "roi.exp"
+    NEEDS_FLOATS: ClassVar[bool] = True
 
 
 @irdl_op_definition
 class SqrtOp(UnaryOp):
     name = "roi.sqrt"
+    NEEDS_FLOATS: ClassVar[bool] = True
 
 
 @irdl_op_definition
@@ -147,6 +151,7 @@ class ReluOp(UnaryOp):
 @irdl_op_definition
 class SigmoidOp(UnaryOp):
     name = "roi.sigmoid"
+    NEEDS_FLOATS: ClassVar[bool] = True
 
 
 @irdl_op_definition
@@ -167,6 +172,7 @@ class MulOp(BinaryOp):
 @irdl_op_definition
 class DivOp(BinaryOp):
     name = "roi.div"
+    NEEDS_FLOATS: ClassVar[bool] = True
 
 
 @irdl_op_definition
@@ -188,6 +194,7 @@ class SelectOp(ElementwiseOp):
     """For operands a, b, x, y: x where `a predicate b` holds, else y. Gradients at kinks use it."""
 
     name = "roi.select"
+    NEEDS_FLOATS: ClassVar[bool] = True
     inputs = var_operand_def(TensorType)
     predicate = attr_def(StringAttr)
 
@@ -204,7 +211,8 @@ class AxesOp(TensorOp):
 
     def verify_op(self) -> None:
         axes = self.option("axes")
-        check(element_of(self.input) in FLOATS, f"the input must hold floats, got {self.input.type}")
+        fits = element_of(self.input) in FLOATS or not self.NEEDS_FLOATS
+        check(fits, f"the input must hold floats, got {self.input.type}")
         check(list(axes) == sorted(set(axes)), f"axes must increase, got {axes}")
         for axis in axes:
             check_axis(self.input, axis)
@@ -225,6 +233,7 @@ class SumOp(AxesOp):
 @irdl_op_definition
 class MeanOp(AxesOp):
     name = "roi.mean"
+    NEEDS_FLOATS: ClassVar[bool] = True
 
 
 @irdl_op_definition
@@ -239,6 +248,7 @@ class FirstMaxOp(AxesOp):
     """1 at the first maximum (or first NaN) over `axes` in row-major order, else 0: roi.max's slope."""
 
     name = "roi.first_max"
+    NEEDS_FLOATS: ClassVar[bool] = True
 
     def result_shape(self) -> Shape:
         return shape_of(self.input)
