@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from roicomp.frontend.scope import Overwritten, trace_error, user_line
-from roicomp.frontend.tracing import Tensor
+from roicomp.frontend.tracing import Tensor, set_shape
 
 
 def as_view(y: Tensor, x: Tensor, key: tuple[Any, ...] = ()) -> Tensor:
@@ -34,7 +34,8 @@ def overwrite(x: Tensor, value: Tensor) -> None:
         for other in (base, *base.views):
             if other is not x and other.owner is x.owner and not _are_disjoint(x, other):
                 other.owner = mark
-    x.id, x.shape, x.layout = value.id, value.shape, value.layout
+    x.id, x.layout = value.id, value.layout
+    set_shape(x, value.shape)
 
 
 def _base(x: Tensor) -> Tensor:

@@ -81,12 +81,19 @@ def _require_fit(number: Any, element: str) -> None:
         raise trace_error(f"{value} does not fit in {element}; widen the array with astype first")
 
 
+def _repeats_sequence(a: Any, b: Any) -> bool:
+    x, other = (a, b) if isinstance(b, (list, tuple)) else (b, a)
+    return isinstance(other, (list, tuple)) and not x.shape and x.element not in FLOATS
+
+
 def elementwise(trace: Trace, op: str, *values: Any, native: bool = False) -> Tensor:
     """The unary or binary `roi` op of that name, on tensors, arrays and numbers.
 
     A `native` op is an operator or a method: on tensors it has PyTorch's types, and on floats gives a float.
     """
     operands = [_operand(trace, value) for value in values]
+    if native and op == "roi.mul" and _repeats_sequence(*values):
+        raise trace_error("a list or tuple times an integer scalar repeats it; make it an array first")
     by_torch = native and trace.on_torch and promotion.are_torch(operands)
     element = computed = _element(op, operands, by_torch)
     if element == "bool":

@@ -12,7 +12,7 @@ class ParsedKernel:
         self.kernel = kernel
 
     def __call__(self, *args: Any, out: Any = None) -> Any:
-        if any(is_torch_tensor(x) and x.device.type == "cpu" for x in (*args, out)):
+        if any(map(is_torch_tensor, (*args, out))):
             from roicomp.torch.calls import run_without_graph
 
             return run_without_graph(self.kernel, args, out)

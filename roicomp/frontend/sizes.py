@@ -31,6 +31,8 @@ def _operators(exact: Callable[[Any, Any], Any] | None, real: Callable[[Any, Any
             size = exact(*(self, as_size(other))[::order])
             return size if type(other) is int and not self.element else _typed(size, self, other)
         trace = trace_of(self)
+        if isinstance(other, (list, tuple, str)):  # as in [0] * size
+            self._refuse()
         if isinstance(other, (np.ndarray, np.generic)):
             return NotImplemented  # NumPy comes back to __array_ufunc__
         if not isinstance(other, (int, float, Dim)):

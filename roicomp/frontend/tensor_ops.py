@@ -17,15 +17,19 @@ from roicomp.runtime.arrays import as_array
 
 
 def _elementwise(trace: Trace, operands: dict[str, Any], op: str) -> Tensor:
-    values = [int(x) if isinstance(x, np.integer) else x for x in operands.values()]
-    return arithmetic.elementwise(trace, op, *values)
+    return arithmetic.elementwise(trace, op, *operands.values())
 
 
 def _call(body: Callable[..., Tensor], operands: dict[str, Any], option: Any) -> Any:
     """A single op takes ints as floats and bools as uint8. Where that would show, trace it as `jit` does."""
-    values = operands.values()
-    as_it_is = ACTIVE.get() or any([_is_float(getattr(x, "dtype", None)) for x in values])
-    if as_it_is or not any([isinstance(x, (int, list, tuple, np.generic)) or is_bool(x) for x in values]):
+    if ACTIVE.get() is not None:
+        return call_op(body, operands, (option,))
+    has_floats = False
+    for name, x in operands.items():
+        if isinstance(x, np.generic):  # it has a type of its own
+            operands[name] = np.asarray(x)
+        has_floats = has_floats or _is_float(getattr(x, "dtype", None))
+    if has_floats or not any([isinstance(x, (int, list, tuple)) or is_bool(x) for x in operands.values()]):
         return call_op(body, operands, (option,))
     arrays = {name: _as_array(x, name) for name, x in operands.items()}
     return jit(lambda arrays: body(ACTIVE.get(), arrays, option))(arrays)

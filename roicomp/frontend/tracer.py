@@ -40,6 +40,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.sum: lambda trace, a, *args, **kwargs: a.sum(*args, **kwargs),
     np.mean: lambda trace, a, *args, **kwargs: a.mean(*args, **kwargs),
     np.max: lambda trace, a, *args, **kwargs: a._max(*args, **kwargs),
+    np.amax: lambda trace, a, *args, **kwargs: a._max(*args, **kwargs),
     np.reshape: lambda trace, a, shape: a.reshape(shape),
     np.transpose: lambda trace, a, axes=None: a.transpose(axes),
     np.clip: lambda trace, a, a_min=None, a_max=None: _computed(arithmetic.clip(trace, a, a_min, a_max), a),
@@ -115,6 +116,7 @@ class Tracer(Tensor):
     """Has a shape and a type but no data. A size in `.shape` is an int, or a `Dim` if it is dynamic."""
 
     __slots__ = ()
+    shape: Any = property(vars(Tensor)["shape"].__get__, _refuse("assignment to .shape"))
 
     def _tensor(self) -> Tensor:
         return trace_of(self).tensor(self)

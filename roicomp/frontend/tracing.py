@@ -38,10 +38,12 @@ class Tensor:
     """
 
     __slots__ = ("element", "id", "kind", "layout", "number", "origin", "owner", "shape", "views", "weak")
+    shape: Shape
 
     def __init__(self, owner: object, id: int, shape: Shape, element: str, layout: str, kind: str = "array"):
         self.owner, self.id, self.kind = owner, id, kind
-        self.shape, self.element, self.layout = shape, element, layout
+        self.element, self.layout = element, layout
+        set_shape(self, shape)
         self.weak = False
         self.number: float | None = None
         self.origin: tuple[Tensor, tuple[Any, ...]] | None = None
@@ -52,6 +54,10 @@ class Tensor:
         twin = type(self)(self.owner, self.id, self.shape, self.element, self.layout, self.kind)
         twin.weak, twin.number = self.weak, self.number
         return twin
+
+
+set_shape = vars(Tensor)["shape"].__set__
+"""`Tracer` refuses assignment to `.shape`, which in NumPy reshapes in place."""
 
 
 def is_bool(array: Any) -> bool:
@@ -259,23 +265,24 @@ class Trace:
             table.append((operation, x, y))
             if isinstance(x, int) and isinstance(y, int):
                 size.key = FOLD[operation](x, y)
+        shapes: dict[int, Any] = {}  # many values share one shape
+
+        def type_key(tensor_type: TensorType) -> TensorKey:
+            shape, element, layout = tensor_type
+            if (key := shapes.get(id(shape))) is None:
+                key = shapes[id(shape)] = tuple([s if isinstance(s, int) else s.key for s in shape])
+            return key, stored_as(element), layout
+
         nodes = []
         for op, operands, attributes, sizes, results in self.nodes:
             indices = sizes and tuple([(name, _key(size)) for name, size in sizes])
-            nodes.append(
-                tuple.__new__(Node, (op, operands, attributes, indices, (*map(_type_key, results),)))
-            )
-        arguments = [(name, type and _type_key(type)) for name, type in self.arguments]
+            nodes.append(tuple.__new__(Node, (op, operands, attributes, indices, (*map(type_key, results),))))
+        arguments = [(name, type and type_key(type)) for name, type in self.arguments]
         return Graph(tuple(arguments), tuple(table), tuple(nodes), tuple([tensor.id for tensor in outputs]))
 
 
 def _key(size: Size) -> Any:
     return size if isinstance(size, int) else size.key
-
-
-def _type_key(tensor_type: TensorType) -> TensorKey:
-    shape, element, layout = tensor_type
-    return tuple([s if isinstance(s, int) else s.key for s in shape]), stored_as(element), layout
 
 
 def to_float(number: Any) -> float:

@@ -103,10 +103,13 @@ def join_images(images: dict[int, Any]) -> tuple[Tensor, Tensor]:
     return joined, torch.cat([t.new_full(t.shape[:1], k, dtype=torch.int64) for k, t in zip(images, tables)])
 
 
-def run_without_graph(kernel: Kernel, args: Values, out: Any) -> Any:
+def run_without_graph(kernel: Any, args: Values, out: Any) -> Any:
     if needs_autograd([x for x in (*args, out) if isinstance(x, Tensor)]):
         raise GradientError("a kernel from rc.parse has no gradient; detach its arguments, or use rc.jit")
-    *arrays, target = (to_numpy(x.resolve_neg()) if isinstance(x, Tensor) else x for x in (*args, out))
+    if isinstance(out, Tensor) and out.is_neg():
+        raise ArgumentError("out must hold its own values; got a negated view")
+    given = [x.resolve_neg() if isinstance(x, Tensor) else x for x in (*args, out)]
+    *arrays, target = (to_numpy(x) if isinstance(x, Tensor) and x.is_cpu else x for x in given)
     returned = kernel(*arrays, out=target)
     results = [to_tensor(y, "a result") for y in (returned if isinstance(returned, tuple) else [returned])]
     if isinstance(out, Tensor):

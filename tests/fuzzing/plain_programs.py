@@ -171,6 +171,9 @@ def _assert_equal(actual, expected, torch):
         np.testing.assert_array_equal(actual, expected)
     else:
         tolerance = {2: 1e-2, 4: 1e-5, 8: 1e-12}[expected.itemsize]
+        # A sum may overflow in one order of its terms, and not in another.
+        huge = np.isinf(expected) & (np.sign(expected) * actual > np.finfo(actual.dtype).max / 100)
+        actual = np.where(huge, expected, actual)
         scale = np.abs(expected[np.isfinite(expected)]).max(initial=1).item()
         np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale)
 
