@@ -34,6 +34,7 @@ OUR_IMPORTS = "from roicomp import roi_align, set_num_threads; wrap = np.asarray
 THEIR_IMPORTS = "from torch import from_numpy as wrap, set_num_threads; from torchvision.ops import roi_align"
 BYTES_PER_THREAD = 4e6
 BYTES_PER_TAP = 8
+LEAST_TAPS, BYTES_PER_BIN, BYTES_PER_BOX = 4, 4, 128
 
 
 def _first_result(script: str, files: list[Path], cache: Path) -> tuple[float, float]:
@@ -78,13 +79,17 @@ def workspace_size(p: Problem) -> int:
 
 
 def scratch_bound(p: Problem) -> float:
-    """A copy of the maps in the sums' type, a plan with two taps a sample and axis, and 4 MB a thread."""
+    """A copy of the maps in the sums' type, each box's taps along each axis, and 4 MB a thread.
+
+    A bin's taps are the pixels that it spans, or two for each of a fixed number of samples, and count as at
+    least four. An index costs a few bytes more for each bin and box.
+    """
     corners = arrays(p).corners
     bins = np.array(p.size[::-1])
     pixels = (corners[:, 3:] - corners[:, 1:3]) * p.scale
-    taps = 2 * bins * (np.full_like(pixels, p.ratio) if p.ratio > 0 else np.ceil(pixels / bins))
-    separable = p.op != "roi_align_rotated" and p.mode == "avg"
-    plans = BYTES_PER_TAP * (taps.sum() if separable else taps.prod(axis=1).sum())
+    taps = np.full_like(pixels, 2 * p.ratio) if p.ratio > 0 else np.ceil(pixels / bins) + 1
+    plans = (bins * (BYTES_PER_TAP * np.maximum(taps, LEAST_TAPS) + BYTES_PER_BIN)).sum()
+    plans += BYTES_PER_BOX * p.boxes
     maps = sum(map(math.prod, p.map_shapes)) * (8 if p.dtype == "float64" else 4)
     return float(maps + plans + p.threads * BYTES_PER_THREAD)
 

@@ -54,7 +54,7 @@ def test_a_crowded_gradient(name, rng, request):
     if name in EXHAUSTIVE and not request.config.getoption("exhaustive"):
         pytest.skip("needs --exhaustive")
     x = rng.random((2, 12, 140, 150), "float32")
-    check_crowd({**OPS, **EXHAUSTIVE}[name], x, PLAIN, 100_000, 1e-4)
+    check_crowd({**OPS, **EXHAUSTIVE}[name], x, PLAIN, 100_000)
 
 
 def test_a_crowded_gradient_has_the_same_bits_on_any_threads(rng):

@@ -90,3 +90,12 @@ def test_a_large_tile_goes_unpadded_and_fewer_threads_share_it(variant, rng, thr
     for one, several, expected in zip(*results, rc.interpret(f)(x, boxes)):
         np.testing.assert_array_equal(one, several)
         assert_close(one, expected)
+
+
+def test_a_channels_last_softmax_keeps_one_copy(threads):
+    kernel = (
+        rc.jit(rc.spatial_softmax).lower(rc.Spec((None, 4, None, None), "float32", "channels_last")).compile()
+    )
+    x = np.empty((2, SIDE, SIDE, 4), "float32").transpose(0, 3, 1, 2)
+    threads(8)
+    assert kernel.workspace_size(x) <= x.nbytes + 8 * 2**22

@@ -138,7 +138,7 @@ class Crowding:
         return bins * (taps_of_sample * math.prod(MOST_TERMS if n is None else n for n in counts))
 
     def counted_terms(self, plan: Plan, r: Value, counters: Buffer, stamp: Value) -> Value:
-        """The most taps that a box's plan has on one pixel. Pixels far apart may share a counter.
+        """The most taps with a weight that a box has on one pixel. Pixels far apart may share a counter.
 
         A count starts from `stamp`, which is larger than all earlier counts, so nothing needs clearing.
         """
@@ -147,11 +147,12 @@ class Crowding:
         def count_bin(bin: Sequence[Value], most: Value) -> Sequence[Value]:
             def count_sample(sample: Sequence[Value], most: Value) -> list[Value]:
                 found = plan.taps(r, *bin, *sample)
-                for pixel in found.pixels:
+                for pixel, weight in zip(found.pixels, found.weights):
                     slot = pixel[-1] & (sides[-1] - 1)
                     if plan.rank == 2:
                         slot = slot + (pixel[0] & (sides[0] - 1)) * minimum(self.extent[1], sides[1])
-                    count = maximum(counters[slot].to(INDEX), stamp) + where(found.inside, 1, 0)
+                    adds = found.inside if weight is None else found.inside & weight.differs(0)
+                    count = maximum(counters[slot].to(INDEX), stamp) + where(adds, 1, 0)
                     counters[slot] = count
                     most = maximum(most, count)
                 return [most]

@@ -38,7 +38,8 @@ STREAM_MEGABYTES = 16
 
 
 class BoxNest:
-    def __init__(self, nest: simd.NestOp, target: Target):
+    def __init__(self, nest: simd.NestOp, target: Target, variant: str):
+        self.few_boxes, self.large_maps = variant == "sparse", variant == "long"
         loops, accesses = loops_in(nest), accesses_in(nest)
         self.loops = {axis_of(loop): loop for loop in loops}
         self.outer = [axis_of(f) for f in loops if not f.iter_args and axis_of(f) not in ("i", "j")]
@@ -57,6 +58,7 @@ class BoxNest:
         self.planned = "j" in self.loops
         lengths = [self.loops["j"].ub] if self.planned else []
         self.stored = any(isinstance(op, simd.CasesOp) for op in sources_of(lengths, nest))
+        self.adaptive = any(isinstance(op, simd.UnboundedOp) for op in sources_of(lengths, nest))
         self.few_samples = self.planned and all(upper_bound(self.loops[axis].ub) in (1, 2) for axis in "ij")
         self.ranks = any(kind_of(loop) == "ordered" for loop in loops)
         channel = Linear.of(taps[0].indices[0]).terms
@@ -81,11 +83,8 @@ class BoxNest:
     def has_bins(self, access: Access) -> bool:
         return bool(self.uses(access, "r"))
 
-    def schedule(self, variant: str) -> Schedule:
-        self.large_maps = variant == "long"
-        return self.choose(few_boxes=variant == "sparse")
-
-    def choose(self, few_boxes: bool) -> Schedule:
+    def schedule(self) -> Schedule:
+        few_boxes = self.few_boxes
         if not self.planned:
             return self.to_winners()
         if "c" not in self.loops:
@@ -115,7 +114,10 @@ class BoxNest:
             return self.along_rows()
         if interleaved and not self.scatters:
             return self.in_place()
-        return self.one_by_one() if few_boxes or self.channels == 1 else self.packed(whole_maps=True)
+        # Adding to an unpadded tile is slower than adding in place.
+        if few_boxes or self.channels == 1 or (self.large_maps and self.scatters and not self.adaptive):
+            return self.one_by_one()
+        return self.packed(whole_maps=True)
 
     def bins_in_line(self) -> int:
         """How many of them could share a gather's vector."""
@@ -176,8 +178,10 @@ class BoxNest:
         while self.tiles > 1 and self.tiles * width > self.channels:  # together, one copy of the maps
             width //= 2
         schedule = Schedule().tile("c", width)
+        # Only a box that taps all of its window is sure to repay copying it.
+        by_windows = self.large_maps and self.adaptive and (self.scatters or self.channels <= FEW_CHANNELS)
         # Whole tiles spare a 16-bit gradient its float32 sums, which would be a copy of their own.
-        if self.rounded or (whole_maps and not (self.large_maps and self.scatters)):
+        if self.rounded or (whole_maps and not by_windows):
             parts = ENOUGH_BLOCKS // math.ceil(self.channels / width)
             schedule = schedule.group(BAND, parts=parts if parts > 1 and not self.scatters else None)
             schedule = schedule.then(self.through_tiles(width, "n", "c_o", "r", maps_at="c_o"))

@@ -43,9 +43,11 @@ MOST_UNROLLED = 3
 def tensor_schedule(module: ModuleOp, target: Target, variant: str) -> Iterator[ModulePass]:
     """The passes on the taps stage, for any target. Apply each before asking for the next."""
     yield Fuse()
-    if target.is_gpu or variant in ("tiny", "long"):  # there no cache would hold one map at a time
-        maps = [op for op in function_of(module).body.ops if isinstance(op, taps.MapOp)]
-        yield from (Inline(op.option("label")) for op in maps if role_of(op) == "mass")
+    uncached = target.is_gpu or variant in ("tiny", "long")  # there no cache would hold one map at a time
+    for op in [op for op in function_of(module).body.ops if isinstance(op, taps.MapOp)]:
+        # Beside a copy of the input, the threads' masses could be a second.
+        if role_of(op) == "mass" and (uncached or _reads_a_copy(op)):
+            yield Inline(op.option("label"))
     if not target.is_gpu:
         yield Collapse()
 
@@ -60,7 +62,7 @@ def default_schedule(function: func.FuncOp, target: Target, variant: str) -> Ite
         if nest.parent is None or any(upper_bound(loop.ub) == 0 for loop in loops_in(nest)):
             continue
         if _has_maps(nest):
-            chosen = BoxNest(nest, target).schedule(variant)
+            chosen = BoxNest(nest, target, variant).schedule()
         else:
             chosen = plain_schedule(nest, target, variant)
         for each in chosen:
@@ -76,6 +78,12 @@ def default_schedule(function: func.FuncOp, target: Target, variant: str) -> Ite
             yield Vectorize("bin", lanes, on=nest.option("label"))
         if _plans_boxes(nest):
             yield Parallelize(("b",), on=nest.option("label"))
+
+
+def _reads_a_copy(op: taps.MapOp) -> bool:
+    sources = [read.tensor.owner for read in op.walk() if isinstance(read, taps.ReadOp)]
+    sources = [each.tensor.owner if isinstance(each, taps.ReshapeOp) else each for each in sources]
+    return any(isinstance(each, taps.MapOp) and role_of(each) == "copy" for each in sources)
 
 
 def _plans_boxes(nest: simd.NestOp) -> bool:
