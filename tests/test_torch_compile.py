@@ -1,9 +1,15 @@
 """The registered op, under opcheck, torch.compile and torch.export."""
 
 import collections
+import enum
+import gc
+import random
 import subprocess
 import sys
+import types
+import weakref
 
+import numpy as np
 import pytest
 from test_torch_ops import SHAPE, align, close, head, rct, sample, torch
 
@@ -144,14 +150,172 @@ def test_what_a_jit_function_closes_over_is_not_frozen(monkeypatch):
 
 
 def test_a_tensor_that_cannot_be_found_is_refused():
-    module = torch.nn.ParameterList([torch.zeros(3)])
-    hidden = rc.interpret(lambda x: x * next(module.parameters()))
+    weight = torch.zeros(3, requires_grad=True)
+    find = weakref.ref(weight)
+    hidden = rc.interpret(lambda x: x * find())
     with pytest.raises(RuntimeError, match="pass the tensor as an argument"):
         compiled(lambda x: hidden(x))(torch.ones(3))
     torch.compile(lambda x: hidden(x), backend="aot_eager")(torch.ones(3)).sum().backward()
-    close(module[0].grad, torch.ones(3))
-    nested = rc.interpret(lambda x: {"y": x + next(module.parameters())})
+    close(weight.grad, torch.ones(3))
+    nested = rc.interpret(lambda x: {"y": x + find()})
     close(torch.compile(lambda x: nested(x), backend="aot_eager")(torch.ones(3)), {"y": torch.ones(3)})
+
+
+Mode = enum.Enum("Mode", "TRAIN EVAL")
+settings = types.ModuleType("settings")
+
+
+class Stateful(torch.nn.Module):
+    power = 1
+
+    def __init__(self):
+        super().__init__()
+        self.bias, self.mode, self.act, self.options, self.terms = None, Mode.TRAIN, rc.relu, {}, []
+        self.weight = self.tied = torch.nn.Parameter(torch.ones(2))
+        self.table, self.flags, self.squash, self.gain_a = np.ones(2, "float32"), set(), torch.exp, 1.0
+
+    @rc.interpret
+    def forward(self, x):
+        y = self.act(x) * self.squash(self.weight) + self.tied + self.table + sum(self.terms) + settings.shift
+        y = y * self.options.get("gain", 1.0) * self.power * getattr(self, "_".join(["gain", "a"]))
+        y = -y if self.mode is Mode.EVAL or "negate" in self.flags or not self.training else y
+        return y if self.bias is None else y + self.bias
+
+
+def new_parameter():
+    return torch.nn.Parameter(torch.full((2,), 3.0))
+
+
+CHANGES = {
+    "None to a parameter": lambda m: setattr(m, "bias", new_parameter()),
+    "untied": lambda m: setattr(m, "tied", new_parameter()),
+    "enum": lambda m: setattr(m, "mode", Mode.EVAL),
+    "function": lambda m: setattr(m, "act", rc.sigmoid),
+    "torch function": lambda m: setattr(m, "squash", torch.tanh),
+    "dict": lambda m: m.options.update(gain=5.0),
+    "list": lambda m: m.terms.append(torch.ones(2)),
+    "set": lambda m: m.flags.add("negate"),
+    "array": lambda m: m.table.__setitem__(0, 7.0),
+    "class attribute": lambda m: setattr(Stateful, "power", 2),
+    "module attribute": lambda m: setattr(settings, "shift", 2.0),
+    "computed name": lambda m: setattr(m, "gain_a", 2.0),
+    "eval": lambda m: m.eval(),
+}
+
+
+@pytest.fixture
+def stateful():
+    Stateful.power, settings.shift = 1, 0.0
+    return Stateful()
+
+
+def test_whatever_a_jit_function_reads_is_guarded(stateful):
+    x = torch.tensor([-1.0, 2.0])
+    for name, change in CHANGES.items():
+        torch.compiler.reset()
+        module = Stateful()
+        fast = compiled(module, "aot_eager" if name in ("None to a parameter", "array") else "eager")
+        before = fast(x)
+        change(module)
+        actual, expected = fast(x), module(x)
+        assert not torch.equal(before, expected), name
+        close(actual, expected)
+        close(*(torch.autograd.grad(y.sum(), list(module.parameters())) for y in (actual, expected)))
+
+
+@pytest.mark.parametrize("name", ["enum", "dict", "list", "set", "array", "module attribute"])
+def test_a_change_inside_the_compiled_code_is_seen(stateful, name):
+    change, x = CHANGES[name], torch.tensor([-1.0, 2.0])
+
+    def step(module, x):
+        change(module)
+        return module(x)
+
+    close(torch.compile(step, backend="eager")(stateful, x), stateful(x))
+
+
+def test_a_global_or_cell_set_inside_the_compiled_code_is_seen(monkeypatch):
+    monkeypatch.setitem(globals(), "OFFSET", 1.0)
+    gain = 1.0
+    shift, scale = rc.interpret(lambda x: x + OFFSET), rc.interpret(lambda x: x * gain)
+
+    def set_global(x):
+        global OFFSET
+        OFFSET = 2.0
+        return shift(x)
+
+    def set_cell(x):
+        nonlocal gain
+        gain = 3.0
+        return scale(x)
+
+    for step in (set_global, set_cell):
+        close(torch.compile(step, backend="eager")(torch.ones(2)), torch.full((2,), 3.0))
+
+
+def test_like_modules_share_one_compilation(stateful):
+    fast, x = compiled(lambda module, x: module(x), "eager"), torch.ones(2)
+    fast(stateful, x)
+    other = Stateful()
+    other.weight.data += 1
+    with torch.compiler.set_stance("fail_on_recompile"):
+        close(fast(other, x), other(x))
+
+
+def test_functions_with_effects_break_the_graph():
+    count, generator = torch.zeros(()), np.random.default_rng(0)
+    for body in (
+        lambda x: x + count.add_(1),
+        lambda x: x * count.item(),
+        lambda x: x if random.random() < 2 else -x,
+        lambda x: x if generator.random() < 2 else -x,
+    ):
+        torch.compiler.reset()
+        with pytest.raises(RuntimeError, match="roicomp cannot record"):
+            compiled(rc.interpret(body), "eager")(torch.ones(2))
+    assert count == 0
+    counted = torch.compile(rc.interpret(lambda x: x + count.add_(1)), backend="eager")
+    assert [counted(torch.zeros(())).item() for _ in range(3)] == [1, 2, 3]
+
+
+def test_kernels_gradients_and_filtered_boxes_keep_a_full_graph():
+    x, boxes = sample()
+    gain = torch.tensor([2.0, 3.0])
+    kernel, slope = rc.jit(lambda x: x * gain).lower(gain).compile(), rc.grad(lambda x: (x * x * gain).sum())
+
+    def model(x, boxes, v):
+        return kernel(v), slope(v), head(x, boxes[boxes[:, 0] > 0], 1.5)["mean"]
+
+    fast = compiled(model)
+    for _ in range(2):
+        gain += 1
+        close(fast(x, boxes, torch.ones(2)), model(x, boxes, torch.ones(2)))
+
+
+def test_compiling_keeps_no_module_alive(stateful):
+    module = Stateful()
+    compiled(module)(torch.ones(2))
+    references = [weakref.ref(module), weakref.ref(module.weight), *rct.dynamo._recordings.valuerefs()[-1:]]
+    del module
+    torch.compiler.reset()
+    for _ in range(2):
+        gc.collect()
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_a_custom_program_is_kept_only_by_bounded_caches():
+    kernel = rc.jit(lambda x: x + 1).lower(torch.ones(2)).compile()
+    with Calls() as calls:
+        kernel(torch.ones(2))
+    text = calls.arguments[0][0]
+    program = weakref.ref(rct.encoding.decode(text))
+    for cache in (rct.encoding.encode, rct.encoding.decode, rct.program.program_for):
+        cache.cache_clear()
+    del kernel
+    gc.collect()
+    assert program() is None
+    with pytest.raises(rc.ArgumentError, match="export it again"):
+        rct.encoding.decode(text)
 
 
 def test_numpy_vjp_and_backward_work_between_graph_breaks():

@@ -4,6 +4,7 @@ import json
 import uuid
 from functools import lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 from roicomp.errors import ArgumentError
 from roicomp.frontend.graph import Exact, Graph, Node
@@ -11,8 +12,10 @@ from roicomp.torch.program import Program, program_for
 
 FORMAT = 1
 
-_local: dict[str, Program] = {}
-"""Programs with parts that text cannot hold: a user's op or pass, or a kernel compiled by hand."""
+_local: WeakValueDictionary[str, Program] = WeakValueDictionary()
+"""Programs with parts that text cannot hold: a user's op or pass, or a kernel compiled by hand.
+
+The caches of `encode` and `decode` keep those that were used last."""
 
 
 def _pack(value: Any) -> Any:
@@ -42,13 +45,13 @@ def encode(program: Program) -> str:
 
 @lru_cache(maxsize=1024)
 def decode(text: str) -> Program:
-    if text in _local:
-        return _local[text]
+    if program := _local.get(text):
+        return program
     fields = json.loads(text)
     if "local" in fields:
         raise ArgumentError(
             "this model holds a custom roicomp op, pass or kernel, so it runs only in the process that "
-            "exported it; export it again here"
+            "exported it, while that keeps the program; export it again here"
         )
     if fields.get("format") != FORMAT:
         raise ArgumentError("this model was exported with another version of roicomp; export it again")
