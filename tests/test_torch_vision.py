@@ -50,7 +50,7 @@ def test_modules_and_patch_match_torchvision(name, launches):
     assert not launches
     close(with_gradients(pickle.loads(pickle.dumps(ours))(x, rois=boxes), x), expected, check_stride=True)
     with rct.patch():
-        close(with_gradients(theirs(x, boxes.requires_grad_()), x), expected, check_stride=True)
+        close(with_gradients(theirs(x, boxes), x), expected, check_stride=True)
         traced = torch.jit.trace(theirs, (x, boxes), check_trace=False)
         with torch.inference_mode():
             close(traced(2 * x, boxes.clone()), 2 * expected[0])
@@ -168,6 +168,56 @@ def test_a_pyramid_with_a_gap_keeps_torchvisions_levels():
     expected = module(*arguments)
     with rct.patch():
         close(module(*arguments), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("strides", [(32, 32), (8, 32), (4, 16)], ids=str)
+def test_our_pooler_picks_torchvisions_levels(strides):
+    maps, _, shapes = pyramid(strides)
+    boxes = [torch.tensor([[0, 0, side, side] for side in (0.0, 50, 150, 300, 500)])] * 2
+    theirs, ours = (package.MultiScaleRoIAlign(["0", "1"], (2, 3), 2) for package in (ops, rct))
+    expected, actual = (
+        with_gradients(f(maps, boxes, shapes), [maps["0"], maps["1"]]) for f in (theirs, ours)
+    )
+    close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "image", [(11, 100), (100, 11), (65, 65), (256, 256), (800, 1333), (3, 2000)], ids=str
+)
+def test_scales_are_inferred_from_a_padded_batch(image):
+    height, width = (-(-side // 32) * 32 for side in image)
+    maps = [torch.empty(1, 0, -(-height >> k), -(-width >> k)) for k in range(2, 7)]
+    assert rct.pyramids.infer_scales(maps, [image]) == [2.0**-k for k in range(2, 7)]
+
+
+def test_our_pooler_keeps_nothing_and_one_graph_serves_many_sizes():
+    pool, boxes = rct.MultiScaleRoIAlign(["0", "1"], (2, 3), 2), pyramid()[1]
+    torch.compiler.reset()
+    fast = torch.compile(pool, fullgraph=True, backend="eager", dynamic=True)
+    for call, (stride, height, width) in enumerate([(4, 256, 320), (4, 288, 416), (8, 256, 320)]):
+        maps = {str(k): torch.randn(2, 8, height // stride >> k, width // stride >> k) for k in range(2)}
+        expected = rc.multiscale_roi_align([*maps.values()], boxes, (2, 3), [1 / stride, 0.5 / stride], 2)
+        with torch.compiler.set_stance("fail_on_recompile" if call == 1 else "default"):
+            close([f(maps, boxes, [(height, width)]) for f in (pool, fast)], [expected] * 2)
+    with pytest.raises(rc.ArgumentTypeError, match="must be a dict"):
+        pool(maps["0"], boxes, [(height, width)])
+
+
+def test_our_modules_trace_under_fx_and_refuse_torchscript():
+    x, boxes = sample()
+    cases = [(getattr(rct, name)(*options), (x, boxes)) for name, options in MODULES.items()]
+    cases += [(rct.MultiScaleRoIAlign(["0", "1"], (2, 3), 2), pyramid())]
+    cases += [(rct.SpatialSoftArgmax(learnable=False), (x,))]
+    for module, arguments in cases:
+        traced = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(module)))
+        assert traced.state_dict().keys() == module.state_dict().keys()
+        close(traced(*arguments), module(*arguments))
+        with pytest.raises(rc.TraceError, match=r"patch\(\)"):
+            torch.jit.script(torch.nn.Sequential(module))
+
+
+def test_a_half_precision_module_keeps_a_small_temperature():
+    close(rct.SpatialSoftArgmax(1e-9).half().temperature, torch.tensor(1e-9), atol=0, rtol=0.01)
 
 
 def test_mask_r_cnn_on_a_photograph(launches):

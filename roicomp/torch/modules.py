@@ -2,17 +2,41 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from roicomp.errors import ArgumentError
-from roicomp.frontend import box_ops, spatial_ops
-from roicomp.frontend.box_ops import OutputSize
+from roicomp.errors import TraceError
+from roicomp.frontend.box_ops import (
+    OutputSize,
+    precise_roi_pool,
+    ps_roi_align,
+    ps_roi_pool,
+    roi_align,
+    roi_align_rotated,
+    roi_pool,
+)
 from roicomp.frontend.options import integer, positive_constant
+from roicomp.frontend.spatial_ops import spatial_soft_argmax
+from roicomp.torch.pyramids import Boxes, pool_pyramid
 
-Boxes = Tensor | Sequence[Tensor]
+
+def _temperature(log_temperature: Tensor) -> Tensor:
+    """In 16 bits, `exp` would round again, and soon reach 0 or infinity."""
+    return log_temperature.to(torch.promote_types(log_temperature.dtype, torch.float32)).exp()
+
+
+def _soft_argmax(input: Tensor, log_temperature: Tensor, **options: Any) -> Tensor:
+    """torch.fx would freeze the `exp` of a buffer, were it outside this call."""
+    return spatial_soft_argmax(input, _temperature(log_temperature), **options)
+
+
+# torch.fx records these calls whole.
+for _op in (roi_align, roi_pool, ps_roi_align, ps_roi_pool, roi_align_rotated, precise_roi_pool):
+    torch.fx.wrap(_op.__name__)
+torch.fx.wrap(pool_pyramid)
+torch.fx.wrap(_soft_argmax)
 
 
 class _Options(nn.Module):
@@ -29,6 +53,12 @@ class _Options(nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self.options().items())
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TraceError(
+            f"TorchScript cannot compile roicomp's {type(self).__name__}; script torchvision's module and "
+            "call roicomp.torch.patch(), or use torch.export"
+        )
+
 
 class RoIAlign(_Options):
     """See `roicomp.roi_align`."""
@@ -44,7 +74,7 @@ class RoIAlign(_Options):
         )
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
-        return box_ops.roi_align(input, rois, **self.options())
+        return roi_align(input, rois, **self.options())
 
 
 class RoIPool(_Options):
@@ -54,7 +84,7 @@ class RoIPool(_Options):
         super().__init__(output_size=output_size, spatial_scale=spatial_scale)
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
-        return box_ops.roi_pool(input, rois, **self.options())
+        return roi_pool(input, rois, **self.options())
 
 
 class PSRoIAlign(_Options):
@@ -64,7 +94,7 @@ class PSRoIAlign(_Options):
         super().__init__(output_size=output_size, spatial_scale=spatial_scale, sampling_ratio=sampling_ratio)
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
-        return box_ops.ps_roi_align(input, rois, **self.options())
+        return ps_roi_align(input, rois, **self.options())
 
 
 class PSRoIPool(_Options):
@@ -74,7 +104,7 @@ class PSRoIPool(_Options):
         super().__init__(output_size=output_size, spatial_scale=spatial_scale)
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
-        return box_ops.ps_roi_pool(input, rois, **self.options())
+        return ps_roi_pool(input, rois, **self.options())
 
 
 class RoIAlignRotated(_Options):
@@ -98,7 +128,7 @@ class RoIAlignRotated(_Options):
         )
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
-        return box_ops.roi_align_rotated(input, rois, **self.options())
+        return roi_align_rotated(input, rois, **self.options())
 
 
 class PreciseRoIPool(_Options):
@@ -108,14 +138,14 @@ class PreciseRoIPool(_Options):
         super().__init__(output_size=output_size, spatial_scale=spatial_scale)
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
-        return box_ops.precise_roi_pool(input, rois, **self.options())
+        return precise_roi_pool(input, rois, **self.options())
 
 
 class MultiScaleRoIAlign(_Options):
     """`roicomp.multiscale_roi_align` on the named maps of a dict, in the dict's order.
 
-    As in torchvision, the first call sets `scales`: for each map, the power of two nearest to its height
-    over the tallest image's. Assign `scales` to choose others.
+    Each call infers the maps' scales, as powers of two, from their sizes and the images'. Assign `scales`
+    to fix them instead. Boxes go to the levels that torchvision would choose.
     """
 
     def __init__(
@@ -139,16 +169,7 @@ class MultiScaleRoIAlign(_Options):
     def forward(
         self, x: Mapping[str, Tensor], boxes: Boxes, image_shapes: Sequence[tuple[int, int]]
     ) -> Tensor:
-        maps = [features for name, features in x.items() if name in self.featmap_names]
-        if not maps:
-            raise ArgumentError(f"x must hold one of the maps {list(self.featmap_names)}, got {list(x)}")
-        if self.scales is None:
-            heights = [shape[0] for shape in image_shapes]
-            if not heights or max(heights) <= 0:
-                raise ArgumentError(f"image_shapes must hold each image's (H, W), got {image_shapes}")
-            ratios = [max(int(features.shape[-2]), 1) / int(max(heights)) for features in maps]
-            self.scales = [2.0 ** round(math.log2(ratio)) for ratio in ratios]
-        return box_ops.multiscale_roi_align(maps, boxes, spatial_scales=self.scales, **self.options())
+        return pool_pyramid(x, boxes, image_shapes, self.featmap_names, self.scales, **self.options())
 
     def extra_repr(self) -> str:
         return f"featmap_names={self.featmap_names}, {super().extra_repr()}"
@@ -178,7 +199,7 @@ class SpatialSoftArgmax(_Options):
 
     @property
     def temperature(self) -> Tensor:
-        return self.log_temperature.exp()
+        return _temperature(self.log_temperature)
 
     def forward(self, input: Tensor) -> Tensor:
-        return spatial_ops.spatial_soft_argmax(input, self.temperature, **self.options())
+        return _soft_argmax(input, self.log_temperature, **self.options())
