@@ -1,7 +1,5 @@
 """Tensors in and out: values, memory, autograd, threads and bad input."""
 
-import copy
-import io
 import pickle
 import subprocess
 import sys
@@ -135,21 +133,23 @@ def test_changed_boxes_are_noticed():
         y.sum().backward()
 
 
-def test_large_results_are_recycled_and_behave_as_tensors():
+def test_large_results_behave_as_tensors():
     x, boxes = sample(requires_grad=True)
-    boxes = boxes.repeat(3200, 1)
-    y = align(x, boxes)
-    expected, address, view = y.detach().clone(), y.data_ptr(), y.detach()[1:]
+    y = align(x, boxes.repeat(8000, 1))
+    assert y.untyped_storage().nbytes() == y.nbytes >= rct.memory.LARGE_BYTES
     y.relu_().sum().backward()
-    del y
-    assert align(x, boxes).data_ptr() != address
-    close(view, expected[1:].relu())
-    del view
-    y = align(x.detach(), boxes)
-    assert y.data_ptr() == address
-    torch.save(y, file := io.BytesIO())
-    for other in (torch.load(io.BytesIO(file.getvalue())), copy.deepcopy(y), y.share_memory_()):
-        close(other, expected)
+    close(y.detach().resize_(2 * len(y), *y.shape[1:])[: len(boxes)], align(x, boxes).relu())
+
+
+def test_batched_gradients_and_vectorised_hessians():
+    x, boxes = sample()
+    x = x[:, :, :3, :3].contiguous()
+    hessians = [
+        torch.autograd.functional.hessian(lambda x: align(x, boxes).square().sum(), x, vectorize=vectorize)
+        for vectorize in (True, False)
+    ]
+    assert hessians[0].any()
+    close(*hessians)
 
 
 def test_out():

@@ -17,6 +17,7 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from roicomp.errors import GradientError
@@ -30,6 +31,8 @@ from roicomp.torch.tensors import DEVICES, describe, shape_carrier
 Compute = Callable[[Program, Values], Sequence[Tensor]]
 
 NO_FORWARD_MODE = "roicomp has no forward-mode derivatives (jvp, jacfwd, hessian); use backward or jacrev"
+
+_MAX_VMAP_LEVELS = 64
 
 _ORDINARY_KEYS = {"DispatchKeySet", "ADInplaceOrView", "BackendSelect"} | {
     prefix + key for key in DEVICES.values() for prefix in ("", "Autograd", "Autocast")
@@ -66,7 +69,31 @@ def run(program: Program, values: Values) -> Sequence[Tensor]:
     if _are_functorch_transforms_active():
         # `apply` passes torch function modes by, and `dynamo.py` has one that must see each tensor.
         return _Transformable.apply(run, program, *[x if type(x) is float else x.view_as(x) for x in values])
+    if any([type(x) is not float and is_legacy_batchedtensor(x) for x in values]):
+        return _run_batched(program, values)
     return _call_op(program, values)
+
+
+def _run_rows(program: Program, values: Values, axes: Sequence[int | None], count: int) -> tuple[Tensor, ...]:
+    """Run once for each index along the values' batch axes, and stack the results."""
+    rows = [
+        run(program, [x if axis is None else x.select(axis, row) for x, axis in zip(values, axes)])
+        for row in range(count)
+    ]
+    return tuple(map(torch.stack, zip(*rows)))
+
+
+def _run_batched(program: Program, values: Values) -> Sequence[Tensor]:
+    """For the older vmap behind `is_grads_batched` and `vectorize=True`, which cannot loop over our op."""
+    for level in range(_MAX_VMAP_LEVELS):
+        # A tensor that is not batched at this level gets a batch of none.
+        batches = [x if type(x) is float else torch._remove_batch_dim(x, level, 0, 0) for x in values]
+        counts = [len(x) if isinstance(x, Tensor) else 0 for x in batches]
+        if any(counts):
+            given = [batch if count else x for x, batch, count in zip(values, batches, counts)]
+            results = _run_rows(program, given, [0 if count else None for count in counts], max(counts))
+            return [torch._add_batch_dim(y, 0, level) for y in results]
+    raise GradientError("a batch of gradients must hold at least one")
 
 
 def run_with_autograd(program: Program, values: Values) -> Sequence[Tensor]:
@@ -93,7 +120,7 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, compute: Compute, program: Program, *values: Any) -> tuple[Tensor, ...]:
         saving, positions = saving_program(program, ctx.needs_input_grad[2:])
-        if positions and not _may_save(_split(values)[0]):
+        if positions and not may_save(_split(values)[0]):
             saving, positions = program, []
         results = compute(saving, values)
         _save(ctx, program, values, [results[position] for position in positions])
@@ -131,14 +158,10 @@ class _Transformable(_Differentiable):
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], _: Compute, program: Program, *values: Any) -> Any:
-        rows = [
-            run(program, [x if axis is None else x.select(axis, row) for x, axis in zip(values, axes[2:])])
-            for row in range(info.batch_size)
-        ]
-        return tuple(map(torch.stack, zip(*rows))), 0
+        return _run_rows(program, values, axes[2:], info.batch_size), 0
 
 
-def _may_save(tensors: Sequence[Tensor]) -> bool:
+def may_save(tensors: Sequence[Tensor]) -> bool:
     """A GPU's gradient has no use for winners. Symbolic sizes go by their examples, which adds no guard."""
     shapes = [x.shape if type(x) is Tensor else [n or 0 for n in describe(x, "input")[0]] for x in tensors]
     return tensors[0].is_cpu and can_save(shapes)

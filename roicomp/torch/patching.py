@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from roicomp.errors import GradientError
+from roicomp.errors import ArgumentError, ArgumentTypeError, GradientError
 from roicomp.frontend import box_ops
 from roicomp.frontend.backward import Backward
 from roicomp.frontend.pytorch import eager
 from roicomp.runtime.arrays import FLOATS
-from roicomp.torch.dispatch import NO_FORWARD_MODE, are_ordinary
+from roicomp.torch.dispatch import NO_FORWARD_MODE, are_ordinary, may_save
 from roicomp.torch.tensors import TORCH_DTYPES
 from roicomp_dialects.limits import MAX_LEVELS
 
@@ -30,7 +30,11 @@ _roi_align = inspect.unwrap(box_ops.roi_align)  # `_override` already keeps torc
 _PS_ALIGN_BACKWARD = Backward("roi.ps_align", ("sampling_ratio",), position_sensitive=True)
 _PS_POOL_BACKWARD = Backward("roi.ps_pool", position_sensitive=True)
 
+MANY_SIZES = 5
+"""More output sizes than a detector has."""
+
 _undo: ExitStack | None = None
+_output_sizes: set[tuple[int, ...]] = set()
 
 
 def _with_channel_map(pooled: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,8 +72,36 @@ def _supported(x: Tensor, rois: Tensor) -> bool:
     return x.dtype in _FLOATS and rois.dtype in _FLOATS
 
 
+def _needs_their_autograd(name: str, x: Tensor, rois: Tensor) -> bool:
+    """It links the boxes to the result, though with no gradient, and never keeps the map."""
+    return rois.requires_grad or (name == "roi_pool" and not may_save([x]))
+
+
+def _is_safe(rois: Tensor, images: int) -> bool:
+    """Whether torchvision's kernels stay within their memory on these boxes. They truncate batch indices."""
+    if rois.ndim != 2 or rois.shape[1] != 5:
+        return False
+    return bool(rois.isfinite().all() and ((rois[:, 0] > -1) & (rois[:, 0] < images)).all())
+
+
+def _note_size(size: tuple[int, ...]) -> None:
+    """Only a warning: to choose a kernel by earlier calls would make results depend on them."""
+    if len(_output_sizes) < MANY_SIZES:
+        _output_sizes.add(size)
+        if len(_output_sizes) == MANY_SIZES:
+            warnings.warn(
+                f"roicomp.torch.patch() has met {MANY_SIZES} output sizes, and each new one costs a compile "
+                "of about a second. If the size follows the data, make those calls outside the patch.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
 def _override(library: torch.library.Library, name: str, key: str, ours: Callable[..., Any]) -> None:
     original = torch.library.get_kernel(f"torchvision::{name}", key)
+    names = [argument.name for argument in getattr(torch.ops.torchvision, name).default._schema.arguments][2:]
+    size = slice(names.index("pooled_height"), names.index("pooled_width") + 1)
+    above_autograd = key not in _PATCHED_DEVICES.values()
 
     @eager
     def kernel(keyset: Any, x: Tensor, rois: Tensor, *options: Any) -> Any:
@@ -78,7 +110,15 @@ def _override(library: torch.library.Library, name: str, key: str, ours: Callabl
         # A traced graph keeps torchvision's op, so that a cached or exported one does not need roicomp.
         if not (are_ordinary(keyset) and _supported(x, rois)):
             return original.call_boxed(keyset, x, rois, *options)
-        return ours(x, rois.detach() if rois.requires_grad else rois, *options)  # boxes get no gradient there
+        if above_autograd and torch.is_grad_enabled() and _needs_their_autograd(name, x, rois):
+            return original.call_boxed(keyset, x, rois, *options)  # which comes back for our kernels
+        _note_size(options[size])
+        try:
+            return ours(x, rois.detach() if rois.requires_grad else rois, *options)
+        except ArgumentError:  # torchvision takes more, such as an output size of 0
+            if not _is_safe(rois, dict(zip(names, options)).get("batch_size", len(x))):
+                raise
+        return original.call_boxed(keyset, x, rois, *options)
 
     library.impl(name, kernel, key, with_keyset=True, allow_override=True)
 
@@ -100,6 +140,8 @@ def _multiscale_for(poolers: Any) -> Callable[..., Tensor]:
         """Whether we would choose the same levels. If not, the original loop calls the patched op."""
         if type(mapper) is not poolers.LevelMapper or mapper.eps != 1e-6 or not boxes:
             return False
+        if torch._C._are_functorch_transforms_active():  # `functionalize` cannot take our op
+            return False
         levels = range(mapper.k_min, mapper.k_max + 1)
         return (
             1 < len(maps) <= MAX_LEVELS
@@ -107,6 +149,7 @@ def _multiscale_for(poolers: Any) -> Callable[..., Tensor]:
             and all([x.dtype == maps[0].dtype for x in maps])
             and all([x.device.type in _PATCHED_DEVICES for x in (*maps, *boxes)])
             and all([_supported(maps[0], table) for table in boxes])
+            and not (torch.is_grad_enabled() and any([table.requires_grad for table in boxes]))
         )
 
     def pool(
@@ -114,19 +157,20 @@ def _multiscale_for(poolers: Any) -> Callable[..., Tensor]:
     ) -> Tensor:
         # Not `is_exporting()`: up to PyTorch 2.11, torch.compile takes that to be true.
         saving = torch.jit.is_tracing() or torch.compiler._is_exporting_flag
-        if saving or not fits(maps, boxes, scales, mapper):
-            return original(maps, boxes, output_size, sampling_ratio, scales, mapper)
-        boxes = [table.detach() for table in boxes]
-        return box_ops.multiscale_roi_align(
-            maps,
-            boxes,
-            output_size,
-            scales,
-            sampling_ratio,
-            canonical_scale=mapper.s0,
-            canonical_level=mapper.lvl0,
-        )
+        if not saving and fits(maps, boxes, scales, mapper):
+            # Autograd must save a copy, as torchvision's does: the caller may change its boxes in place.
+            tables = [boxes[0].clone()] if len(boxes) == 1 else boxes
+            options = {"canonical_scale": mapper.s0, "canonical_level": mapper.lvl0}
+            try:
+                return box_ops.multiscale_roi_align(
+                    maps, tables, output_size, scales, sampling_ratio, **options
+                )
+            except (ArgumentError, ArgumentTypeError):
+                pass  # the loop takes more, or raises torchvision's error
+        return original(maps, boxes, output_size, sampling_ratio, scales, mapper)
 
+    # torch.fx stores a function by its name, and TorchScript compiles the original.
+    pool.__module__, pool.__name__, pool.__qualname__ = original.__module__, *[original.__name__] * 2
     vars(pool)["__prepare_scriptable__"] = lambda: original
     return pool
 

@@ -18,14 +18,8 @@ from roicomp.runtime.cuda import CudaKernel, target_for
 from roicomp.runtime.kernel import Kernel, Launch
 from roicomp.runtime.threads import MAX_THREADS
 from roicomp.torch import team
-from roicomp.torch.tensors import (
-    TORCH_DTYPES,
-    allocator,
-    describe,
-    memory_format,
-    to_numpy,
-    to_tensor,
-)
+from roicomp.torch.memory import allocator
+from roicomp.torch.tensors import TORCH_DTYPES, describe, memory_format, to_numpy, to_tensor
 
 Values = Sequence[Any]
 """A program's arguments, in order: tensors and Python floats."""
