@@ -316,3 +316,17 @@ def test_a_parsed_kernel_takes_and_gives_tensors():
     assert kernel(x).equal(x.relu()) and kernel(x, out=out) is out and out.equal(x.relu())
     with pytest.raises(rc.GradientError):
         kernel(x.requires_grad_())
+
+
+def test_host_scalars_and_empty_tensors_go_with_any_device():
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        x, g, boxes = (torch.empty(shape, device="cuda") for shape in ((2, 3, 8, 8), (4, 3, 2, 2), (4, 5)))
+        results = [
+            rc.roi_align(x, [], 2),
+            rc.roi_align(x, boxes, 2, torch.tensor(0.5)),
+            rc.jit(lambda g, b: rc.roi_align_backward(g, b, (2, 3, 8, 8)))(g, boxes),
+            rc.jit(lambda x, s: x * s)(x, np.float32(2)),
+        ]
+        assert [y.device.type for y in results] == ["cuda"] * 4
+        with pytest.raises(rc.ArgumentTypeError, match="one device"):
+            rc.roi_align(x, torch.empty(4, 5), 2)

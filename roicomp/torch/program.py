@@ -58,11 +58,12 @@ class Program:
             if len(sizes) != value.ndim or any(type(a) is int and a != b for a, b in zip(sizes, value.shape)):
                 wanted = ", ".join(str(size) if type(size) is int else "?" for size in sizes)
                 raise ArgumentError(f"{name} must have shape [{wanted}], got {list(value.shape)}")
-            devices[value.device] = name
+            if not _goes_anywhere(value):
+                devices[value.device] = name
         if len(devices) > 1:
             places = " and ".join(f"{name} on {device}" for device, name in devices.items())
             raise ArgumentTypeError(f"all tensors must be on one device, got {places}")
-        return next(iter(devices))
+        return next(iter(devices), torch.device("cpu"))
 
     def empty_results(self, values: Values) -> list[Tensor]:
         """Results of the right types, for tensors that have no data and may have symbolic sizes."""
@@ -122,6 +123,11 @@ class Program:
 
         arrays = evaluate(build_module(self.graph), *[x if type(x) is float else to_numpy(x) for x in values])
         return [y.copy_(to_tensor(array, "result")) for y, array in zip(self.empty_results(values), arrays)]
+
+
+def _goes_anywhere(x: Tensor) -> bool:
+    """A CPU scalar, as in PyTorch's ops, or a CPU tensor with no elements. A symbolic size gets no guard."""
+    return x.is_cpu and (x.ndim == 0 or any([type(n) is int and n == 0 for n in x.shape]))
 
 
 def _dense_format(key: TensorKey) -> torch.memory_format:
