@@ -1,8 +1,7 @@
 """Tensors as kernels see them: their types, layouts and memory, and which devices kernels can reach."""
 
-import math
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,7 @@ import torch
 from torch import Tensor
 
 from roicomp.errors import ArgumentTypeError, TraceError
-from roicomp.runtime import memory
 from roicomp.runtime.arrays import (
-    CHANNELS_LAST,
     DTYPE_NAMES,
     DTYPES,
     as_array,
@@ -22,9 +19,6 @@ from roicomp.runtime.arrays import (
 
 DEVICES = {"cpu": "CPU", "cuda": "CUDA"}
 """The device types that have kernels, each with its dispatch key."""
-
-RECYCLED_BYTES = 2**20
-"""Smaller results come quicker from PyTorch's own allocator."""
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 ELEMENTS = {dtype: name for name, dtype in TORCH_DTYPES.items()} | {torch.bool: "uint8"}
@@ -81,20 +75,6 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 def shape_carrier(shape: Sequence[Any], like: Tensor) -> Tensor:
     """A tensor with no elements, which takes a shape to a kernel."""
     return like.new_empty((*shape, 0), dtype=torch.uint8)
-
-
-def allocator(shape: Sequence[int], element: str, layout: str, device: torch.device) -> Callable[[], Tensor]:
-    """A function that makes results of one type, with the strides that `torch.empty` would give them."""
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(CHANNELS_LAST if layout == "channels_last" else range(len(shape))):
-        strides[axis] = step
-        step *= shape[axis] if layout == "channels_last" else max(shape[axis], 1)
-    dtype = TORCH_DTYPES[element]
-    size = math.prod(shape) * dtype.itemsize
-    if size < RECYCLED_BYTES:
-        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-    # A view would not do: autograd forbids changing, in place, a view that a custom function made.
-    return lambda: torch.frombuffer(memory.leased(size), dtype=dtype).as_strided_(shape, strides)
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
