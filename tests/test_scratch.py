@@ -99,3 +99,11 @@ def test_a_channels_last_softmax_keeps_one_copy(threads):
     x = np.empty((2, SIDE, SIDE, 4), "float32").transpose(0, 3, 1, 2)
     threads(8)
     assert kernel.workspace_size(x) <= x.nbytes + 8 * 2**22
+
+
+@pytest.mark.parametrize(
+    ("shape", "variant"), [((3, 720, 1280), "dense"), ((3, 1080, 1920), "long"), ((4, 1080, 1920), "dense")]
+)
+def test_only_a_tile_that_padding_would_swell_changes_the_variant(shape, variant):
+    x, boxes = np.empty((1, *shape), "float32"), np.empty((BOXES, 5), "float32")
+    assert rc.jit(align).lower(x, boxes, schedule=rc.Schedule()).variant == variant

@@ -1,11 +1,15 @@
 """A graph's sizes in one call, and the variant of its kernel that suits them."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from roicomp.frontend.graph import Graph, SizeKey, TensorKey
 from roicomp.frontend.sizes import FOLD
 from roicomp.runtime.variants import BoxWork, MapWork, choose_variant
+from roicomp_dialects.limits import PADDING_BYTES
+
+VECTOR_CHANNELS = 16
 
 Shapes = Sequence[Sequence[Any]]
 """For each argument, its shape. A float has (), and a size that is not known is None."""
@@ -34,6 +38,13 @@ def shape_reader(
     return lambda key: list(map(size, key[0]))
 
 
+def _outgrows_padding(maps: Shapes) -> bool:
+    """Whether a float32 tile of a whole image would go unpadded, which is slow to add to."""
+    channels = maps[0][1]
+    padded = (1 << (channels - 1).bit_length()) * max(h * w for _, _, h, w in maps)
+    return channels < VECTOR_CHANNELS and 4 * (padded - sum(map(math.prod, maps))) > PADDING_BYTES
+
+
 def variant_for(graph: Graph, shapes: Shapes) -> str:
     types, shape_of = value_types(graph), shape_reader(graph, shapes)
     workloads: list[BoxWork | MapWork] = []
@@ -50,7 +61,7 @@ def variant_for(graph: Graph, shapes: Shapes) -> str:
                 side = max(size for shape in maps for size in shape[2:])
                 fixed = bool(options.get("ratio") or options.get("method"))
                 sizes = (count, rows * columns, pixels, channels, channels != maps[0][1], side, fixed)
-                workloads.append(BoxWork(*sizes, max(h * w for _, _, h, w in maps)))
+                workloads.append(BoxWork(*sizes, _outgrows_padding(maps)))
         elif "temperature" in operands:
             height, width = shape_of(operands["input"][0])[2:]
             if height is not None and width is not None:

@@ -3,13 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from roicomp_dialects.limits import PADDING_BYTES
-
 VARIANTS = ("dense", "sparse", "long", "tiny")
 """Many boxes; few boxes; maps too large to pad or to cache; softmaxes over maps too small to fill vectors."""
 
 TINY_MAP, CACHED_MAP = 24, 2**15
-FEW_CHANNELS, MANY_CHANNELS = 4, 16
+FEW_CHANNELS = 4
 
 
 class BoxWork(NamedTuple):
@@ -20,13 +18,7 @@ class BoxWork(NamedTuple):
     position_sensitive: bool
     longest_side: int
     fixed_samples: bool
-    largest_image: int
-
-    def outgrows_padding(self) -> bool:
-        """A tile of a whole image would then go unpadded, which is slow to add to."""
-        padded = (1 << (self.channels - 1).bit_length()) * self.largest_image
-        few = self.channels < MANY_CHANNELS and not self.position_sensitive
-        return few and 4 * (padded - self.channels * self.pixels) > PADDING_BYTES
+    outgrows_padding: bool
 
     def repays_packing(self) -> bool:
         """Measured: about how many pixels can be packed in the time that packing saves on one box."""
@@ -46,6 +38,6 @@ def choose_variant(workloads: Iterable[BoxWork | MapWork]) -> str:
     workloads = list(workloads)
     if box_ops := [work for work in workloads if isinstance(work, BoxWork)]:
         work = max(box_ops, key=lambda work: work.boxes * work.bins * work.channels)
-        return "sparse" if not work.repays_packing() else "long" if work.outgrows_padding() else "dense"
+        return "sparse" if not work.repays_packing() else "long" if work.outgrows_padding else "dense"
     pixels = max([work.pixels for work in workloads], default=TINY_MAP)
     return "tiny" if pixels < TINY_MAP else "long" if pixels > CACHED_MAP else "dense"
