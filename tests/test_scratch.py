@@ -107,3 +107,11 @@ def test_a_channels_last_softmax_keeps_one_copy(threads):
 def test_only_a_tile_that_padding_would_swell_changes_the_variant(shape, variant):
     x, boxes = np.empty((1, *shape), "float32"), np.empty((BOXES, 5), "float32")
     assert rc.jit(align).lower(x, boxes, schedule=rc.Schedule()).variant == variant
+
+
+def test_a_tall_narrow_map_needs_no_grid_of_its_size(rng, threads):
+    x = rng.standard_normal((1, 1, 40_000, 100), "float32")
+    kernel = rc.jit(rc.spatial_soft_argmax).lower(x).compile()
+    threads(1)
+    assert kernel.workspace_size(x) <= 2**22
+    assert_close(kernel(x), rc.interpret(rc.spatial_soft_argmax)(x), scale=1)

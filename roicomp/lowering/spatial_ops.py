@@ -28,7 +28,7 @@ from roicomp_dialects.roi.spatial_ops import SoftArgmaxOp, SpatialOp
 from roicomp_dialects.roi.types import layout_of
 from roicomp_dialects.syntax import element_of
 
-LONG_ROW, LARGE_MAP = 192, 2**15
+LONG_ROW, LARGE_MAP, HUGE_MAP = 192, 2**15, 2**18
 FEW_FIELDS = 8
 PerMap = Callable[[Value, Value], Value]
 PerPixel = Callable[[Value, Value, Value, Value], Value]
@@ -61,7 +61,7 @@ class SpatialLowering:
         tabulate_many("check", self.maps[1:], self.check_temperature, ["field"])
         self.rows_in_stretch, self.stretches = height, constant(1)
         if self.argmax:
-            by_rows = (width >= LONG_ROW) & (height * width >= LARGE_MAP)
+            by_rows = height * width >= where(width >= LONG_ROW, LARGE_MAP, HUGE_MAP)
             self.rows_in_stretch, self.stretches = where(by_rows, 1, height), where(by_rows, height, 1)
         self.sizes = [*self.maps, self.stretches, self.rows_in_stretch * width]
         # Channels-last maps are turned round first, unless that spares nothing: a softmax's result is
