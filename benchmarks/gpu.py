@@ -18,14 +18,15 @@ from typing import Any
 import torch
 from torchvision import ops
 
+import roicomp as rc
 from benchmarks.ours import US, as_tensor, forward
 from benchmarks.report import Row, table
 from benchmarks.timing import FULL, QUICK, Contender, Disagreement, Effort, check, medians, to_numpy
-from benchmarks.workloads import WORKLOADS, Problem, arrays
+from benchmarks.workloads import WORKLOADS, Problem, arrays, unseen
 
 DEVICE = "cuda"
 FLUSH_BYTES = 2**28
-TESTS = ["-m", "pytest", "-q", "tests/test_gpu_ops.py", "-k", "hardware", "--timeout=0"]
+TESTS = ["-m", "pytest", "-q", "tests/test_gpu_ops.py", "--gpu", "-k", "hardware", "--timeout=0"]
 
 BOX = WORKLOADS["box"]
 MAIN = {"box": BOX, "box8": BOX.but(shape=(8, *BOX.shape[1:]), boxes=4096)}
@@ -45,8 +46,21 @@ SECTIONS = {
     "backward": (varied(backward=True), 4),
     "pyramid": ({"forward": WORKLOADS["pyramid"], "backward": WORKLOADS["pyramid"].but(backward=True)}, 6),
     "other ops": (OTHERS, 2),
+    "other gradients": ({name: p.but(backward=True) for name, p in OTHERS.items()}, 2),
+    "channels-last gradient": ({"box": BOX.but(layout="nhwc", backward=True)}, 4),
 }
 """Each table's problems, and the target for their geometric mean."""
+
+
+def lower(p: Problem, target: str) -> Any:
+    """The problem's kernel, which needs neither a GPU nor arrays."""
+    layout = "channels_last" if p.layout == "nhwc" else "contiguous"
+    maps = [rc.Spec(shape, p.dtype, layout) for shape in p.map_shapes]
+    boxes, function = rc.Spec((p.boxes, 6 if p.op == "roi_align_rotated" else 5)), forward(p)
+    if not p.backward:
+        return rc.jit(function).lower(maps, boxes, target=target)
+    backward = rc.jit(lambda maps, boxes, grad: rc.vjp(function, maps, boxes, argnums=0)[1](grad)[0])
+    return backward.lower(maps, boxes, rc.Spec(p.result_shape, p.dtype), target=target)
 
 
 def peer(p: Problem) -> Callable[..., Any]:
@@ -107,14 +121,14 @@ def measure(row: Row, p: Problem, effort: Effort) -> None:
     row.ours, row.rivals, row.beside = seconds.pop(US), {"torchvision": seconds.pop("torchvision")}, seconds
 
 
-def benchmark(effort: Effort) -> bool:
+def benchmark(effort: Effort, seed: int | None) -> bool:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     failed = False
     for title, (problems, target) in SECTIONS.items():
         rows = [Row(title, label) for label in problems]
         for row, problem in zip(rows, problems.values()):
             try:
-                measure(row, problem, effort)
+                measure(row, problem if seed is None else unseen(problem, seed), effort)
             except Disagreement as error:
                 row.error, failed = str(error), True
         print(f"\n### {title}\n\n{table(rows, target)}", flush=True)
@@ -147,13 +161,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--only", choices=steps, nargs="+", default=steps)
     parser.add_argument("--quick", action="store_true", help="fewer repeats")
+    parser.add_argument("--seed", type=int, help="perturb every shape by up to a quarter")
     args = parser.parse_args(argv)
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
     passed = {}
     for step in args.only:
         if step == "benchmark":
-            passed[step] = benchmark(QUICK if args.quick else FULL)
+            passed[step] = benchmark(QUICK if args.quick else FULL, args.seed)
         else:
             passed[step] = run_tests(None if step == "tests" else step)
     print("\n" + ", ".join(f"{step}: {'passed' if ok else 'FAILED'}" for step, ok in passed.items()))

@@ -15,7 +15,7 @@ from roicomp.backend.codegen import CodeGenerator
 from roicomp.backend.cuda import CudaGenerator
 from roicomp.backend.export import export
 from roicomp.backend.targets import find_target
-from roicomp.errors import ArgumentError, ArgumentTypeError, ScheduleError
+from roicomp.errors import ArgumentError, ArgumentTypeError, IRError, ScheduleError
 from roicomp.frontend.parsed import ParsedKernel
 from roicomp.lowering.outline import outline
 from roicomp.lowering.program import function_of, stage_of
@@ -23,13 +23,14 @@ from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
 from roicomp.passes import BlankBadBoxes
 from roicomp.passes.base import STAGES, lowerings_to
+from roicomp.passes.blank_bad_boxes import blanks_bad_boxes
 from roicomp.passes.finish import finish
 from roicomp.runtime.abi import Binary
 from roicomp.runtime.cache import load_kernel
 from roicomp.runtime.cuda import CudaKernel
 from roicomp.runtime.variants import VARIANTS
 from roicomp.schedules.defaults import default_schedule, tensor_schedule
-from roicomp.schedules.gpu import gpu_schedule
+from roicomp.schedules.gpu import gpu_schedule, gpu_tensor_schedule
 from roicomp.schedules.schedule import Schedule, is_ours
 from roicomp.text import Source, make_context, verify
 from roicomp.workbench import report
@@ -83,8 +84,15 @@ class Lowered:
         default = self._requested is None and stage_of(module) != "loops"
         if self.target.is_gpu and stage_of(module) == "roi":
             yield BlankBadBoxes(), False
+        elif self.target.is_gpu and not blanks_bad_boxes(module):
+            raise IRError(
+                "this text was lowered for a CPU, whose checks a GPU cannot raise. Parse its roi text"
+            )
         if default:
-            yield from self._staged(tensor_schedule(module, self.target, self.variant), module)
+            first = (
+                gpu_tensor_schedule(module) if self.target.is_gpu else tensor_schedule(module, self.variant)
+            )
+            yield from self._staged(first, module)
         yield from self._staged(self._for_loops(module) if default else self._requested or (), module)
 
     def _staged(self, passes: Iterable[ModulePass], module: ModuleOp) -> Iterator[tuple[ModulePass, bool]]:
@@ -96,9 +104,14 @@ class Lowered:
                     f"{each.name} works on the {stage} stage, but the program is in {stage_of(module)}."
                     " Put it earlier"
                 )
-            yield from ((lowering, False) for lowering in lowerings_to(stage, module))
+            yield from self._lowerings(stage, module)
             yield each, True
-        yield from ((lowering, False) for lowering in lowerings_to("loops", module))
+        yield from self._lowerings("loops", module)
+
+    def _lowerings(self, stage: str, module: ModuleOp) -> Iterator[tuple[ModulePass, bool]]:
+        for lowering in lowerings_to(stage, module):
+            wide = self.target.is_gpu and isinstance(lowering, LowerToLoops)
+            yield LowerToLoops(wide=True) if wide else lowering, False
 
     def _for_loops(self, module: ModuleOp) -> Iterator[ModulePass]:
         if self.target.is_gpu:

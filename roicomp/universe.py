@@ -35,6 +35,8 @@ PASSES = (
     "roi-own-output",
     "roi-stage-plan",
     "roi-gpu-map",
+    "roi-drop-checks",
+    "roi-to-gpu-loops",
 )
 
 

@@ -9,6 +9,9 @@ import pytest
 def pytest_addoption(parser):
     parser.addoption("--vectors", metavar="PATH", help="check published cases; write it as --vectors=PATH")
     parser.addoption("--exhaustive", action="store_true", help="try every op x type x layout, not a cover")
+    parser.addoption(
+        "--gpu", action="store_true", help="run the GPU tests on hardware too; they fail without"
+    )
     parser.addoption("--cases", type=int, default=1600, help="how many random cases test_fuzz.py runs")
     parser.addoption("--first-seed", type=int, default=0, help="where the seeds of test_fuzz.py start")
 

@@ -22,8 +22,8 @@ AVAILABLE = platform.libc_ver()[0] == "glibc"
 LOG_ENTRIES = 2**23
 STACK_BYTES, CONTEXT_BYTES, MAX_THREADS = 2**16, 2**13, 1024
 
-# The state's words: thread, block, blocks, barrier reached, log's length, log, this fibre, the scheduler.
-THREAD, BLOCK, BLOCKS, BARRIER, LENGTH, LOG, FIBRE, SCHEDULER = range(8)
+# The state's words: thread, block, barrier reached, log's length, log, this fibre, the scheduler.
+THREAD, BLOCK, BARRIER, LENGTH, LOG, FIBRE, SCHEDULER = range(7)
 RUNTIME = f"""
 @state = global [8 x i64] zeroinitializer
 declare i32 @swapcontext(ptr, ptr)
@@ -72,7 +72,7 @@ def for_the_host(text):
     text = re.sub(r"^(target |declare .*nvvm).*$", "", text, flags=re.MULTILINE)
     text = re.sub(r"ptx_kernel |byval\(.*?\) |internal addrspace\(3\) ", "", text)
     text = re.sub(r"addrspacecast .* addrspace\(3\)\*", "bitcast ptr", text)
-    for name, word in (("thread", THREAD), ("block", BLOCK), ("blocks", BLOCKS)):
+    for name, word in (("thread", THREAD), ("block", BLOCK)):
         text = text.replace(f'@"{INTRINSICS[name]}"()', f"@position(i64 {word})")
     barrier = re.escape(f'@"{INTRINSICS["barrier"]}"(i32 0)')
     return re.sub(barrier, lambda found: f"@barrier(i64 {found.start()})", text) + RUNTIME
@@ -136,7 +136,7 @@ class Module:
         """`allocations` are the (address, bytes) of global memory."""
         state, machine, turns = self.state, self.machine, []
         words = ctypes.create_string_buffer(parameter)
-        state[BLOCKS], state[LENGTH] = blocks, 0
+        state[LENGTH] = 0
         state[LOG], state[SCHEDULER] = machine.log.ctypes.data, machine.scheduler
         kernel, switch = self.library[name], machine.libc.swapcontext
         for block in rng.permutation(blocks).tolist():

@@ -247,7 +247,7 @@ def torch(driver, monkeypatch):
 
     monkeypatch.setattr(cuda_arrays.Torch, "device", lambda x: 1)
     monkeypatch.setattr(cuda_arrays.Torch, "address", address)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: types.SimpleNamespace(cuda_stream=77))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 77, raising=False)
     return torch
 
 

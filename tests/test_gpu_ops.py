@@ -1,6 +1,7 @@
 """Every op under its default GPU schedule, against the interpreter.
 
-Each test runs on the simulator, where ptxas also assembles its PTX, and on hardware if there is any.
+Each test runs on the simulator, where ptxas also assembles its PTX, and on fake CUDA tensors.
+With --gpu it runs on hardware too.
 """
 
 import importlib.util
@@ -27,7 +28,7 @@ from xdsl.irdl import irdl_op_definition
 
 import roicomp as rc
 from roicomp import extend
-from roicomp.runtime import cuda_driver
+from roicomp.gpu.footprints import MOST_STRIPS
 
 
 def find_ptxas():
@@ -45,33 +46,62 @@ def assemble(ptx, architectures, folder):
         assert done.returncode == 0, done.stderr
 
 
-def on_hardware(f, *arrays):
-    from roicomp.torch.tensors import to_numpy, to_tensor
+def to_device(array):
+    """With the same strides, which `.cuda()` would make dense. PyTorch has no negative ones."""
+    import torch
 
-    results = f(*(to_tensor(array, "array").cuda() for array in arrays))
-    return [to_numpy(result.cpu()) for result in results]
+    from roicomp.torch.tensors import to_tensor
+
+    strides = [abs(stride) // array.itemsize for stride in array.strides]
+    values = to_tensor(array.copy(), "array")
+    return torch.empty_strided(array.shape, strides, dtype=values.dtype, device="cuda").copy_(values)
+
+
+def on_hardware(f, *arrays):
+    from roicomp.torch.tensors import to_numpy
+
+    return [to_numpy(result.cpu()) for result in f(*map(to_device, arrays))]
+
+
+def assert_same_types_on_fake_tensors(f, arrays, results):
+    """Only these have a device of their own, so only they show a stray array in host memory."""
+    import torch
+    from torch._subclasses import FakeTensorMode
+
+    with FakeTensorMode():
+        fakes = [
+            torch.empty_strided(
+                x.shape,
+                [abs(stride) // x.itemsize for stride in x.strides],
+                dtype=getattr(torch, x.dtype.name),
+                device="cuda",
+            )
+            for x in arrays
+        ]
+        found = [(y.device.type, y.shape, str(y.dtype)) for y in f(*fakes)]
+    assert found == [("cuda", y.shape, f"torch.{y.dtype.name}") for y in results]
 
 
 @pytest.fixture(params=["simulated", "hardware"])
 def gpu(request, monkeypatch, tmp_path):
     """`gpu(f, *arrays)` gives the results of f, which returns a tuple."""
     if request.param == "hardware":
-        if not (shutil.which("nvidia-smi") and pytest.importorskip("torch").cuda.is_available()):
-            pytest.skip("needs a GPU")
-        yield lambda f, *arrays: on_hardware(rc.jit(f), *arrays)
+        if not request.config.getoption("gpu"):
+            pytest.skip("needs a GPU and --gpu")
+        yield lambda f, *arrays, **options: on_hardware(rc.jit(f, **options), *arrays)
         return
-    # So few blocks must each take several tasks, which tests the reuse of their shared memory.
-    monkeypatch.setattr(cuda_driver, "MAX_BLOCKS", 5)
     for driver in gpu_mocks.install(monkeypatch):
 
-        def run(f, *arrays, driver=driver):
+        def run(f, *arrays, driver=driver, **options):
             # PTX for sm_80 suits both architectures. Channels-last tests try LLVM's sm_90 output instead.
             early = all(array.flags.c_contiguous for array in arrays)
             driver.capabilities[0] = (8, 0) if early else (9, 0)
-            results = rc.jit(f)(*map(driver.cupy.asarray, arrays))
+            results = [y.get() for y in rc.jit(f, **options)(*map(driver.cupy.asarray, arrays))]
             while driver.loaded and find_ptxas():
                 assemble(driver.loaded.pop()[1], ["sm_80", "sm_90"] if early else ["sm_90"], tmp_path)
-            return [result.get() for result in results]
+            if importlib.util.find_spec("torch"):
+                assert_same_types_on_fake_tensors(rc.jit(f, **options), arrays, results)
+            return results
 
         yield run
 
@@ -198,16 +228,69 @@ class WholeBox(extend.Separable):
         return extend.Sample(stop - first, [(first + u, None)])
 
 
-def test_a_box_that_overflows_its_plan_gives_nan(gpu):
+def test_bins_that_overlap_have_no_limit(gpu):
     def pool(x, boxes):
         return extend.apply_box_op(WholeBoxOp, x, boxes, output_size=(1, 4), spatial_scale=1.0)
 
-    x, boxes = np.ones((1, 1, 2, 40), "float32"), np.array([[0, 0, 0, 3, 2], [0, 0, 0, 40, 2]], "float32")
-    y, gradient = gpu(with_gradients(pool, (0,)), np.ones((2, 1, 1, 4), "float32"), x, boxes)
+    x, boxes = np.ones((1, 9, 2, 70), "float32"), np.array([[0, 0, 0, 3, 2], [0, 0, 0, 70, 2]], "float32")
+    y, gradient = gpu(with_gradients(pool, (0,)), np.ones((2, 9, 1, 4), "float32"), x, boxes)
+    assert (y[0] == 6).all() and (y[1] == 140).all()
+    assert (gradient[..., :3] == 8).all() and (gradient[..., 3:] == 4).all()
+    # A schedule of one's own gets the CPU's plans, whose room is bounded.
+    (y,) = gpu(lambda *arrays: (pool(*arrays),), x, boxes, schedule=rc.Schedule())
     assert (y[0] == 6).all() and np.isnan(y[1]).all()
-    assert (gradient[..., :3] == 4).all() and not gradient[..., 3:].any()
-    with pytest.raises(rc.ArgumentError, match="overlap too much"):
-        rc.jit(pool, schedule=rc.Schedule())(x, boxes)
+
+
+@pytest.mark.parametrize("name", ["align", "pool", "precise"])
+def test_bins_too_long_for_their_lists(gpu, rng, name):
+    """Samples off the map must not bring in the NaN beside the last box."""
+    x = noise(rng, (1, 9, 3, 120))
+    x[..., -1] = np.nan
+    boxes = np.float32([[0, 2, 0, 9, 2], [0, -90, -9, 110, 2], [0, 50, 0, 500, 1]])
+    check(gpu, rng, OPS[name].bind((1, 32)), [x, boxes], ())
+
+
+@pytest.mark.parametrize("size", [(256, 2), (0, 3), (2, 300)])
+@pytest.mark.parametrize("channels", [2, 9])
+def test_long_and_empty_sides(gpu, rng, size, channels):
+    x = noise(rng, (1, channels, 4, 5))
+    check(gpu, rng, OPS["align"].bind(size), [x, random_corners(rng, 1, x.shape)], (0,))
+
+
+def test_a_gradient_on_a_map_whose_strips_wrap_round(gpu, rng):
+    shape = (1, 1, 2, 8 * MOST_STRIPS + 40)
+    boxes = np.float32([[0, left, 0, left + width, 1] for left, width in ((3, 9), (2040, 30), (0, 2088))])
+    grad = noise(rng, (3, 1, 1, 3))
+    grad[0, 0, 0, 1] = np.inf  # which must reach only its own taps
+
+    def backward(grad, boxes):
+        return (rc.roi_align_backward(grad, boxes, shape, 1.0, 2),)
+
+    (actual,), (expected,) = gpu(backward, grad, boxes), interpreted(backward, grad, boxes)
+    assert np.array_equal(np.isfinite(actual), np.isfinite(expected))
+    assert_close(*(np.where(np.isfinite(y), y, 0) for y in (actual, expected)))
+
+
+@pytest.mark.parametrize("schedule", [None, rc.Schedule().own_output(1, 1, 1)], ids=["default", "own_output"])
+def test_a_crowded_gradient_stays_accurate(gpu, schedule):
+    """Added one by one in float32, the small terms would all be lost beside the first."""
+    grad = np.ones((2, 1, 128, 128), "float32")
+    grad[0, 0, 0, 0] = 2.0**24
+
+    def backward(grad, boxes):
+        return (rc.roi_align_backward(grad, boxes, (1, 1, 1, 1), 1.0, 1),)
+
+    (gradient,) = gpu(backward, grad, np.float32([[0, 0, 0, 1, 1]] * 2), schedule=schedule)
+    assert gradient.item() == pytest.approx(grad.sum(dtype="float64"), rel=2e-4)
+
+
+def test_scalars_and_empty_arrays_may_be_in_host_memory(gpu, rng):
+    def f(x, boxes):
+        return rc.roi_align(x, boxes, 2, np.float32(0.5)) * np.array(3, "float32"), rc.roi_align(x, [], 2)
+
+    arrays = noise(rng, (1, 2, 5, 6)), random_corners(rng, 3, (1, 2, 5, 6)).astype("float32")
+    for actual, expected in zip(gpu(f, *arrays), interpreted(f, *arrays), strict=True):
+        assert_close(actual, expected)
 
 
 def test_argmax(gpu, rng):
@@ -225,6 +308,7 @@ def test_argmax(gpu, rng):
     ("name", "size", "dtype"),
     [
         ("softmax", (23, 29), "float16"),
+        ("softmax", (182, 183), "float32"),
         ("soft_argmax", (67, 71), "float32"),
         ("joint_yx_pixels", (3, 5), "float64"),
     ],
@@ -232,6 +316,16 @@ def test_argmax(gpu, rng):
 def test_spatial_op_and_its_gradients(gpu, rng, name, size, dtype):
     arrays = [noise(rng, (2, 3, *size), dtype), np.array([0.5, 1, 2], dtype)]
     check(gpu, rng, SPATIAL_OPS[name], arrays, (0, 1))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int64"])
+def test_integers_are_exact(gpu, rng, dtype):
+    def f(a, b):
+        return a * b + 1, np.maximum(a, b), a.sum(1), a.max(1), a.sum(0)
+
+    a, b = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (2, 3, 700), dtype)
+    for actual, expected in zip(gpu(f, a, b), f(a, b)):
+        np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 def head(x, boxes):

@@ -1,6 +1,7 @@
 """The GPU passes one at a time, and proof that the simulator sees the mistakes that they could make."""
 
 import re
+from pathlib import Path
 
 import gpu_mocks
 import numpy as np
@@ -76,7 +77,6 @@ def test_gpu_map_ir(file_check):
         CHECK:        simd.barrier
         CHECK:        simd.threads {{.*}}axis = "copy"
         CHECK:          memref.store
-        CHECK:        simd.barrier
     """
     mapping = S.gpu_map("p", "q", "c", blocks="r", size=32)
     file_check(forward.lower(X, BOXES, schedule=STAGED), "loops", mapping, checks)
@@ -175,7 +175,7 @@ def test_threads_share_a_reduction(driver, rng, length):
 def test_mapped_text_resumes(driver, arrays):
     arrays = in_layout(np.tile(arrays[0], (1, 2, 1, 1)), "channels_last"), arrays[1]
     lowered = forward.lower(*arrays, target=TARGET)
-    assert "blocks of 128 threads share r*c_o:" in lowered.loop_nest() and "barrier" in lowered.loop_nest()
+    assert "threads share c_o*r:" in lowered.loop_nest() and "barrier" in lowered.loop_nest()
     for stage in ("roi", "taps", "loops"):
         resumed = rc.parse(lowered.as_text(stage), target=TARGET)
         assert_close(simulate(driver, resumed, *arrays).get(), interpreted(forward, *arrays))
@@ -218,10 +218,50 @@ def test_bad_options_and_targets(tmp_path):
         rc.parse(text.replace("memref.store", "simd.barrier\nmemref.store"), target=TARGET)
 
 
+def test_text_that_relies_on_a_cpus_checks_is_refused():
+    for stage in ("taps", "loops"):
+        with pytest.raises(rc.IRError, match="lowered for a CPU"):
+            rc.parse(forward.lower(X, BOXES, schedule=S).as_text(stage), target=TARGET)
+        rc.parse(forward.lower(X, BOXES, schedule=S, target=TARGET).as_text(stage), target=TARGET)
+
+
+def test_a_large_softmax_gets_a_block_for_each_map():
+    nest = rc.jit(rc.spatial_softmax).lower(rc.Spec((2, 17, 256, 256)), target=TARGET).loop_nest()
+    assert nest.count("blocks of 1024 threads share n*f:") == 2
+
+
+def test_a_forward_op_is_one_launch_with_no_workspace(driver, rng):
+    x = noise(rng, (2, 24, 5, 11))
+    arrays = list(map(driver.cupy.asarray, (x, random_corners(rng, 5, SHAPE).astype("float32"))))
+    kernel = forward.lower(x, BOXES, target=TARGET).compile()
+    kernel(*arrays)
+    assert len(driver.launches) == 1 and kernel.workspace_size(*arrays) == 0
+
+
+def test_a_gradients_scratch_does_not_grow_with_the_map(driver):
+    def scratch(side):
+        f = rc.jit(lambda g, boxes, x: rc.roi_align_backward(g, boxes, x.shape[:4]))
+        arrays = np.empty((640, 3, 7, 7), "f4"), np.empty((640, 5), "f4"), np.empty((1, 3, side, side, 0))
+        return f.lower(*arrays, target=TARGET).compile().workspace_size(*map(driver.cupy.asarray, arrays))
+
+    assert scratch(4096) == scratch(2**16) < 640 * 256
+
+
+def test_every_benchmark_problem_lowers(monkeypatch):
+    pytest.importorskip("torchvision")
+    monkeypatch.syspath_prepend(Path(__file__).parent.parent)
+    from benchmarks import gpu
+
+    for problems, _ in gpu.SECTIONS.values():
+        for label, problem in problems.items():
+            if label != "box8":  # it has box's kernels
+                assert "blocks of" in gpu.lower(problem, TARGET).loop_nest()
+
+
 def without_barrier(number):
     def edit(text):
         found = list(re.finditer(r"call void @\"llvm.nvvm.barrier.*", text))
-        assert len(found) == 3
+        assert len(found) == 2
         return text[: found[number].start()] + text[found[number].end() :]
 
     return edit

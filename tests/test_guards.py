@@ -36,9 +36,10 @@ MAY_IMPORT = {
     PACKAGE / "runtime": "errors runtime",
     PACKAGE / "reference": "errors reference runtime.arrays",
     PACKAGE / "lowering": "errors lowering",
-    PACKAGE / "passes": "errors lowering passes",
+    PACKAGE / "gpu": "errors lowering gpu",
+    PACKAGE / "passes": "errors lowering gpu passes",
     PACKAGE / "backend": "errors backend runtime",
-    PACKAGE / "schedules": "errors lowering passes schedules backend.targets runtime.variants",
+    PACKAGE / "schedules": "errors lowering gpu passes schedules backend.targets runtime.variants",
 }
 
 

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from roicomp.backend.codegen import CodeGenerator
 from roicomp.backend.entry_points import NULL, EntryPoint, Prepare
-from roicomp.backend.memory import VOID, Accesses, Memory
+from roicomp.backend.memory import OVERREAD, VOID, Accesses, Memory
 from roicomp.backend.numbers import F64, I32, I64, POINTER, bytes_of, call, constant, llvm_type
 from roicomp.backend.program import Program
 from roicomp.backend.targets import Target, find_target
@@ -21,13 +21,15 @@ from roicomp_dialects.syntax import element_of, shape_of
 INTRINSICS = {
     "thread": "llvm.nvvm.read.ptx.sreg.tid.x",
     "block": "llvm.nvvm.read.ptx.sreg.ctaid.x",
-    "blocks": "llvm.nvvm.read.ptx.sreg.nctaid.x",
     "barrier": "llvm.nvvm.barrier.cta.sync.aligned.all",
 }
 """All that a kernel asks of the GPU, besides shared memory."""
 SHARED = 3
 """The address space of shared memory."""
 MAX_PARAMETER_BYTES = 4096
+
+RESIDENT_THREADS = 1024
+"""On one multiprocessor, at least. Left alone, ptxas spends registers until too few hide memory's latency."""
 
 
 def _grid_of(nest: simd.NestOp) -> tuple[simd.ParallelOp | None, int]:
@@ -109,6 +111,7 @@ class NestKernel(EntryPoint):
         function.calling_convention = "ptx_kernel"
         # llvmlite knows neither maxntid nor byval.
         set.add(function.attributes, f'"nvvm.maxntid"="{self.size}"')
+        set.add(function.attributes, f'"nvvm.minctasm"="{min(max(RESIDENT_THREADS // self.size, 1), 16)}"')
         self.argument.attributes = _ByValue(words)
 
     def scratch(self, alloc: simd.AllocOp) -> Any:
@@ -131,14 +134,13 @@ class NestKernel(EntryPoint):
     def position(self, name: str) -> Any:
         return self.builder.zext(call(self.builder, INTRINSICS[name], I32, []), I64)
 
-    def strided(self, op: Any, start: Any, count: Any, step: Any) -> None:
-        self.counted_loop("item", [start, count, step], [], lambda item: self.block(op.body.block, [item]))
-
     def simd_parallel(self, op: Any, count: Any) -> None:
-        self.strided(op, self.position("block"), count, self.position("blocks"))
+        """Each task has a block. A loop over tasks would fill registers with what LLVM hoists out of it."""
+        self.block(op.body.block, [self.position("block")])
 
     def simd_threads(self, op: Any, count: Any) -> None:
-        self.strided(op, self.position("thread"), count, I64(self.size))
+        bounds = [self.position("thread"), count, I64(self.size)]
+        self.counted_loop("item", bounds, [], lambda item: self.block(op.body.block, [item]))
 
     def simd_barrier(self, op: Any) -> None:
         call(self.builder, INTRINSICS["barrier"], VOID, [I32(0)])
@@ -162,6 +164,12 @@ class _ByValue(ir.values.ArgumentAttributes):
 
     def _to_list(self, type: Any) -> list[str]:
         return [f"byval([{self.words} x i64]) align 8"]
+
+
+class PrepareLaunches(Prepare):
+    def lay_out(self) -> Any:
+        """A GPU never reads past a buffer, so most calls need no workspace at all."""
+        return self.builder.sub(super().lay_out(), I64(OVERREAD))
 
 
 class DescribeLaunches(EntryPoint):
@@ -197,7 +205,7 @@ class CudaGenerator(CodeGenerator):
             raise ArgumentError("only CPU kernels can be exported; as_text('asm') gives a CUDA kernel's PTX")
         host, module = find_target("cpu"), ir.Module("roicomp", ir.Context())
         module.triple = host.triple
-        Prepare(module, self.program, host)
+        PrepareLaunches(module, self.program, host)
         DescribeLaunches(module, self.program, host, self.assembly())
         parsed = llvm.parse_assembly(str(module), llvm.create_context())
         return abi.Binary(self.signature, host.machine().emit_object(parsed))

@@ -313,17 +313,19 @@ class BoxLowering:
     def boxes_gradient(self) -> Tensor:
         if self.op.takes_maximum():
             raise GradientError(f"{self.op.name} takes a maximum, so it cannot have a gradient for its boxes")
-        slopes = [self.slope_per_channel(k) for k in range(self.op.BOX_COLUMNS)]
 
-        def sum_channels(r: Value) -> list[Value]:
-            def add(c: Value, *sums: Value) -> list[Value]:
-                return [total + slope[r, c] for total, slope in zip(sums, slopes)]
+        def column(k: int) -> Tensor:
+            """Summed at once, so that the coordinates' slopes take turns in one buffer."""
+            slope = self.slope_per_channel(k)
 
-            box = self.box(r)
-            sums = fold("d1", "reduce", self.sizes[1], [constant(0, self.float)] * len(slopes), add)
-            return [where(box.live, total, box.void) for total in sums]
+            def sum_channels(r: Value) -> Value:
+                box, zero = self.box(r), constant(0, self.float)
+                (total,) = fold("d1", "reduce", self.sizes[1], [zero], lambda c, t: [t + slope[r, c]])
+                return where(box.live, total, box.void)
 
-        columns = tabulate_many("sum", [self.count], sum_channels)
+            return tabulate("sum", [self.count], sum_channels)
+
+        columns = list(map(column, range(self.op.BOX_COLUMNS)))
         return tabulate(
             "stack",
             self.boxes.sizes,

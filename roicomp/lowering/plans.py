@@ -294,8 +294,8 @@ class StoredPlan(Plan):
         return end
 
 
-def plan_for(op: taps.PlanOp) -> Plan:
+def can_store(op: taps.PlanOp) -> bool:
     """Only a sum may merge, pad and drop taps. A maximum may still repeat samples that are bare pixels."""
     combiners = {from_attribute(use.operation.attributes["combiner"]) for use in op.result.uses}
     mergeable = combiners == {"sum"} or (not op.sample.weights and known_int(op.sample.inside))
-    return StoredPlan(op) if len(op.option("bins")) == 1 and mergeable else Plan(op)
+    return len(op.option("bins")) == 1 and bool(mergeable)

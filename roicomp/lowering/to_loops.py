@@ -17,7 +17,7 @@ from roicomp.lowering.builder import Mapping, building, clone, inputs_of, known_
 from roicomp.lowering.crowding import Crowding
 from roicomp.lowering.dsl import Value, arithmetic_type, branch, constant, loop, maximum, product
 from roicomp.lowering.matrix_row import MatrixRow
-from roicomp.lowering.plans import Plan, plan_for
+from roicomp.lowering.plans import Plan, StoredPlan, can_store
 from roicomp.lowering.program import expect_stage, make_labels_unique
 from roicomp.lowering.rewriting import SUM_BLOCK, replace, split, sums_of
 from roicomp.lowering.tidy import tidy
@@ -32,13 +32,18 @@ def memory_order(tensor: SSAValue) -> Sequence[int]:
 
 @dataclass(frozen=True)
 class LowerToLoops(ModulePass):
-    """taps.map { taps.gather }  ->  for r, c, p, q: for i, j: sum += weight * map[c, y, x]."""
+    """taps.map { taps.gather }  ->  for r, c, p, q: for i, j: sum += weight * map[c, y, x].
+
+    With `wide`, gradients are summed in float64 throughout: a GPU has no fallback for crowded pixels.
+    """
 
     name = "roi-to-loops"
 
+    wide: bool = False
+
     def lowering(self) -> "LoopLowering":
         """A subclass of this pass may lower plans and tensor ops in its own way."""
-        return LoopLowering()
+        return LoopLowering(self.wide)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         function = expect_stage(op, "taps", self.name)
@@ -103,11 +108,12 @@ def _put_plans_last(function: func.FuncOp) -> None:
 class LoopLowering:
     """Lowers one function's tensor ops, in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, wide: bool = False):
+        self.wide = wide
         self.plans: dict[SSAValue, Plan] = {}
 
     def plan_for(self, op: taps.PlanOp) -> Plan:
-        return plan_for(op)
+        return StoredPlan(op) if can_store(op) else Plan(op)
 
     def build_plans(self, ops: list[Operation]) -> None:
         plan_ops = [op for op in ops if isinstance(op, taps.PlanOp)]
@@ -161,14 +167,12 @@ class LoopLowering:
 
     def spread(self, op: taps.SpreadOp) -> list[SSAValue]:
         """Sums go to float32 buffers, which a narrower result is rounded from."""
-        results, sums = [], []
-        regular = _is_box_gradient(op)
-        for k, tensor in enumerate(op.results):
-            sizes, element = list(map(Value, op.shapes[4 * k : 4 * k + 4])), element_of(tensor)
-            results.append(Buffer.allocate("gradient", element, sizes, memory_order(tensor)))
-            wide = arithmetic_type(element) if regular else f64
+        results, sums = allocate_gradients(op), []
+        for result, tensor in zip(results, op.results):
+            wide = f64 if self.wide or not is_box_gradient(op) else arithmetic_type(result.element)
+            own = wide == result.element
             sums.append(
-                results[-1] if wide == element else Buffer.allocate("sums", wide, sizes, memory_order(tensor))
+                result if own else Buffer.allocate("sums", wide, result.sizes(), memory_order(tensor))
             )
             _fill("clear", sums[-1], None)
         kinds = ["parallel" if axis in op.option("disjoint") else "accumulate" for axis in op.option("axes")]
@@ -179,11 +183,8 @@ class LoopLowering:
             if result is not wide_result:
                 _fill("round", result, wide_result)
         if any(buffer.element != f64 for buffer in sums):
-            self.resum_crowded(op, results)
+            Crowding(op, self.plans, results).emit()
         return [buffer.ssa for buffer in results]
-
-    def resum_crowded(self, op: taps.SpreadOp, results: Sequence[Buffer]) -> None:
-        Crowding(op, self.plans, results).emit()
 
     def expand_rows(self, scope: Operation | None, sums: Sequence[SSAValue]) -> None:
         assert scope is not None
@@ -202,7 +203,15 @@ class LoopLowering:
         return []
 
 
-def _is_box_gradient(op: taps.SpreadOp) -> bool:
+def allocate_gradients(op: taps.SpreadOp) -> list[Buffer]:
+    shapes = [list(map(Value, op.shapes[k : k + 4])) for k in range(0, len(op.shapes), 4)]
+    return [
+        Buffer.allocate("gradient", element_of(y), shape, memory_order(y))
+        for y, shape in zip(op.results, shapes)
+    ]
+
+
+def is_box_gradient(op: taps.SpreadOp) -> bool:
     """Whether a spread has the form that `Crowding` can bound. Any other is summed in float64 throughout."""
     adds = [inner for inner in op.body.ops if isinstance(inner, taps.ScatterOp | taps.DepositOp)]
     indices = op.body.block.args

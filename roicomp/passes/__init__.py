@@ -2,10 +2,12 @@
 
 from xdsl.passes import ModulePass
 
+from roicomp.gpu.lowering import LowerToGpuLoops
 from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
 from roicomp.passes.blank_bad_boxes import BlankBadBoxes
 from roicomp.passes.collapse import Collapse
+from roicomp.passes.drop_checks import DropChecks
 from roicomp.passes.expand_copies import ExpandCopies
 from roicomp.passes.fuse import Fuse
 from roicomp.passes.gpu_map import GpuMap
@@ -53,5 +55,7 @@ PASSES: dict[str, type[ModulePass]] = {
         OwnOutput,
         StagePlan,
         GpuMap,
+        DropChecks,
+        LowerToGpuLoops,
     )
 }

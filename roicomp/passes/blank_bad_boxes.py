@@ -3,18 +3,21 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, f64, i32
+from xdsl.dialects.builtin import ModuleOp, UnitAttr, f64, i32
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from roicomp.lowering.builder import INDEX, building, emit
+from roicomp.lowering.builder import INDEX, building, emit, walk
 from roicomp.lowering.dsl import Value, constant
-from roicomp.lowering.program import expect_stage
+from roicomp.lowering.program import expect_stage, function_of
+from roicomp_dialects import simd
 from roicomp_dialects.elements import FLOATS
 from roicomp_dialects.roi import tensor_ops as roi
 from roicomp_dialects.roi.box_ops import BoxOp
 from roicomp_dialects.roi.types import tensor_type
 from roicomp_dialects.syntax import element_of, shape_of
+
+MARK = "blanks_bad_boxes"
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,24 @@ class BlankBadBoxes(ModulePass):
     stage: ClassVar[str] = "roi"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for each in [op for op in expect_stage(op, "roi", self.name).body.ops if isinstance(op, BoxOp)]:
+        function = expect_stage(op, "roi", self.name)
+        function.attributes[MARK] = UnitAttr()
+        for each in [op for op in function.body.ops if isinstance(op, BoxOp)]:
             with building(each):
                 boxes = _blanked(_cast(each.boxes, f64), each.batch, _size(each.maps[0]))
                 if each.levels is not None:
                     boxes = _blanked(boxes, each.levels, constant(len(each.maps)))
                 element = element_of(each.boxes)
                 each.operands[len(each.maps)] = _cast(boxes, element if element in FLOATS else f64)
+
+
+def blanks_bad_boxes(module: ModuleOp) -> bool:
+    """Whether a program of a later stage has had this pass, or has no checks on values that would need it."""
+    function = function_of(module)
+    checks = [
+        op for op in walk(function) if isinstance(op, simd.RequireOp) and op.parent_op() is not function
+    ]
+    return MARK in function.attributes or not checks
 
 
 def _size(tensor: SSAValue, axis: int = 0) -> Value:

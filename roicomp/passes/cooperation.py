@@ -1,20 +1,20 @@
 """A GPU block's code outside its threads' loops. Every thread runs it, so only values may remain there."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from typing import NoReturn
 
-from xdsl.dialects.builtin import i1
+from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import INDEX, building, clone, emit
-from roicomp.lowering.dsl import Value, branch, constant, product, unflatten
-from roicomp.lowering.rewriting import replace
+from roicomp.lowering.dsl import Value, constant, maximum, product, unflatten, when
+from roicomp.lowering.rewriting import replace, run_body
 from roicomp.lowering.tidy import has_effects, read_in, roots_of, written_in
-from roicomp.passes.analysis import defined_in, upper_bound
+from roicomp.passes.analysis import axis_of, defined_in, kind_of, upper_bound
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import element_of, shape_of
 
@@ -30,8 +30,20 @@ def threads(axis: str, count: Value) -> Iterator[Value]:
     emit(simd.ThreadsOp.make(count=count.ssa, axis=axis, body=Region(body)))
 
 
+def share_grid(axis: str, sizes: Sequence[Value], body: Callable[[Sequence[Value]], None]) -> None:
+    """Threads take turns at `body(indices)` for all indices below `sizes`."""
+    # Dividing by a constant is far cheaper, so threads walk a whole tile and skip what a border cuts off.
+    bounds = [upper_bound(size.ssa) for size in sizes]
+    spans = [maximum(size, 0) if bound is None else constant(bound) for size, bound in zip(sizes, bounds)]
+    with threads(axis, product(spans)) as item:
+        at = unflatten(item, spans)
+        cut = [k < size for k, size, bound in zip(at, sizes, bounds) if bound != size.known]
+        with when(reduce(Value.__and__, cut)) if cut else nullcontext():
+            body(at)
+
+
 def cooperate(grid: simd.ParallelOp, refuse: Callable[[str], NoReturn]) -> None:
-    """Share the block's copies among its threads, leave its other writes to one, and add barriers."""
+    """Share a block's copies and parallel loops among its threads, leave the rest to one, add barriers."""
     for op in list(_steps(grid)):
         if isinstance(op, simd.AllocOp):
             _spread_banks(op)
@@ -43,14 +55,16 @@ def cooperate(grid: simd.ParallelOp, refuse: Callable[[str], NoReturn]) -> None:
                 _copy(None, Buffer(op.buffer), grid)
             elif isinstance(op, simd.ThreadsOp | simd.AllocOp) or not has_effects(op):
                 continue
+            elif isinstance(op, scf.ForOp) and kind_of(op) == "parallel" and not op.results:
+                with threads(axis_of(op), Value(op.ub)) as item:
+                    run_body(op, item, ())
             elif any(result.uses for result in op.results):
                 refuse("a block builds a plan outside its threads' loops. Use stage-plan, not place-plan")
             else:
                 with threads("one", constant(1)):
                     clone([op], {})
         replace(op)
-    # The next task of this block uses the same shared memory.
-    _add_barriers(grid.body.block, {op.result for op in _steps(grid) if isinstance(op, simd.AllocOp)})
+    _add_barriers(grid.body.block, set())
 
 
 def shared_bytes(grid: simd.ParallelOp) -> float:
@@ -105,17 +119,12 @@ def _copy(source: Buffer | None, target: Buffer, grid: Operation) -> None:
         outside = source
     sizes, strides = outside.sizes(), outside.strides
     order = sorted(range(len(sizes)), key=lambda axis: strides[axis] == 1)
-    # Dividing by a constant is far cheaper, so threads walk a whole tile and skip what a border cuts off.
-    spans = [sizes[axis] if (n := upper_bound(sizes[axis].ssa)) is None else constant(n) for axis in order]
-    with threads("copy" if source else "clear", product(spans)) as item:
-        at = [position for _, position in sorted(zip(order, unflatten(item, spans)))]
 
-        def move() -> list[Value]:
-            target[at] = source[at] if source else constant(0, target.element)
-            return []
+    def move(positions: Sequence[Value]) -> None:
+        at = [position for _, position in sorted(zip(order, positions))]
+        target[at] = source[at] if source else constant(0, target.element)
 
-        cut = [position < size for position, size in zip(at, sizes) if size.known is None]
-        branch(reduce(Value.__and__, cut, constant(True, i1)), move)
+    share_grid("copy" if source else "clear", [sizes[axis] for axis in order], move)
 
 
 def _add_barriers(block: Block, reused: set[SSAValue]) -> None:

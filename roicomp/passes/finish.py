@@ -19,7 +19,7 @@ DECLARATIONS = (simd.WithinOp, simd.CasesOp, simd.UnboundedOp)
 
 
 def finish(module: ModuleOp, on_gpu: bool = False) -> None:
-    """Expand the copies that are left and, on a CPU, the rare paths that bound memory and rounding.
+    """Expand the copies that are left, and the rare paths that bound memory and rounding.
 
     Drop the declarations for passes, and whatever only they needed.
     """
@@ -27,8 +27,7 @@ def finish(module: ModuleOp, on_gpu: bool = False) -> None:
     for nest in nests_of(function):
         if copies.matches(nest):
             copies.rewrite(nest)
-        if not on_gpu:
-            block_long_sums(nest)
+        block_long_sums(nest)
     for op in list(function.body.block.ops):
         if on_gpu and isinstance(op, simd.FallbackOp | simd.SpillOp):
             Rewriter.erase_op(op)

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.dialects import scf
@@ -12,24 +12,24 @@ from roicomp.lowering.dsl import (
     ceil_div,
     constant,
     fold,
-    maximum,
     minimum,
-    product,
     result_of,
-    unflatten,
 )
 from roicomp.lowering.rewriting import initial_values, replace, run_body
 from roicomp.lowering.tidy import has_effects, read_in, written_in
 from roicomp.passes.analysis import axis_of, defined_in, index_of, kind_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.chains import perfect_chain, run_chain
-from roicomp.passes.cooperation import cooperate, shared_bytes, threads
+from roicomp.passes.cooperation import cooperate, share_grid, shared_bytes, threads
 from roicomp.passes.parallelize import Parallelize
 from roicomp.passes.vectorize import IDENTITIES, Vectorize
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import to_attribute
 
 MAX_THREADS = 1024
+FAN_IN = 16
+"""The parts of a shared reduction that one thread combines."""
+
 MAX_SHARED_BYTES = 48 * 1024
 """What a block gets on every GPU without asking for more."""
 
@@ -109,9 +109,11 @@ class GpuMap(NestPass):
             if len(chain) > len(loops) or any(defined_in(loop.ub, chain[0]) for loop in chain):
                 self.refuse("the threads' loops must be neighbours, of independent lengths. Interchange them")
             with building(chain[0]):
-                counts = [maximum(Value(loop.ub), 0) for loop in chain]
-                with threads("*".join(map(axis_of, chain)), product(counts)) as item:
-                    run_chain(chain, {index_of(f): k.ssa for f, k in zip(chain, unflatten(item, counts))})
+
+                def run(at: Sequence[Value], chain: list[scf.ForOp] = chain) -> None:
+                    run_chain(chain, {index_of(loop): k.ssa for loop, k in zip(chain, at)})
+
+                share_grid("*".join(map(axis_of, chain)), [Value(loop.ub) for loop in chain], run)
             replace(chain[0])
 
     def share_reductions(self, grid: simd.ParallelOp) -> None:
@@ -124,22 +126,28 @@ class GpuMap(NestPass):
                 replace(loop, self.reduced(loop, combiners))
 
     def reduced(self, loop: scf.ForOp, combiners: Sequence[type]) -> list[Value]:
-        """Each thread folds every `size`-th term. Then all of them fold those parts, in the same order."""
+        """Each thread folds every `size`-th term. A tree of fewer threads combines those parts."""
         axis, initial = axis_of(loop), initial_values(loop)
-        parts = [Buffer.allocate("parts", value.type, [self.size]) for value in initial]
         identities = [constant(IDENTITIES[op], value.type) for op, value in zip(combiners, initial)]
 
-        def add_term(k: Value, *totals: Value) -> list[Value]:
-            return run_body(loop, k * self.size + thread, totals)
+        def in_parts(name: str, count: Value, size: int, add: Callable[..., list[Value]]) -> list[Buffer]:
+            parts = [Buffer.allocate("parts", value.type, [size]) for value in initial]
+            with threads(name, constant(size)) as thread:
+                turns = ceil_div(count - thread, size)
+                totals = fold(name, "reduce", turns, identities, lambda k, *v: add(k * size + thread, *v))
+                for part, total in zip(parts, totals):
+                    part[thread] = total
+            return parts
 
         def combine(k: Value, *totals: Value) -> list[Value]:
             return [result_of(op(v.ssa, part[k].ssa)) for op, v, part in zip(combiners, totals, parts)]
 
-        with threads(axis, constant(self.size)) as thread:
-            count = ceil_div(Value(loop.ub) - thread, self.size)
-            for part, total in zip(parts, fold(axis, "reduce", count, identities, add_term)):
-                part[thread] = total
-        return fold(f"{axis}_part", "reduce", self.size, initial, combine)
+        size = self.size
+        parts = in_parts(axis, Value(loop.ub), size, lambda k, *totals: run_body(loop, k, totals))
+        while size > FAN_IN:
+            count, size = size, -(-size // FAN_IN)
+            parts = in_parts(f"{axis}_part", constant(count), size, combine)
+        return fold(f"{axis}_part", "reduce", size, initial, combine)
 
 
 def _emit_grid(axis: str, count: Value, body: Block) -> simd.ParallelOp:

@@ -8,11 +8,12 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from xdsl.dialects import arith, memref, scf
+from xdsl.dialects import memref, scf
 from xdsl.dialects.builtin import i32, i64
 from xdsl.ir import SSAValue
 
 from roicomp.lowering import buffers
+from roicomp.lowering.bit_sets import WORD, bit_set, each_member
 from roicomp.lowering.buffers import Buffer
 from roicomp.lowering.builder import INDEX, Mapping, recompute
 from roicomp.lowering.dsl import (
@@ -24,16 +25,12 @@ from roicomp.lowering.dsl import (
     loop,
     maximum,
     minimum,
-    result_of,
     where,
 )
 from roicomp.lowering.plans import FAR
 from roicomp.lowering.tidy import tidy
 from roicomp.passes.analysis import axis_of, count_images, depends_on, index_of, largest_size
 from roicomp_dialects import simd
-
-WORD = 64
-"""Boxes to a word of a mask."""
 
 
 class Scatter:
@@ -118,22 +115,19 @@ class Strips:
     def fill_masks(self) -> None:
         scatter = self.scatter
 
-        def add_box(bit: Value, mask: Value) -> list[Value]:
-            box = word * WORD + bit
-            (member,) = branch(
+        def is_member(box: Value) -> Value:
+            return branch(
                 s < self.count,
                 lambda: [self.spans[s, box, 1] > 0],
                 lambda: [scatter.value(scatter.image.index, {scatter.box: box.ssa}).equals(s - self.count)],
-            )
-            return [mask | (where(member, 1, 0) << bit)]
+            )[0]
 
         with (
             buffers.nest("masks"),
             loop("strip", "parallel", self.count + self.images) as s,
             loop("word", "parallel", self.words) as word,
         ):
-            bits = minimum(self.boxes - word * WORD, WORD)
-            (self.masks[s, word],) = fold("bit", "ordered", bits, [constant(0)], add_box)
+            self.masks[s, word] = bit_set(word, self.boxes, is_member)
 
     def bins_in(self, axis: int, strip: Value, box: Value) -> tuple[Value, Value]:
         """The first of a box's bins that touch a strip, and how many do."""
@@ -143,22 +137,11 @@ class Strips:
     def each_box(self, image: Value, row: Value, column: Value, visit: Callable[[Value], None]) -> None:
         """Loop over the boxes that touch a tile, in their order."""
 
-        def visit_lowest(_: Value, mask: Value) -> list[Value]:
-            visit(word * WORD + _ones_in((mask ^ -1) & (mask - 1)))
-            return [mask & (mask - 1)]
+        def step(box: Value) -> list[Value]:
+            visit(box)
+            return []
 
         with loop("word", "accumulate", self.masks.size(1)) as word:
             lists = (row, column + self.rows, self.count + image)
             mask = reduce(operator.and_, (self.masks[k, word].to(INDEX) for k in lists))
-            fold("r", "accumulate", _ones_in(mask), [mask], visit_lowest)
-
-
-def _ones_in(word: Value) -> Value:
-    """LLVM knows this formula, and makes one instruction of it."""
-
-    def shifted(value: Value, bits: int) -> Value:
-        return result_of(arith.ShRUIOp(value.ssa, constant(bits).ssa))
-
-    pairs = word - (shifted(word, 1) & 0x5555555555555555)
-    fours = (pairs & 0x3333333333333333) + (shifted(pairs, 2) & 0x3333333333333333)
-    return shifted(((fours + shifted(fours, 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101, 56)
+            each_member("r", "accumulate", word, mask, [], step)

@@ -12,6 +12,8 @@ from roicomp.runtime.cuda_arrays import place_of, shared_place
 from roicomp.runtime.cuda_driver import find_device
 from roicomp.runtime.kernel import Geometry, Kernel, Launch
 
+MAX_BLOCKS = 2**31 - 1
+
 
 def target_for(values: Sequence[Any]) -> str:
     """The target that suits the first array on a GPU, or "cpu"."""
@@ -52,7 +54,9 @@ class CudaLaunch:
         self.library, number = shared_place([(name, x) for name, x, spec in named if spec])
         self.device = find_device(number)
         self.arrays = [k for k, x in enumerate(examples) if place_of(x)]
-        self.filled = [k for k in self.arrays if 0 not in examples[k].shape]
+        self.filled = [k for k, (_, x, spec) in enumerate(named) if spec and 0 not in x.shape]
+        self.scalars = [k for k in self.filled if k not in self.arrays]
+        """Those in host memory, which each call sends to the device."""
         host = Launch(kernel.host, [self.geometry(name, x, spec) for name, x, spec in named if spec])
         sizes = host.sizes_for(1)
         self.results = [(shape, spec.dtype, spec.layout) for shape, spec in zip(host.shapes, kernel.outputs)]
@@ -64,6 +68,10 @@ class CudaLaunch:
         functions = self.device.load(ctypes.string_at(table[cuda_abi.PTX]), nests)
         grids = table[cuda_abi.FIRST_LAUNCH :]
         self.launches = [launch for launch in zip(functions, grids[::2], grids[1::2]) if launch[1] > 0]
+        if max(grids[::2], default=0) > MAX_BLOCKS:
+            raise ArgumentError(
+                f"a CUDA launch has at most {MAX_BLOCKS} blocks, but this call needs more; split it"
+            )
 
         # Only addresses and floats change from call to call.
         self.sizes = bytes(sizes)
@@ -74,7 +82,7 @@ class CudaLaunch:
 
     def geometry(self, name: str, x: Any, spec: Spec) -> Geometry:
         on_device = place_of(x) is not None
-        if on_device and (element := self.library.element(x).replace("bool", "uint8")) != spec.dtype:
+        if 0 not in x.shape and (element := self.library.element(x).replace("bool", "uint8")) != spec.dtype:
             raise ArgumentTypeError(f"{name} must be {spec}, got {element}")
         shape, strides = tuple(x.shape), self.library.strides(x) if on_device else [0] * len(x.shape)
         require_shape(shape, spec, name)
@@ -88,7 +96,9 @@ class CudaLaunch:
         results = [] if out is None else [out]
         results += [library.empty(like, *result) for result in self.results[len(results) :]]
         # Both allocators reuse memory in stream order, so this may be dropped while the kernels are queued.
-        workspace = library.empty(like, *self.workspace)
+        workspace = library.empty(like, *self.workspace) if self.workspace[0][0] else None
+        if self.scalars:
+            values = [library.upload(like, x) if k in self.scalars else x for k, x in enumerate(values)]
         arguments: list[Any] = [0] * len(values)
         for k in self.numbers:
             arguments[k] = values[k]
@@ -98,7 +108,9 @@ class CudaLaunch:
                 raise ArgumentError("an array has elements but no memory; its storage was freed")
         words = self.words()
         arguments += map(library.address, results)
-        self.format.pack_into(words, 0, self.sizes, library.address(workspace), *arguments)
+        self.format.pack_into(
+            words, 0, self.sizes, 0 if workspace is None else library.address(workspace), *arguments
+        )
         self.device.launch(self.launches, words, library.stream(like))
         return results
 
@@ -125,5 +137,6 @@ class CudaLaunch:
         strides, (start, end) = self.library.strides(out), span(out)
         if is_broadcast(out.shape, strides):
             raise ArgumentError("out must have memory for each element; got a broadcast array")
-        apart = all(high <= start or end <= low for low, high in (span(values[k]) for k in self.filled))
+        arrays = [values[k] for k in self.filled if k not in self.scalars]
+        apart = all(high <= start or end <= low for low, high in map(span, arrays))
         return apart and has_layout(out.shape, strides, self.results[0][2])

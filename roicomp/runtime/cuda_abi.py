@@ -4,7 +4,7 @@
 
     launches: address of sizes, address of the PTX; each nest's blocks, then its threads to a block
 
-The PTX has a kernel for each nest, to be launched in order. Any number of blocks can do a nest's work.
+The PTX has a kernel for each nest, to be launched in order.
 All kernels take one parameter, by value:
 
     words:    the sizes block; address of the workspace; each input's address (a float's bits); each result's

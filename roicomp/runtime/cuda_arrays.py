@@ -27,7 +27,13 @@ class Torch:
 
     @staticmethod
     def stream(like: Any) -> int:
-        return sys.modules["torch"].cuda.current_stream(like.device).cuda_stream
+        """torch.cuda.current_stream takes as long as a launch."""
+        return sys.modules["torch"]._C._cuda_getCurrentRawStream(like.get_device())
+
+    @staticmethod
+    def upload(like: Any, scalar: Any) -> Any:
+        """By a kernel, which neither waits for the device nor spoils a graph's capture."""
+        return like.new_full((), scalar.item(), dtype=getattr(sys.modules["torch"], Torch.element(scalar)))
 
     @staticmethod
     def empty(like: Any, shape: Sequence[int], element: str, layout: str) -> Any:
@@ -55,6 +61,11 @@ class CuPy:
     def stream(like: Any) -> int:
         with like.device:
             return sys.modules["cupy"].cuda.get_current_stream().ptr
+
+    @staticmethod
+    def upload(like: Any, scalar: Any) -> Any:
+        with like.device:
+            return sys.modules["cupy"].full((), scalar.item(), scalar.dtype)
 
     @staticmethod
     def empty(like: Any, shape: Sequence[int], element: str, layout: str) -> Any:
@@ -87,8 +98,10 @@ def place_of(value: Any) -> tuple[Library, int] | None:
 
 
 def shared_place(named: Sequence[tuple[str, Any]]) -> tuple[Library, int]:
-    """Of a call's arrays. An empty one just carries a shape, so it may be in host memory."""
-    places = {place_of(x): name for name, x in reversed(named) if place_of(x) or 0 not in x.shape}
+    """Of a call's arrays. A scalar, or an empty one, which just carries a shape, may be in host memory."""
+    places = {
+        place_of(x): name for name, x in reversed(named) if place_of(x) or (x.shape and 0 not in x.shape)
+    }
     if len(places) == 1 and (place := next(iter(places))):
         return place
     found = " and ".join(

@@ -1,16 +1,13 @@
 """The CUDA driver, through NVIDIA's cuda-bindings: devices, their contexts, and loading and launching PTX."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 from roicomp.errors import Error
 from roicomp.runtime.cuda_abi import ARCHITECTURES, kernel_name
-
-MAX_BLOCKS = 2**31 - 1
 
 
 class CudaError(Error, RuntimeError):
@@ -63,20 +60,19 @@ class Device:
     def check(self, doing: str, returned: Sequence[Any]) -> Any:
         return _checked(self.api, f"{doing} on device {self.number}", returned)
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         """The calling thread may be on another device, or on none."""
-        self.check("make its context current", self.api.cuCtxPushCurrent(self.context))
-        try:
-            yield
-        finally:
-            self.api.cuCtxPopCurrent()
+        if (returned := self.api.cuCtxPushCurrent(self.context))[0]:
+            self.check("make its context current", returned)
+
+    def __exit__(self, *_: object) -> None:
+        self.api.cuCtxPopCurrent()
 
     def load(self, ptx: bytes, nests: int) -> list[Any]:
         """The kernel of each nest."""
         if ptx not in self.modules:
             text, api = ctypes.create_string_buffer(ptx), self.api
-            with self.current():
+            with self:
                 module = self.check("load a kernel", api.cuModuleLoadData(ctypes.addressof(text)))
                 found = (api.cuModuleGetFunction(module, kernel_name(nest).encode()) for nest in range(nests))
                 self.modules[ptx] = [self.check("find a kernel", each) for each in found]
@@ -86,9 +82,9 @@ class Device:
         """Queue kernels, each with its blocks and threads. The driver copies `words` before it returns."""
         parameters, launch = (ctypes.c_void_p * 1)(ctypes.addressof(words)), self.api.cuLaunchKernel
         address = ctypes.addressof(parameters)
-        with self.current():
+        with self:
             for kernel, blocks, threads in launches:
-                returned = launch(kernel, min(blocks, MAX_BLOCKS), 1, 1, threads, 1, 1, 0, stream, address, 0)
+                returned = launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, address, 0)
                 if returned[0]:
                     self.check(f"launch {blocks} blocks of {threads} threads", returned)
 

@@ -40,16 +40,15 @@ MOST_UNROLLED = 3
 """Unrolling triples a box nest's compile time, which a graph with more of them would feel."""
 
 
-def tensor_schedule(module: ModuleOp, target: Target, variant: str) -> Iterator[ModulePass]:
-    """The passes on the taps stage, for any target. Apply each before asking for the next."""
+def tensor_schedule(module: ModuleOp, variant: str) -> Iterator[ModulePass]:
+    """The passes on the taps stage. Apply each before asking for the next."""
     yield Fuse()
-    uncached = target.is_gpu or variant in ("tiny", "long")  # there no cache would hold one map at a time
+    uncached = variant in ("tiny", "long")  # there no cache would hold one map at a time
     for op in [op for op in function_of(module).body.ops if isinstance(op, taps.MapOp)]:
         # Beside a copy of the input, the threads' masses could be a second.
         if role_of(op) == "mass" and (uncached or _reads_a_copy(op)):
             yield Inline(op.option("label"))
-    if not target.is_gpu:
-        yield Collapse()
+    yield Collapse()
 
 
 def default_schedule(function: func.FuncOp, target: Target, variant: str) -> Iterator[ModulePass]:

@@ -1,0 +1,53 @@
+"""The second lowering, for a GPU. It keeps every plan small, and has no nest that must run on one thread."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xdsl.ir import Block, SSAValue
+
+from roicomp.errors import ScheduleError
+from roicomp.gpu.pixel_sums import PixelSums
+from roicomp.gpu.plans import BinLists, InlinePlan
+from roicomp.lowering.plans import Plan, can_store
+from roicomp.lowering.to_loops import LoopLowering, LowerToLoops, allocate_gradients, is_box_gradient
+from roicomp_dialects import taps
+from roicomp_dialects.syntax import shape_of
+
+FEW_CHANNELS = 8
+"""A thread takes all of this many channels."""
+
+LIST_ROOM, MOST_LISTS = 256, 64
+"""The taps and the bins of one box along one axis, in a block's shared memory."""
+
+
+@dataclass(frozen=True)
+class LowerToGpuLoops(LowerToLoops):
+    """Like roi-to-loops, but each bin lists its own taps, and a gradient is a sum for each pixel."""
+
+    name = "roi-to-gpu-loops"
+    stage: ClassVar[str] = "taps"
+
+    def lowering(self) -> LoopLowering:
+        return _GpuLowering()
+
+
+class _GpuLowering(LoopLowering):
+    def plan_for(self, op: taps.PlanOp) -> Plan:
+        """Lists pay only where many channels share them."""
+        users = [use.operation for use in op.result.uses]
+        shared = any(isinstance(user, taps.GatherOp) and _is_wide(user) for user in users)
+        fits = can_store(op) and op.option("bins")[0] <= MOST_LISTS
+        return BinLists(op, LIST_ROOM) if shared and fits else InlinePlan(op)
+
+    def spread(self, op: taps.SpreadOp) -> list[SSAValue]:
+        scatters = [inner for inner in op.body.ops if isinstance(inner, taps.ScatterOp)]
+        if not (scatters and is_box_gradient(op)):
+            raise ScheduleError("a GPU cannot scatter straight to saved winners. Leave out the saved operand")
+        results = allocate_gradients(op)
+        PixelSums(op, scatters[0], results).emit()
+        return [buffer.ssa for buffer in results]
+
+
+def _is_wide(gather: taps.GatherOp) -> bool:
+    """Whether a loop runs many channels through the same bin."""
+    return isinstance(gather.channel.owner, Block) and (shape_of(gather.maps[0])[1] or 0) > FEW_CHANNELS

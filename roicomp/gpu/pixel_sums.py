@@ -1,0 +1,178 @@
+"""A scatter turned inside out: each pixel sums the bins that tap it, so a thread can own a pixel.
+
+    for r, c, p, q: map[c, y, x] += weight * g  ->  for n, c, y, x: map[c, y, x] = sum over the r, p, q there
+
+It needs no atomics, adds in the order of the boxes, and writes each pixel once.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import reduce
+
+from xdsl.dialects.builtin import i1, i32
+
+from roicomp.gpu.footprints import Footprints
+from roicomp.gpu.plans import InlinePlan
+from roicomp.lowering.buffers import Buffer, nest
+from roicomp.lowering.builder import Mapping, recompute
+from roicomp.lowering.dsl import (
+    Value,
+    arithmetic_type,
+    branch,
+    constant,
+    fold,
+    loop,
+    maximum,
+    muladd,
+    unflatten,
+    unwrap,
+    when,
+    where,
+)
+from roicomp.lowering.matrix_row import MatrixRow
+from roicomp.lowering.plans import Taps
+from roicomp_dialects import taps
+
+BLOCK_TERMS = 2048
+"""A pixel's running sum is moved to its total after this many terms, so that its error stays bounded."""
+
+Share = list[Value]
+"""Whether a bin taps a pixel at all, and with what weight. A bin that does not must not pass on a NaN."""
+
+
+class PixelSums:
+    """For a spread over (r, c, p, q) that holds one scatter, whose channel its `disjoint` axes choose."""
+
+    def __init__(self, op: taps.SpreadOp, scatter: taps.ScatterOp, results: Sequence[Buffer]):
+        self.op, self.scatter, self.results = op, scatter, results
+        self.sizes = list(map(Value, op.sizes))
+        self.disjoint = [k for k, axis in enumerate(op.option("axes")) if axis in op.option("disjoint")]
+        self.plans = [InlinePlan(plan.owner) for plan in scatter.plans]  # type: ignore[arg-type]
+        self.zero = constant(0, arithmetic_type(results[0].element))
+        self.height, self.width = (reduce(maximum, (each.size(k) for each in results)) for k in (2, 3))
+        self.has_lone_taps = all(len(plan.op.sample.pixels) == plan.rank for plan in self.plans)
+
+    def emit(self) -> None:
+        images, channels = self.results[0].size(0) * len(self.results), self.results[0].size(1)
+        self.winners = self.find_winners() if self.scatter.maps else None
+        self.footprints = Footprints(self.plans, self.image_of, (images, self.height, self.width))
+        sizes = zip("ncyx", (images, channels, self.height, self.width))
+        with nest(self.op.option("label")), ExitStack() as loops:
+            n, c, y, x = (loops.enter_context(loop(axis, "parallel", size)) for axis, size in sizes)
+            target = Buffer.image([each.ssa for each in self.results], n.ssa)
+            # A pyramid's smaller levels end early.
+            with when((y < target.size(1)) & (x < target.size(2))) if self.results[1:] else nullcontext():
+                target[c, y, x] = self.sum_at(n, c, (y, x), target.size(2))
+
+    def image_of(self, r: Value) -> Value:
+        return Value(recompute([self.scatter.image], self.op, {self.op.body.block.args[0]: r.ssa})[0])
+
+    @contextmanager
+    def row_at(self, at: Sequence[Value]) -> Iterator[MatrixRow]:
+        """The matrix's row for one bin of one channel."""
+        mapping: Mapping = dict(zip(self.op.body.block.args, unwrap(at)))
+        recompute(self.scatter.operands, self.op, mapping)
+        copy = self.scatter.clone(mapping)
+        yield MatrixRow(copy, self.plans)
+        copy.drop_all_references()
+
+    def name(self, row: MatrixRow, width: Value, i: Value, j: Value, k: int, rival: Taps) -> Value:
+        """What stands for a maximum's candidate: its pixel if it has just one, or else its number."""
+        if self.has_lone_taps:
+            return where(rival.inside, rival.pixels[0][0] * width + rival.pixels[0][1], -1)
+        return (i * row.counts[1] + j) * len(row.rivals(i, j)) + k
+
+    def find_winners(self) -> Buffer:
+        """A maximum searches its whole bin. Do that once, not for each pixel in it."""
+        winners = Buffer.allocate("winners", i32, self.sizes)
+        with nest("winners"), ExitStack() as loops:
+            axes = zip(self.op.option("axes"), self.sizes)
+            at = [loops.enter_context(loop(axis, "parallel", size)) for axis, size in axes]
+            with self.row_at(at) as row:
+                winners[at] = row.winner(lambda *rival: self.name(row, row.image.size(2), *rival))[1]
+        return winners
+
+    def sum_at(self, image: Value, channel: Value, pixel: Sequence[Value], width: Value) -> Value:
+        fixed = dict(zip(self.disjoint, unflatten(channel, [self.sizes[k] for k in self.disjoint])))
+
+        def bins(r: Value, axis: int) -> tuple[Value, Value]:
+            if (own := fixed.get(2 + axis)) is None:
+                return self.footprints.bins_at(r, axis, pixel[axis])
+            return own, where(self.footprints.reaches(r, axis, own, pixel[axis]), 1, 0)
+
+        def add_box(r: Value, *state: Value) -> list[Value]:
+            (top, rows), (left, columns) = bins(r, 0), bins(r, 1)
+
+            def add_row(p: Value, total: Value, part: Value, terms: Value) -> list[Value]:
+                def add_bin(q: Value, part: Value) -> list[Value]:
+                    return [self.add_term(part, (r, fixed[1], top + p, left + q), pixel, width)]
+
+                (part,), terms = fold("q", "ordered", columns, [part], add_bin), terms + columns.to(i32)
+                return branch(terms < BLOCK_TERMS, lambda: [total, part, terms], lambda: _carry(total, part))
+
+            counted = self.footprints.is_in_image(r, image) & (columns > 0)
+            return fold("p", "ordered", where(counted, rows, 0), state, add_row)
+
+        initial = [self.zero, self.zero, constant(0, i32)]
+        total, part, _ = self.footprints.over_boxes((image, *pixel), initial, add_box)
+        return total + part
+
+    def add_term(self, part: Value, at: Sequence[Value], pixel: Sequence[Value], width: Value) -> Value:
+        with self.row_at(at) as row:
+            assert isinstance(row.op, taps.ScatterOp)
+            saved = None if row.op.winner is None else Value(row.op.winner)
+            winner = self.winners[at] if self.winners else saved
+            if winner is not None and not any(plan.op.sample.weights for plan in self.plans):
+                return part + where(
+                    winner.equals((pixel[0] * width + pixel[1]).to(i32)), Value(row.op.value), 0
+                )
+            if winner is None and len(self.plans) == 2:
+                (down, wy), (across, wx) = (self.axis_share(row, axis, pixel[axis]) for axis in (0, 1))
+                tapped, weight = down & across, wy * wx
+            else:
+                tapped, weight = self.bin_share(row, pixel, winner, width)
+            return where(tapped, muladd(weight, Value(row.op.value), part), part)
+
+    def over_taps(self, axis: str, count: Value, share: Callable[[Value], Share]) -> Share:
+        def add(k: Value, tapped: Value, weight: Value) -> Share:
+            here, more = share(k)
+            return [tapped | here, weight + more]
+
+        return fold(axis, "ordered", count, [constant(False, i1), self.zero], add)
+
+    def sample_share(self, sample: Taps, pixel: Sequence[Value], counts: Value) -> Share:
+        tapped, total = constant(False, i1), self.zero
+        for place, weight in zip(sample.pixels, sample.weights):
+            here = reduce(Value.__and__, map(Value.equals, place, pixel), counts & sample.inside)
+            tapped = tapped | here
+            total = total + where(here, 1 if weight is None else weight, self.zero)
+        return [tapped, total]
+
+    def axis_share(self, row: MatrixRow, axis: int, position: Value) -> Share:
+        def share(k: Value) -> Share:
+            return self.sample_share(self.plans[axis].taps(row.r, *row.bins[axis], k), [position], always)
+
+        always = constant(True, i1)
+        return self.over_taps("ij"[axis], row.counts[axis], share)
+
+    def bin_share(self, row: MatrixRow, pixel: Sequence[Value], winner: Value | None, width: Value) -> Share:
+        def share(i: Value, j: Value) -> Share:
+            tapped, total = constant(False, i1), self.zero
+            for k, rival in enumerate(row.rivals(i, j)):
+                name = self.name(row, width, i, j, k, rival).to(i32)
+                here, weight = self.sample_share(
+                    rival, pixel, constant(True, i1) if winner is None else winner.equals(name)
+                )
+                tapped, total = tapped | here, total + weight
+            return [tapped, total]
+
+        return self.over_taps(
+            "i", row.counts[0], lambda i: self.over_taps("j", row.counts[1], lambda j: share(i, j))
+        )
+
+
+def _carry(total: Value, part: Value) -> list[Value]:
+    """Add the part to the total. What that rounds away starts the next part, as in Kahan's sum."""
+    new = total + part
+    return [new, where(abs(new) < math.inf, part - (new - total), 0), constant(0, i32)]
