@@ -7,6 +7,8 @@ from roicomp.runtime import installation as _installation  # noqa: F401
 
 # isort: split
 # That import comes first, since it notes the state of the files that the others are loaded from.
+from roicomp import migrations  # noqa: F401
+from roicomp import ops as frontend  # noqa: F401
 from roicomp.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -16,7 +18,7 @@ from roicomp.errors import (
     ScheduleError,
     TraceError,
 )
-from roicomp.frontend.box_ops import (
+from roicomp.ops.box_ops import (
     crop_and_resize,
     multiscale_roi_align,
     precise_roi_pool,
@@ -27,14 +29,14 @@ from roicomp.frontend.box_ops import (
     roi_align_rotated,
     roi_pool,
 )
-from roicomp.frontend.functions import interpret, jit
-from roicomp.frontend.gradients import grad, vjp
-from roicomp.frontend.spatial_ops import spatial_soft_argmax, spatial_softmax
-from roicomp.frontend.tensor_ops import concatenate, exp, maximum, minimum, relu, sigmoid, sqrt
+from roicomp.ops.spatial_ops import spatial_soft_argmax, spatial_softmax
+from roicomp.ops.tensor_ops import concatenate, exp, maximum, minimum, relu, sigmoid, sqrt
 from roicomp.runtime.arrays import Spec
+from roicomp.trace.functions import interpret, jit
+from roicomp.trace.gradients import grad, vjp
 
 if TYPE_CHECKING:
-    from roicomp.compiler import Lowered, parse
+    from roicomp.compiler.driver import Lowered, parse
     from roicomp.runtime.memory import release_memory
     from roicomp.runtime.threads import get_num_threads, set_num_threads
     from roicomp.schedules.schedule import Schedule
@@ -43,8 +45,8 @@ if TYPE_CHECKING:
     from roicomp.workbench.tuning import tune
 
 _LAZY = {
-    "Lowered": "roicomp.compiler",
-    "parse": "roicomp.compiler",
+    "Lowered": "roicomp.compiler.driver",
+    "parse": "roicomp.compiler.driver",
     "Schedule": "roicomp.schedules.schedule",
     "MismatchError": "roicomp.workbench.checking",
     "verify": "roicomp.workbench.checking",

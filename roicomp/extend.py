@@ -4,11 +4,11 @@ An op has three parts: a subclass of `BoxOp`, a geometry for the compiler, and a
 interpreter. `apply_box_op` then runs or traces it.
 """
 
-from roicomp.frontend.boxes import apply_box_op
-from roicomp.lowering.builder import INDEX
-from roicomp.lowering.dsl import Value, ceil, clamp, constant, maximum, minimum, where
-from roicomp.lowering.dual import plain
+from roicomp.ir.builder import INDEX
+from roicomp.ir.dsl import Value, ceil, clamp, constant, maximum, minimum, where
+from roicomp.ir.dual import plain
 from roicomp.lowering.geometry import Points, Sample, Separable, Span, geometry_of
+from roicomp.ops.box_arguments import apply_box_op
 from roicomp.reference import Box, Taps
 from roicomp.reference import register as reference_of
 from roicomp_dialects.roi.box_ops import BoxOp

@@ -45,7 +45,7 @@ def _dialect(name: str) -> Any:
 
 
 def _pass(name: str) -> Any:
-    return import_module("roicomp.passes").PASSES[name]
+    return import_module("roicomp.schedules.registry").PASSES[name]
 
 
 UNIVERSE = Universe(

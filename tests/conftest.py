@@ -34,6 +34,6 @@ def rng():
 @pytest.fixture(params=["interpreted", "compiled"])
 def run(request):
     """`run(f, *arrays)` calls f one way or the other. Choose with -k interpreted or -k compiled."""
-    import support
+    from tests import support
 
     return getattr(support, request.param)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_close
 
 import roicomp as rc
+from tests.support import assert_close
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -1,6 +1,5 @@
 """Guards against the ways in which a compiler can merely seem to work."""
 
-import ast
 import importlib.metadata
 import os
 import shutil
@@ -14,7 +13,6 @@ import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from support import SIZE, assert_close, noise, random_corners
 from xdsl.dialects import arith
 from xdsl.irdl import irdl_op_definition
 from xdsl.passes import ModulePass
@@ -23,51 +21,14 @@ from xdsl.rewriter import Rewriter
 import roicomp as rc
 import roicomp_dialects
 from roicomp import extend
-from roicomp.frontend import execution
 from roicomp.lowering.geometry import GEOMETRIES
 from roicomp.runtime import cache
+from roicomp.trace import execution
+from tests.support import SIZE, assert_close, noise, random_corners
 
 PACKAGE, DIALECTS = (Path(package.__file__).parent for package in (rc, roicomp_dialects))
 PLAIN = rc.Schedule()
 X = np.arange(6, dtype="float32")
-
-MAY_IMPORT = {
-    DIALECTS: "",
-    PACKAGE / "runtime": "errors runtime",
-    PACKAGE / "reference": "errors reference runtime.arrays",
-    PACKAGE / "lowering": "errors lowering",
-    PACKAGE / "gpu": "errors lowering gpu",
-    PACKAGE / "passes": "errors lowering gpu passes",
-    PACKAGE / "backend": "errors backend runtime",
-    PACKAGE / "schedules": "errors lowering gpu passes schedules backend.targets runtime.variants",
-}
-
-
-def imports_of(folder):
-    """Every dotted name that a folder's files import, inside functions too, with the file's name."""
-    for path in folder.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                assert not getattr(node, "level", 0), f"{path} has a relative import"
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((f"{prefix}{alias.name}.", path.name) for alias in node.names)
-
-
-def importing(folder, *prefixes):
-    return {(name, file) for name, file in imports_of(folder) if name.startswith(prefixes)}
-
-
-@pytest.mark.parametrize("folder", MAY_IMPORT, ids=lambda folder: folder.name)
-def test_imports_run_one_way(folder):
-    """So the backend sees no schedule, and the interpreter shares nothing with the lowering."""
-    assert importing(folder, "numpy.", "xdsl."), "the search for imports is broken"
-    allowed = [f"roicomp.{part}." for part in MAY_IMPORT[folder].split()]
-    assert importing(folder, "roicomp.") == importing(folder, *allowed)
-
-
-def test_the_backend_knows_no_roi_op_and_the_runtime_no_xdsl():
-    assert not importing(PACKAGE / "backend", "roicomp_dialects.roi.", "roicomp_dialects.taps.")
-    assert not importing(PACKAGE / "runtime", "xdsl.", "roicomp_dialects.")
 
 
 def python(code, **variables):

@@ -133,13 +133,13 @@ class MapOp(DomainOp):
 
 
 @irdl_op_definition
-class SpreadOp(DomainOp):
+class AccumulateOp(DomainOp):
     """Maps that start at zero and receive the body's `scatter` or `deposit`. `shapes` has 4 sizes for each.
 
     `disjoint` names the axes along which no two indices write the same element.
     """
 
-    name = "taps.spread"
+    name = "taps.accumulate"
     shapes = var_operand_def(IndexType)
     disjoint = attr_def(ArrayAttr[StringAttr])
     irdl_options = (AttrSizedOperandSegments(),)
@@ -205,19 +205,19 @@ class ScatterOp(ApplyOp):
 
     def verify_(self) -> None:
         super().verify_()
-        check(isinstance(self.parent_op(), SpreadOp), "must lie directly in a taps.spread")
+        check(isinstance(self.parent_op(), AccumulateOp), "must lie directly in a taps.accumulate")
         wanted = self.option("combiner") != "sum"
         check(bool(self.maps) + bool(self.winner) == wanted, "only a maximum takes maps or a winner")
 
 
 @irdl_op_definition
-class DepositOp(Op):
+class IndexedAddOp(Op):
     """Add `value` to the element `at` (image, channel, row, column) of the enclosing spread.
 
     A column that is off the map adds nothing.
     """
 
-    name = "taps.deposit"
+    name = "taps.indexed_add"
     value = operand_def()
     at = var_operand_def(IndexType)
     traits = traits_def(MemoryWriteEffect())
@@ -228,7 +228,7 @@ class DepositOp(Op):
 
     def verify_(self) -> None:
         check(len(self.at) == 4, "expected an image, a channel, a row and a column")
-        check(isinstance(self.parent_op(), SpreadOp), "must lie directly in a taps.spread")
+        check(isinstance(self.parent_op(), AccumulateOp), "must lie directly in a taps.accumulate")
 
 
 @irdl_op_definition

@@ -7,7 +7,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from roicomp.errors import ArgumentError
-from roicomp.runtime.cuda_abi import ARCHITECTURES
+from roicomp.gpu.abi import ARCHITECTURES
 
 INTERLEAVED = range(2, 9)
 """Lane strides at which shuffling whole vectors beats a gather."""

@@ -6,10 +6,10 @@ from functools import reduce
 
 from xdsl.dialects.builtin import i32, i64
 
-from roicomp.lowering.bit_sets import WORD, bit_set, each_member, shifted
-from roicomp.lowering.buffers import Buffer, nest
-from roicomp.lowering.builder import INDEX
-from roicomp.lowering.dsl import Value, ceil_div, choose, constant, fold, loop, maximum, minimum, where
+from roicomp.ir.bit_sets import WORD, bit_set, each_member, shifted
+from roicomp.ir.buffers import Buffer, nest
+from roicomp.ir.builder import INDEX
+from roicomp.ir.dsl import Value, ceil_div, choose, constant, fori_loop, loop, maximum, minimum, where
 from roicomp.lowering.plans import FAR, Plan
 
 STRIP_SIDES = (1, 4, 8)
@@ -46,7 +46,7 @@ class Footprints:
             """`at` grows to a whole bin, and then a whole sample."""
             if len(at) < 2 * plan.rank:
                 count = plan.counts(r, *at[: plan.rank])[len(at) - plan.rank]
-                return fold("b_u", "ordered", count, bounds, lambda k, *b: widen(b, *at, k))
+                return fori_loop("b_u", "ordered", count, bounds, lambda k, *b: widen(b, *at, k))
             found = plan.computed_taps(r, *at)
             pixels = [pixel[axis % plan.rank] for pixel in found.pixels]
             wider = reduce(minimum, pixels, bounds[0]), reduce(maximum, pixels, bounds[1])
@@ -57,14 +57,14 @@ class Footprints:
 
         if plan.rank == 1:
             return widen(_empty(), bin)
-        return fold("b_p", "ordered", self.bins[1 - axis], _empty(), along_line)
+        return fori_loop("b_p", "ordered", self.bins[1 - axis], _empty(), along_line)
 
     def fill_reach(self, r: Value, image: Value) -> None:
         def window(reach: Buffer) -> list[Value]:
             def widen(bin: Value, low: Value, high: Value) -> list[Value]:
                 return [minimum(low, reach[r, bin, 0].to(INDEX)), maximum(high, reach[r, bin, 1].to(INDEX))]
 
-            return fold("b_w", "ordered", reach.size(1), _empty(), widen)
+            return fori_loop("b_w", "ordered", reach.size(1), _empty(), widen)
 
         for axis, reach in enumerate(self.reach):
             with loop("bin", "parallel", self.bins[axis]) as bin:
@@ -102,7 +102,7 @@ class Footprints:
             mask = reduce(operator.and_, (self.masks[strip, word].to(INDEX) for strip in strips))
             return each_member("r", "ordered", word, mask, carried, step)
 
-        return fold("word", "ordered", self.masks.size(1), initial, over_word)
+        return fori_loop("word", "ordered", self.masks.size(1), initial, over_word)
 
     def is_in_image(self, r: Value, image: Value) -> Value:
         return self.windows[r, 0, 0].equals(image.to(i32))
@@ -118,7 +118,9 @@ class Footprints:
             here = self.reaches(r, axis, bin, pixel)
             return [where(here & (last < 0), bin.to(i32), first), where(here, bin.to(i32), last)]
 
-        first, last = fold("scan", "ordered", self.bins[axis], [constant(0, i32), constant(-1, i32)], widen)
+        first, last = fori_loop(
+            "scan", "ordered", self.bins[axis], [constant(0, i32), constant(-1, i32)], widen
+        )
         return first.to(INDEX), (last - first + 1).to(INDEX)
 
 

@@ -39,7 +39,7 @@ class _GpuLowering(LoopLowering):
         fits = can_store(op) and op.option("bins")[0] <= MOST_LISTS
         return BinLists(op, LIST_ROOM) if shared and fits else InlinePlan(op)
 
-    def spread(self, op: taps.SpreadOp) -> list[SSAValue]:
+    def spread(self, op: taps.AccumulateOp) -> list[SSAValue]:
         scatters = [inner for inner in op.body.ops if isinstance(inner, taps.ScatterOp)]
         if not (scatters and is_box_gradient(op)):
             raise ScheduleError("a GPU cannot scatter straight to saved winners. Leave out the saved operand")

@@ -14,14 +14,14 @@ from xdsl.dialects.builtin import i1, i32
 
 from roicomp.gpu.footprints import Footprints
 from roicomp.gpu.plans import InlinePlan
-from roicomp.lowering.buffers import Buffer, nest
-from roicomp.lowering.builder import Mapping, recompute
-from roicomp.lowering.dsl import (
+from roicomp.ir.buffers import Buffer, nest
+from roicomp.ir.builder import Mapping, recompute
+from roicomp.ir.dsl import (
     Value,
     arithmetic_type,
     branch,
     constant,
-    fold,
+    fori_loop,
     loop,
     maximum,
     muladd,
@@ -44,7 +44,7 @@ Share = list[Value]
 class PixelSums:
     """For a spread over (r, c, p, q) that holds one scatter, whose channel its `disjoint` axes choose."""
 
-    def __init__(self, op: taps.SpreadOp, scatter: taps.ScatterOp, results: Sequence[Buffer]):
+    def __init__(self, op: taps.AccumulateOp, scatter: taps.ScatterOp, results: Sequence[Buffer]):
         self.op, self.scatter, self.results = op, scatter, results
         self.sizes = list(map(Value, op.sizes))
         self.disjoint = [k for k, axis in enumerate(op.option("axes")) if axis in op.option("disjoint")]
@@ -77,11 +77,11 @@ class PixelSums:
         yield MatrixRow(copy, self.plans)
         copy.drop_all_references()
 
-    def name(self, row: MatrixRow, width: Value, i: Value, j: Value, k: int, rival: Taps) -> Value:
+    def name(self, row: MatrixRow, width: Value, i: Value, j: Value, k: int, candidate: Taps) -> Value:
         """What stands for a maximum's candidate: its pixel if it has just one, or else its number."""
         if self.has_lone_taps:
-            return where(rival.inside, rival.pixels[0][0] * width + rival.pixels[0][1], -1)
-        return (i * row.counts[1] + j) * len(row.rivals(i, j)) + k
+            return where(candidate.inside, candidate.pixels[0][0] * width + candidate.pixels[0][1], -1)
+        return (i * row.counts[1] + j) * len(row.candidates(i, j)) + k
 
     def find_winners(self) -> Buffer:
         """A maximum searches its whole bin. Do that once, not for each pixel in it."""
@@ -90,7 +90,7 @@ class PixelSums:
             axes = zip(self.op.option("axes"), self.sizes)
             at = [loops.enter_context(loop(axis, "parallel", size)) for axis, size in axes]
             with self.row_at(at) as row:
-                winners[at] = row.winner(lambda *rival: self.name(row, row.image.size(2), *rival))[1]
+                winners[at] = row.winner(lambda *candidate: self.name(row, row.image.size(2), *candidate))[1]
         return winners
 
     def sum_at(self, image: Value, channel: Value, pixel: Sequence[Value], width: Value) -> Value:
@@ -108,11 +108,11 @@ class PixelSums:
                 def add_bin(q: Value, part: Value) -> list[Value]:
                     return [self.add_term(part, (r, fixed[1], top + p, left + q), pixel, width)]
 
-                (part,), terms = fold("q", "ordered", columns, [part], add_bin), terms + columns.to(i32)
+                (part,), terms = fori_loop("q", "ordered", columns, [part], add_bin), terms + columns.to(i32)
                 return branch(terms < BLOCK_TERMS, lambda: [total, part, terms], lambda: _carry(total, part))
 
             counted = self.footprints.is_in_image(r, image) & (columns > 0)
-            return fold("p", "ordered", where(counted, rows, 0), state, add_row)
+            return fori_loop("p", "ordered", where(counted, rows, 0), state, add_row)
 
         initial = [self.zero, self.zero, constant(0, i32)]
         total, part, _ = self.footprints.over_boxes((image, *pixel), initial, add_box)
@@ -139,7 +139,7 @@ class PixelSums:
             here, more = share(k)
             return [tapped | here, weight + more]
 
-        return fold(axis, "ordered", count, [constant(False, i1), self.zero], add)
+        return fori_loop(axis, "ordered", count, [constant(False, i1), self.zero], add)
 
     def sample_share(self, sample: Taps, pixel: Sequence[Value], counts: Value) -> Share:
         tapped, total = constant(False, i1), self.zero
@@ -159,10 +159,10 @@ class PixelSums:
     def bin_share(self, row: MatrixRow, pixel: Sequence[Value], winner: Value | None, width: Value) -> Share:
         def share(i: Value, j: Value) -> Share:
             tapped, total = constant(False, i1), self.zero
-            for k, rival in enumerate(row.rivals(i, j)):
-                name = self.name(row, width, i, j, k, rival).to(i32)
+            for k, candidate in enumerate(row.candidates(i, j)):
+                name = self.name(row, width, i, j, k, candidate).to(i32)
                 here, weight = self.sample_share(
-                    rival, pixel, constant(True, i1) if winner is None else winner.equals(name)
+                    candidate, pixel, constant(True, i1) if winner is None else winner.equals(name)
                 )
                 tapped, total = tapped | here, total + weight
             return [tapped, total]

@@ -2,9 +2,9 @@
 
 from xdsl.dialects.builtin import i1, i32
 
-from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import INDEX, known_int
-from roicomp.lowering.dsl import Value, branch, choose, constant, fold, loop, maximum, where
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import INDEX, known_int
+from roicomp.ir.dsl import Value, branch, choose, constant, fori_loop, loop, maximum, where
 from roicomp.lowering.plans import SHORT, Plan, StoredPlan, Taps, unbounded
 from roicomp_dialects import taps
 
@@ -59,7 +59,7 @@ class BinLists(StoredPlan):
 
         with loop("bin", "parallel", self.count) as p:
             start, (_, samples) = self.start(p), self.live_and_counts(r, p)
-            end, fits = fold("b_u", "ordered", samples, [start, constant(True, i1)], add_sample)
+            end, fits = fori_loop("b_u", "ordered", samples, [start, constant(True, i1)], add_sample)
             self.lengths[r, p] = where(fits, end - start, -samples * self.width)
 
     def allow_spills(self) -> None:

@@ -10,13 +10,13 @@ from xdsl.dialects.builtin import f64, i1, i32
 from xdsl.ir import Block, Region, SSAValue
 
 from roicomp.errors import GradientError, IRError
-from roicomp.lowering.builder import INDEX, building, emit
-from roicomp.lowering.dsl import (
+from roicomp.ir.builder import INDEX, building, emit
+from roicomp.ir.dsl import (
     Value,
     arithmetic_type,
     choose,
     constant,
-    fold,
+    fori_loop,
     index,
     maximum,
     muladd,
@@ -25,9 +25,9 @@ from roicomp.lowering.dsl import (
     unwrap,
     where,
 )
-from roicomp.lowering.dual import Dual, plain
+from roicomp.ir.dual import Dual, plain
+from roicomp.ir.tensors import Tensor, generate, generate_many, index_block, same_size, sized_type
 from roicomp.lowering.geometry import Geometry, Number, Points, Sample, Separable, Span
-from roicomp.lowering.tensors import Tensor, index_block, same_size, sized_type, tabulate, tabulate_many
 from roicomp_dialects import taps
 from roicomp_dialects.roi.box_ops import GEOMETRIES, BoxOp
 from roicomp_dialects.roi.types import layout_of
@@ -68,7 +68,7 @@ class BoxLowering:
 
     def lower(self) -> list[Tensor]:
         self.check_sizes()
-        self.image, self.blank = tabulate_many("boxes", [self.count], self.describe_box, ["b"])
+        self.image, self.blank = generate_many("boxes", [self.count], self.describe_box, ["b"])
         match self.op.option("wrt"):
             case "maps":
                 return self.maps_gradient()
@@ -261,7 +261,7 @@ class BoxLowering:
             value, *winner = self.gather(plans, at, self.blank[at[0]], argmax=len(self.op.results) == 2)
             return [value.to(self.op.pooled_element()), *winner]
 
-        return tabulate_many(self.label(), self.sizes, elements, BIN_AXES, layout_of(self.op.results[0]))
+        return generate_many(self.label(), self.sizes, elements, BIN_AXES, layout_of(self.op.results[0]))
 
     def maps_gradient(self) -> list[Tensor]:
         _, channels, rows, columns = (size.known or 0 for size in self.sizes)
@@ -285,7 +285,7 @@ class BoxLowering:
 
         def deposit(value: Value, r: Value, c: Value, p: Value, q: Value) -> None:
             at = unwrap([self.image[r].to(INDEX), c, 0, winners[r, c, p, q].to(INDEX)])
-            emit(taps.DepositOp.make(value=value.ssa, at=at))
+            emit(taps.IndexedAddOp.make(value=value.ssa, at=at))
 
         (flat,) = self.spread([(images, channels, constant(1), height * width)], deposit)
         return flat.reshaped(self.maps[0].sizes)
@@ -299,7 +299,7 @@ class BoxLowering:
             add(self.cotangent.widened(*at), *at)
             emit(taps.YieldOp.make())
         element = self.op.pooled_element()
-        op = taps.SpreadOp.make(
+        op = taps.AccumulateOp.make(
             [sized_type(element, shape, layout_of(y)) for shape, y in zip(shapes, self.op.results)],
             sizes=unwrap(self.sizes),
             shapes=unwrap([size for shape in shapes for size in shape]),
@@ -320,13 +320,13 @@ class BoxLowering:
 
             def sum_channels(r: Value) -> Value:
                 box, zero = self.box(r), constant(0, self.float)
-                (total,) = fold("d1", "reduce", self.sizes[1], [zero], lambda c, t: [t + slope[r, c]])
+                (total,) = fori_loop("d1", "reduce", self.sizes[1], [zero], lambda c, t: [t + slope[r, c]])
                 return where(box.live, total, box.void)
 
-            return tabulate("sum", [self.count], sum_channels)
+            return generate("sum", [self.count], sum_channels)
 
         columns = list(map(column, range(self.op.BOX_COLUMNS)))
-        return tabulate(
+        return generate(
             "stack",
             self.boxes.sizes,
             lambda r, k: choose(k, [column[r] for column in columns]).to(self.boxes.element),
@@ -348,8 +348,8 @@ class BoxLowering:
                         row = muladd(slope, cotangent.widened(r, c, p, q), row)
                     return [row]
 
-                return [total + fold("q", "reduce", self.sizes[3], [zero], add_bin)[0]]
+                return [total + fori_loop("q", "reduce", self.sizes[3], [zero], add_bin)[0]]
 
-            return fold("p", "reduce", self.sizes[2], [zero], add_row)[0]
+            return fori_loop("p", "reduce", self.sizes[2], [zero], add_row)[0]
 
-        return tabulate(self.label("_slope"), self.sizes[:2], element, BIN_AXES[:2])
+        return generate(self.label("_slope"), self.sizes[:2], element, BIN_AXES[:2])

@@ -13,14 +13,14 @@ from functools import reduce
 from xdsl.dialects.builtin import f64, i1, i32, i64
 from xdsl.ir import Block, Region, SSAValue
 
-from roicomp.lowering.buffers import Buffer, nest
-from roicomp.lowering.builder import INDEX, Mapping, building, emit, known_int, recompute
-from roicomp.lowering.dsl import (
+from roicomp.ir.buffers import Buffer, nest
+from roicomp.ir.builder import INDEX, Mapping, building, emit, known_int, recompute
+from roicomp.ir.dsl import (
     Value,
     branch,
     ceil_div,
     constant,
-    fold,
+    fori_loop,
     loop,
     maximum,
     minimum,
@@ -52,14 +52,18 @@ def fold_over(
     """Nested loops that carry values: `step(indices, *carried)`."""
     if len(at) == len(counts):
         return step(at, *initial)
-    return fold("each", "ordered", counts[len(at)], initial, lambda k, *v: fold_over(counts, v, step, *at, k))
+    return fori_loop(
+        "each", "ordered", counts[len(at)], initial, lambda k, *v: fold_over(counts, v, step, *at, k)
+    )
 
 
 class Crowding:
     """For a spread over (box, channel, row, column) with one scatter or deposit, and its `results`."""
 
-    def __init__(self, op: taps.SpreadOp, plans: dict[SSAValue, Plan], results: Sequence[Buffer]):
-        (self.add,) = (inner for inner in op.body.ops if isinstance(inner, taps.ScatterOp | taps.DepositOp))
+    def __init__(self, op: taps.AccumulateOp, plans: dict[SSAValue, Plan], results: Sequence[Buffer]):
+        (self.add,) = (
+            inner for inner in op.body.ops if isinstance(inner, taps.ScatterOp | taps.IndexedAddOp)
+        )
         self.op, self.results, self.sizes = op, results, list(map(Value, op.sizes))
         self.image, self.channel = self.add.place()
         self.plans = [plans[plan] for plan in self.add.operand_groups().get("plans", ())]
@@ -106,7 +110,7 @@ class Crowding:
 
     def find_window(self, r: Value) -> None:
         """Deposits have no plan that knows it."""
-        assert isinstance(self.add, taps.DepositOp)
+        assert isinstance(self.add, taps.IndexedAddOp)
         place = self.add.at[2:]
 
         def widen(at: Sequence[Value], *bounds: Value) -> list[Value]:
@@ -119,7 +123,7 @@ class Crowding:
 
         empty = list(map(constant, (FAR, FAR, -1, -1)))
         axis_name = "lane" if (self.sizes[3].known or 0) > 3 else "each"
-        bounds = fold(axis_name, "reduce", self.sizes[3], empty, widen_by_column)
+        bounds = fori_loop(axis_name, "reduce", self.sizes[3], empty, widen_by_column)
         for axis, size in enumerate(self.extent):
             low, stop = minimum(bounds[axis], size), minimum(bounds[2 + axis] + 1, size)
             self.windows[r, axis, 0] = low
@@ -192,7 +196,7 @@ class Crowding:
         def tighten(attempt: Value, crowded: Value) -> list[Value]:
             return branch(crowded, lambda: census(attempt), lambda: [constant(False, i1)])
 
-        return fold("attempt", "ordered", 1 + countable, [self.sizes[0] * most > MOST_TERMS], tighten)[0]
+        return fori_loop("attempt", "ordered", 1 + countable, [self.sizes[0] * most > MOST_TERMS], tighten)[0]
 
     def count_cells(self, terms_of: Callable[[Value], Value]) -> Value:
         """Fill `terms`, by marking the corners of each box and summing the marks. Gives the largest."""
@@ -214,7 +218,7 @@ class Crowding:
                 terms[*at, x] = total = left + where(at[1] > 0, above, 0)
                 return [left, maximum(most, total)]
 
-            return fold("each", "ordered", terms.size(2), [constant(0), most], sum_cell)[1:]
+            return fori_loop("each", "ordered", terms.size(2), [constant(0), most], sum_cell)[1:]
 
         return fold_over(terms.sizes()[:2], [constant(0)], sum_row)[0]
 
@@ -276,7 +280,7 @@ class Crowding:
         operands = [mapping.get(operand, operand) for operand in self.add.operands]
         # A copy that is never inserted, since only its operands are wanted.
         copy = self.add.create(operands=operands, attributes=self.add.attributes)
-        if isinstance(copy, taps.DepositOp):
+        if isinstance(copy, taps.IndexedAddOp):
             add(list(map(Value, copy.at[2:])), None, Value(copy.value))
         else:
             winner = None if copy.winner is None else Value(copy.winner)

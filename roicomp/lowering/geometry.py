@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from roicomp.lowering.dsl import Value
+from roicomp.ir.dsl import Value
 from roicomp_dialects.roi.box_ops import GEOMETRIES, BoxOp
 
 Number = Any

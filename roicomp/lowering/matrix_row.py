@@ -8,13 +8,13 @@ from itertools import product
 from xdsl.dialects.builtin import i1, i32
 from xdsl.ir import SSAValue
 
-from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.dsl import (
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.dsl import (
     Value,
     arithmetic_type,
     beats,
     constant,
-    fold,
+    fori_loop,
     loop,
     maximum,
     maximum_or_nan,
@@ -62,7 +62,7 @@ class MatrixRow:
         weights = [times(wy, wx) for wy, wx in product(rows.weights, columns.weights)]
         return Taps(pixels, weights, rows.inside & columns.inside)
 
-    def rivals(self, i: Value, j: Value) -> list[Taps]:
+    def candidates(self, i: Value, j: Value) -> list[Taps]:
         """What competes for a maximum: the sample, or each of its taps."""
         sample = self.sample(i, j)
         if self.combiner != "max_tap":
@@ -88,9 +88,9 @@ class MatrixRow:
         self, kind: str, initial: Sequence[Value], step: Callable[..., Sequence[Value]]
     ) -> list[Value]:
         def row(i: Value, *carried: Value) -> list[Value]:
-            return fold("j", kind, self.counts[1], carried, lambda j, *values: step(i, j, *values))
+            return fori_loop("j", kind, self.counts[1], carried, lambda j, *values: step(i, j, *values))
 
-        return fold("i", kind, self.counts[0], initial, row)
+        return fori_loop("i", kind, self.counts[0], initial, row)
 
     def sum(self) -> Value:
         """Each row is summed apart, which keeps a large bin accurate and lets its weight apply once."""
@@ -105,38 +105,38 @@ class MatrixRow:
                 x, wx = self.axis_tap(1, j)
                 return [add_weighted(row, wx, self.read(y, x))]
 
-            return [add_weighted(total, wy, *fold("j", "reduce", self.counts[1], [zero], add_sample))]
+            return [add_weighted(total, wy, *fori_loop("j", "reduce", self.counts[1], [zero], add_sample))]
 
-        return fold("i", "reduce", self.counts[0], [zero], add_row)[0]
+        return fori_loop("i", "reduce", self.counts[0], [zero], add_row)[0]
 
     def maximum(self) -> Value:
         def raise_by_sample(i: Value, j: Value, best: Value) -> list[Value]:
-            rivals = self.rivals(i, j)
-            value = reduce(maximum_or_nan, map(self.weighted, rivals))
-            return [maximum_or_nan(best, where(rivals[0].inside, value, 0))]
+            candidates = self.candidates(i, j)
+            value = reduce(maximum_or_nan, map(self.weighted, candidates))
+            return [maximum_or_nan(best, where(candidates[0].inside, value, 0))]
 
         def raise_by_row(i: Value, best: Value) -> list[Value]:
-            (row,) = fold("j", "reduce", self.counts[1], [lowest], partial(raise_by_sample, i))
+            (row,) = fori_loop("j", "reduce", self.counts[1], [lowest], partial(raise_by_sample, i))
             return [maximum_or_nan(best, row)]
 
         lowest = constant(-math.inf, self.float)
         if not self.stored:
             return self.over_samples("reduce", [lowest], raise_by_sample)[0]
         # A maximum for each row is the form that `separate` takes.
-        return fold("i", "reduce", self.counts[0], [lowest], raise_by_row)[0]
+        return fori_loop("i", "reduce", self.counts[0], [lowest], raise_by_row)[0]
 
     def winner(self, name: Callable[[Value, Value, int, Taps], Value]) -> list[Value]:
         """The maximum, and the `name` of the first rival to reach it."""
 
         def step(i: Value, j: Value, best: Value, winner: Value) -> list[Value]:
-            for k, rival in enumerate(self.rivals(i, j)):
-                value = self.value(rival)
+            for k, candidate in enumerate(self.candidates(i, j)):
+                value = self.value(candidate)
                 wins = beats(value, best)
-                best, winner = where(wins, value, best), where(wins, name(i, j, k, rival).to(i32), winner)
+                best, winner = where(wins, value, best), where(wins, name(i, j, k, candidate).to(i32), winner)
             return [best, winner]
 
         zero = constant(0)
-        first = name(zero, zero, 0, self.rivals(zero, zero)[0]).to(i32)
+        first = name(zero, zero, 0, self.candidates(zero, zero)[0]).to(i32)
         return self.over_samples("ordered", [constant(-math.inf, self.float), first], step)
 
     def gather(self, blank: Value, argmax: bool) -> list[Value]:
@@ -146,7 +146,9 @@ class MatrixRow:
         if not argmax:
             return [where(empty, blank, self.sum() if self.combiner == "sum" else self.maximum())]
         width = self.image.size(2)
-        best, pixel = self.winner(lambda i, j, k, rival: rival.pixels[0][0] * width + rival.pixels[0][1])
+        best, pixel = self.winner(
+            lambda i, j, k, candidate: candidate.pixels[0][0] * width + candidate.pixels[0][1]
+        )
         return [where(empty, blank, best), where(empty, -1, pixel)]
 
     def scatter(self, value: Value, maps: Sequence[SSAValue], winning_pixel: Value | None) -> None:
@@ -162,11 +164,11 @@ class MatrixRow:
     def distribute(self, value: Value, winning_pixel: Value | None, width: Value, add: Add) -> None:
         """Call `add(pixel, weight, amount)` for each tap, on a map of this width."""
 
-        def number(i: Value, j: Value, k: int, rival: Taps) -> Value:
+        def number(i: Value, j: Value, k: int, candidate: Taps) -> Value:
             if winning_pixel is None:
-                return (i * self.counts[1] + j) * rivals_per_sample + k
+                return (i * self.counts[1] + j) * candidates_per_sample + k
             # Padding repeats a pixel, which must win only once.
-            y, x = rival.pixels[0]
+            y, x = candidate.pixels[0]
             above, left = self.sample(maximum(i - 1, 0), maximum(j - 1, 0)).pixels[0]
             is_new = (i.equals(0) | y.differs(above)) & (j.equals(0) | x.differs(left))
             return where(is_new, y * width + x, -2)
@@ -178,16 +180,16 @@ class MatrixRow:
                     x, wx = self.axis_tap(1, j)
                     add((y, x), wx, add_weighted(None, wy, value))
             return
-        rivals_per_sample, winner = len(self.rivals(constant(0), constant(0))), winning_pixel
+        candidates_per_sample, winner = len(self.candidates(constant(0), constant(0))), winning_pixel
         if winner is None and self.combiner != "sum":
             winner = self.winner(number)[1]
         # Visiting every sample again keeps all channels on the same pixels, so no vector has to scatter.
         with loop("i", "accumulate", self.counts[0]) as i, loop("j", "accumulate", self.counts[1]) as j:
-            for k, rival in enumerate(self.rivals(i, j)):
+            for k, candidate in enumerate(self.candidates(i, j)):
                 counts = (
-                    rival.inside
+                    candidate.inside
                     if winner is None
-                    else rival.inside & winner.equals(number(i, j, k, rival).to(i32))
+                    else candidate.inside & winner.equals(number(i, j, k, candidate).to(i32))
                 )
-                for pixel, weight in zip(rival.pixels, rival.weights):
+                for pixel, weight in zip(candidate.pixels, candidate.weights):
                     add(pixel, weight, where(counts, value, 0))

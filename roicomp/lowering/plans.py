@@ -9,13 +9,13 @@ from xdsl.dialects import memref
 from xdsl.dialects.builtin import i1, i32
 from xdsl.ir import Block, Region, SSAValue
 
-from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import INDEX, Mapping, building, emit, known_int, recompute
-from roicomp.lowering.dsl import (
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import INDEX, Mapping, building, emit, known_int, recompute
+from roicomp.ir.dsl import (
     Value,
     branch,
     constant,
-    fold,
+    fori_loop,
     loop,
     maximum,
     minimum,
@@ -105,7 +105,7 @@ class Plan:
             if len(at) < 2 * self.rank:
                 counts = self.bins if len(at) < self.rank else self.counts(r, *at[: self.rank])
                 name = (("bin", "b_u"), ("b_p", "bin", "b_u", "b_v"))[self.rank - 1][len(at)]
-                return fold(
+                return fori_loop(
                     name, "reduce", counts[len(at) % self.rank], bounds, lambda k, *b: widen(b, *at, k)
                 )
             for pixel in self.computed_taps(r, *at).pixels:
@@ -208,7 +208,7 @@ class StoredPlan(Plan):
                 maximum(high, own[2]),
             ]
 
-        return fold("bin", "reduce", self.count, list(map(constant, (FAR, 0, FAR, -1))), add_bin)
+        return fori_loop("bin", "reduce", self.count, list(map(constant, (FAR, 0, FAR, -1))), add_bin)
 
     def first_taps(self, r: Value, p: Value) -> tuple[Value, list[Value], list[Value]]:
         """How many taps a bin has, and the pixels and weights of the first few. With many samples, none."""
@@ -228,7 +228,7 @@ class StoredPlan(Plan):
         _, samples = self.live_and_counts(r, p)
         empty = [constant(0, i32), *[constant(-1, i32)] * self.short]
         empty += [constant(0, self.weights.element)] * self.short if self.weights else []
-        count, *slots = fold("b_u", "ordered", where(samples <= SHORT, samples, 0), empty, add_sample)
+        count, *slots = fori_loop("b_u", "ordered", where(samples <= SHORT, samples, 0), empty, add_sample)
         return count, slots[: self.short], slots[self.short :]
 
     def fill_lists(self, r: Value) -> list[Value]:
@@ -272,9 +272,9 @@ class StoredPlan(Plan):
                 return [end, low, where(found.inside, reduce(maximum, pixels, high), high)]
 
             self.starts[row, p] = start
-            return fold("b_u", "ordered", self.live_and_counts(r, p)[1], [start, *window], add_sample)
+            return fori_loop("b_u", "ordered", self.live_and_counts(r, p)[1], [start, *window], add_sample)
 
-        end, *window = fold("b_p", "ordered", self.count, list(map(constant, (0, FAR, -1))), add_bin)
+        end, *window = fori_loop("b_p", "ordered", self.count, list(map(constant, (0, FAR, -1))), add_bin)
         self.starts[row, self.count] = end
         return [end + self.width <= room, *window]
 

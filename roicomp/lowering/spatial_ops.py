@@ -10,20 +10,20 @@ import numpy as np
 from xdsl.dialects.builtin import f64
 from xdsl.ir import SSAValue
 
-from roicomp.lowering.dsl import (
+from roicomp.ir.dsl import (
     Value,
     arithmetic_type,
     choose,
     constant,
-    fold,
+    fori_loop,
     maximum,
     maximum_or_nan,
     muladd,
     require,
     where,
 )
-from roicomp.lowering.functions import LOG2_E, exp2_of_negative
-from roicomp.lowering.tensors import Tensor, same_size, tabulate, tabulate_many
+from roicomp.ir.elementary import LOG2_E, exp2_of_negative
+from roicomp.ir.tensors import Tensor, generate, generate_many, same_size
 from roicomp_dialects.roi.spatial_ops import SoftArgmaxOp, SpatialOp
 from roicomp_dialects.roi.types import layout_of
 from roicomp_dialects.syntax import element_of
@@ -58,7 +58,7 @@ class SpatialLowering:
         self.limits = np.finfo(np.float64 if self.float == f64 else np.float32)
         self.check_sizes()
         # A check keeps its loop serial, so it has a nest and an axis that no schedule is meant for.
-        tabulate_many("check", self.maps[1:], self.check_temperature, ["field"])
+        generate_many("check", self.maps[1:], self.check_temperature, ["field"])
         self.rows_in_stretch, self.stretches = height, constant(1)
         if self.argmax:
             by_rows = height * width >= where(width >= LONG_ROW, LARGE_MAP, HUGE_MAP)
@@ -69,7 +69,7 @@ class SpatialLowering:
         in_place = self.argmax and (self.saved or (self.maps[1].known or 0) > FEW_FIELDS)
         self.layout = "channels_last" if in_place and layout_of(op.input) == "channels_last" else "contiguous"
         self.value = self.in_stretches(tensors[op.input])
-        self.inverse = tabulate("inverse", self.maps[1:], self.inverse_temperature)
+        self.inverse = generate("inverse", self.maps[1:], self.inverse_temperature)
 
     def is_valid(self, temperature: Value) -> Value:
         """A subnormal one is not, since its inverse overflows."""
@@ -109,7 +109,7 @@ class SpatialLowering:
         return [self.temperature_gradient(self.logit_slope(self.cotangent, lambda f: 1))]
 
     def per_map(self, label: str, element: PerMap) -> PerMap:
-        return _reader(tabulate(label, self.maps, element, "nf"))
+        return _reader(generate(label, self.maps, element, "nf"))
 
     def results(self, label: str, element: PerPixel) -> list[Tensor]:
         """The same values, in the type and layout of each of the op's results."""
@@ -118,14 +118,14 @@ class SpatialLowering:
             value = element(*at)
             return [value.to(element_of(result)) for result in self.op.results]
 
-        flat = tabulate_many(label, self.sizes, elements, "nfus", self.layout)
+        flat = generate_many(label, self.sizes, elements, "nfus", self.layout)
         return [
             (y if y.layout == layout_of(result) else y.copied(layout_of(result))).reshaped(self.shape)
             for y, result in zip(flat, self.op.results)
         ]
 
     def sums(self, axis: str, count: Value, terms: int, add: Callable[..., Sequence[Value]]) -> list[Value]:
-        return fold(axis, "reduce", count, [constant(0, self.float)] * terms, add)
+        return fori_loop(axis, "reduce", count, [constant(0, self.float)] * terms, add)
 
     def sum(self, axis: str, count: Value, term: Callable[[Value], Value]) -> Value:
         return self.sums(axis, count, 1, lambda k, total: [total + term(k)])[0]
@@ -138,9 +138,9 @@ class SpatialLowering:
             def raise_peak(s: Value, best: Value) -> list[Value]:
                 return [maximum_or_nan(best, self.value(n, f, u, s))]
 
-            return fold("s", "reduce", self.sizes[3], [peak], raise_peak)
+            return fori_loop("s", "reduce", self.sizes[3], [peak], raise_peak)
 
-        return fold("u", "reduce", self.stretches, [lowest], over_stretch)[0] if self.softmax else lowest
+        return fori_loop("u", "reduce", self.stretches, [lowest], over_stretch)[0] if self.softmax else lowest
 
     def mass_below(self, peak: Value, n: Value, f: Value, u: Value, s: Value) -> Value:
         if not self.softmax:
@@ -157,7 +157,7 @@ class SpatialLowering:
         elif self.saved:
             self.mass = self.in_stretches(self.saved)
         elif self.layout == "contiguous" and not self.op.option("joint"):
-            self.mass = _reader(tabulate("mass", self.sizes, self.mass, "nfus"))
+            self.mass = _reader(generate("mass", self.sizes, self.mass, "nfus"))
 
     def moments(self, n: Value, f: Value, mass: PerPixel, factors: Sequence[PerPixel]) -> list[Value]:
         """A map's total mass, then its sum of mass times each factor."""
@@ -173,7 +173,7 @@ class SpatialLowering:
 
     def measure(self, factors: Sequence[PerPixel]) -> list[PerMap]:
         """Set `share`, and give each map's sum of probability times each factor."""
-        total, *moments = tabulate_many(
+        total, *moments = generate_many(
             "moments", self.maps, lambda n, f: self.moments(n, f, self.mass, factors), "nf"
         )
         return self.normalise(total, moments)
@@ -202,10 +202,10 @@ class SpatialLowering:
             def raise_peak(f: Value, peak: Value) -> list[Value]:
                 return [maximum_or_nan(peak, logit(n, f))]
 
-            (highest,) = fold("k", "reduce", self.maps[1], [constant(-np.inf, f64)], raise_peak)
+            (highest,) = fori_loop("k", "reduce", self.maps[1], [constant(-np.inf, f64)], raise_peak)
             return [highest, self.sum("k", self.maps[1], lambda f: total[n, f] * scale(n, f, highest))]
 
-        highest, whole = tabulate_many("joint", self.maps[:1], over_fields)
+        highest, whole = generate_many("joint", self.maps[:1], over_fields)
         return self.per_map("share", lambda n, f: scale(n, f, highest[n]) / whole[n])
 
     def probabilities(self) -> list[Tensor]:
@@ -223,10 +223,10 @@ class SpatialLowering:
             last = maximum(size - 1, 1).to(self.float)
             return (position.to(self.float) * 2 - last) / last
 
-        columns = tabulate("columns", [width], lambda w: coordinate(w, width))
-        rows = tabulate("rows", [height], lambda h: coordinate(h, height))
+        columns = generate("columns", [width], lambda w: coordinate(w, width))
+        rows = generate("rows", [height], lambda h: coordinate(h, height))
         whole = self.stretches.equals(1)
-        tables = tabulate_many(
+        tables = generate_many(
             "grid", [self.rows_in_stretch, width], lambda h, w: [columns[w], where(whole, rows[h], 0)]
         )
         x, y = (table.reshaped(self.sizes[3:]) for table in tables)
@@ -240,7 +240,7 @@ class SpatialLowering:
             peak = self.find_peak(n, f)
             return [peak, *self.moments(n, f, lambda *at: self.mass_below(peak, *at), grid)]
 
-        peak, total, *moments = tabulate_many("moments", self.maps, sums, "nf")
+        peak, total, *moments = generate_many("moments", self.maps, sums, "nf")
         self.peak = _reader(peak)
         position = self.normalise(total, moments)
 
@@ -251,8 +251,8 @@ class SpatialLowering:
             return choose(k, [each(n, f) for each in (self.peak, self.share, *position)])
 
         return [
-            tabulate("soft_argmax", [*self.maps, constant(2)], element),
-            tabulate("saved", [constant(4), *self.maps], saved),
+            generate("soft_argmax", [*self.maps, constant(2)], element),
+            generate("saved", [constant(4), *self.maps], saved),
         ]
 
     def logit_slope(self, cotangent: Tensor, factor: Callable[[Value], Value | int]) -> PerPixel:
@@ -279,7 +279,7 @@ class SpatialLowering:
                     "k", self.maps[1], lambda f: _dot(weights(n, f), [mean(n, f) for mean in means])
                 )
 
-            whole = tabulate("mean", self.maps[:1], over_fields)
+            whole = generate("mean", self.maps[:1], over_fields)
             return lambda n, f, u, s: (
                 self.mass(n, f, u, s) * (slope(n, f, u, s) - whole[n]) * (self.share(n, f) * factor(f))
             )
@@ -287,7 +287,7 @@ class SpatialLowering:
         def scales(n: Value, f: Value) -> list[Value]:
             return [weight * self.share(n, f) * factor(f) for weight in weights(n, f)]
 
-        tables = tabulate_many("scales", self.maps, scales, "nf")
+        tables = generate_many("scales", self.maps, scales, "nf")
 
         def element(n: Value, f: Value, u: Value, s: Value) -> Value:
             # Subtracting first gives exactly 0 where one pixel has all the mass, however large the factor.
@@ -310,4 +310,4 @@ class SpatialLowering:
             total = self.sum("k", self.maps[0], lambda n: per_map(n, f))
             return (-total * self.inverse[f] * self.inverse[f]).to(self.temperature.element)
 
-        return tabulate("temperature_grad", self.maps[1:], element)
+        return generate("temperature_grad", self.maps[1:], element)

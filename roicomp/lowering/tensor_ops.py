@@ -9,23 +9,23 @@ from typing import Any
 from xdsl.dialects.builtin import Signedness, f64, i1, i64
 from xdsl.ir import SSAValue
 
-from roicomp.lowering import dsl
-from roicomp.lowering.dsl import (
+from roicomp.ir import dsl
+from roicomp.ir.dsl import (
     Value,
     arithmetic_type,
     beats,
     branch,
     constant,
     flatten,
-    fold,
+    fori_loop,
     is_nan,
     product,
     require,
     unflatten,
     where,
 )
-from roicomp.lowering.functions import exp
-from roicomp.lowering.tensors import Tensor, same_size, tabulate, tabulate_many
+from roicomp.ir.elementary import exp
+from roicomp.ir.tensors import Tensor, generate, generate_many, same_size
 from roicomp_dialects.elements import ELEMENT_TYPES, FLOATS
 from roicomp_dialects.roi import tensor_ops as roi
 from roicomp_dialects.roi.types import layout_of
@@ -99,7 +99,7 @@ class TensorLowering:
         return value ^ INT64_MIN if flips else value
 
     def map(self, sizes: Sequence[Value], element: Callable[..., Value]) -> Tensor:
-        return tabulate(self.op.name.removeprefix("roi."), sizes, element, layout=layout_of(self.result))
+        return generate(self.op.name.removeprefix("roi."), sizes, element, layout=layout_of(self.result))
 
     def given_sizes(self) -> list[Value]:
         dynamic = iter(self.op.operand_groups()["sizes"])
@@ -169,9 +169,9 @@ class TensorLowering:
             if len(inner) == len(sizes):
                 return self.term(at, inner)
             depth, zero = len(inner), constant(0, type)
-            return fold(f"k{depth}", "reduce", sizes[depth], [zero], lambda k, t: [t + total(at, *inner, k)])[
-                0
-            ]
+            return fori_loop(
+                f"k{depth}", "reduce", sizes[depth], [zero], lambda k, t: [t + total(at, *inner, k)]
+            )[0]
 
         def element(*at: Value) -> Value:
             value = total(at) / product(sizes).to(type) if isinstance(self.op, roi.MeanOp) else total(at)
@@ -186,7 +186,7 @@ class TensorLowering:
         sizes = self.reduced()
         if len(inner) == len(sizes):
             return step(inner, *initial)
-        return fold(
+        return fori_loop(
             f"k{len(inner)}",
             kind,
             sizes[len(inner)],
@@ -222,7 +222,7 @@ class TensorLowering:
                 self.element
             )
 
-        (winners,) = tabulate_many("argmax", self.kept(self.inputs[0].sizes), winner)
+        (winners,) = generate_many("argmax", self.kept(self.inputs[0].sizes), winner)
         return self.map(self.inputs[0].sizes, element)
 
     def reshape(self) -> Tensor:

@@ -12,15 +12,15 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from roicomp.lowering.buffers import Buffer, nest
-from roicomp.lowering.builder import Mapping, building, clone, inputs_of, known_int, sources_of, walk
+from roicomp.ir.buffers import Buffer, nest
+from roicomp.ir.builder import Mapping, building, clone, inputs_of, known_int, sources_of, walk
+from roicomp.ir.dsl import Value, arithmetic_type, branch, constant, loop, maximum, product
+from roicomp.ir.program import expect_stage, make_labels_unique
+from roicomp.ir.rewriting import SUM_BLOCK, replace, split, sums_of
+from roicomp.ir.simplify import simplify
 from roicomp.lowering.crowding import Crowding
-from roicomp.lowering.dsl import Value, arithmetic_type, branch, constant, loop, maximum, product
 from roicomp.lowering.matrix_row import MatrixRow
 from roicomp.lowering.plans import Plan, StoredPlan, can_store
-from roicomp.lowering.program import expect_stage, make_labels_unique
-from roicomp.lowering.rewriting import SUM_BLOCK, replace, split, sums_of
-from roicomp.lowering.tidy import tidy
 from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
 from roicomp_dialects.syntax import element_of, from_attribute, shape_of, terminator, to_attribute
@@ -63,7 +63,7 @@ class LowerToLoops(ModulePass):
             with building(read):
                 replace(read, [Buffer(read.tensor)[list(map(Value, read.at))]])
         function.update_function_type()
-        tidy(function)
+        simplify(function)
         make_labels_unique(list(function.body.block.ops))
 
 
@@ -137,7 +137,7 @@ class LoopLowering:
                     replace(op, [Value(Buffer(op.tensor).reshaped(sizes, memory_order(op.result)).ssa)])
                 case taps.MapOp():
                     replace(op, list(map(Value, self.map(op))))
-                case taps.SpreadOp():
+                case taps.AccumulateOp():
                     replace(op, list(map(Value, self.spread(op))))
 
     def body(
@@ -165,7 +165,7 @@ class LoopLowering:
         self.expand_rows(op.prev_op, ())
         return [buffer.ssa for buffer in buffers]
 
-    def spread(self, op: taps.SpreadOp) -> list[SSAValue]:
+    def spread(self, op: taps.AccumulateOp) -> list[SSAValue]:
         """Sums go to float32 buffers, which a narrower result is rounded from."""
         results, sums = allocate_gradients(op), []
         for result, tensor in zip(results, op.results):
@@ -188,12 +188,12 @@ class LoopLowering:
 
     def expand_rows(self, scope: Operation | None, sums: Sequence[SSAValue]) -> None:
         assert scope is not None
-        for op in [op for op in scope.walk() if isinstance(op, taps.ApplyOp | taps.DepositOp)]:
+        for op in [op for op in scope.walk() if isinstance(op, taps.ApplyOp | taps.IndexedAddOp)]:
             with building(op):
                 replace(op, self.expand(op, sums))
 
-    def expand(self, op: taps.ApplyOp | taps.DepositOp, sums: Sequence[SSAValue]) -> list[Value]:
-        if isinstance(op, taps.DepositOp):
+    def expand(self, op: taps.ApplyOp | taps.IndexedAddOp, sums: Sequence[SSAValue]) -> list[Value]:
+        if isinstance(op, taps.IndexedAddOp):
             return _deposit(Buffer.image(sums, op.at[0]), list(map(Value, op.at[1:])), Value(op.value))
         row = MatrixRow(op, [self.plans[plan] for plan in op.plans])
         if isinstance(op, taps.GatherOp):
@@ -203,7 +203,7 @@ class LoopLowering:
         return []
 
 
-def allocate_gradients(op: taps.SpreadOp) -> list[Buffer]:
+def allocate_gradients(op: taps.AccumulateOp) -> list[Buffer]:
     shapes = [list(map(Value, op.shapes[k : k + 4])) for k in range(0, len(op.shapes), 4)]
     return [
         Buffer.allocate("gradient", element_of(y), shape, memory_order(y))
@@ -211,9 +211,9 @@ def allocate_gradients(op: taps.SpreadOp) -> list[Buffer]:
     ]
 
 
-def is_box_gradient(op: taps.SpreadOp) -> bool:
+def is_box_gradient(op: taps.AccumulateOp) -> bool:
     """Whether a spread has the form that `Crowding` can bound. Any other is summed in float64 throughout."""
-    adds = [inner for inner in op.body.ops if isinstance(inner, taps.ScatterOp | taps.DepositOp)]
+    adds = [inner for inner in op.body.ops if isinstance(inner, taps.ScatterOp | taps.IndexedAddOp)]
     indices = op.body.block.args
     own = [index for index, axis in zip(indices, op.option("axes") or ()) if axis in op.option("disjoint")]
     if len(adds) != 1 or len(indices) != 4 or own[:1] != [indices[1]]:
@@ -224,7 +224,7 @@ def is_box_gradient(op: taps.SpreadOp) -> bool:
         return used.intersection(indices) <= set(allowed)
 
     image, channel = adds[0].place()
-    own_bin = isinstance(adds[0], taps.DepositOp) or tuple(adds[0].at) == (indices[0], *indices[2:])
+    own_bin = isinstance(adds[0], taps.IndexedAddOp) or tuple(adds[0].at) == (indices[0], *indices[2:])
     return own_bin and follows(image, indices[:1]) and follows(channel, own)
 
 

@@ -10,16 +10,16 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import VerifyException
 
-import roicomp.lowering.ops  # noqa: F401  (registers the geometries)
+import roicomp.lowering.geometries  # noqa: F401  (registers the geometries)
 from roicomp.errors import IRError
+from roicomp.ir.builder import INDEX, building, clone
+from roicomp.ir.dsl import constant
+from roicomp.ir.program import expect_stage, make_labels_unique
+from roicomp.ir.simplify import simplify
+from roicomp.ir.tensors import Tensor, same_size
 from roicomp.lowering.box_ops import BoxLowering
-from roicomp.lowering.builder import INDEX, building, clone
-from roicomp.lowering.dsl import constant
-from roicomp.lowering.program import expect_stage, make_labels_unique
 from roicomp.lowering.spatial_ops import SpatialLowering
 from roicomp.lowering.tensor_ops import TensorLowering
-from roicomp.lowering.tensors import Tensor, same_size
-from roicomp.lowering.tidy import tidy
 from roicomp_dialects import taps
 from roicomp_dialects.limits import MAX_PROGRAM_OPS
 from roicomp_dialects.roi.box_ops import BoxOp
@@ -57,7 +57,7 @@ class LowerToTaps(ModulePass):
         for original in reversed(originals):
             function.body.block.erase_op(original)
         function.update_function_type()
-        tidy(function)
+        simplify(function)
         make_labels_unique(list(function.body.block.ops))
 
 

@@ -12,12 +12,12 @@ from xdsl.passes import ModulePass
 from xdsl.utils.hints import isa, type_repr
 
 from roicomp.errors import ScheduleError
-from roicomp.lowering.builder import known_int, walk
-from roicomp.lowering.program import function_of, stage_of
-from roicomp.lowering.tidy import tidy
+from roicomp.ir.analysis import axis_of, loops_in, nests_of
+from roicomp.ir.builder import known_int, walk
+from roicomp.ir.program import function_of, stage_of
+from roicomp.ir.simplify import simplify
 from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
-from roicomp.passes.analysis import axis_of, loops_in, nests_of
 from roicomp_dialects import simd
 
 STAGES = ("roi", "taps", "loops")
@@ -81,7 +81,7 @@ class NestPass(ModulePass):
             self.refuse(f"no nest matches. {self.NEEDS}The nests and their axes are: {listing}")
         for nest in matched:
             self.rewrite(nest)
-            tidy(nest)
+            simplify(nest)
 
     def refuse(self, reason: str) -> NoReturn:
         raise ScheduleError(f"{self.spec()}: {reason}")

@@ -10,13 +10,13 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from roicomp.lowering.builder import building, known_int
-from roicomp.lowering.dsl import Value, constant
-from roicomp.lowering.program import expect_stage
-from roicomp.lowering.tensors import Tensor, sized_type
-from roicomp.lowering.tidy import tidy
+from roicomp.ir.analysis import defined_in, index_of, kind_of, loops_in
+from roicomp.ir.builder import building, known_int
+from roicomp.ir.dsl import Value, constant
+from roicomp.ir.program import expect_stage
+from roicomp.ir.simplify import simplify
+from roicomp.ir.tensors import Tensor, sized_type
 from roicomp.lowering.to_loops import memory_order
-from roicomp.passes.analysis import defined_in, index_of, kind_of, loops_in
 from roicomp.passes.base import lower_to
 from roicomp.passes.fuse import gathers
 from roicomp_dialects import simd, taps
@@ -39,14 +39,14 @@ class Collapse(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         lower_to("taps", ctx, op)
         function = expect_stage(op, "taps", self.name)
-        tidy(function)
+        simplify(function)
         equal = _EqualSizes(function)
         for each in [op for op in function.body.ops if isinstance(op, taps.MapOp) and op.results]:
             # Schedules steer box ops and softmaxes by the names of their axes.
             if not gathers(each) and "f" not in (each.option("axes") or ()):
                 _collapse_reductions(each, equal)
                 _collapse_axes(each, equal)
-        tidy(function)
+        simplify(function)
 
 
 class _EqualSizes:

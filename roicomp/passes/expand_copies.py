@@ -2,11 +2,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import building, emit
-from roicomp.lowering.dsl import Value, constant, loop, minimum, product, splat, unwrap
-from roicomp.lowering.rewriting import replace
-from roicomp.passes.analysis import is_image, upper_bound
+from roicomp.ir.analysis import is_image, upper_bound
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import building, emit
+from roicomp.ir.dsl import Value, constant, loop, minimum, product, splat, unwrap
+from roicomp.ir.rewriting import replace
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectorize import in_vectors, lane_mask, power_of_two_above
 from roicomp_dialects import simd

@@ -4,10 +4,10 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from roicomp.lowering.builder import walk
-from roicomp.lowering.program import function_of
-from roicomp.lowering.tidy import delete_unread_plans, tidy
-from roicomp.passes.analysis import axis_of, loops_in, nests_of, upper_bound
+from roicomp.ir.analysis import axis_of, loops_in, nests_of, upper_bound
+from roicomp.ir.builder import walk
+from roicomp.ir.program import function_of
+from roicomp.ir.simplify import delete_unread_plans, simplify
 from roicomp.passes.expand_copies import ExpandCopies
 from roicomp.passes.long_sums import block_long_sums
 from roicomp.passes.parallelize import Parallelize
@@ -36,7 +36,7 @@ def finish(module: ModuleOp, on_gpu: bool = False) -> None:
     for op in walk(function):
         if type(op) in DECLARATIONS:
             Rewriter.replace_op(op, [], [op.operands[0]])
-    tidy(function)
+    simplify(function)
     delete_unread_plans(function)
     _spill_plans(function)
 

@@ -7,12 +7,12 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
-from roicomp.lowering.builder import INDEX, building, known_int, recompute, walk
-from roicomp.lowering.dsl import Value
-from roicomp.lowering.program import expect_stage
-from roicomp.lowering.rewriting import replace
-from roicomp.lowering.tidy import has_effects, tidy
-from roicomp.passes.analysis import depends_on, index_of, loop_indexed_by, loops_around
+from roicomp.ir.analysis import depends_on, index_of, loop_indexed_by, loops_around
+from roicomp.ir.builder import INDEX, building, known_int, recompute, walk
+from roicomp.ir.dsl import Value
+from roicomp.ir.program import expect_stage
+from roicomp.ir.rewriting import replace
+from roicomp.ir.simplify import has_effects, simplify
 from roicomp.passes.base import lower_to
 from roicomp_dialects import simd, taps
 from roicomp_dialects.syntax import terminator, to_attribute
@@ -46,10 +46,10 @@ class Fuse(ModulePass):
             if _moves_data(producer) or (reads == users and _computed_once(producer, reads)):
                 recompute_at(producer, reads)
                 for consumer in consumers:
-                    tidy(consumer)
+                    simplify(consumer)
                 if reads == users:
                     function.body.block.erase_op(producer)
-        tidy(function)
+        simplify(function)
 
 
 def _consumer(op: Operation) -> Operation:

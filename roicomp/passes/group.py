@@ -5,14 +5,8 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import i64
 from xdsl.ir import SSAValue
 
-from roicomp.lowering import buffers, dsl
-from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import INDEX, building, recompute, slice_of
-from roicomp.lowering.dsl import Value, clamp, constant, maximum
-from roicomp.lowering.program import make_labels_unique
-from roicomp.lowering.rewriting import replace, run_body
-from roicomp.lowering.tidy import tidy
-from roicomp.passes.analysis import (
+from roicomp.ir import buffers, dsl
+from roicomp.ir.analysis import (
     axis_of,
     count_images,
     function_around,
@@ -23,6 +17,12 @@ from roicomp.passes.analysis import (
     map_accesses,
     upper_bound,
 )
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import INDEX, building, recompute, slice_of
+from roicomp.ir.dsl import Value, clamp, constant, maximum
+from roicomp.ir.program import make_labels_unique
+from roicomp.ir.rewriting import replace, run_body
+from roicomp.ir.simplify import simplify
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 
@@ -66,7 +66,7 @@ class Sort(NestPass):
         with building(nest):
             boxes = _SortedBoxes(nest, loop, image, top, self.band)
         assert nest.prev_op is not None
-        tidy(nest.prev_op)
+        simplify(nest.prev_op)
         with building(loop):
             self.visit(loop, image, boxes)
         replace(loop)

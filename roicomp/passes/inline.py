@@ -6,8 +6,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from roicomp.errors import ScheduleError
-from roicomp.lowering.program import expect_stage
-from roicomp.lowering.tidy import has_effects, tidy
+from roicomp.ir.program import expect_stage
+from roicomp.ir.simplify import has_effects, simplify
 from roicomp.passes.base import lower_to
 from roicomp.passes.fuse import gathers, recompute_at
 from roicomp_dialects import taps
@@ -35,4 +35,4 @@ class Inline(ModulePass):
         for use in [use for result in plain[self.label].results for use in result.uses]:
             if isinstance(use.operation, taps.ReadOp):
                 recompute_at(plain[self.label], [use.operation])
-        tidy(function)
+        simplify(function)

@@ -3,12 +3,7 @@ from dataclasses import dataclass
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
-from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import building, known_int, walk
-from roicomp.lowering.dsl import Value, constant
-from roicomp.lowering.rewriting import replace
-from roicomp.lowering.tidy import has_effects, roots_of, written_in
-from roicomp.passes.analysis import (
+from roicomp.ir.analysis import (
     Access,
     accesses_in,
     axis_of,
@@ -19,6 +14,11 @@ from roicomp.passes.analysis import (
     nests_of,
     redirect,
 )
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import building, known_int, walk
+from roicomp.ir.dsl import Value, constant
+from roicomp.ir.rewriting import replace
+from roicomp.ir.simplify import has_effects, roots_of, written_in
 from roicomp.passes.base import NestPass
 from roicomp.passes.chains import run_chain
 from roicomp_dialects import simd

@@ -7,11 +7,11 @@ from xdsl.dialects import arith, math, memref, scf
 from xdsl.dialects.builtin import VectorType
 from xdsl.ir import Block, Operation, SSAValue
 
-from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import Mapping, clone, known_int
-from roicomp.lowering.dsl import Value, branch, constant, fold, iota, result_of, splat, unwrap, where
-from roicomp.lowering.tidy import STRUCTURE, has_effects
-from roicomp.passes.analysis import Access, Linear, accesses_in, axis_of, index_of, kind_of
+from roicomp.ir.analysis import Access, Linear, accesses_in, axis_of, index_of, kind_of
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import Mapping, clone, known_int
+from roicomp.ir.dsl import Value, branch, constant, fori_loop, iota, result_of, splat, unwrap, where
+from roicomp.ir.simplify import STRUCTURE, has_effects
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import terminator
 
@@ -196,7 +196,7 @@ class Lanes:
             updated = self.like(self.partly(loop.body.block, active), loop.results)
             return [where(active, new, old) for new, old in zip(updated, carried)]
 
-        return fold(axis_of(loop), kind_of(loop), count, self.like(loop.iter_args, loop.results), step)
+        return fori_loop(axis_of(loop), kind_of(loop), count, self.like(loop.iter_args, loop.results), step)
 
     def conditional(self, op: scf.IfOp, mask: Value | None) -> list[Value]:
         def uniform(block: Block | None) -> list[Value]:

@@ -6,10 +6,10 @@ from functools import reduce
 from xdsl.dialects import scf
 from xdsl.ir import Operation
 
-from roicomp.lowering.builder import building, sources_of, walk
-from roicomp.lowering.dsl import Value
-from roicomp.lowering.rewriting import SUM_BLOCK, copy_under, split, sums_of
-from roicomp.passes.analysis import axis_of, defined_in, loops_in, upper_bound
+from roicomp.ir.analysis import axis_of, defined_in, loops_in, upper_bound
+from roicomp.ir.builder import building, sources_of, walk
+from roicomp.ir.dsl import Value
+from roicomp.ir.rewriting import SUM_BLOCK, copy_under, split, sums_of
 from roicomp_dialects import simd
 
 

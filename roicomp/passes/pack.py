@@ -6,11 +6,7 @@ from xdsl.dialects import memref, scf
 from xdsl.dialects.builtin import f32
 from xdsl.ir import Operation, SSAValue
 
-from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import building, emit
-from roicomp.lowering.dsl import Value, constant, maximum, minimum, product, where
-from roicomp.lowering.rewriting import replace
-from roicomp.passes.analysis import (
+from roicomp.ir.analysis import (
     Access,
     Linear,
     accesses_in,
@@ -27,6 +23,10 @@ from roicomp.passes.analysis import (
     redirect,
     upper_bound,
 )
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import building, emit
+from roicomp.ir.dsl import Value, constant, maximum, minimum, product, where
+from roicomp.ir.rewriting import replace
 from roicomp.passes.base import NestPass
 from roicomp.passes.results import take_over_results
 from roicomp.passes.vectorize import MAX_LANES, power_of_two_above

@@ -2,11 +2,11 @@ from dataclasses import dataclass
 
 from xdsl.ir import Block, Region
 
-from roicomp.lowering.builder import INDEX, building, emit
-from roicomp.lowering.dsl import Value, maximum, product, unflatten, unwrap
-from roicomp.lowering.rewriting import replace
-from roicomp.lowering.tidy import has_effects
-from roicomp.passes.analysis import axis_of, defined_in, index_of, kind_of
+from roicomp.ir.analysis import axis_of, defined_in, index_of, kind_of
+from roicomp.ir.builder import INDEX, building, emit
+from roicomp.ir.dsl import Value, maximum, product, unflatten, unwrap
+from roicomp.ir.rewriting import replace
+from roicomp.ir.simplify import has_effects
 from roicomp.passes.base import NestPass
 from roicomp.passes.chains import perfect_chain, run_chain
 from roicomp_dialects import simd

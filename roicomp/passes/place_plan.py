@@ -2,12 +2,7 @@ from dataclasses import dataclass
 
 from xdsl.dialects import memref, scf
 
-from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import Mapping, building, recompute
-from roicomp.lowering.dsl import Value, constant
-from roicomp.lowering.rewriting import run_body
-from roicomp.lowering.tidy import delete_unread_plans, is_plan, read_in, written_in
-from roicomp.passes.analysis import (
+from roicomp.ir.analysis import (
     Access,
     accesses_in,
     defined_in,
@@ -17,6 +12,11 @@ from roicomp.passes.analysis import (
     nests_of,
     redirect,
 )
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import Mapping, building, recompute
+from roicomp.ir.dsl import Value, constant
+from roicomp.ir.rewriting import run_body
+from roicomp.ir.simplify import delete_unread_plans, is_plan, read_in, written_in
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from xdsl.dialects import memref, scf
 from xdsl.ir import SSAValue
 
-from roicomp.lowering import dsl
-from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import building, recompute, sources_of, walk
-from roicomp.lowering.dsl import Value, constant, minimum
-from roicomp.lowering.tidy import LOADS
-from roicomp.passes.analysis import defined_in, depends_on, index_of, is_image, is_scratch, upper_bound
+from roicomp.ir import dsl
+from roicomp.ir.analysis import defined_in, depends_on, index_of, is_image, is_scratch, upper_bound
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import building, recompute, sources_of, walk
+from roicomp.ir.dsl import Value, constant, minimum
+from roicomp.ir.simplify import LOADS
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 

@@ -2,9 +2,9 @@
 
 from xdsl.ir import SSAValue
 
-from roicomp.lowering.rewriting import replace
-from roicomp.lowering.tidy import read_in, role_of, roots_of, written_in
-from roicomp.passes.analysis import function_around, nests_of
+from roicomp.ir.analysis import function_around, nests_of
+from roicomp.ir.rewriting import replace
+from roicomp.ir.simplify import read_in, role_of, roots_of, written_in
 from roicomp_dialects import simd
 
 

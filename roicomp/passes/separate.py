@@ -5,13 +5,8 @@ from xdsl.dialects import memref, scf
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 
-from roicomp.lowering import dsl
-from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import building, recompute, slice_of
-from roicomp.lowering.dsl import Value, ceil_div, constant, fold, product
-from roicomp.lowering.rewriting import copy_under, initial_values, replace, run_body
-from roicomp.lowering.tidy import read_in, written_in
-from roicomp.passes.analysis import (
+from roicomp.ir import dsl
+from roicomp.ir.analysis import (
     axis_of,
     defined_in,
     index_of,
@@ -22,6 +17,11 @@ from roicomp.passes.analysis import (
     map_accesses,
     upper_bound,
 )
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import building, recompute, slice_of
+from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, product
+from roicomp.ir.rewriting import copy_under, initial_values, replace, run_body
+from roicomp.ir.simplify import read_in, written_in
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectorize import DEFAULT_LANES
 from roicomp_dialects import simd
@@ -128,7 +128,7 @@ class _Gather:
                 return list(map(Value, recompute(terminator(down.body).operands, self.scope, mapping)))
 
             count, initial = map(Value, recompute([down.ub, *down.iter_args], self.scope, dict(outer)))
-            rows[*map(Value, outer.values()), x] = fold("i", "reduce", count, [initial], add_row)[0]
+            rows[*map(Value, outer.values()), x] = fori_loop("i", "reduce", count, [initial], add_row)[0]
         return rows
 
     def pick_columns(self, rows: Buffer) -> list[Value]:
@@ -139,4 +139,4 @@ class _Gather:
             value = rows[*row, Value(x) - Value(self.window.start)].ssa
             return run_body(across, j, [total], {self.pixel: value, self.read.res: value})
 
-        return fold("j", "reduce", Value(across.ub), initial_values(across), add_column)
+        return fori_loop("j", "reduce", Value(across.ub), initial_values(across), add_column)

@@ -3,12 +3,12 @@
 from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 
-from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import Mapping, building, clone, walk
-from roicomp.lowering.dsl import Value, constant, when, where
-from roicomp.lowering.rewriting import replace
-from roicomp.lowering.tidy import LOADS, written_in
-from roicomp.passes.analysis import nests_of
+from roicomp.ir.analysis import nests_of
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import Mapping, building, clone, walk
+from roicomp.ir.dsl import Value, constant, when, where
+from roicomp.ir.rewriting import replace
+from roicomp.ir.simplify import LOADS, written_in
 from roicomp_dialects import simd
 
 

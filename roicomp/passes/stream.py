@@ -1,11 +1,11 @@
 from dataclasses import dataclass
 
-from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import building
-from roicomp.lowering.dsl import Value, branch, product
-from roicomp.lowering.rewriting import replace
-from roicomp.lowering.tidy import read_in, roots_of
-from roicomp.passes.analysis import is_scratch
+from roicomp.ir.analysis import is_scratch
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import building
+from roicomp.ir.dsl import Value, branch, product
+from roicomp.ir.rewriting import replace
+from roicomp.ir.simplify import read_in, roots_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.prefetch import CACHE_LINE_BITS
 from roicomp_dialects import simd

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
-from roicomp.lowering.rewriting import split
-from roicomp.passes.analysis import axis_of, loops_in
+from roicomp.ir.analysis import axis_of, loops_in
+from roicomp.ir.rewriting import split
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 

@@ -6,10 +6,10 @@ from itertools import product
 from xdsl.dialects import scf
 from xdsl.ir import Operation
 
-from roicomp.lowering.builder import Mapping, building, clone, slice_of
-from roicomp.lowering.dsl import Value, branch, constant, fold
-from roicomp.lowering.rewriting import initial_values, replace, run_body
-from roicomp.passes.analysis import axis_of, defined_in, depends_on, kind_of, loops_around
+from roicomp.ir.analysis import axis_of, defined_in, depends_on, kind_of, loops_around
+from roicomp.ir.builder import Mapping, building, clone, slice_of
+from roicomp.ir.dsl import Value, branch, constant, fori_loop
+from roicomp.ir.rewriting import initial_values, replace, run_body
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 
@@ -58,11 +58,13 @@ class Unroll(NestPass):
     def in_groups(self, loop: scf.ForOp, factor: int) -> list[Value]:
         axis, kind, count = axis_of(loop), kind_of(loop), Value(loop.ub)
         groups = count // factor
-        values = fold(
+        values = fori_loop(
             axis, kind, groups, initial_values(loop), lambda k, *v: _run(loop, k * factor, factor, v)
         )
         done = groups * factor
-        return fold(f"{axis}_rest", kind, count - done, values, lambda k, *v: run_body(loop, done + k, v))
+        return fori_loop(
+            f"{axis}_rest", kind, count - done, values, lambda k, *v: run_body(loop, done + k, v)
+        )
 
     def write_versions(self, nest: simd.NestOp) -> None:
         scopes: dict[Operation, dict[simd.CasesOp, None]] = {}

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument
 
-from roicomp.lowering.builder import building
-from roicomp.lowering.dsl import Value, branch, constant, fold, iota, result_of, splat, where
-from roicomp.lowering.rewriting import IDENTITIES, combiner_of, initial_values, replace
-from roicomp.passes.analysis import axis_of, kind_of, upper_bound
+from roicomp.ir.analysis import axis_of, kind_of, upper_bound
+from roicomp.ir.builder import building
+from roicomp.ir.dsl import Value, branch, constant, fori_loop, iota, result_of, splat, where
+from roicomp.ir.rewriting import IDENTITIES, combiner_of, initial_values, replace
 from roicomp.passes.base import NestPass
 from roicomp.passes.lanes import Lanes, reduce_lanes
 from roicomp_dialects import simd
@@ -39,7 +39,7 @@ def in_vectors(
     bound = upper_bound(count.ssa)
     whole = constant(0) if bound is not None and bound < lanes else count // lanes
     if whole.known != 0:
-        values = fold(axis, kind, whole, values, lambda k, *carried: step(k * lanes, None, *carried))
+        values = fori_loop(axis, kind, whole, values, lambda k, *carried: step(k * lanes, None, *carried))
     rest = count - whole * lanes
     return branch(rest > 0, lambda: step(whole * lanes, rest, *values), lambda: values)
 

@@ -5,9 +5,7 @@ import math
 from xdsl.dialects import memref
 
 from roicomp.backend.targets import Target
-from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import sources_of
-from roicomp.passes.analysis import (
+from roicomp.ir.analysis import (
     Access,
     Linear,
     accesses_in,
@@ -18,6 +16,8 @@ from roicomp.passes.analysis import (
     map_accesses,
     upper_bound,
 )
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import sources_of
 from roicomp.passes.results import is_rounded
 from roicomp.passes.vectorize import power_of_two_above
 from roicomp.runtime.variants import FEW_CHANNELS

@@ -8,8 +8,15 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from roicomp.backend.targets import Target
-from roicomp.lowering.program import function_of
-from roicomp.lowering.tidy import is_plan, role_of
+from roicomp.ir.analysis import (
+    axis_of,
+    loops_in,
+    map_accesses,
+    nests_of,
+    upper_bound,
+)
+from roicomp.ir.program import function_of
+from roicomp.ir.simplify import is_plan, role_of
 from roicomp.passes import (
     Collapse,
     ExpandCopies,
@@ -21,13 +28,6 @@ from roicomp.passes import (
     Stream,
     Unroll,
     Vectorize,
-)
-from roicomp.passes.analysis import (
-    axis_of,
-    loops_in,
-    map_accesses,
-    nests_of,
-    upper_bound,
 )
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectorize import power_of_two_above

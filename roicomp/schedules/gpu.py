@@ -8,14 +8,10 @@ from xdsl.dialects import func, memref, scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from roicomp.gpu.drop_checks import DropChecks
 from roicomp.gpu.footprints import STRIP_SIDES
 from roicomp.gpu.lowering import FEW_CHANNELS, LowerToGpuLoops
-from roicomp.lowering.buffers import Buffer
-from roicomp.lowering.builder import walk
-from roicomp.lowering.program import function_of
-from roicomp.lowering.tidy import is_plan, read_in, role_of, written_in
-from roicomp.passes import DropChecks, Fuse, Inline, Pack
-from roicomp.passes.analysis import (
+from roicomp.ir.analysis import (
     Access,
     Linear,
     accesses_in,
@@ -29,6 +25,11 @@ from roicomp.passes.analysis import (
     nests_of,
     upper_bound,
 )
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import walk
+from roicomp.ir.program import function_of
+from roicomp.ir.simplify import is_plan, read_in, role_of, written_in
+from roicomp.passes import Fuse, Inline, Pack
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectorize import power_of_two_above
 from roicomp.schedules.schedule import Schedule

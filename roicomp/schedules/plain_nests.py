@@ -7,11 +7,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from roicomp.backend.targets import INTERLEAVED, Target
-from roicomp.lowering.buffers import Buffer
-from roicomp.passes import (
-    Join,
-)
-from roicomp.passes.analysis import (
+from roicomp.ir.analysis import (
     Access,
     Linear,
     accesses_in,
@@ -23,6 +19,10 @@ from roicomp.passes.analysis import (
     loops_in,
     nests_of,
     upper_bound,
+)
+from roicomp.ir.buffers import Buffer
+from roicomp.passes import (
+    Join,
 )
 from roicomp.passes.vectorize import power_of_two_above
 from roicomp.schedules.box_nests import STREAM_MEGABYTES

@@ -8,9 +8,9 @@ from functools import cached_property
 from xdsl.passes import ModulePass, PassPipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
-from roicomp import passes
 from roicomp.errors import ArgumentTypeError, ScheduleError
 from roicomp.passes.base import NestPass
+from roicomp.schedules import registry as passes
 
 
 def is_ours(each: ModulePass) -> bool:

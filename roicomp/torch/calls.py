@@ -10,26 +10,26 @@ from torch import Tensor
 from torch._C import _dispatch_keys
 
 from roicomp.errors import ArgumentError, ArgumentTypeError, GradientError
-from roicomp.frontend.execution import Launch
-from roicomp.frontend.graph import Graph
+from roicomp.graph.graph import Graph
 from roicomp.runtime.arrays import is_broadcast, is_ready
 from roicomp.runtime.kernel import Kernel
 from roicomp.torch.dispatch import are_ordinary, is_direct, needs_autograd, run, run_with_autograd
 from roicomp.torch.program import Program, Values, program_for
-from roicomp.torch.tensors import describe, overlap, shape_carrier, to_numpy, to_tensor
+from roicomp.torch.tensors import describe, overlap, shape_only, to_numpy, to_tensor
+from roicomp.trace.execution import Launch
 
 __all__ = [
     "describe",
-    "forms_of",
     "join_images",
     "launch_for",
     "run_without_graph",
-    "shape_carrier",
+    "shape_only",
+    "signatures_of",
     "state_of",
 ]
 
 
-def forms_of(values: Iterable[Any]) -> tuple[Any, ...] | None:
+def signatures_of(values: Iterable[Any]) -> tuple[Any, ...] | None:
     """The frontend's, for values with a tensor. Also None if PyTorch must see the call, as under a mode."""
     if not is_direct(()):
         return None

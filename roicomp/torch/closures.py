@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from roicomp.frontend.functions import Function
+from roicomp.trace.functions import Function
 
 Path = tuple[tuple[str, str | int], ...]
 """Steps from an object to a value: ("attribute", name) or ("item", key)."""

@@ -21,12 +21,12 @@ from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from roicomp.errors import GradientError
-from roicomp.frontend.pytorch import eager
-from roicomp.frontend.saving import can_save
+from roicomp.graph.saving import can_save
 from roicomp.torch.encoding import decode, encode
 from roicomp.torch.gradients import gradient_program, saving_program, unread_maps
 from roicomp.torch.program import Program, Values
-from roicomp.torch.tensors import DEVICES, describe, shape_carrier
+from roicomp.torch.tensors import DEVICES, describe, shape_only
+from roicomp.trace.pytorch import eager
 
 Compute = Callable[[Program, Values], Sequence[Tensor]]
 
@@ -110,7 +110,7 @@ def _with_autograd(compute: Compute, program: Program, values: Values) -> Sequen
 def _save(ctx: Any, program: Program, values: Values, saved: Sequence[Tensor] = ()) -> None:
     ctx.program, ctx.wanted = program, ctx.needs_input_grad[2:]
     if unread := unread_maps(program, ctx.wanted, bool(saved)):
-        values = [shape_carrier(x.shape, x) if k in unread else x for k, x in enumerate(values)]
+        values = [shape_only(x.shape, x) if k in unread else x for k, x in enumerate(values)]
     tensors, ctx.numbers = _split(values)
     ctx.save_for_backward(*tensors, *saved)
     ctx.set_materialize_grads(False)

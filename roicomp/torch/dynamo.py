@@ -24,12 +24,12 @@ from torch.fx import Proxy
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from roicomp.errors import TraceError
-from roicomp.frontend.functions import Compiled, Function
-from roicomp.frontend.pytorch import concrete
 from roicomp.runtime.arrays import Spec
 from roicomp.torch.closures import Path, Reach, follow
 from roicomp.torch.recording import Recording, meta_like, rebuild, record
 from roicomp.torch.tensors import describe
+from roicomp.trace.functions import Compiled, Function
+from roicomp.trace.pytorch import concrete
 
 _handles = count()
 _recordings: WeakValueDictionary[int, Recording] = WeakValueDictionary()

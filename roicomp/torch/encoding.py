@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from roicomp.errors import ArgumentError
-from roicomp.frontend.graph import Exact, Graph, Node
+from roicomp.graph.graph import Exact, Graph, Node
 from roicomp.torch.program import Program, program_for
 
 FORMAT = 1

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from roicomp.frontend.graph import Exact, Graph, Node, as_argument
-from roicomp.frontend.saving import with_restores, with_saves, worth_saving
+from roicomp.graph.graph import Exact, Graph, Node, as_argument
+from roicomp.graph.saving import with_restores, with_saves, worth_saving
 from roicomp.runtime.arrays import result_layout
 from roicomp.torch.program import Program, program_for
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from roicomp.errors import TraceError
-from roicomp.frontend.box_ops import (
+from roicomp.ops.box_ops import (
     OutputSize,
     precise_roi_pool,
     ps_roi_align,
@@ -17,9 +17,9 @@ from roicomp.frontend.box_ops import (
     roi_align_rotated,
     roi_pool,
 )
-from roicomp.frontend.options import integer, positive_constant
-from roicomp.frontend.spatial_ops import spatial_soft_argmax
+from roicomp.ops.spatial_ops import spatial_soft_argmax
 from roicomp.torch.pyramids import Boxes, pool_pyramid
+from roicomp.trace.options import integer, positive_constant
 
 
 def _temperature(log_temperature: Tensor) -> Tensor:

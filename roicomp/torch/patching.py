@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from roicomp.errors import ArgumentError, ArgumentTypeError, GradientError
-from roicomp.frontend import box_ops
-from roicomp.frontend.backward import Backward
-from roicomp.frontend.pytorch import eager
+from roicomp.ops import box_ops
+from roicomp.ops.backward import Backward
 from roicomp.runtime.arrays import FLOATS
 from roicomp.torch.dispatch import NO_FORWARD_MODE, are_ordinary, may_save
 from roicomp.torch.tensors import TORCH_DTYPES
+from roicomp.trace.pytorch import eager
 from roicomp_dialects.limits import MAX_LEVELS
 
 _PATCHED_DEVICES = {"cpu": "CPU"}

@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.frontend.execution import kernel_for, shapes_of
-from roicomp.frontend.graph import Graph, TensorKey
-from roicomp.frontend.sizes import FOLD
-from roicomp.frontend.workload import shape_reader, value_types, variant_for
+from roicomp.gpu.launch import CudaKernel, target_for
+from roicomp.graph.graph import FOLD, Graph, TensorKey
+from roicomp.graph.workload import shape_reader, value_types, variant_for
 from roicomp.runtime.arrays import has_layout
-from roicomp.runtime.cuda import CudaKernel, target_for
 from roicomp.runtime.kernel import Kernel, Launch
 from roicomp.runtime.threads import MAX_THREADS
-from roicomp.torch import team
+from roicomp.torch import openmp
 from roicomp.torch.memory import allocator
 from roicomp.torch.tensors import TORCH_DTYPES, describe, memory_format, to_numpy, to_tensor
+from roicomp.trace.execution import kernel_for, shapes_of
 
 Values = Sequence[Any]
 """A program's arguments, in order: tensors and Python floats."""
@@ -118,7 +117,7 @@ class Program:
         return _launcher(kernel, values, device)
 
     def _interpret(self, values: Values, out: None) -> list[Tensor]:
-        from roicomp.frontend.to_ir import build_module
+        from roicomp.lowering.to_roi import build_module
         from roicomp.reference import evaluate
 
         arrays = evaluate(build_module(self.graph), *[x if type(x) is float else to_numpy(x) for x in values])
@@ -151,7 +150,7 @@ def _launcher(kernel: Kernel, examples: Values, device: torch.device) -> Runner:
         addresses = [x if type(x) is float else x.data_ptr() for x in owners]
         if 0 in addresses and any(type(x) is not float and x.numel() and not x.data_ptr() for x in owners):
             raise ArgumentError("a tensor has elements but no memory; its storage was freed or never filled")
-        launch.execute(addresses, owners, torch.get_num_threads(), team.run_shared)
+        launch.execute(addresses, owners, torch.get_num_threads(), openmp.run_shared)
         return results
 
     return run

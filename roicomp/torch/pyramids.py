@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.frontend.box_ops import multiscale_roi_align
+from roicomp.ops.box_ops import multiscale_roi_align
 
 Boxes = Tensor | Sequence[Tensor]
 

@@ -16,11 +16,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from roicomp.errors import TraceError
-from roicomp.frontend import tracing
-from roicomp.frontend.execution import Results
-from roicomp.frontend.functions import Compiled
-from roicomp.frontend.sizes import Dim
 from roicomp.torch.calls import launch_for
+from roicomp.trace import tracing
+from roicomp.trace.execution import Results
+from roicomp.trace.functions import Compiled
+from roicomp.trace.sizes import Dim
 
 _META = torch.device("meta")
 _ANY_RESULT = torch.empty(0, dtype=torch.uint8, device="cpu")

@@ -72,7 +72,7 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
     return bits.cpu().numpy().view(numpy_dtype(ELEMENTS[tensor.dtype]))
 
 
-def shape_carrier(shape: Sequence[Any], like: Tensor) -> Tensor:
+def shape_only(shape: Sequence[Any], like: Tensor) -> Tensor:
     """A tensor with no elements, which takes a shape to a kernel."""
     return like.new_empty((*shape, 0), dtype=torch.uint8)
 

@@ -8,7 +8,7 @@ import numpy as np
 from xdsl.dialects.builtin import bf16, f16, f32
 from xdsl.passes import ModulePass
 
-from roicomp.compiler import Lowered, parse
+from roicomp.compiler.driver import Lowered, parse
 from roicomp.errors import ArgumentError, ArgumentTypeError, Error
 from roicomp.reference import evaluate
 from roicomp.runtime.kernel import Kernel

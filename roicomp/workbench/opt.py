@@ -12,10 +12,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.utils.exceptions import ArgSpecParseError
 from xdsl.xdsl_opt_main import xDSLOptMain
 
+from roicomp.compiler.files import write_files
 from roicomp.errors import ScheduleError
-from roicomp.passes import PASSES
-from roicomp.text import Source
-from roicomp.workbench.files import write_files
+from roicomp.ir.text import Source
+from roicomp.schedules.registry import PASSES
 
 
 class _Output(io.StringIO):

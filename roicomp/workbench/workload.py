@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from roicomp.compiler import Lowered
+from roicomp.compiler.driver import Lowered
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.frontend.arguments import parameter_names, trace_arguments
-from roicomp.frontend.execution import Results, shapes_of
-from roicomp.frontend.functions import Function, require_callable
-from roicomp.frontend.pytorch import is_torch_tensor
-from roicomp.frontend.to_ir import build_module
-from roicomp.frontend.tracer import new_trace
-from roicomp.frontend.workload import variant_for
+from roicomp.gpu.arrays import place_of
+from roicomp.graph.workload import variant_for
+from roicomp.lowering.to_roi import build_module
 from roicomp.runtime import memory
 from roicomp.runtime.arrays import Spec
-from roicomp.runtime.cuda_arrays import place_of
 from roicomp.runtime.kernel import Kernel
 from roicomp.runtime.threads import get_num_threads
 from roicomp.schedules.schedule import Schedule
+from roicomp.trace.arguments import parameter_names, trace_arguments
+from roicomp.trace.execution import Results, shapes_of
+from roicomp.trace.functions import Function, require_callable
+from roicomp.trace.pytorch import is_torch_tensor
+from roicomp.trace.tracer import new_trace
 
 POISON = 0x7F
 """Bytes of this make a NaN or a huge number in every element type."""

@@ -7,12 +7,8 @@ from xdsl.dialects.builtin import i32
 from xdsl.rewriter import Rewriter
 
 import roicomp as rc
-from fuzzing.guards import Guards
-from fuzzing.inputs import arguments, random_shape
-from fuzzing.programs import pick
-from fuzzing.schedules import random_schedule
 from roicomp.backend.targets import TARGETS, find_target
-from roicomp.lowering.dsl import arithmetic_type
+from roicomp.ir.dsl import arithmetic_type
 from roicomp.reference import evaluate
 from roicomp.runtime import kernel, threads
 from roicomp.runtime.arrays import LAYOUTS
@@ -21,6 +17,10 @@ from roicomp_dialects.roi.box_ops import PoolOp
 from roicomp_dialects.roi.spatial_ops import SpatialOp
 from roicomp_dialects.roi.types import tensor_type
 from roicomp_dialects.syntax import SEGMENTS, element_of, shape_of
+from tests.fuzzing.guards import Guards
+from tests.fuzzing.inputs import arguments, random_shape
+from tests.fuzzing.programs import pick
+from tests.fuzzing.schedules import random_schedule
 
 HOST_TARGETS = [name for name in TARGETS if find_target(name).runs_here]
 PRECISIONS = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 1e-5, "float64": 1e-12}

@@ -1,9 +1,9 @@
 """Random arguments for the random programs."""
 
 import numpy as np
-from support import random_corners, random_map
 
-from fuzzing.programs import pick
+from tests.fuzzing.programs import pick
+from tests.support import random_corners, random_map
 
 NOT_FINITE = (np.nan, np.inf, -np.inf, 1e30, -3e9, 2.0**31, 2.0**23 + 2)
 

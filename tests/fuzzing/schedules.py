@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 import roicomp as rc
-from fuzzing.programs import pick
 from roicomp import passes
 from roicomp.backend.targets import find_target
-from roicomp.lowering.program import function_of
-from roicomp.passes.analysis import axis_of, loops_in, nests_of
+from roicomp.ir.analysis import axis_of, loops_in, nests_of
+from roicomp.ir.program import function_of
+from roicomp.ir.text import make_context
 from roicomp.passes.base import lower_to
 from roicomp.schedules.defaults import default_schedule
-from roicomp.text import make_context
+from tests.fuzzing.programs import pick
 
 
 def _axes(module):

@@ -1,4 +1,4 @@
-"""Writes what users can store, with its results: `python tests/stored/programs.py FOLDER`.
+"""Writes what users can store, with its results: `python -m tests.stored.programs FOLDER`.
 
 Run it once for each new format version, with the release that introduces it, and never edit what it wrote.
 Pickles name functions of this module, so those keep their names and what they compute.
@@ -200,7 +200,6 @@ def write(folder):
 
 
 if __name__ == "__main__":
-    sys.path[0] = str(Path(__file__).parent.parent)
-    from stored import programs  # so that pickles name the module as the tests import it
+    from tests.stored import programs  # so that pickles name this module, and not __main__
 
     programs.write(sys.argv[1])

@@ -1,0 +1,64 @@
+"""What tracing records: plain tuples that hash quickly, and whose repr is the key of the kernel cache."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+SizeKey = int | tuple[int, ...]
+"""A static size, `(argument, axis)` for an argument's size, or `(row,)` for a row of `Graph.sizes`."""
+
+TensorKey = tuple[tuple[SizeKey, ...], str, str]
+"""Shape, element type and layout."""
+
+FOLD: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": lambda a, b: a // max(b, 1) if a >= 0 else -(-a // max(b, 1)),
+    "min": min,
+    "max": max,
+}
+"""The operations on sizes. "div" truncates; in a valid call its divisor is positive."""
+
+
+def as_argument(key: TensorKey, position: int) -> TensorKey:
+    """A type for the argument at this position, whose dynamic sizes are then its own."""
+    shape, element, layout = key
+    sizes = tuple(size if type(size) is int else (position, axis) for axis, size in enumerate(shape))
+    return sizes, element, layout
+
+
+class Exact(str):
+    """A value that compares by its repr: 0.0 == -0.0, True == 1 and NaN != NaN would mislead a cache."""
+
+    value: Any
+
+    def __new__(cls, value: Any) -> Self:
+        self = super().__new__(cls, repr(value))
+        self.value = value
+        return self
+
+
+class Node(NamedTuple):
+    """One `roi` op, or a step of differentiation: "watch" copies a value, "pull" gives its gradient.
+    `saving.py` has two more. "version" only makes the graph differ when a user's op or pass does.
+
+    Value ~k is argument k. The values from 0 up are the nodes' results, in order.
+    """
+
+    op: str | type
+    """A name, or the class of an op from outside the package."""
+    operands: tuple[tuple[str, tuple[int, ...]], ...]
+    attributes: tuple[tuple[str, Any], ...]
+    sizes: tuple[tuple[str, SizeKey], ...]
+    """Index operands, other than those that the result's shape implies."""
+    results: tuple[TensorKey, ...]
+
+
+class Graph(NamedTuple):
+    arguments: tuple[tuple[str, TensorKey | None], ...]
+    """Each argument's name and type; a float has no type."""
+    sizes: tuple[tuple[str, SizeKey, SizeKey], ...]
+    """Arithmetic on sizes: an operation and its operands."""
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]

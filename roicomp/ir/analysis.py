@@ -1,0 +1,152 @@
+"""Questions that passes ask of loops and indices."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from xdsl.dialects import arith, func, memref, scf
+from xdsl.ir import Block, Operation, SSAValue
+
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import inputs_of, known_int, sources_of, walk
+from roicomp.ir.dsl import Value, constant, maximum
+from roicomp.ir.rewriting import replace
+from roicomp_dialects import simd
+from roicomp_dialects.syntax import from_attribute
+
+Access = memref.LoadOp | memref.StoreOp
+
+
+def nests_of(function: func.FuncOp) -> list[simd.NestOp]:
+    return [op for op in function.body.block.ops if isinstance(op, simd.NestOp)]
+
+
+def function_around(nest: simd.NestOp) -> func.FuncOp:
+    function = nest.parent_op()
+    assert isinstance(function, func.FuncOp)
+    return function
+
+
+def loops_in(scope: Operation) -> list[scf.ForOp]:
+    return [op for op in walk(scope) if type(op) is scf.ForOp]
+
+
+def loops_around(op: Operation) -> list[scf.ForOp]:
+    """Innermost first."""
+    parent = op.parent_op()
+    if parent is None:
+        return []
+    return ([parent] if isinstance(parent, scf.ForOp) else []) + loops_around(parent)
+
+
+def axis_of(loop: scf.ForOp) -> str:
+    return from_attribute(loop.attributes.get("axis")) or "?"
+
+
+def kind_of(loop: scf.ForOp) -> str:
+    kind = from_attribute(loop.attributes.get("kind"))
+    return kind if kind in simd.LOOP_KINDS else "ordered"
+
+
+def index_of(loop: scf.ForOp) -> SSAValue:
+    return loop.body.block.args[0]
+
+
+def loop_indexed_by(value: SSAValue) -> scf.ForOp | None:
+    loop = value.owner.parent_op() if isinstance(value.owner, Block) else None
+    return loop if isinstance(loop, scf.ForOp) and index_of(loop) is value else None
+
+
+def accesses_in(scope: Operation) -> list[Access]:
+    return [op for op in walk(scope) if type(op) is memref.LoadOp or type(op) is memref.StoreOp]
+
+
+def is_image(buffer: SSAValue) -> bool:
+    return isinstance(buffer.owner, simd.ImageOp)
+
+
+def map_accesses(scope: Operation) -> list[Access]:
+    """The scalar loads from feature maps, and stores to their gradients."""
+    return [access for access in accesses_in(scope) if is_image(access.memref)]
+
+
+def map_stores(scope: Operation) -> list[memref.StoreOp]:
+    return [access for access in map_accesses(scope) if isinstance(access, memref.StoreOp)]
+
+
+def is_scratch(buffer: SSAValue) -> bool:
+    """Whether a buffer is private to a thread."""
+    return isinstance(buffer.owner, simd.AllocOp) and not isinstance(buffer.owner.parent_op(), func.FuncOp)
+
+
+def defined_in(value: SSAValue, scope: Operation) -> bool:
+    return scope.is_ancestor(value.owner)
+
+
+def depends_on(values: Iterable[SSAValue], source: SSAValue, scope: Operation) -> bool:
+    wanted = list(values)
+    return source in wanted or any(source in inputs_of(op) for op in sources_of(wanted, scope))
+
+
+def upper_bound(value: SSAValue) -> int | None:
+    """A constant that an index never exceeds."""
+    if isinstance(value.owner, arith.MinSIOp):
+        return min((b for b in map(upper_bound, value.owner.operands) if b is not None), default=None)
+    return known_int(value)
+
+
+def count_images(image: simd.ImageOp) -> Value:
+    """How many there are to choose from, over all levels of a pyramid."""
+    return Buffer(image.batches[0]).size(0) * len(image.batches)
+
+
+def largest_size(buffer: Buffer, axis: int) -> Value:
+    """A bound on an axis that holds for the whole call."""
+    if isinstance(image := buffer.ssa.owner, simd.ImageOp):
+        return reduce(maximum, (Buffer(batch).size(axis + 1) for batch in image.batches))
+    return buffer.size(axis)
+
+
+@dataclass(frozen=True)
+class Linear:
+    """An index as offset + sum of coefficient*term."""
+
+    terms: dict[SSAValue, int]
+    offset: int = 0
+
+    @classmethod
+    def of(cls, value: SSAValue) -> "Linear":
+        op = value.owner
+        if (known := known_int(value)) is not None:
+            return cls({}, known)
+        if isinstance(op, arith.AddiOp | arith.SubiOp):
+            return cls.of(op.lhs).plus(cls.of(op.rhs), 1 if isinstance(op, arith.AddiOp) else -1)
+        if isinstance(op, arith.MuliOp):
+            for factor, other in ((op.lhs, op.rhs), (op.rhs, op.lhs)):
+                if (known := known_int(factor)) is not None:
+                    return cls({}).plus(cls.of(other), known)
+        return cls({value: 1})
+
+    def plus(self, other: "Linear", factor: int) -> "Linear":
+        terms = Counter(self.terms)
+        terms.update({term: coefficient * factor for term, coefficient in other.terms.items()})
+        return Linear({term: c for term, c in terms.items() if c}, self.offset + other.offset * factor)
+
+    def without(self, term: SSAValue) -> "Linear":
+        return Linear({other: c for other, c in self.terms.items() if other is not term}, self.offset)
+
+    def emit(self) -> Value:
+        total = constant(self.offset)
+        for term, coefficient in self.terms.items():
+            total = total + Value(term) * coefficient
+        return total
+
+
+def redirect(access: Access, buffer: Buffer, at: Sequence[Value]) -> None:
+    """Make a load or store touch another place."""
+    if isinstance(access, memref.LoadOp):
+        replace(access, [buffer[at].to(access.res.type)])
+    else:
+        buffer[at] = Value(access.value)
+        replace(access)

@@ -1,0 +1,100 @@
+"""Tensors in the DSL: reading their elements, and defining new ones element by element."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.ir import Attribute, Block, Region, SSAValue
+
+from roicomp.ir.builder import INDEX, building, emit
+from roicomp.ir.dsl import Value, arithmetic_type, constant, require, result_of, unwrap
+from roicomp_dialects import taps
+from roicomp_dialects.roi.types import layout_of, tensor_type
+from roicomp_dialects.syntax import element_of, shape_of
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    ssa: SSAValue[Any]
+    sizes: tuple[Value, ...]
+
+    @classmethod
+    def of_argument(cls, ssa: SSAValue) -> "Tensor":
+        sizes = [
+            result_of(taps.DimOp.make([INDEX], tensor=ssa, axis=axis)) if size is None else constant(size)
+            for axis, size in enumerate(shape_of(ssa))
+        ]
+        return cls(ssa, tuple(sizes))
+
+    @property
+    def element(self) -> Any:
+        return element_of(self.ssa)
+
+    @property
+    def layout(self) -> str:
+        return layout_of(self.ssa)
+
+    def __getitem__(self, at: Any) -> Value:
+        indices = unwrap(at if isinstance(at, tuple | list) else [at])
+        return result_of(taps.ReadOp.make([self.element], tensor=self.ssa, at=indices))
+
+    def widened(self, *at: Value | int) -> Value:
+        """An element, in the type that arithmetic uses."""
+        return self[at].to(arithmetic_type(self.element))
+
+    def reshaped(self, sizes: Sequence[Value]) -> "Tensor":
+        """The same memory under another shape."""
+        type = sized_type(self.element, sizes, self.layout)
+        return Tensor(
+            emit(taps.ReshapeOp.make([type], tensor=self.ssa, sizes=unwrap(sizes)))[0], tuple(sizes)
+        )
+
+    def copied(self, layout: str) -> "Tensor":
+        return generate("copy", self.sizes, lambda *at: self[at], layout=layout)
+
+
+def sized_type(element: Attribute, sizes: Sequence[Value], layout: str) -> Attribute:
+    return tensor_type(element, tuple(size.known for size in sizes), layout)
+
+
+def index_block(axes: Sequence[str]) -> Block:
+    block = Block(arg_types=[INDEX] * len(axes))
+    for argument, axis in zip(block.args, axes):
+        argument.name_hint = axis
+    return block
+
+
+def generate_many(
+    label: str,
+    sizes: Sequence[Value],
+    elements: Callable[..., Sequence[Value]],
+    axes: Sequence[str] | None = None,
+    layout: str = "contiguous",
+) -> list[Tensor]:
+    """Tensors of one shape, whose elements at each index are `elements(*index)`."""
+    axes = [f"d{axis}" for axis in range(len(sizes))] if axes is None else list(axes)
+    body = index_block(axes)
+    with building(body):
+        values = elements(*map(Value, body.args))
+        emit(taps.YieldOp.make(values=unwrap(values)))
+    types = [sized_type(value.type, sizes, layout) for value in values]
+    op = taps.MapOp.make(types, sizes=unwrap(sizes), label=label, axes=axes or None, body=Region(body))
+    for result in op.results:
+        result.name_hint = label
+    return [Tensor(result, tuple(sizes)) for result in emit(op)]
+
+
+def generate(
+    label: str,
+    sizes: Sequence[Value],
+    element: Callable[..., Value],
+    axes: Sequence[str] | None = None,
+    layout: str = "contiguous",
+) -> Tensor:
+    return generate_many(label, sizes, lambda *at: [element(*at)], axes, layout)[0]
+
+
+def same_size(a: Value, b: Value, what: str) -> Value:
+    """Check two sizes against each other, at run time if need be, and give the more definite one."""
+    require(a.equals(b), f"{what} must agree, got {{0}} and {{1}}", a, b)
+    return a if b.known is None else b

@@ -1,0 +1,199 @@
+"""Reverse-mode differentiation of `roi` IR: one rule for each op, each emitting more `roi` ops."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+from xdsl.dialects.builtin import TensorType, UnrealizedConversionCastOp, f32, f64
+from xdsl.ir import Operation, SSAValue
+
+from roicomp.errors import GradientError
+from roicomp.lowering.roi_builder import Builder, Shape, Size, dense_layout
+from roicomp_dialects.elements import FLOATS
+from roicomp_dialects.roi import tensor_ops as roi
+from roicomp_dialects.roi.box_ops import BoxOp, CropAndResizeOp
+from roicomp_dialects.roi.spatial_ops import SpatialOp
+from roicomp_dialects.syntax import element_of, shape_of
+
+Gradients = Iterable[tuple[SSAValue, SSAValue | str]]
+"""For each operand that the result varies with: its gradient, or words for the gradient that is missing."""
+
+Rule = Callable[..., Gradients]
+"""Takes the builder, the op and a cotangent for each float result. Gradients that go unused are dropped."""
+
+
+def _elementwise(b: Builder, op: Any, g: SSAValue) -> Gradients:
+    y = op.result
+
+    def apply(op_class: type[roi.ElementwiseOp], *operands: Any, **attributes: Any) -> SSAValue:
+        values = [b.number(x, y) if isinstance(x, float) else x for x in operands]
+        return b.emit(
+            op_class, b.like(y), **{"input" if len(values) == 1 else "inputs": values}, **attributes
+        )
+
+    neg, sub, mul, div = (partial(apply, c) for c in (roi.NegOp, roi.SubOp, roi.MulOp, roi.DivOp))
+
+    def split(p: Any, q: Any, predicate: str = "gt") -> list[SSAValue]:
+        """g where `p predicate q` holds, and g where it does not."""
+        return [apply(roi.SelectOp, p, q, *sides, predicate=predicate) for sides in ((g, 0.0), (0.0, g))]
+
+    slopes: dict[type, Callable[..., Sequence[SSAValue | None]]] = {
+        roi.NegOp: lambda x: [neg(g)],
+        roi.ExpOp: lambda x: [mul(g, y)],
+        roi.SqrtOp: lambda x: [div(g, mul(y, 2.0))],
+        roi.ReluOp: lambda x: split(x, 0.0)[:1],
+        roi.SigmoidOp: lambda x: [mul(g, mul(y, sub(1.0, y)))],
+        roi.AddOp: lambda p, q: [g, g],
+        roi.SubOp: lambda p, q: [g, neg(g)],
+        roi.MulOp: lambda p, q: [mul(g, q), mul(g, p)],
+        roi.DivOp: lambda p, q: [div(g, q), neg(mul(div(g, q), y))],
+        roi.MinimumOp: lambda p, q: split(p, q)[::-1],  # the first operand wins a tie
+        roi.MaximumOp: lambda p, q: split(q, p)[::-1],
+        roi.SelectOp: lambda p, q, *_: [None, None, *split(p, q, op.option("predicate"))],
+    }
+    pairs = zip(op.operands, slopes[type(op)](*op.operands))
+    return [(x, _sum_to(b, gradient, x)) for x, gradient in pairs if gradient is not None]
+
+
+def _sum_to(b: Builder, g: SSAValue, x: SSAValue) -> SSAValue:
+    """Undo broadcasting."""
+    axes = [axis for axis, (size, whole) in enumerate(zip(shape_of(x), shape_of(g))) if size == 1 != whole]
+    if not axes:
+        return g
+    kept = tuple(size for axis, size in enumerate(b.shapes[g]) if axis not in axes)
+    return b.emit(roi.SumOp, (kept, element_of(g), "contiguous"), input=g, axes=axes)
+
+
+def _reduction(b: Builder, op: Any, g: SSAValue) -> Gradients:
+    x, axes = op.input, op.option("axes")
+    shape: Shape = b.shapes[x]
+    if isinstance(op, roi.MeanOp):
+        count = reduce(partial(b.combine, "mul"), (shape[axis] for axis in axes))
+        wide = b.cast(g, f64 if element_of(g) == f64 else f32)  # 16 bits cannot hold the count
+        g = b.cast(
+            b.emit(roi.DivOp, b.like(wide), inputs=[wide, b.number(b.index(count), wide)]), element_of(g)
+        )
+    g = b.reshape(g, tuple(1 if axis in axes else size for axis, size in enumerate(shape)))
+    if isinstance(op, roi.MaxOp):
+        winner, zero = b.emit(roi.FirstMaxOp, b.like(x), input=x, axes=axes), b.number(0.0, x)
+        return [(x, b.emit(roi.SelectOp, b.like(x), inputs=[winner, zero, g, zero], predicate="gt"))]
+    return [(x, b.emit(roi.BroadcastOp, b.like(x), input=g))]
+
+
+def _reshape(b: Builder, op: roi.ReshapeOp, g: SSAValue) -> Gradients:
+    return [(op.input, b.emit(roi.ReshapeOp, (b.shapes[op.input], element_of(g), "contiguous"), input=g))]
+
+
+def _transpose(b: Builder, op: roi.TransposeOp, g: SSAValue) -> Gradients:
+    axes = op.option("axes")
+    inverse = [axes.index(axis) for axis in range(len(axes))]
+    return [(op.input, b.emit(roi.TransposeOp, b.like(op.input), input=g, axes=inverse))]
+
+
+def _concatenate(b: Builder, op: roi.ConcatenateOp, g: SSAValue) -> Gradients:
+    axis = op.option("axis")
+    start: Size = 0
+    for part in op.inputs:
+        yield part, b.emit(roi.SliceOp, b.like(part), input=g, start=b.index(start), axis=axis, step=1)
+        start = b.combine("add", start, b.shapes[part][axis])
+
+
+def _strided(b: Builder, op: roi.StridedOp, g: SSAValue) -> Gradients:
+    transposed = roi.UnsliceOp if isinstance(op, roi.SliceOp) else roi.SliceOp
+    parts = {"input": g, "start": op.start, "axis": op.option("axis"), "step": op.option("step")}
+    return [(op.input, b.emit(transposed, b.like(op.input), **parts))]
+
+
+def _form(b: Builder, op: Any, like: Sequence[SSAValue], **changes: Any) -> Sequence[SSAValue]:
+    """Another form of the op, giving one result like each of `like`."""
+    return b.emit_changed(op, list(map(b.like, like)), saved=b.saved.get(op.results[0]), **changes)
+
+
+def _box_op(b: Builder, op: BoxOp, *cotangents: SSAValue) -> Gradients:
+    wrt, is_crop = op.option("wrt"), isinstance(op, CropAndResizeOp)
+    if wrt == "boxes" or (wrt == "maps" and not op.is_linear()):
+        # A winner stays put under a small change of the maps, so a maximum's gradient is flat in them.
+        varying = [*op.scalars, op.boxes, op.cotangent, *(op.maps if wrt == "boxes" else ())]
+        yield from ((x, "this second derivative") for x in varying if x is not None)
+        return
+    yield from ((x, f"a gradient for its {'fill' if is_crop else 'scale'}") for x in op.scalars)
+    maps: Sequence[SSAValue] = op.maps
+    if op.cotangent is None:
+        g = cotangents[0]
+        if element_of(maps[0]) in FLOATS:
+            yield from zip(maps, _form(b, op, maps, cotangent=g, wrt="maps"))
+    else:
+        # <h, At g> = <A h, g>: the forward op on h, without the constant that crop_and_resize fills in.
+        maps, g = cotangents, op.cotangent
+        scalars = [b.number(0.0, op.scalars[0])] if is_crop else op.scalars
+        yield g, _form(b, op, [g], maps=maps, scalars=scalars, cotangent=None, wrt=None)[0]
+    if op.has_box_gradient():
+        yield op.boxes, _form(b, op, [op.boxes], maps=maps, cotangent=g, wrt="boxes")[0]
+    else:
+        yield op.boxes, "a gradient for its boxes, with these options"
+
+
+def _spatial_op(b: Builder, op: SpatialOp, g: SSAValue, *_: SSAValue) -> Gradients:
+    if op.cotangent is not None:
+        yield from ((x, "this second derivative") for x in op.operands)
+        return
+    for name, x in (("input", op.input), ("temperature", op.temperature)):
+        yield x, _form(b, op, [x], cotangent=g, wrt=name)[0]
+
+
+_RULES: dict[type, Rule] = {
+    UnrealizedConversionCastOp: lambda b, op, g: [(op.operands[0], g)],
+    roi.CastOp: lambda b, op, g: [(op.input, b.cast(g, element_of(op.input)))],
+    roi.ElementwiseOp: _elementwise,
+    roi.FirstMaxOp: lambda b, op, g: [],
+    roi.AxesOp: _reduction,
+    roi.BroadcastOp: lambda b, op, g: [(op.input, _sum_to(b, g, op.input))],
+    roi.ReshapeOp: _reshape,
+    roi.TransposeOp: _transpose,
+    roi.ConcatenateOp: _concatenate,
+    roi.StridedOp: _strided,
+    BoxOp: _box_op,
+    SpatialOp: _spatial_op,
+}
+"""An op takes the rule of its nearest base class."""
+
+
+def _float_results(op: Operation) -> list[SSAValue]:
+    return [y for y in op.results if isinstance(y.type, TensorType) and element_of(y) in FLOATS]
+
+
+def differentiate(
+    b: Builder, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue], cotangents: Sequence[SSAValue]
+) -> list[SSAValue]:
+    """Append the ops that give the gradient of sum(outputs * cotangents) for each input."""
+    varying = set(inputs)
+    path = []
+    for op in b.block.ops:
+        if not varying.isdisjoint(op.operands):
+            varying.update(_float_results(op))
+            path.append(op)
+    totals: dict[SSAValue, SSAValue] = {}
+
+    def accumulate(x: SSAValue, g: SSAValue) -> None:
+        g = b.reshape(g, b.shapes[x])
+        totals[x] = b.emit(roi.AddOp, b.like(x), inputs=[totals[x], g]) if x in totals else g
+
+    for y, g in zip(outputs, cotangents):
+        accumulate(y, g)
+    for op in reversed(path):
+        results = _float_results(op)
+        if not any(y in totals for y in results):
+            continue
+        rule = next(_RULES[base] for base in type(op).__mro__ if base in _RULES)
+        for x, gradient in rule(b, op, *(totals[y] if y in totals else b.zeros(b.like(y)) for y in results)):
+            if x not in varying:
+                continue
+            if isinstance(gradient, str):
+                raise GradientError(
+                    f"{op.name} lacks {gradient}. Leave its source out of argnums, or in PyTorch detach it"
+                )
+            accumulate(x, gradient)
+    return [
+        b.cast(totals[x], element_of(x), dense_layout(x)) if x in totals else b.zeros(b.like(x))
+        for x in inputs
+    ]

@@ -1,0 +1,40 @@
+"""RoI pooling: each bin is a window of whole pixels, and every pixel in it is a sample."""
+
+from roicomp.ir.builder import INDEX
+from roicomp.ir.dsl import Value, ceil, clamp, maximum, where
+from roicomp.lowering.geometry import Sample, Separable, Span, geometry_of
+from roicomp_dialects.roi.box_ops import PoolOp, PsPoolOp
+
+
+def round_half_away(t: Value) -> Value:
+    # floor(|t| + 0.5) would round the float just below 0.5 upwards.
+    low = abs(t).floor()
+    rounded = where(abs(t) - low >= 0.5, low + 1, low)
+    return where(t < 0, -rounded, rounded)
+
+
+def window(span: Span, p: Value, inclusive: bool, limit: Value) -> tuple[Value, Value]:
+    """A bin's first pixel and its length. The edges are computed in floats, as torchvision's are."""
+    start = round_half_away(span.start)
+    width = maximum(round_half_away(span.end) - start + int(inclusive), 1) / span.bins
+    edges = (p.to(start.type) * width).floor(), ceil((p + 1).to(start.type) * width)
+    first, stop = (clamp(edge.to(INDEX) + start.to(INDEX), 0, limit) for edge in edges)
+    return first, stop - first
+
+
+@geometry_of(PoolOp)
+class Pool(Separable):
+    def combiner(self) -> str:
+        return "max"
+
+    def along(self, span: Span, p: Value, u: Value) -> Sample:
+        first, count = window(span, p, inclusive=True, limit=span.size)
+        return Sample(count, [(first + u, None)])
+
+
+@geometry_of(PsPoolOp)
+class PositionSensitivePool(Separable):
+    def along(self, span: Span, p: Value, u: Value) -> Sample:
+        # torchvision never reads the last row or column here.
+        first, count = window(span, p, inclusive=False, limit=span.size - 1)
+        return Sample(count, [(first + u, 1 / count.to(span.start.type))])

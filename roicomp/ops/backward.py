@@ -1,0 +1,71 @@
+"""A linear box op's gradient for its map, as an op of its own. It takes only the map's shape."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from roicomp.errors import ArgumentError, ArgumentTypeError
+from roicomp.ops.box_arguments import BoxKind
+from roicomp.runtime.arrays import FLOATS
+from roicomp.trace.movement import as_tensor, pinned
+from roicomp.trace.options import integer, scalar
+from roicomp.trace.pytorch import is_symbolic, is_torch_tensor, torch_calls
+from roicomp.trace.sizes import Dim, as_size, show, static
+from roicomp.trace.tracing import Trace
+
+MAX_SIZE = 2**31 - 1
+
+
+def _size(size: Any) -> Any:
+    if isinstance(size, Dim):
+        return as_size(size)
+    return size if is_symbolic(size) else integer(size, "input_shape", 0, MAX_SIZE)
+
+
+class Backward(BoxKind):
+    def apply_to(
+        self,
+        grad: Any,
+        boxes: Any,
+        input_shape: Sequence[Any],
+        spatial_scale: Any,
+        options: tuple[Any, ...],
+        batch_index: Any = None,
+        padded: Any = False,
+        channels_last: Any = False,
+        out: Any = None,
+    ) -> Any:
+        if not isinstance(input_shape, (tuple, list)) or len(input_shape) != 4:
+            raise ArgumentError(f"input_shape must be (N, C, H, W), got {input_shape!r}")
+        shape = [n if type(n) is int and 0 <= n <= MAX_SIZE else _size(n) for n in input_shape]
+        traced = tuple(shape) if Dim in map(type, shape) else None
+        carrier: Any = None
+        if traced is None:
+            if math.prod([n for n in shape if type(n) is int and n]) > 2**56:
+                raise ArgumentError(
+                    f"input_shape must describe an array that fits in memory, got {input_shape}"
+                )
+            # An array with no elements takes N, H and W to the kernel as run-time values.
+            if is_torch_tensor(grad):
+                carrier = torch_calls().shape_only(shape, grad)
+            else:
+                carrier = np.empty((*shape, 0), np.uint8)
+        scale = scalar(spatial_scale, "spatial_scale", -math.inf)
+        operands = {"grad": grad, "input_shape": carrier, "spatial_scale": scale}
+        return self.apply(operands, boxes, batch_index, (traced, *options), padded, channels_last, out)
+
+    def __call__(self, trace: Trace, operands: dict[str, Any], *options: Any, **_: Any) -> Any:
+        padded, channels_last, shape, *rest = options
+        grad = as_tensor(trace, operands.pop("grad"), "grad")
+        if len(grad.shape) != 4:
+            raise ArgumentError(f"grad must have shape [K, C, P, Q], got {show(grad.shape)}")
+        if grad.element not in FLOATS:
+            raise ArgumentTypeError(f"grad must hold one of {', '.join(FLOATS)}; got {grad.element}")
+        for axis in (1, 2, 3):
+            grad = pinned(trace, grad, axis, "grad")
+        shape = shape or trace.tensor(operands["input_shape"], "input_shape").shape[:4]
+        operands["input_shape"] = trace.full(0.0, shape, grad.element)
+        size = static(grad.shape[2]), static(grad.shape[3])
+        return super().__call__(trace, operands, padded, channels_last, size, *rest, cotangent=grad)

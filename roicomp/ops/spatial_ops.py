@@ -1,0 +1,87 @@
+"""The public ops that normalise whole maps: spatial softmax and soft-argmax."""
+
+from typing import Any
+
+from roicomp.errors import ArgumentError
+from roicomp.ops.box_arguments import result_element
+from roicomp.trace.execution import call_op
+from roicomp.trace.movement import as_tensor, cast, pinned, reshaped
+from roicomp.trace.options import choice, flag, scalar
+from roicomp.trace.pytorch import opaque
+from roicomp.trace.sizes import Size, agree, examples, product, show
+from roicomp.trace.tracing import Tensor, Trace, is_number
+
+
+def _per_field(trace: Trace, temperature: Any, fields: Size, element: str) -> Tensor:
+    """The temperature as [F], in the type that the op computes in."""
+    if is_number(temperature):
+        return trace.full(temperature, (fields,), element)
+    t = cast(trace, as_tensor(trace, temperature, "temperature"), element)
+    given = examples(t.shape)
+    # The fields' axis is 0 in [F] and [F, 1], and 1 in [1, F, 1] and [1, F, 1, 1]. kornia reads [F, 1, 1] as
+    # one value for each image, where NumPy would read one for each field, so that is refused.
+    axis = 0 if len(given) <= 2 else 1
+    per_field = bool(given) and given[axis] != 1
+    ones = [k for k in range(len(given)) if not (per_field and k == axis)]
+    if any(given[k] not in (1, None) for k in ones) or (per_field and not agree(t.shape[axis], fields)):
+        forms = f"{show([fields])}, {show([1, fields, 1])} or {show([1, fields, 1, 1])}"
+        raise ArgumentError(f"temperature must be a number or one per field, {forms}; got {show(t.shape)}")
+    for k in ones:
+        t = pinned(trace, t, k, "temperature", 1)
+    if per_field:
+        return reshaped(trace, t, (t.shape[axis],))
+    return trace.emit("roi.broadcast", ((fields,), element, "contiguous"), input=reshaped(trace, t, (1,)))
+
+
+def _record(trace: Trace, operands: dict[str, Any], op: str, joint: Any, *options: Any) -> Tensor:
+    x = as_tensor(trace, operands["input"], "input")
+    if len(x.shape) < 3 or 0 in examples(x.shape[-2:]):
+        raise ArgumentError(
+            f"input must have shape [..., F, H, W] with H and W of 1 or more, got {show(x.shape)}"
+        )
+    element = result_element(x, "input")
+    *leading, fields, height, width = x.shape
+    wide = "float64" if element == "float64" else "float32"
+    temperature = _per_field(trace, operands["temperature"], fields, wide)
+    attributes: list[tuple[str, Any]] = [("joint", flag(joint, "joint"))]
+    tail: tuple[Size, ...] = (fields, height, width)
+    maps = reshaped(trace, x, (product(leading), *tail))
+    if op == "roi.soft_argmax":
+        softmax, normalized, order = options
+        attributes += [("softmax", flag(softmax, "softmax")), ("normalized", flag(normalized, "normalized"))]
+        attributes += [("order", choice(order, "order", ("xy", "yx")))]
+        tail, element = (fields, 2), wide  # 16 bits cannot hold a position to a fraction of a pixel
+    result = ((maps.shape[0], *tail), element, "contiguous")
+    y = trace.emit(op, result, tuple(attributes), input=maps, temperature=temperature)
+    return reshaped(trace, y, (*leading, *tail))
+
+
+@opaque
+def spatial_softmax(input: Any, temperature: Any = 1.0, *, joint: bool = False) -> Any:
+    """The softmax of `input / temperature` over each map: [..., F, H, W] to the same shape.
+
+    `temperature` is positive: a number, or an array with one value or one for each of the F fields.
+    `joint` normalises the F maps together. uint8 input gives float32.
+    """
+    operands = {"input": input, "temperature": scalar(temperature, "temperature", above=0)}
+    return call_op(_record, operands, ("roi.spatial_softmax", joint))
+
+
+@opaque
+def spatial_soft_argmax(
+    input: Any,
+    temperature: Any = 1.0,
+    *,
+    joint: bool = False,
+    softmax: bool = True,
+    normalized: bool = True,
+    order: str = "xy",
+) -> Any:
+    """The expected position under `spatial_softmax`: [..., F, H, W] to [..., F, 2].
+
+    Positions run from -1 to 1 across the map, or in pixels unless `normalized`; `order` is "xy" or "yx".
+    Without `softmax`, the weights are `input / temperature` itself. The result is float32, unless the input
+    is float64.
+    """
+    operands = {"input": input, "temperature": scalar(temperature, "temperature", above=0)}
+    return call_op(_record, operands, ("roi.soft_argmax", joint, softmax, normalized, order))

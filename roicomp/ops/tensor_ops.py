@@ -1,0 +1,96 @@
+"""The public elementwise functions and `concatenate`. They take traced tensors, arrays and numbers."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from roicomp.errors import ArgumentTypeError
+from roicomp.runtime.arrays import as_array
+from roicomp.trace import arithmetic, movement
+from roicomp.trace.execution import call_op
+from roicomp.trace.functions import jit
+from roicomp.trace.pytorch import opaque
+from roicomp.trace.scope import ACTIVE
+from roicomp.trace.tracing import Tensor, Trace, is_bool
+
+
+def _elementwise(trace: Trace, operands: dict[str, Any], op: str) -> Tensor:
+    return arithmetic.elementwise(trace, op, *operands.values())
+
+
+def _call(body: Callable[..., Tensor], operands: dict[str, Any], option: Any) -> Any:
+    """A single op takes ints as floats and bools as uint8. Where that would show, trace it as `jit` does."""
+    if ACTIVE.get() is not None:
+        return call_op(body, operands, (option,))
+    has_floats = False
+    for name, x in operands.items():
+        if isinstance(x, np.generic):  # it has a type of its own
+            operands[name] = np.asarray(x)
+        has_floats = has_floats or _is_float(getattr(x, "dtype", None))
+    if has_floats or not any([isinstance(x, (int, list, tuple)) or is_bool(x) for x in operands.values()]):
+        return call_op(body, operands, (option,))
+    arrays = {name: _as_array(x, name) for name, x in operands.items()}
+    return jit(lambda arrays: body(ACTIVE.get(), arrays, option))(arrays)
+
+
+def _as_array(value: Any, name: str) -> Any:
+    """A list is one operand here, where `jit` would take it apart."""
+    if not isinstance(value, list | tuple):
+        return value
+    array = as_array(value, name)
+    return np.asarray(value) if array.dtype == np.uint8 else array
+
+
+@cache
+def _is_float(dtype: Any) -> bool:
+    return "float" in str(dtype)
+
+
+def _concatenate(trace: Trace, operands: dict[str, Any], axis: Any) -> Tensor:
+    return movement.concatenate(trace, list(operands.values()), axis)
+
+
+@opaque
+def relu(x: Any) -> Any:
+    """max(x, 0) of each element. NaN propagates, and the slope at 0 is 0."""
+    return _call(_elementwise, {"x": x}, "roi.relu")
+
+
+@opaque
+def sigmoid(x: Any) -> Any:
+    """1 / (1 + exp(-x)) of each element."""
+    return _call(_elementwise, {"x": x}, "roi.sigmoid")
+
+
+@opaque
+def exp(x: Any) -> Any:
+    """e to the power of each element."""
+    return _call(_elementwise, {"x": x}, "roi.exp")
+
+
+@opaque
+def sqrt(x: Any) -> Any:
+    """The square root of each element."""
+    return _call(_elementwise, {"x": x}, "roi.sqrt")
+
+
+@opaque
+def minimum(a: Any, b: Any) -> Any:
+    """The smaller of each pair, with broadcasting. NaN propagates, and `a` gets the gradient of a tie."""
+    return _call(_elementwise, {"a": a, "b": b}, "roi.minimum")
+
+
+@opaque
+def maximum(a: Any, b: Any) -> Any:
+    """The larger of each pair, with broadcasting. NaN propagates, and `a` gets the gradient of a tie."""
+    return _call(_elementwise, {"a": a, "b": b}, "roi.maximum")
+
+
+@opaque
+def concatenate(arrays: Sequence[Any], axis: int = 0) -> Any:
+    """Join arrays whose shapes differ only along `axis`. Mixed types are promoted as in NumPy."""
+    if not isinstance(arrays, list | tuple) or not arrays:
+        raise ArgumentTypeError(f"arrays must be a list of one or more arrays, got {arrays!r}")
+    return _call(_concatenate, {f"arrays[{position}]": x for position, x in enumerate(arrays)}, axis)

@@ -1,0 +1,61 @@
+"""Views and in-place operators.
+
+A graph has only values, so `y += 1` points the tracer `y` at a new one. Every name for that tracer sees it.
+Other views of the same memory would not, so they are marked, and using one raises an error.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from roicomp.trace.scope import Overwritten, trace_error, user_line
+from roicomp.trace.tracing import Tensor, set_shape
+
+
+def as_view(y: Tensor, x: Tensor, key: tuple[Any, ...] = ()) -> Tensor:
+    """Note that `y` may share memory with `x`. `key` is the index that chose it, if one did."""
+    y = y.twin() if y is x else y
+    y.origin = x, key
+    base = _base(x)
+    if base.views is None:
+        base.views = []
+    base.views.append(y)
+    return y
+
+
+def overwrite(x: Tensor, value: Tensor) -> None:
+    base = _base(x)
+    if base.id < 0:
+        raise trace_error(
+            "an in-place operator would change the caller's array, which a graph only reads. "
+            "Write `y = y + 1` for `y += 1`, or work on a .copy()"
+        )
+    if base.views:
+        mark = Overwritten(user_line())
+        for other in (base, *base.views):
+            if other is not x and other.owner is x.owner and not _are_disjoint(x, other):
+                other.owner = mark
+    x.id, x.layout = value.id, value.layout
+    set_shape(x, value.shape)
+
+
+def _base(x: Tensor) -> Tensor:
+    while x.origin:
+        x = x.origin[0]
+    return x
+
+
+def _origins(x: Tensor) -> Iterator[tuple[Tensor, tuple[Any, ...]]]:
+    while x.origin:
+        yield x.origin
+        x = x.origin[0]
+
+
+def _are_disjoint(a: Tensor, b: Tensor) -> bool:
+    """Whether they come from different rows or columns of one array, as after `x1, y1, x2, y2 = boxes.T`."""
+    keys = {id(parent): key for parent, key in _origins(a)}
+    return any(_pick_apart(keys.get(id(parent), ()), key) for parent, key in _origins(b))
+
+
+def _pick_apart(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+    alike = list(map(type, a)) == list(map(type, b))
+    return alike and any(type(i) is int and i != j and (i < 0) == (j < 0) for i, j in zip(a, b))

@@ -1,0 +1,85 @@
+"""Checks of options and scalars. Each returns its value in the one form that graphs hold."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from roicomp.errors import ArgumentError, ArgumentTypeError
+from roicomp.trace.pytorch import concrete, is_torch_tensor
+from roicomp.trace.scope import trace_error, trace_of
+from roicomp.trace.sizes import Dim
+from roicomp.trace.tracing import Tensor, to_float
+
+
+def _wrong_type(value: Any, name: str, wanted: str) -> Exception:
+    if isinstance(value, Tensor | Dim):
+        return trace_error(f"{name} must be {wanted} that is known while tracing, got a run-time value")
+    return ArgumentTypeError(f"{name} must be {wanted}, got {value!r}")
+
+
+def integer(value: Any, name: str, low: float, high: float) -> int:
+    if type(value) is not int:
+        value = concrete(value)
+        if (isinstance(value, np.ndarray) or is_torch_tensor(value)) and value.ndim == 0:
+            value = concrete(value.item())
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise _wrong_type(value, name, "an int")
+        value = int(value)
+    if not low <= value <= high:
+        allowed = f"at most {high}" if low == -math.inf else f"from {low} to {high}"
+        raise ArgumentError(f"{name} must be {allowed}, got {value}")
+    return value
+
+
+def flag(value: Any, name: str) -> bool:
+    if isinstance(value, (int, np.bool_, np.integer)) and value in (0, 1):
+        return bool(value)
+    raise _wrong_type(value, name, "True or False")
+
+
+def choice(value: Any, name: str, choices: Sequence[str]) -> str:
+    if isinstance(value, str) and value in choices:
+        return str(value)
+    raise ArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def positive_constant(value: Any, name: str) -> float:
+    if not isinstance(concrete(value), Real):
+        raise _wrong_type(value, name, "a number")
+    return scalar(value, name, above=0)
+
+
+def check(require: Callable[..., None], *values: Any) -> None:
+    """Call `require` if the values are floats or float arguments. A compiled kernel calls it again."""
+    numbers = [x.number if isinstance(x, Tensor) else x for x in values]
+    if all([type(x) is float for x in numbers]):
+        require(*numbers)
+        if traced := [x for x in values if type(x) is not float]:
+            trace_of(traced[0]).checks.append((require, [x if type(x) is float else ~x.id for x in values]))
+
+
+def _require_above(name: str, low: float, number: float) -> None:
+    if not low < number < math.inf:
+        raise ArgumentError(f"{name} must be {'finite and positive' if low == 0 else 'finite'}, got {number}")
+
+
+def scalar(value: Any, name: str, above: float | None = None) -> Any:
+    """A run-time scalar: a number comes back as a float, and an array or a traced value as it is.
+
+    With `above`, a number must be finite and greater than it.
+    """
+    if type(value) is not float:
+        value = concrete(value)
+        if isinstance(value, (bool, np.bool_, str, complex)) or value is None:
+            raise _wrong_type(value, name, "a real number")
+        if isinstance(value, Real):
+            value = to_float(value)
+    elif above is None or above < value < math.inf:
+        return value
+    if above is not None:
+        check(partial(_require_above, name, above), value)
+    return value

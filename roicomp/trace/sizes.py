@@ -1,0 +1,217 @@
+"""Sizes that are known only at run time, so that one kernel serves every image and box count."""
+
+import operator
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
+from numbers import Integral
+from typing import Any, NoReturn
+
+import numpy as np
+
+from roicomp.errors import ArgumentError
+from roicomp.graph.graph import FOLD, SizeKey
+from roicomp.trace.scope import torch_operator, trace_error, trace_of
+
+
+def _operators(exact: Callable[[Any, Any], Any] | None, real: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    """A method and its reflection: `exact` with another size, else `real` on a traced float."""
+
+    def apply(self: "Dim", other: Any, order: int) -> Any:
+        if exact and isinstance(other, (int, Dim, Integral)):
+            size = exact(*(self, as_size(other))[::order])
+            return size if type(other) is int and not self.element else _typed(size, self, other)
+        trace = trace_of(self)
+        if isinstance(other, (list, tuple, str)):  # as in [0] * size
+            self._refuse()
+        if isinstance(other, (np.ndarray, np.generic)):
+            return NotImplemented  # NumPy comes back to __array_ufunc__
+        if not isinstance(other, (int, float, Dim)):
+            return getattr(trace.tensor(other), f"__{'r' * (order == 1)}{real.__name__}__")(self)
+        number = trace.tensor(self)
+        number.weak, number.kind = not self.element, "scalar"
+        return real(*(number, other)[::order])
+
+    return (lambda self, other: apply(self, other, 1)), (lambda self, other: apply(self, other, -1))
+
+
+def _typed(size: "Size", *operands: Any) -> Any:
+    """Arithmetic with a NumPy integer gives another, which unlike an int has a say in result types."""
+    dtypes = [x.element if isinstance(x, Dim) else getattr(x, "dtype", None) for x in operands]
+    if not (dtypes := [dtype for dtype in dtypes if dtype is not None]):
+        return size
+    dtype = np.result_type(*dtypes)
+    if isinstance(size, int):
+        return dtype.type(size)
+    copy: Any = combine("max", size, size)
+    copy.element = dtype.name
+    return copy
+
+
+def combine(operation: str, a: "Size", b: "Size") -> "Size":
+    if isinstance(a, int) and isinstance(b, int):
+        return FOLD[operation](a, b)
+    if isinstance(a, int) and operation in ("add", "mul"):
+        a, b = b, a
+    if isinstance(b, int) and (operation, b) in (("add", 0), ("sub", 0), ("mul", 1), ("div", 1)):
+        return a
+    if isinstance(b, int) and (operation, b) == ("mul", 0):
+        return 0
+    trace = [trace_of(size) for size in (a, b) if isinstance(size, Dim)][0]  # noqa: RUF015 (checks both)
+    x, y = example(a), example(b)
+    size = Dim(trace.owner, (len(trace.sizes),), None if x is None or y is None else FOLD[operation](x, y))
+    trace.sizes.append((size, operation, a, b))
+    return size
+
+
+def minus_one_if_negative(size: "Size") -> "Size":
+    """-1 or 0. Sizes have no branches, so this stands in for one."""
+    return combine("max", combine("min", size, 0), -1)
+
+
+def _floor_divide(a: "Size", b: "Size") -> "Size":
+    divisor = example(b)
+    if divisor is not None and divisor <= 0:
+        raise ArgumentError(f"a dynamic size can be divided only by a positive size, got {divisor}")
+    return combine("div", a + (b - 1) * minus_one_if_negative(a), b)
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value[()] if isinstance(value, np.ndarray) else value, (Dim, Integral))
+
+
+_SIZE_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.minimum: partial(combine, "min"),
+    np.maximum: partial(combine, "max"),
+}
+
+
+class Dim:
+    """A size that the kernel reads at each call. It has + - * // %, and is a number in other arithmetic.
+
+    `example` is its value in the call being traced, if there is one; it serves only to check shapes.
+    `key` names it in the graph, and becomes an int once an op pins it. `element` is None if it stands for a
+    Python int, and otherwise the type of NumPy's integer.
+    """
+
+    __slots__ = ("element", "example", "key", "owner")
+
+    def __init__(self, owner: object, key: SizeKey, example: int | None):
+        self.owner, self.key, self.example = owner, key, example
+        self.element: str | None = None
+
+    def __repr__(self) -> str:
+        return "?" if self.example is None else f"?{self.example}"
+
+    __add__, __radd__ = _operators(partial(combine, "add"), operator.add)
+    __sub__, __rsub__ = _operators(partial(combine, "sub"), operator.sub)
+    __mul__, __rmul__ = _operators(partial(combine, "mul"), operator.mul)
+    __floordiv__, __rfloordiv__ = _operators(_floor_divide, operator.floordiv)
+    __mod__, __rmod__ = _operators(lambda a, b: a - _floor_divide(a, b) * b, operator.mod)
+    __truediv__, __rtruediv__ = _operators(None, operator.truediv)
+    _real_power, __rpow__ = _operators(None, operator.pow)
+
+    def __pow__(self, exponent: Any) -> Any:
+        is_whole = type(exponent) is int and 0 <= exponent < 64
+        return product([self] * exponent) if is_whole else self._real_power(exponent)
+
+    def __pos__(self) -> "Size":
+        return self
+
+    def __abs__(self) -> "Size":
+        return _typed(combine("max", self, -self), self)
+
+    def __neg__(self) -> "Size":
+        return 0 - self
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        trace = trace_of(self)
+        if method == "__call__" and not options and all(map(_is_size, inputs)):
+            sizes = [x[()] if isinstance(x, np.ndarray) else x for x in inputs]
+            typed = any(isinstance(x, np.generic) or getattr(x, "element", None) for x in sizes)
+            if ufunc in _SIZE_UFUNCS:
+                return _typed(_SIZE_UFUNCS[ufunc](*map(as_size, sizes)), *(sizes if typed else [np.int64(0)]))
+            if not typed:
+                inputs = tuple(trace.full(x, (), "int64") if x is self else x for x in inputs)
+        tracer: Any = trace.tensor(self)
+        return tracer.__array_ufunc__(ufunc, method, *inputs, **options)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return torch_operator(function, args, kwargs)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise trace_error(
+            "this size is dynamic, so Python cannot read or compare it. Use it in arithmetic, a slice or "
+            "a reshape, or pass the number as an int argument, which compiles a kernel for each value"
+        )
+
+    __index__ = __int__ = __float__ = __bool__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __round__ = __divmod__ = __rdivmod__ = __lshift__ = __rshift__ = __and__ = __or__ = _refuse
+    __call__ = _refuse  # PyTorch's x.size(0)
+    __hash__ = _refuse  # a set or a dict would quietly find no equal size
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or self._refuse()
+
+
+Size = int | Dim
+Shape = tuple[Size, ...]
+
+
+def as_size(value: Any) -> Size:
+    if isinstance(value, Dim):
+        trace_of(value)
+        return value
+    return operator.index(value)
+
+
+def example(size: Size) -> int | None:
+    return size.example if isinstance(size, Dim) else size
+
+
+def examples(shape: Iterable[Size]) -> list[Any]:
+    return [size.example if isinstance(size, Dim) else size for size in shape]
+
+
+def static(size: Size) -> int | None:
+    key = size if isinstance(size, int) else size.key
+    return key if isinstance(key, int) else None
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return reduce(operator.mul, sizes, 1)
+
+
+def pin(size: Size, value: int) -> bool:
+    """Make an argument's size static, in the ops already traced too. Return False for a computed size."""
+    if isinstance(size, Dim) and isinstance(size.key, tuple):
+        if len(size.key) == 1:
+            return False
+        size.key = size.example = value
+    return True
+
+
+def agree(a: Size, b: Size) -> bool:
+    """Whether two sizes that must be equal are so in this call. A static one pins the other."""
+    if a is b:
+        return True
+    x, y = example(a), example(b)
+    if x != y and x is not None and y is not None:
+        return False
+    for known, other in ((static(a), b), (static(b), a)):
+        if known is not None:
+            pin(other, known)
+    return True
+
+
+def shapes_agree(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(agree, a, b))
+
+
+def show(shape: Iterable[Size]) -> str:
+    return "[" + ", ".join("?" if size is None else str(size) for size in examples(shape)) + "]"

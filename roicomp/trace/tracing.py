@@ -1,0 +1,292 @@
+"""Recording ops into a `Graph`. Every call does this, so it is light and needs no xDSL."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from roicomp.errors import ArgumentError, TraceError
+from roicomp.gpu.arrays import is_cupy_array
+from roicomp.graph.graph import FOLD, Exact, Graph, Node, TensorKey
+from roicomp.runtime.arrays import DTYPE_NAMES, DTYPES, FLOATS, Spec, as_array, is_ready, layout_of, stored_as
+from roicomp.trace.pytorch import is_torch_tensor, torch_calls
+from roicomp.trace.scope import ACTIVE, trace_error, trace_of
+from roicomp.trace.sizes import Dim, Shape, Size
+from roicomp.trace.snapshots import Snapshot
+from roicomp_dialects.limits import MAX_TRACED_OPS
+
+TensorType = tuple[Shape, str, str]
+"""Shape, element type and layout."""
+
+Check = tuple[Callable[..., None], list[Any]]
+"""A function that raises for bad float arguments. Its operands are arguments' positions, or floats."""
+
+
+def check_again(checks: list[Check], values: Sequence[Any]) -> None:
+    for require, operands in checks:
+        require(*[values[x] if type(x) is int else x for x in operands])
+
+
+class Tensor:
+    """A value in a trace. Users meet its subclass `Tracer`, which adds NumPy's methods.
+
+    A `weak` tensor stands for a Python float: it takes the type of what it meets. If it is a float argument
+    itself, `number` holds this call's value, for checks only, and `Trace.tensor` makes a real tensor of it.
+
+    `kind` is what the plain function would hold: an "array", a NumPy "scalar" or a "torch" tensor.
+    `origin` and `views` are `aliasing`'s. Only here is "bool" an element type: graphs hold it as uint8.
+    """
+
+    __slots__ = ("element", "id", "kind", "layout", "number", "origin", "owner", "shape", "views", "weak")
+    shape: Shape
+
+    def __init__(self, owner: object, id: int, shape: Shape, element: str, layout: str, kind: str = "array"):
+        self.owner, self.id, self.kind = owner, id, kind
+        self.element, self.layout = element, layout
+        set_shape(self, shape)
+        self.weak = False
+        self.number: float | None = None
+        self.origin: tuple[Tensor, tuple[Any, ...]] | None = None
+        self.views: list[Tensor] | None = None
+
+    def twin(self) -> Self:
+        """The same value, which an in-place operator on this tensor leaves as it is."""
+        twin = type(self)(self.owner, self.id, self.shape, self.element, self.layout, self.kind)
+        twin.weak, twin.number = self.weak, self.number
+        return twin
+
+
+set_shape = vars(Tensor)["shape"].__set__
+"""`Tracer` refuses assignment to `.shape`, which in NumPy reshapes in place."""
+
+
+def is_bool(array: Any) -> bool:
+    """For an array of any library."""
+    dtype = getattr(array, "dtype", None)
+    return dtype.kind == "b" if isinstance(dtype, np.dtype) else str(dtype) == "torch.bool"
+
+
+def host_array(value: Any, name: str) -> np.ndarray:
+    """Every array that is neither plain NumPy nor a PyTorch tensor enters here, traced or not."""
+    if is_cupy_array(value) and is_bool(value):
+        value = value.view(np.uint8)
+    if is_cupy_array(value) and value.dtype.name in DTYPES:
+        DTYPE_NAMES[value.dtype] = value.dtype.name
+        return value
+    return as_array(value, name)
+
+
+def is_number(value: Any) -> bool:
+    """Whether the value is no tensor yet and has no type of its own. NumPy's floats do have one."""
+    if isinstance(value, Tensor):
+        return value.number is not None
+    return isinstance(value, (float, int, Dim, np.integer)) and not isinstance(value, np.floating)
+
+
+class Trace:
+    """The ops recorded so far. Within `with trace:`, roicomp's functions add to it instead of running."""
+
+    def __init__(self, tensor_class: type[Tensor]):
+        self.tensor_class = tensor_class
+        # Values point at this token, not at the trace: a cycle would keep the caller's arrays alive.
+        self.owner = object()
+        self.arguments: list[tuple[str, TensorType | None]] = []
+        self.values: list[Any] = []
+        """For each argument, its array, PyTorch tensor, float or Spec."""
+        self.captured: dict[int, tuple[Any, Tensor]] = {}
+        self.snapshots: dict[int, tuple[Snapshot, Any]] = {}
+        """By an argument's position: how it was, and the value that it was converted from."""
+        self.exposed: set[int] = set()
+        """The arguments that the function holds tracers for, and so may use at any time."""
+        self.on_exit: list[Callable[[], None]] = []
+        self.refusal: str | None = None
+        self.sizes: list[tuple[Dim, str, Size, Size]] = []
+        self.nodes: list[tuple[Any, ...]] = []
+        self.checks: list[Check] = []
+        self.on_torch = False
+        """Whether an argument is a PyTorch tensor, which makes the results tensors too."""
+        self.result_count = 0
+        self.interpreted = False
+        """Whether a function from `interpret` took part."""
+
+    def __enter__(self) -> Self:
+        self.reset = ACTIVE.set(self)
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        ACTIVE.reset(self.reset)
+        if error is None:
+            if self.refusal:
+                raise TraceError(self.refusal)
+            for check in self.on_exit:
+                check()
+            for position, (snapshot, source) in list(self.snapshots.items()):
+                self._is_current(position, source if position in self.exposed else snapshot.array)
+
+    def _is_current(self, position: int, now: Any) -> bool:
+        """Whether the argument is as when it was taken. If not, the graph gets its copy from then."""
+        if position not in self.snapshots:
+            return True
+        snapshot, (name, type) = self.snapshots[position][0], self.arguments[position]
+        if snapshot.matches(now if now is snapshot.array else host_array(now, name)):
+            return True
+        if position in self.exposed or not isinstance(snapshot.array, np.ndarray):
+            what = f"the argument {name}" if not snapshot.whole else "a closed-over array"
+            raise trace_error(
+                f"{what} changed while the function was traced, and the graph would read only its last "
+                "value. Change a copy of it instead"
+            )
+        assert type is not None and snapshot.copy is not None
+        del self.snapshots[position]
+        self.values[position] = snapshot.copy
+        self.arguments[position] = name, (*type[:2], layout_of(snapshot.copy))
+        return False
+
+    def fork(self) -> "Trace":
+        """A trace that goes on from here, and leaves this one as it is."""
+        fork = Trace(self.tensor_class)
+        vars(fork).update({k: v.copy() if isinstance(v, list | dict) else v for k, v in vars(self).items()})
+        fork.captured, fork.snapshots, fork.on_exit = {}, {}, []
+        return fork
+
+    def argument(self, value: Any, name: str) -> Tensor:
+        """Add a kernel argument: a Python float, a Spec, or an array of any kind."""
+        position, owner = len(self.arguments), self.owner
+        if type(value) is float:
+            tensor = self.tensor_class(owner, ~position, (), "float64", "contiguous")
+            tensor.weak, tensor.number = True, value
+        elif isinstance(value, Spec):
+            shape = [Dim(owner, (position, a), None) if n is None else n for a, n in enumerate(value.shape)]
+            tensor = self.tensor_class(owner, ~position, tuple(shape), value.dtype, value.layout)
+        else:
+            given, kind = value, "array"
+            if is_ready(value):
+                sizes, element, layout = value.shape, DTYPE_NAMES[value.dtype], layout_of(value)
+            elif is_torch_tensor(value):
+                self.on_torch, kind = True, "torch"
+                sizes, element, layout = torch_calls().describe(value, name)
+            else:
+                value, kind = host_array(value, name), "scalar" if isinstance(value, np.generic) else kind
+                sizes, element, layout = value.shape, DTYPE_NAMES[value.dtype], layout_of(value)
+                given = given if hasattr(given, "dtype") or element != "uint8" else np.asarray(given)
+            element = "bool" if element == "uint8" and is_bool(given) else element
+            shape = [Dim(owner, (position, axis), size) for axis, size in enumerate(sizes)]
+            # Channels and box columns are fixed in a model, and Python code often needs their count.
+            if (len(shape) == 4 and sizes[1] is not None) or (len(shape) == 2 and sizes[1] in (4, 5, 6)):
+                shape[1] = sizes[1]
+            tensor = self.tensor_class(owner, ~position, tuple(shape), element, layout, kind)
+        self.arguments.append((name, None if tensor.weak else (tensor.shape, tensor.element, tensor.layout)))
+        self.values.append(value)
+        return tensor
+
+    def watched_argument(self, value: Any, name: str, hidden: bool = False) -> Tensor:
+        """An array that the function could change before the kernel reads it."""
+        position, tensor = len(self.values), self.argument(value, name)
+        if not isinstance(value, (Spec, np.generic)):
+            self.snapshots[position] = Snapshot(self.values[position], whole=hidden), value
+        if not hidden:
+            self.exposed.add(position)
+        return tensor
+
+    def exposed_tensor(self, value: Any, name: str) -> Tensor:
+        """`tensor`, for handing to the user's code."""
+        tensor = self.tensor(value, name)
+        if tensor.id < 0:
+            self.exposed.add(~tensor.id)
+        return tensor
+
+    def tensor(self, value: Any, name: str = "operand") -> Tensor:
+        """Any operand as a tensor of this trace. A closed-over array becomes a hidden argument."""
+        if isinstance(value, Tensor) and value.number is None:
+            if value.owner is not self.owner:
+                trace_of(value)
+            return value
+        if is_number(value):
+            tensor = self.full(value, (), "float64")
+            tensor.weak = True
+            return tensor
+        if id(value) not in self.captured or not self._is_current(~self.captured[id(value)][1].id, value):
+            # The entry keeps the value alive, so that nothing else takes its id.
+            self.captured[id(value)] = value, self.watched_argument(value, name, hidden=True)
+        return self.captured[id(value)][1]
+
+    def full(self, number: Any, shape: Shape, element: str, layout: str = "contiguous") -> Tensor:
+        """A tensor filled with a Python number, a dynamic size or a float argument."""
+        result = (shape, element, layout)
+        if isinstance(number, Tensor):
+            return trace_of(number).emit("roi.full", result, value=number)
+        if isinstance(number, Dim):
+            return trace_of(number).emit("roi.full", result, sizes=(("value", number),))
+        if element not in FLOATS and not isinstance(number, float) and abs(int(number)) > 2**53:
+            # A float would round it. An index has 64 bits, which an unsigned type reads as they are.
+            return self.emit("roi.full", result, sizes=(("value", (int(number) + 2**63) % 2**64 - 2**63),))
+        return self.emit("roi.full", result, (("value", Exact(to_float(number))),))
+
+    def emit(
+        self, op: str, result: TensorType, attributes: Any = (), sizes: Any = (), **operands: Any
+    ) -> Tensor:
+        """Record an op with one result. Each operand group is a tensor or a list of them."""
+        return self.emit_many(op, (result,), attributes, sizes, operands)[0]
+
+    def emit_many(
+        self,
+        op: str | type,
+        results: Sequence[TensorType],
+        attributes: tuple[tuple[str, Any], ...],
+        sizes: tuple[tuple[str, Size], ...],
+        operands: dict[str, Any],
+    ) -> list[Tensor]:
+        if len(self.nodes) >= MAX_TRACED_OPS:
+            raise trace_error(
+                f"a graph holds at most {MAX_TRACED_OPS} ops. Python loops are unrolled, so loop outside it"
+            )
+        groups, kind = [], "array"
+        for name, group in operands.items():
+            groups.append((name, tuple([t.id for t in group]) if type(group) is list else (group.id,)))
+            if self.on_torch and "torch" in [t.kind for t in (group if type(group) is list else [group])]:
+                kind = "torch"
+        tensors = []
+        for shape, element, layout in results:
+            tensors.append(self.tensor_class(self.owner, self.result_count, shape, element, layout, kind))
+            self.result_count += 1
+        self.nodes.append((op, tuple(groups), attributes, sizes, results))
+        return tensors
+
+    def depend_on(self, version: int | None) -> None:
+        """Make the graph, and so every cache that it keys, differ with a user's op or pass."""
+        if version is not None:
+            self.emit_many("version", (), (("number", version),), (), {})
+
+    def graph(self, outputs: Sequence[Tensor]) -> Graph:
+        """Types are read only now, since a later op may have pinned a size that an earlier one used."""
+        table = []
+        for size, operation, a, b in self.sizes:
+            x, y = _key(a), _key(b)
+            table.append((operation, x, y))
+            if isinstance(x, int) and isinstance(y, int):
+                size.key = FOLD[operation](x, y)
+        shapes: dict[int, Any] = {}  # many values share one shape
+
+        def type_key(tensor_type: TensorType) -> TensorKey:
+            shape, element, layout = tensor_type
+            if (key := shapes.get(id(shape))) is None:
+                key = shapes[id(shape)] = tuple([s if isinstance(s, int) else s.key for s in shape])
+            return key, stored_as(element), layout
+
+        nodes = []
+        for op, operands, attributes, sizes, results in self.nodes:
+            indices = sizes and tuple([(name, _key(size)) for name, size in sizes])
+            nodes.append(tuple.__new__(Node, (op, operands, attributes, indices, (*map(type_key, results),))))
+        arguments = [(name, type and type_key(type)) for name, type in self.arguments]
+        return Graph(tuple(arguments), tuple(table), tuple(nodes), tuple([tensor.id for tensor in outputs]))
+
+
+def _key(size: Size) -> Any:
+    return size if isinstance(size, int) else size.key
+
+
+def to_float(number: Any) -> float:
+    try:
+        return float(number)
+    except OverflowError as error:
+        raise ArgumentError("an int operand is too large for a float") from error

@@ -1,0 +1,169 @@
+"""The `roicomp` command."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from roicomp.backend.targets import TARGETS
+from roicomp.compiler.driver import TEXT_STAGES, Lowered, parse
+from roicomp.compiler.files import write_files
+from roicomp.errors import ArgumentError, Error
+from roicomp.ir.program import stage_of
+from roicomp.runtime import cache, threads
+from roicomp.runtime.variants import VARIANTS
+from roicomp.schedules.schedule import Schedule
+from roicomp.workbench import npy
+from roicomp.workbench.checking import verify_workload
+from roicomp.workbench.opt import Opt
+from roicomp.workbench.workload import Workload
+
+EMITS = (*TEXT_STAGES, "nest", "schedule", "report", "object")
+SUFFIXES = {
+    ".mlir": "loops",
+    ".ll": "llvm",
+    ".s": "asm",
+    ".ptx": "asm",
+    ".html": "report",
+    ".o": "object",
+    ".h": "object",
+}
+NEGATIVE_NUMBER = re.compile(r"-(\.?\d|inf)")
+"""argparse takes -1e-3 for an option, unless a space comes first."""
+
+
+def _lower(args: argparse.Namespace, target: str = "cpu") -> Lowered:
+    name = "stdin" if args.file == "-" else args.file
+    text = sys.stdin.buffer.read() if args.file == "-" else Path(args.file).read_bytes()
+    schedule = None if args.passes is None else Schedule.parse(args.passes)
+    return parse(text, schedule=schedule, target=target, variant=args.variant, name=name)
+
+
+def _implied_by(output: Path | None) -> str:
+    if output is None or not output.suffix:
+        return "loops"
+    if (suffix := output.suffix.lower()) not in SUFFIXES:
+        raise ArgumentError(f"say what {output} is to hold with --emit, or end it in {', '.join(SUFFIXES)}")
+    return SUFFIXES[suffix]
+
+
+def _compile(args: argparse.Namespace) -> None:
+    output = None if args.output == "-" else Path(args.output)
+    emit = args.emit or _implied_by(output)
+    if emit == "object":
+        if output is None:
+            raise ArgumentError("an object file and its header need a path: add -o NAME.o")
+        _lower(args, args.target).export(output, args.name)
+        return
+    lowered = _lower(args, args.target)
+    views = {"nest": lowered.loop_nest, "schedule": lambda: lowered.schedule, "report": lowered.report}
+    text = f"{views[emit]() if emit in views else lowered.as_text(emit)}".rstrip("\n") + "\n"
+    if output is None:
+        sys.stdout.buffer.write(text.encode())
+    else:
+        write_files({output: text.encode()})
+
+
+def _run(args: argparse.Namespace) -> None:
+    if args.threads is not None:
+        threads.set_num_threads(args.threads)
+    lowered = _lower(args)
+    kernel = lowered.compile()
+    if len(args.inputs) != len(kernel.inputs):
+        raise ArgumentError(f"{kernel!r} takes {len(kernel.inputs)} inputs, got {len(args.inputs)}")
+    if args.output and not len(set(args.output)) == len(args.output) == len(kernel.outputs):
+        raise ArgumentError(f"{kernel!r} needs a different -o for each of its {len(kernel.outputs)} results")
+    values = kernel.checked(list(map(npy.load, args.inputs, kernel.signature.names, kernel.inputs)))
+    if args.check:
+        if (stage := stage_of(lowered.source)) != "roi":
+            raise ArgumentError(f"--check needs roi text for the interpreter, but {args.file} holds {stage}")
+        print(verify_workload(Workload(lowered.source, values, args.variant), lowered.schedule))
+    results = kernel.bind(*values)(*values)
+    write_files({path: npy.to_bytes(result) for path, result in zip(args.output, results)})
+    for k, result in enumerate(results):
+        content = f" in {args.output[k]}" if args.output else f"\n{result}"
+        print(f"result {k}: {result.dtype}{list(result.shape)}{content}")
+
+
+def _cache(args: argparse.Namespace) -> None:
+    if cache.cache_directory() is None:
+        print("no kernels are kept, since this user has no home folder; set ROICOMP_CACHE_DIR to keep them")
+        return
+    entries = cache.entries()
+    size = sum(path.stat().st_size for path in entries)
+    summary = f"{len(entries)} kernels, {size / 2**20:.1f} MiB"
+    if args.action == "clear":
+        for path in entries:
+            path.unlink(missing_ok=True)
+        print(f"{cache.cache_directory()}: removed {summary}")
+    else:
+        print(f"{cache.cache_directory()}: {summary} of at most {cache.MOST_BYTES // 2**20} MiB")
+
+
+def _program_options(add: Callable[..., Any]) -> None:
+    add("file", help="roi, taps or loops text; - for standard input")
+    add("-p", "--passes", help="a pipeline in place of the default schedule; '' for the plain nest")
+    add("--variant", choices=VARIANTS, default="dense", help="which default schedule")
+
+
+def _compile_options(add: Callable[..., Any]) -> None:
+    _program_options(add)
+    add("--emit", choices=EMITS, help="by default what the output's suffix implies, or else loops")
+    add("-o", "--output", default="-", help="by default standard output")
+    add("--target", choices=TARGETS, default="cpu", metavar="TARGET", help="one of %(choices)s")
+    add("--name", help="the prefix of an export's C names; by default the output's name")
+
+
+def _run_options(add: Callable[..., Any]) -> None:
+    _program_options(add)
+    add("inputs", nargs="*", help="for each argument, a .npy file, a number, or a shape such as 1x8x50x68")
+    add("-o", "--output", type=Path, action="append", default=[], help="a .npy file, once for each result")
+    add("--check", action="store_true", help="compare with the interpreter")
+    add("--threads", type=int, help="the most threads to use")
+
+
+def _cache_options(add: Callable[..., Any]) -> None:
+    add("action", choices=("info", "clear"), nargs="?", default="info")
+
+
+def _arguments(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("roicomp", description="Inspect, compile and run region-of-interest IR.")
+    parser.add_argument("--version", action="version", version=f"roicomp {version('roicomp')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("opt", help="apply passes to IR text, with xDSL's driver")
+    for name, purpose, add_options, command in (
+        ("compile", "emit a stage, a report or an object file", _compile_options, _compile),
+        ("run", "run IR on .npy files", _run_options, _run),
+        ("cache", "describe or empty the kernel cache", _cache_options, _cache),
+    ):
+        subparser = commands.add_parser(name, help=purpose, description=purpose)
+        subparser.set_defaults(command=command)
+        add_options(subparser.add_argument)
+    if words[:1] == ["run"]:  # only this way may options stand between the file and its inputs
+        words = [f" {word}" if NEGATIVE_NUMBER.match(word) else word for word in words]
+        return commands.choices["run"].parse_intermixed_args(words[1:])
+    return parser.parse_args(words or ["--help"])
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if words[:1] == ["opt"]:  # it has a parser of its own
+            Opt(words[1:]).run()
+        else:
+            args = _arguments(words)
+            args.command(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `roicomp ... | head`. Python flushes once more at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (Error, OSError, MemoryError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,135 @@
+"""Box ops from outside the package, whose geometries do what no built-in one does."""
+
+from typing import ClassVar
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from xdsl.irdl import irdl_op_definition
+
+import roicomp as rc
+from roicomp import extend
+from roicomp.lowering.geometries.align import linear_taps
+from tests.support import compiled, gradient, interpreted, noise
+
+PLAIN = rc.Schedule().fuse()
+
+
+def define(geometry, columns=4, size=2):
+    @irdl_op_definition
+    class CustomOp(extend.BoxOp):
+        name = "test.custom"
+        BOX_COLUMNS: ClassVar[int] = columns
+
+    extend.geometry_of(CustomOp)(geometry)
+    return lambda x, boxes: extend.apply_box_op(CustomOp, x, boxes, size, 0.5)
+
+
+def plainly(f, *arrays):
+    return rc.jit(f, schedule=PLAIN)(*arrays)
+
+
+class Centres(extend.Separable):
+    def position(self, span, p):
+        return span.start + (span.end - span.start) * (p.to(span.start.type) + 0.5) / span.bins
+
+    def along(self, span, p, u):
+        return extend.Sample(1, linear_taps(self.position(span, p), span.size))
+
+
+class RowsFirst(Centres):
+    def scaled(self, box, scalar):
+        return super().scaled([box[1], box[0], box[3], box[2]], scalar)
+
+
+class Squared(Centres):
+    """Every column moves both axes."""
+
+    def scaled(self, box, scalar):
+        x1, y1, x2, y2 = super().scaled(box, scalar)
+        side = extend.maximum(x2 - x1, y2 - y1).to(scalar.type)
+        return [x1, y1, x1 + side, y1 + side]
+
+
+class Shifted(Centres):
+    """Columns 4 and 5 move the samples along the rows and the columns. Column 6 does nothing."""
+
+    def position(self, span, p):
+        return super().position(span, p) + span.extra[span.axis]
+
+
+@pytest.mark.parametrize(
+    ("geometry", "columns", "run"), [(RowsFirst, 4, plainly), (Squared, 4, compiled), (Shifted, 7, compiled)]
+)
+def test_box_gradients_follow_any_use_of_the_columns(rng, geometry, columns, run):
+    f = define(geometry, columns)
+    x, cotangent = noise(rng, (1, 3, 9, 11), "float64"), noise(rng, (2, 3, 2, 2), "float64")
+    boxes = np.array([[1.3, 2.1, 12.2, 9.4, 0.7, -0.9, 5], [4.4, 0.6, 9.1, 13.3, -1.2, 2.2, 6]])[:, :columns]
+
+    def slope(step):
+        change = plainly(f, x, boxes + step) - plainly(f, x, boxes - step)
+        return (change * cotangent).sum((1, 2, 3)) / 2e-6
+
+    expected = np.transpose([slope(step) for step in 1e-6 * np.eye(columns)])
+    assert np.abs(expected[:, :6]).max(0).min() > 1e-3
+    assert_allclose(gradient(run, f, (x, boxes), cotangent, 1), expected, atol=1e-7)
+
+
+def test_further_columns_reach_each_axis():
+    x = np.add.outer(100 * np.arange(9.0), np.arange(11))[None, None]
+    assert_allclose(plainly(define(Shifted, 6, size=1), x, np.array([[2.0, 4, 6, 8, 2, 6]])), [[[[405]]]])
+
+
+def test_a_separable_geometry_needs_corners():
+    with pytest.raises(rc.IRError, match="x1, y1, x2 and y2 first, got 2"):
+        define(Centres, 2)(np.ones((1, 1, 4, 4)), np.ones((1, 2)))
+
+
+@pytest.mark.parametrize(("weight", "factor"), [(None, 1), (0.5, 0.25)])
+def test_constant_weights_count_once_and_have_no_slope(weight, factor):
+    class Runs(extend.Separable):
+        def along(self, span, p, u):
+            return extend.Sample(p + 1, [(span.start.to(extend.INDEX) + u, weight)])
+
+    f, arrays = define(Runs), (np.ones((1, 1, 6, 6)), np.array([[2.5, 2.5, 8, 8]]))
+    y = plainly(f, *arrays)
+    assert_allclose(y, factor * np.array([[[[1, 2], [2, 4]]]]))
+    assert not gradient(compiled, f, arrays, y, 1).any()
+
+
+class Greatest(Centres):
+    def combiner(self):
+        return "max"
+
+    def along(self, span, p, u):
+        return extend.Sample(2, linear_taps(self.position(span, p) + u.to(span.start.type), span.size))
+
+
+def test_a_maximum_has_a_gradient_for_its_map(rng):
+    f, boxes = define(Greatest), np.array([[1.3, 2.1, 12.2, 9.4]])
+    x, step = noise(rng, (2, 1, 3, 9, 11), "float64")
+    cotangent = noise(rng, (1, 3, 2, 2), "float64")
+    change = plainly(f, x + 1e-7 * step, boxes) - plainly(f, x, boxes)
+    slopes = gradient(plainly, f, (x, boxes), cotangent)
+    assert np.vdot(slopes, step) == pytest.approx(np.vdot(change, cotangent) / 1e-7, rel=1e-5)
+
+
+@pytest.mark.parametrize("run", [compiled, interpreted])
+def test_a_maximum_refuses_a_box_gradient_and_a_second_derivative(run):
+    f, x, boxes, y = define(Greatest), np.ones((1, 1, 4, 4)), np.ones((1, 4)), np.ones((1, 1, 2, 2))
+    with pytest.raises(rc.GradientError, match="a gradient for its boxes"):
+        gradient(run, f, (x, boxes), y, 1)
+    with pytest.raises(rc.GradientError, match="second derivative"):
+        gradient(run, rc.grad(lambda x: (f(x, boxes) * f(x, boxes)).sum()), (x,), x)
+
+
+@pytest.mark.parametrize("outside", [False, True], ids=["weighted", "outside"])
+def test_a_maximum_of_lone_taps(outside):
+    """Bin p has p + 1 samples along each axis. Either they weigh a half, or the second is outside."""
+
+    class Runs(Greatest):
+        def along(self, span, p, u):
+            return extend.Sample(p + 1, [(u, None)], u < 1) if outside else extend.Sample(p + 1, [(u, 0.5)])
+
+    y = plainly(define(Runs), np.full((1, 1, 4, 4), -8.0), np.ones((1, 4)))
+    assert_allclose(y[0, 0], [[-8, 0], [0, 0]] if outside else -2)

@@ -1,0 +1,312 @@
+"""Each CPU pass, three ways: the change that it makes, results on awkward sizes, and its refusals."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from filecheck.finput import FInput
+from filecheck.matcher import Matcher
+from filecheck.options import parse_argv_options
+from filecheck.parser import Parser
+
+import roicomp as rc
+from roicomp.ir.text import Source, make_context
+from tests.support import SIZE, assert_close, in_layout, noise, random_corners
+
+CHECKS = sorted((Path(__file__).parent / "filecheck").glob("*.mlir"))
+FUSED = rc.Schedule().fuse()
+CHANNELS = 11
+"""Prime, so that every tile and vector has a remainder."""
+
+
+def passes_checks(path, passes):
+    module = Source(path.read_text()).parse()
+    for each in passes:
+        each.apply(make_context(), module)
+    module.verify()
+    options = parse_argv_options(["filecheck", str(path)])
+    return Matcher(options, FInput("-", str(module)), Parser.from_opts(options)).run() == 0
+
+
+@pytest.mark.parametrize("path", CHECKS, ids=lambda path: path.stem)
+def test_the_change_to_the_ir(path):
+    passes = rc.Schedule.parse(re.search(r"RUN: .* -p '(.*)'", path.read_text())[1]).passes
+    assert passes[-1].name == "roi-" + path.stem.replace("_", "-")
+    assert passes_checks(path, passes)
+    assert not passes_checks(path, passes[:-1]), "the checks hold without the pass"
+
+
+def align(x, boxes):
+    return rc.roi_align(x, boxes, SIZE)
+
+
+def align_last(x, boxes):
+    return rc.roi_align(x, boxes, SIZE, channels_last=True)
+
+
+def align_max(x, boxes):
+    return rc.roi_align(x, boxes, SIZE, mode="max")
+
+
+def argmax(x, boxes):
+    return rc.roi_pool(x, boxes, SIZE, return_argmax=True)[1]
+
+
+def rotated(x, boxes):
+    return rc.roi_align_rotated(x, rc.concatenate([boxes, boxes[:, 1:2]], axis=1), SIZE)
+
+
+def gradient(x, boxes, cotangent):
+    return rc.vjp(align, x, boxes, argnums=0)[1](cotangent)[0]
+
+
+def gradient_last(x, boxes, cotangent):
+    return gradient(x, boxes, cotangent)
+
+
+def row_sums(x):
+    return x.sum(axis=3)
+
+
+def row_maxima(x):
+    return x.max(axis=3)
+
+
+def square(x):
+    return x * x
+
+
+def square_last(x):
+    return square(x) + x.max(axis=(2, 3), keepdims=True)
+
+
+def map_sums(x):
+    return square(x).sum(axis=(1, 2, 3))
+
+
+def cropped_sums(x):
+    return x[:, :, :, :-1].sum(axis=(2, 3))
+
+
+def softmax(x):
+    return rc.spatial_softmax(x)
+
+
+def centred(x):
+    return x - x.max(axis=3, keepdims=True)
+
+
+def against_first_image(x):
+    sums = x.sum(axis=3)
+    return sums - sums[:1]
+
+
+def arguments(f, rng, images=3, height=7, width=13, count=17):
+    """As many of a map, boxes and a cotangent as `f` takes. The middle image of three gets no box."""
+    shape = (images, CHANNELS, height, width)
+    boxes = random_corners(rng, count, shape).astype("float32")
+    boxes[boxes[:, 0] == 1, 0] = 0
+    layout = "channels_last" if f.__name__.endswith("_last") else "contiguous"
+    x, cotangent = (in_layout(noise(rng, each), layout) for each in (shape, (count, CHANNELS, *SIZE)))
+    return (x, boxes, cotangent)[: f.__code__.co_argcount]
+
+
+def lower(f, schedule):
+    return rc.jit(f).lower(*arguments(f, np.random.default_rng(0)), schedule=schedule)
+
+
+BY_BOX = FUSED.tile("c", 4).interchange("c_o", "r", "p", "q", "c_i")
+BY_IMAGE = FUSED.tile("c", 4).group().interchange("n", "c_o", "r", "p", "q", "c_i")
+ALONG_CHANNELS = FUSED.interchange("p", "q", "c").vectorize("c", 4)
+
+LEGAL = {
+    "no pass": (align, rc.Schedule()),
+    "collapse": (square, FUSED.collapse()),
+    "collapse channels-last": (square_last, FUSED.collapse()),
+    "collapse a sum": (map_sums, FUSED.collapse()),
+    "collapse no part of a row": (cropped_sums, FUSED.collapse()),
+    "separate narrow boxes only": (align, FUSED.separate("c", widest=5)),
+    "prefetch rows": (align, FUSED.separate("c").vectorize("x", 4).prefetch("c", rows=3)),
+    "widen-sums": (gradient, FUSED.widen_sums()),
+    "inline": (softmax, FUSED.inline("mass")),
+    "join": (softmax, FUSED.join("n", "f").vectorize("s", 4).prefetch("f", "s").parallelize("n", "f")),
+    "join tensor ops": (centred, FUSED.join("d0", "d1", "d2")),
+    "prefetch scalars": (gradient, FUSED.prefetch()),
+    "tile": (align, FUSED.tile("c", 4).tile("c_i", 3).tile("r", 5).tile("q", 100)),
+    "tile sums": (align, FUSED.tile("i", 2).tile("j", 3)),
+    "tile a maximum": (argmax, FUSED.tile("j", 2)),
+    "interchange": (align, FUSED.interchange("q", "c", "p", "r")),
+    "interchange a gradient": (gradient, FUSED.interchange("c", "q", "r", "p")),
+    "sort": (align, FUSED.sort(20)),
+    "group": (align, FUSED.group(20)),
+    "group in parts": (align, FUSED.group(parts=3).parallelize("n")),
+    "group a gradient": (gradient, FUSED.group()),
+    "place-plan": (align, FUSED.place_plan("r").parallelize("r")),
+    "place-plan further in": (gradient, FUSED.sort().place_plan("c")),
+    "pack images and bins": (align, BY_IMAGE.pack("maps", at="c_o").pack("bins", at="r")),
+    "pack windows": (align_max, BY_BOX.pack("maps", at="r")),
+    "pack a gradient's images": (gradient, BY_IMAGE.pack("maps", at="c_o").pack("bins", at="r")),
+    "pack a gradient's windows": (gradient, BY_BOX.pack("maps", at="r")),
+    "separate": (align, FUSED.separate("c")),
+    "separate in vectors": (align, FUSED.separate("p").vectorize("x", 4).vectorize("q")),
+    "unroll": (align, FUSED.unroll("q").unroll("c", factor=3)),
+    "unroll taps": (align, FUSED.unroll("i", "j")),
+    "unroll a gradient's taps": (gradient, FUSED.unroll("j", at="p").unroll("i", factor=2)),
+    "vectorize channels": (align, FUSED.vectorize("c", 4)),
+    "vectorize bins": (align, FUSED.vectorize("q")),
+    "vectorize a gradient": (gradient, FUSED.vectorize("c", 8)),
+    "vectorize winners": (argmax, FUSED.vectorize("c")),
+    "vectorize a sum": (row_sums, FUSED.vectorize("k0", 4)),
+    "vectorize a maximum": (row_maxima, FUSED.vectorize("k0", 4)),
+    "prefetch tiles": (align, BY_BOX.pack("bins", at="r").prefetch()),
+    "prefetch loads": (gradient_last, ALONG_CHANNELS.prefetch()),
+    "expand-copies": (align, BY_BOX.pack("maps", at="r").pack("bins", at="r").expand_copies(4)),
+    "expand-copies and clears": (gradient, BY_IMAGE.pack("maps", at="c_o").expand_copies(8)),
+    "stream": (align_last, FUSED.vectorize("c", 4).stream(0)),
+    "parallelize": (align, FUSED.parallelize("r", "c", "p")),
+    "parallelize a gradient": (gradient, BY_IMAGE.parallelize("n", "c_o")),
+}
+
+
+@pytest.fixture
+def three_threads(monkeypatch):
+    """Even for calls as small as these."""
+    monkeypatch.setattr("roicomp.runtime.kernel.SHARED_ELEMENTS", 1)
+    before = rc.get_num_threads()
+    rc.set_num_threads(3)
+    yield
+    rc.set_num_threads(before)
+
+
+@pytest.mark.parametrize("case", LEGAL)
+def test_results_on_awkward_sizes(case, rng, three_threads):
+    f, schedule = LEGAL[case]
+    kernel = lower(f, schedule).compile()
+    for images, height, width, count in [
+        (3, 7, 13, 17),
+        (1, 1, 1, 1),
+        (3, 29, 2, 5),
+        (2, 2, 2, 17),
+        (1, 3, 5, 0),
+    ]:
+        arrays = arguments(f, rng, images, height, width, count)
+        assert_close(kernel(*arrays), rc.interpret(f)(*arrays))
+
+
+ILLEGAL = [
+    (align, FUSED.tile("z", 2), r"no nest matches.* align \(r, c, p, q, i, j\)"),
+    (align, FUSED.tile("c", 2, on="pool"), "no nest matches"),
+    (align, FUSED.tile("c", 2).fuse(), "roi-fuse works on the taps stage.*Put it earlier"),
+    (align, FUSED.inline("align"), "the maps that can be inlined are"),
+    (against_first_image, FUSED.join("d0"), "index what that one writes by them"),
+    (softmax, FUSED.join("f"), "must start with these loops"),
+    (align, FUSED.interchange("i", "q"), "i carries a running value"),
+    (align, FUSED.tile("c", 4).interchange("c_i", "c_o"), "the length of c_i depends on c_o"),
+    (align, FUSED.group().interchange("r", "n"), "the length of r depends on n"),
+    (align, FUSED.place_plan().interchange("c", "r"), "work is done between r and c"),
+    (align, FUSED.separate("c").interchange("x", "q"), "do not lie inside one another"),
+    (align, FUSED.unroll("p").interchange("q", "c"), "has 2 loops over q"),
+    (align, FUSED.sort().interchange("box", "key"), "has 2 loops over box"),
+    (align, FUSED.vectorize("c").sort(), "before pack or vectorize"),
+    (align, FUSED.place_plan().sort(20), "before place-plan"),
+    (gradient, FUSED.group(parts=2), "may add to the same pixel. Leave out the parts"),
+    (align, FUSED.tile("r", 2).group(), "no nest matches"),
+    (align, BY_BOX.pack("maps", at="r").group(), "before pack or vectorize"),
+    (align, FUSED.place_plan().place_plan(), "no shared plan is read inside r"),
+    (align, FUSED.interchange("c", "r").place_plan("c"), "the box changes inside c"),
+    (align, FUSED.tile("b", 2, on="plan").place_plan(), "Apply place-plan earlier"),
+    (align, BY_BOX.pack("maps", at="c_o"), "group the boxes first"),
+    (align, BY_BOX.vectorize("c_i").pack("bins", at="r"), "before vectorize"),
+    (align_last, FUSED.tile("c", 4).pack("bins", at="r"), "no nest matches"),
+    (gradient, FUSED.separate("c"), "only a sum or maximum over stored plans"),
+    (align, FUSED.place_plan("c").separate("r"), "a plan is built inside the loops of r"),
+    (rotated, FUSED.separate("c"), "only a sum or maximum over stored plans"),
+    (align, FUSED.interchange("c", "r").separate("c"), "the box must be chosen outside c"),
+    (align, FUSED.unroll("r"), "known only at run time. Give a factor"),
+    (align, FUSED.unroll("c", "q").unroll("r", factor=256), "the nest would pass 50000 ops"),
+    (gradient, FUSED.vectorize("q"), "may add to the same pixel. Vectorize the channels"),
+    (argmax, FUSED.vectorize("j"), "depends on the order of the iterations"),
+    (align, FUSED.vectorize("q").vectorize("c"), "already holds vectors"),
+    (align, FUSED.vectorize("r"), "differs along r"),
+    (align, BY_BOX.pack("bins", at="r").vectorize("r"), "lies inside r. Vectorize a loop further in"),
+    (align, FUSED.prefetch(), "apply this after vectorize"),
+    (align, FUSED.expand_copies(4), "apply this after pack"),
+    (square, FUSED.stream(), "apply this after vectorize"),
+    (gradient_last, ALONG_CHANNELS.stream(on="align_grad"), "no nest matches"),
+    (gradient, FUSED.parallelize("r"), 'may add to the same pixel. Use the channels, "c"'),
+    (align, FUSED.parallelize("i"), "combine into one value, in any order. Use a loop outside it"),
+    (align, FUSED.parallelize("b", on="boxes"), "depends on the order of the iterations"),
+    (align, FUSED.parallelize("c"), "must be the outermost loops of align. Interchange them"),
+    (align, FUSED.group().parallelize("n", "r"), "the length of r varies"),
+    (align, FUSED.unroll("r", factor=2).parallelize("r"), "does work outside r"),
+]
+
+
+@pytest.mark.parametrize(
+    ("f", "schedule", "reason"), ILLEGAL, ids=[f"{s.passes[-1].name}: {why}" for _, s, why in ILLEGAL]
+)
+def test_refusals(f, schedule, reason):
+    with pytest.raises(rc.ScheduleError, match=f"^{schedule.passes[-1].name}.*") as refusal:
+        lower(f, schedule)
+    assert re.search(reason, str(refusal.value))
+
+
+@pytest.mark.parametrize(
+    ("method", "args", "reason"),
+    [
+        ("tile", ("c", 0), "size must be an int from 1"),
+        ("tile", ("c", 2.0), "size must be int"),
+        ("interchange", ("c", "c"), "two or more axes, each once"),
+        ("join", (), "one or more axes"),
+        ("sort", (0,), "band must be an int from 1"),
+        ("pack", ("input", "r"), 'must be "maps" or "bins"'),
+        ("unroll", (), "one or more axes"),
+        ("vectorize", ("c", 6), "a power of two"),
+        ("vectorize", ("c", 512), "lanes must be an int from 1 to 256"),
+        ("expand_copies", (64,), "a power of two up to 32"),
+        ("stream", (-1,), "megabytes must be an int from 0"),
+        ("parallelize", (), "one or more axes"),
+    ],
+)
+def test_options_that_can_never_work_are_refused_at_once(method, args, reason):
+    with pytest.raises(rc.ScheduleError, match=reason):
+        getattr(rc.Schedule(), method)(*args)
+
+
+def test_a_pass_applies_to_every_nest_with_its_axis_unless_one_is_named():
+    def both(x, boxes):
+        return align(x, boxes), rc.roi_pool(x, boxes, SIZE)
+
+    assert lower(both, FUSED.tile("c", 4)).loop_nest().count("for c_o") == 2
+    first, second = lower(both, FUSED.tile("c", 4, on="pool")).loop_nest().split("pool:")
+    assert "for c_o" in second and "for c_o" not in first
+
+
+@pytest.mark.parametrize("case", LEGAL)
+def test_schedules_print_as_pipelines_and_as_code(case):
+    _, schedule = LEGAL[case]
+    assert rc.Schedule.parse(str(schedule)) == schedule
+    assert eval(repr(schedule), {"rc": rc}) == schedule
+
+
+def test_every_nest_keeps_a_label_of_its_own():
+    def three(x, boxes):
+        return [rc.roi_align(x, boxes, size) for size in (1, 2, 3)]
+
+    labels = re.findall(r"^(\w+):", lower(three, FUSED.sort()).loop_nest(), re.MULTILINE)
+    assert {"sort", "sort_2", "sort_3"} <= set(labels) and len(set(labels)) == len(labels)
+
+
+@pytest.mark.parametrize(
+    "schedule", [rc.Schedule(), rc.Schedule().tile("k0_block", 2), rc.Schedule().vectorize("k0", 8), None]
+)
+def test_a_loops_combiner_does_not_follow_from_its_first_value(schedule):
+    v = np.ones(10000, "float32")
+    text = rc.jit(lambda v: v.sum()).lower(v).as_text("taps")
+    assert "arith.addf" in text and "0.000000e+00" in text
+    from_five = text.replace("0.000000e+00", "5.0")
+    assert rc.parse(from_five, schedule=schedule).compile()(v) == 10005
+    if "k0_block" in str(schedule):
+        schedule = rc.Schedule().tile("k0", 100)
+    assert rc.parse(text.replace("arith.addf", "arith.maximumf"), schedule=schedule).compile()(v) == 1

@@ -1,0 +1,89 @@
+"""What users stored with a release opens in every later one, and gives the results that it gave then."""
+
+import json
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import roicomp as rc
+from tests import stored
+from tests.gpu import mocks
+from tests.stored import programs
+from tests.stored.programs import as_list, call_module
+from tests.support import assert_close, in_layout
+
+VERSIONS = sorted(Path(__file__).parent.glob("v*"))
+
+
+def files(pattern):
+    paths = [path for version in VERSIONS for path in sorted(version.glob(pattern))]
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: f"{path.parent.name}-{path.stem}")
+
+
+def recorded(folder, name, role):
+    with np.load(folder / "arrays.npz") as arrays:
+        return [arrays[key] for key in arrays if key.startswith(f"{name}:{role}:")]
+
+
+def assert_as_recorded(results, folder, name):
+    for actual, expected in zip(as_list(results), recorded(folder, name, "out"), strict=True):
+        assert_close(np.asarray(actual), expected, slack=3, scale=1)
+
+
+def tensors_for(path):
+    torch = pytest.importorskip("torch")
+    return list(map(torch.from_numpy, recorded(path.parent, path.name, "in")))
+
+
+@files("*.mlir")
+def test_roi_text(path):
+    kernel = rc.parse(path.read_text()).compile()
+    assert_as_recorded(kernel(*recorded(path.parent, path.name, "in")), path.parent, path.name)
+
+
+SCHEDULES = [
+    pytest.param(version, name, saved, id=f"{version.name}-{name}")
+    for version in VERSIONS
+    for name, saved in json.loads((version / "schedules.json").read_text()).items()
+]
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    yield from mocks.install(monkeypatch)
+
+
+@pytest.mark.parametrize(("folder", "name", "saved"), SCHEDULES)
+def test_schedule_text(request, folder, name, saved):
+    schedule, inputs = rc.Schedule.parse(saved["schedule"]), recorded(folder, name, "in")
+    if saved["target"].startswith("cuda"):
+        cupy = request.getfixturevalue("driver").cupy
+        kernel = rc.parse(saved["roi"], schedule=schedule, target=saved["target"]).compile()
+        results = kernel(*[cupy.asarray(in_layout(x, spec.layout)) for x, spec in zip(inputs, kernel.inputs)])
+        results = results.get()
+    else:
+        results = rc.parse(saved["roi"], schedule=schedule).compile()(*inputs)
+    assert_as_recorded(results, folder, name)
+
+
+@files("*.pickle")
+def test_pickle(path, monkeypatch):
+    for module in (stored, programs):  # as the pickles name them
+        monkeypatch.setitem(sys.modules, module.__name__.removeprefix("tests."), module)
+    inputs = tensors_for(path)
+    results = as_list(call_module(pickle.loads(path.read_bytes()), *inputs))
+    assert_as_recorded([y.detach() for y in results], path.parent, path.name)
+
+
+@files("*.pt2")
+def test_exported_program(path):
+    inputs = tensors_for(path)
+    import torch
+
+    import roicomp.torch  # noqa: F401
+
+    assert_as_recorded(torch.export.load(path).module()(*inputs), path.parent, path.name)

@@ -1,0 +1,141 @@
+"""Gradients that use what their forward saved equal those that work everything out again."""
+
+import numpy as np
+import pytest
+
+import roicomp as rc
+from roicomp.trace import execution
+from tests.support import (
+    SPATIAL_OPS,
+    WINNERS_GRADIENT,
+    assert_close,
+    gradient,
+    in_layout,
+    interpreted,
+    noise,
+    random_corners,
+    random_map,
+)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The ops of each graph that gets a kernel."""
+    seen, kernel_for = [], execution.kernel_for
+
+    def record(graph, *rest):
+        seen.append({node.op for node in graph.nodes})
+        return kernel_for(graph, *rest)
+
+    execution._launches.clear()
+    monkeypatch.setattr(execution, "kernel_for", record)
+    return seen
+
+
+def assert_pull_matches_interpreter(rng, graphs, f, arrays, argnum=0):
+    y, pull = rc.vjp(f, *arrays, argnums=argnum)
+    assert_close(y, interpreted(f, *arrays))
+    cotangent = noise(rng, y.shape, y.dtype.name)
+    y[...] = 7  # the result is the caller's to change
+    (found,) = pull(cotangent)
+    assert "save" in graphs[0] and "restore" in graphs[1]
+    expected = gradient(interpreted, f, arrays, cotangent, argnum)
+    assert_close(found, expected, *(() if found.ndim == 4 else (10, 1)))
+
+
+@pytest.mark.parametrize(
+    ("channels", "size", "dtype", "layout"),
+    [
+        (3, (5, 7), "float16", "channels_last"),
+        (19, (5, 7), "float32", "contiguous"),
+        (19, 2, "float64", "strided"),
+    ],
+)
+def test_winners(rng, graphs, channels, size, dtype, layout):
+    """Few channels or bins go straight to each winner. Others visit a bin's padded list of pixels."""
+    x = in_layout(random_map(rng, (2, channels, 9, 17), dtype), layout)
+    boxes = np.r_[random_corners(rng, 11, x.shape), [[0, np.nan, 0, 1, 1], [-1, 0, 0, 3, 3]]].astype(
+        "float32"
+    )
+
+    def f(x, boxes):
+        return rc.relu(rc.roi_pool(x, boxes, size, padded=True)[:-2])
+
+    assert_pull_matches_interpreter(rng, graphs, f, (x, boxes))
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "dtype", "layout", "argnum"),
+    [
+        ("softmax", (2, 3, 5, 9), "float32", "contiguous", 0),
+        ("softmax", (2, 11, 5, 9), "float16", "channels_last", 0),
+        ("softmax", (2, 3, 2, 3), "float64", "strided", 1),
+        ("soft_argmax", (2, 3, 5, 9), "bfloat16", "channels_last", 0),
+        ("soft_argmax", (1, 2, 171, 193), "float32", "contiguous", 0),
+        ("joint_yx_pixels", (2, 11, 5, 9), "float32", "channels_last", 0),
+        ("joint_yx_pixels", (2, 3, 5, 9), "float64", "contiguous", 1),
+    ],
+)
+def test_softmaxes(rng, graphs, op, shape, dtype, layout, argnum):
+    x, temperature = in_layout(noise(rng, shape, dtype), layout), rng.uniform(0.5, 2, shape[1])
+    x[0, 0, 0, 0] = -np.inf
+    assert_pull_matches_interpreter(rng, graphs, SPATIAL_OPS[op], (x, temperature), argnum)
+
+
+def test_an_op_that_no_gradient_passes_through_saves_nothing(rng, graphs):
+    x = noise(rng, (1, 2, 5, 9))
+    rc.vjp(lambda x, y: rc.spatial_softmax(x) * y, x, x, argnums=1)
+    assert "save" not in graphs[0]
+
+
+def test_autograd_saves_a_softmax_without_a_copy_and_notices_a_change_to_it(rng):
+    torch = pytest.importorskip("torch")
+    x = torch.from_numpy(noise(rng, (1, 2, 5, 9))).requires_grad_()
+    y = rc.spatial_softmax(x)
+    assert y.grad_fn.saved_tensors[-1].data_ptr() == y.data_ptr()
+    y.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_winners_off_the_map_add_nothing():
+    x, g = np.zeros((1, 1, 2, 2), "float32"), np.float32([[[[1, 2, 3, 4]]]])
+    winners = np.int32([[[[-(2**31), 3, 4, 2**31 - 1]]]])
+    dx = rc.parse(WINNERS_GRADIENT).compile()(
+        x, np.zeros((1, 4), "float32"), np.int32([0]), np.float32(1), g, winners
+    )
+    assert dx.ravel().tolist() == [0, 0, 0, 2]
+
+
+@pytest.mark.parametrize("op", ["softmax", "soft_argmax"])
+def test_a_saturated_softmax_has_a_gradient_of_exactly_zero(rng, op):
+    y, pull = rc.vjp(SPATIAL_OPS[op], noise(rng, (2, 3, 5, 9)), 1e-7, argnums=0)
+    assert not pull(noise(rng, y.shape))[0].any()
+
+
+def test_autograd_lets_the_map_of_a_roi_pool_change(rng):
+    torch = pytest.importorskip("torch")
+    x, boxes = random_map(rng, (1, 2, 5, 9)), np.float32([[0, 1, 0, 7, 4]])
+    leaf = torch.from_numpy(x).requires_grad_()
+    features = leaf.clone()
+    y = rc.roi_pool(features, boxes, 2)
+    features.zero_()
+    y.sum().backward()
+    expected = gradient(interpreted, lambda x: rc.roi_pool(x, boxes, 2), (x,), np.ones(y.shape, "float32"))
+    assert_close(leaf.grad.numpy(), expected)
+
+
+def test_a_gradient_that_used_saved_values_has_gradients_of_its_own(rng):
+    torch = pytest.importorskip("torch")
+    x, w = (torch.from_numpy(noise(rng, (1, 2, 5, 9))).requires_grad_() for _ in range(2))
+    y = rc.jit(lambda x, w: rc.spatial_softmax(x) * w * w)(x, w)
+    dx, dw = torch.autograd.grad(y.sum(), (x, w), create_graph=True)
+    with pytest.raises(rc.GradientError, match="second derivative"):
+        dx.sum().backward(retain_graph=True)
+    (second,) = torch.autograd.grad(dw.sum(), w)
+    assert_close(second.numpy(), 2 * rc.spatial_softmax(x.detach().numpy()))
+
+
+def test_a_gpu_says_what_to_do_about_saved_winners():
+    with pytest.raises(rc.Error, match="Leave out the saved operand"):
+        rc.parse(WINNERS_GRADIENT, target="cuda:sm_90").as_text("loops")
