@@ -78,7 +78,7 @@ class BoxLowering:
 
     def check_sizes(self) -> None:
         name = self.op.name
-        same_size(self.boxes.sizes[1], constant(self.op.BOX_COLUMNS), f"{name}: box columns")
+        same_size(self.boxes.sizes[1], constant(self.op.definition.box_columns), f"{name}: box columns")
         for per_box in filter(None, (self.batch, self.levels)):
             same_size(per_box.sizes[0], self.count, f"{name}: the numbers of indices and of boxes")
         for per_bin in filter(None, (self.cotangent, self.winners)):
@@ -141,7 +141,7 @@ class BoxLowering:
 
     def box(self, r: Value, varying: int | None = None) -> Box:
         """With `varying`, that coordinate is a dual number."""
-        raw: list[Any] = [self.boxes[r, k].to(self.float) for k in range(self.op.BOX_COLUMNS)]
+        raw: list[Any] = [self.boxes[r, k].to(self.float) for k in range(self.op.definition.box_columns)]
         level, has_level = self.level(r, raw)
         scalar = choose(level, [scalar[()].to(self.float) for scalar in self.scalars])
         height, width = (choose(level, [each.sizes[axis] for each in self.maps]) for axis in (2, 3))
@@ -230,7 +230,7 @@ class BoxLowering:
 
     def matrix_row(self, plans: list[SSAValue], r: Value, c: Value, p: Value, q: Value) -> dict[str, Any]:
         """The operands that gather and scatter share."""
-        channel = (c * self.sizes[2] + p) * self.sizes[3] + q if self.op.POSITION_SENSITIVE else c
+        channel = (c * self.sizes[2] + p) * self.sizes[3] + q if self.op.definition.channels == "bin" else c
         return {
             "image": self.image[r].to(INDEX).ssa,
             "channel": channel.ssa,
@@ -305,7 +305,7 @@ class BoxLowering:
             shapes=unwrap([size for shape in shapes for size in shape]),
             label=self.label("_grad"),
             axes=BIN_AXES,
-            disjoint=["c", "p", "q"] if self.op.POSITION_SENSITIVE else ["c"],
+            disjoint=["c", "p", "q"] if self.op.definition.channels == "bin" else ["c"],
             body=Region(body),
         )
         return list(map(Tensor, emit(op), shapes))
@@ -325,7 +325,7 @@ class BoxLowering:
 
             return generate("sum", [self.count], sum_channels)
 
-        columns = list(map(column, range(self.op.BOX_COLUMNS)))
+        columns = list(map(column, range(self.op.definition.box_columns)))
         return generate(
             "stack",
             self.boxes.sizes,

@@ -118,7 +118,7 @@ def evaluate(op: BoxOp, values: Mapping[SSAValue, np.ndarray]) -> Sequence[np.nd
     gradient = np.zeros(values[op.boxes].shape)
     gradient[bad] = np.nan
     for row, _, _, box in rows:
-        for column, direction in enumerate(np.eye(op.BOX_COLUMNS)):
+        for column, direction in enumerate(np.eye(op.definition.box_columns)):
             gradient[row, column] = (_derivative(reference, box, direction) * cotangent[row]).sum()
     return [gradient]
 
@@ -132,7 +132,7 @@ def _rows(
         check_shape(level_map, (*maps[0].shape[:2], None, None), "each level")
     real = geometry_type(maps[0])
     boxes = values[op.boxes].astype(real)
-    check_shape(boxes, (None, op.BOX_COLUMNS), "boxes")
+    check_shape(boxes, (None, op.definition.box_columns), "boxes")
     scalars = [real(values[scalar].item()) for scalar in op.scalars]
     used = np.ones(len(boxes), bool)
     check_shape(values[op.batch], used.shape, "the batch index")
@@ -189,7 +189,7 @@ def _entries(box: Box, all_taps: Iterable[Taps]) -> Iterator[tuple[np.ndarray, A
             p, q, y, x, weight, *own_channel = (field[start : start + step] for field in flat)
             c = own_channel[0] if own_channel else np.arange(channels)[:, None]
             bins = (c * rows + p) * columns + q
-            yield bins, (bins if box.op.POSITION_SENSITIVE else c, y, x), weight.astype(np.float64)
+            yield bins, (bins if box.op.definition.channels == "bin" else c, y, x), weight.astype(np.float64)
 
 
 def _gather(box: Box, taps: Iterable[Taps]) -> np.ndarray:

@@ -8,4 +8,4 @@ from xdsl.ir import Dialect
 from roicomp_dialects.roi import box_ops, spatial_ops, tensor_ops
 from roicomp_dialects.syntax import ops_in
 
-ROI = Dialect("roi", ops_in(tensor_ops, box_ops, spatial_ops))
+ROI = Dialect("roi", [*ops_in(tensor_ops, spatial_ops), *box_ops.SAMPLING_OPS])

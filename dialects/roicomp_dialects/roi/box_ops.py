@@ -1,6 +1,7 @@
-"""The ops that pool boxes from feature maps. docs/ops.md has the maths."""
+"""The sampling ops in the IR. Each class, with its verifier, follows from the op's declaration."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, ClassVar
 
 from xdsl.dialects.builtin import (
@@ -12,49 +13,64 @@ from xdsl.dialects.builtin import (
     StringAttr,
     TensorType,
     f32,
-    i32,
 )
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
     attr_def,
     irdl_op_definition,
-    operand_def,
     opt_attr_def,
     opt_operand_def,
     var_operand_def,
     var_result_def,
 )
 
-from roicomp_dialects.elements import FLOATS, UINT8
-from roicomp_dialects.limits import MAX_BINS, MAX_CANONICAL_LEVEL, MAX_LEVELS, MAX_SAMPLING_RATIO
+from roicomp_dialects.declarations import OPS, sampling_ops
+from roicomp_dialects.declarations.base import Choice, Flag, Integer, Option, Options, Real, resolve
+from roicomp_dialects.declarations.sampling import COMBINERS, STATIC_AXES, SamplingDef
+from roicomp_dialects.elements import DTYPE_NAMES, ELEMENT_TYPES, FLOATS, UINT8
+from roicomp_dialects.limits import MAX_BINS, MAX_LEVELS
 from roicomp_dialects.roi.tensor_ops import TensorOp
 from roicomp_dialects.roi.types import check_shape
 from roicomp_dialects.syntax import Shape, check, element_of, shape_of
 
 GEOMETRIES: dict[type["BoxOp"], Any] = {}
-"""Each op's geometry class, from `geometry_of`. It is kept here since an op's gradients depend on it."""
+"""Each op's geometry class, from `geometry_of`. It is kept here since it may state the op's combiner."""
+
+_ATTRIBUTE_TYPES: dict[type, Any] = {
+    Flag: BoolAttr,
+    Choice: StringAttr,
+    Integer: IntegerAttr[I64],
+    Real: FloatAttr,
+}
+_FORMS = {None: "forward", "maps": "maps", "geometry": "geometry", "boxes": "geometry"}
 
 
 class BoxOp(TensorOp):
-    """Pools `boxes` [K, 4] from the images `batch` [K] of `maps` [N, C, H, W], giving [K, C, *size].
+    """Samples `maps` [N, C, H, W], giving [K, C, P, Q].
 
-    `scalars` has one rank-0 tensor for each map: its spatial scale, unless the op says otherwise.
-    With `padded`, batch index -1 marks an unused row. Boxes and batch indices may have any element type.
+    Row r reads image `batch[r]` within `boxes[r]`, or image r if the op has no boxes. With `padded`, batch
+    index -1 marks an unused row. `params` are the declared operands, in order. These three may have any
+    element type. `scalars` has a rank-0 tensor for each map, and `size` is (P, Q), where they are declared.
 
     With a `cotangent`, shaped like the result, the op gives a gradient instead: for `wrt = "maps"` one
-    tensor like each map, for `wrt = "boxes"` one like the boxes. So no op needs a backward op of its own.
+    tensor like each map, and for `wrt = "geometry"` (or "boxes") one like each of `differentiable_operands`.
+    So no op needs a backward op of its own. A gradient may take the forward op's residual as `saved`.
+
+    `op_class` makes a subclass from a declaration. A subclass written by hand is its own declaration: it
+    has the three constants below, and its attributes are its options.
     """
 
     maps = var_operand_def(TensorType)
-    boxes = operand_def(TensorType)
-    batch = operand_def(TensorType)
+    boxes = opt_operand_def(TensorType)
+    batch = opt_operand_def(TensorType)
     scalars = var_operand_def(TensorType)
     levels = opt_operand_def(TensorType)
+    params = var_operand_def(TensorType)
     cotangent = opt_operand_def(TensorType)
     saved = opt_operand_def(TensorType)
-    size = attr_def(DenseArrayBase[I64])
-    padded = attr_def(BoolAttr)
+    size = opt_attr_def(DenseArrayBase[I64])
+    padded = opt_attr_def(BoolAttr)
     wrt = opt_attr_def(StringAttr)
     outputs = var_result_def(TensorType)
 
@@ -62,204 +78,194 @@ class BoxOp(TensorOp):
 
     BOX_COLUMNS: ClassVar[int] = 4
     PYRAMID: ClassVar[bool] = False
-    """Whether the op takes several maps, and `levels` [K] to choose among them."""
     POSITION_SENSITIVE: ClassVar[bool] = False
-    """Whether bin (p, q) of output channel c reads input channel (c*P + p)*Q + q."""
+
+    @classmethod
+    def declaration(cls) -> SamplingDef:
+        return _declaration_of(cls)
+
+    @property
+    def definition(self) -> SamplingDef:
+        return self.declaration()
+
+    @property
+    def options(self) -> Options:
+        return {name: self.option(name) for name in self.attributes}
+
+    @property
+    def form(self) -> str:
+        """What the op gives: "forward", or the gradient for its "maps" or its "geometry"."""
+        return _FORMS[self.option("wrt")]
+
+    def combiner(self) -> str:
+        if declared := resolve(self.definition.combiner, self.options):
+            return declared
+        return GEOMETRIES[type(self)](self).combiner() if type(self) in GEOMETRIES else "sum"
 
     def takes_maximum(self) -> bool:
-        """Whether the op's geometry says so."""
-        return type(self) in GEOMETRIES and GEOMETRIES[type(self)](self).combiner() != "sum"
+        return self.combiner() != "sum"
 
     def is_linear(self) -> bool:
         """Whether the result is a sum over the maps' pixels, so that their gradient ignores their values."""
-        return not self.takes_maximum()
+        return self.combiner() == "sum"
 
     def has_box_gradient(self) -> bool:
-        return not self.takes_maximum()
+        return self.is_linear() and resolve(self.definition.box_gradient, self.options)
 
-    def verify_options(self) -> None:
-        """Check the attributes that a subclass adds."""
+    def geometry_operands(self) -> dict[str, SSAValue]:
+        """The boxes, if any, then the declared operands."""
+        named = {operand.name: x for operand, x in zip(self.definition.operands, self.params)}
+        return named if self.boxes is None else {"boxes": self.boxes, **named}
 
-    def verify_saved(self, saved: SSAValue) -> None:
-        check(False, f"{self.name} takes no saved values")
+    def differentiable_operands(self) -> dict[str, SSAValue]:
+        """Those of `geometry_operands` that have a gradient. A maximum has none."""
+        declared = {
+            each.name: resolve(each.differentiable, self.options) for each in self.definition.operands
+        }
+        declared["boxes"] = self.has_box_gradient()
+        operands = self.geometry_operands() if self.is_linear() else {}
+        return {name: x for name, x in operands.items() if declared[name] and element_of(x) in FLOATS}
+
+    def axis_sizes(self) -> dict[str, int | None]:
+        rows = shape_of(self.maps[0] if self.boxes is None else self.boxes)[0]
+        return self.definition.axis_sizes(rows, self.option("size"), list(map(shape_of, self.params)))
 
     def pooled_element(self) -> Attribute:
         return f32 if element_of(self.maps[0]) == UINT8 else element_of(self.maps[0])
 
     def pooled_shape(self) -> Shape:
-        rows, columns = self.option("size")
-        channels = shape_of(self.maps[0])[1]
-        assert channels is not None
-        if self.POSITION_SENSITIVE:
-            check(rows * columns and channels % (rows * columns) == 0, "channels must be a multiple of P*Q")
-            channels //= rows * columns
-        return (shape_of(self.boxes)[0], channels, rows, columns)
+        return self.definition.result_shape(shape_of(self.maps[0])[1] or 0, self.axis_sizes())
 
-    def result_signature(self) -> Sequence[tuple[Shape, Attribute]]:
-        match self.option("wrt"):
-            case None:
-                return [(self.pooled_shape(), self.pooled_element())]
-            case "maps":
-                return [(shape_of(level), self.pooled_element()) for level in self.maps]
-        check(self.option("wrt") == "boxes", 'wrt must be "maps" or "boxes"')
-        check(self.has_box_gradient(), f"{self.name} has no gradient for its boxes with these options")
-        check(element_of(self.boxes) in FLOATS, "only float boxes have a gradient")
-        return [(shape_of(self.boxes), element_of(self.boxes))]
+    def verify_options(self) -> None:
+        """Check the attributes that a subclass adds."""
 
     def verify_op(self) -> None:
-        size = self.option("size")
-        check(len(size) == 2 and all(0 <= n <= MAX_BINS for n in size), f"size must be 2 ints to {MAX_BINS}")
+        for option in self.definition.options:
+            wanted = option.violation(self.option(option.name))
+            check(wanted is None, f"{option.name} must be {wanted}")
         self._verify_maps()
-        check_shape(self.boxes, (None, self.BOX_COLUMNS), "boxes")
-        check_shape(self.batch, shape_of(self.boxes)[:1], "batch")
+        self._verify_boxes()
+        self._verify_sizes()
         self.verify_options()
+        check(self.combiner() in COMBINERS, f"the combiner must be one of {', '.join(COMBINERS)}")
         check((self.cotangent is None) == (self.wrt is None), "a cotangent and wrt go together")
+        check(self.option("wrt") in _FORMS, 'wrt must be "maps", "geometry" or "boxes"')
         if self.cotangent is not None:
-            check_shape(self.cotangent, self.pooled_shape(), "the cotangent")
-            check(element_of(self.cotangent) == self.pooled_element(), "the cotangent has the wrong type")
+            _check_tensor(self.cotangent, self.pooled_shape(), self.pooled_element(), "the cotangent")
         if self.saved is not None:
-            self.verify_saved(self.saved)
-        expected = self.result_signature()
+            check(self.wrt is not None, "only a gradient takes saved values")
+            _check_tensor(self.saved, *self._residual_type(), "the saved values")
+        expected = self._result_types()
         check(len(self.outputs) == len(expected), f"expected {len(expected)} results")
         for output, (shape, element) in zip(self.outputs, expected):
-            check_shape(output, shape, "the result")
-            check(element_of(output) == element, f"the result must hold {element}, got {output.type}")
+            _check_tensor(output, shape, element, "the result")
 
     def _verify_maps(self) -> None:
-        most = MAX_LEVELS if self.PYRAMID else 1
+        most = MAX_LEVELS if self.definition.pyramid else 1
         check(1 <= len(self.maps) <= most, f"expected 1 to {most} maps, got {len(self.maps)}")
-        check(len(self.scalars) == len(self.maps), "expected one scalar for each map")
         first = self.maps[0]
         check_shape(first, (None,) * 4, "a map")
         check(element_of(first) in (*FLOATS, UINT8), f"maps must hold floats or ui8, got {first.type}")
-        for level, scalar in zip(self.maps, self.scalars):
+        for level in self.maps:
             check_shape(level, (*shape_of(first)[:2], None, None), "a map")
             check(shape_of(level)[1] is not None, f"the channel count must be static, got {level.type}")
             check(element_of(level) == element_of(first), "maps must share an element type")
+        if self.definition.scalar is None:
+            check(not self.scalars, f"{self.name} takes no scalars")
+        else:
+            check(len(self.scalars) == len(self.maps), "expected one scalar for each map")
+        for scalar in self.scalars:
             check_shape(scalar, (), "a scalar")
-        if self.levels is not None:
-            check(self.PYRAMID, f"{self.name} takes no levels")
-            check_shape(self.levels, shape_of(self.boxes)[:1], "levels")
 
+    def _verify_boxes(self) -> None:
+        parts, columns = (self.boxes, self.batch, self.padded), self.definition.box_columns
+        check(self.levels is None or self.definition.pyramid, f"{self.name} takes no levels")
+        if columns is None:
+            check(
+                all(x is None for x in (*parts, self.levels)), f"{self.name} takes no boxes, batch or padded"
+            )
+            return
+        check(all(x is not None for x in parts), f"{self.name} needs boxes, batch and padded")
+        assert self.boxes is not None
+        check_shape(self.boxes, (None, columns), "boxes")
+        for name, indices in (("batch", self.batch), ("levels", self.levels)):
+            if indices is not None:
+                check_shape(indices, shape_of(self.boxes)[:1], name)
 
-class SampledOp(BoxOp):
-    """Takes `ratio` samples per bin and axis, or as many as the bin has pixels if `ratio` is 0."""
+    def _verify_sizes(self) -> None:
+        definition, size = self.definition, self.option("size")
+        if definition.has_size:
+            fits = len(size or ()) == 2 and all(0 <= n <= MAX_BINS for n in size)
+            check(fits, f"size must be 2 ints to {MAX_BINS}")
+        else:
+            check(size is None, f"{self.name} takes its size from its operands")
+        check(len(self.params) == len(definition.operands), f"expected {len(definition.operands)} params")
+        for operand, x in zip(definition.operands, self.params):
+            check_shape(x, (None,) * len(operand.axes), operand.name)
+        sizes = self.axis_sizes()
+        for operand, x in zip(definition.operands, self.params):
+            check_shape(x, operand.shape(sizes), operand.name)
+        for axis in (*STATIC_AXES, *("PQ" if definition.channels == "bin" else "")):
+            check(sizes.get(axis, 1) is not None, f"{axis} must be static")
+        multiple, channels = definition.channel_multiple(sizes), shape_of(self.maps[0])[1] or 0
+        what = "P*Q" if definition.channels == "bin" else "G"
+        check(multiple and channels % multiple == 0, f"channels must be a multiple of {what}")
 
-    ratio = attr_def(IntegerAttr[I64])
-
-    def verify_options(self) -> None:
-        check(0 <= self.option("ratio") <= MAX_SAMPLING_RATIO, f"ratio must be 0 to {MAX_SAMPLING_RATIO}")
-
-
-@irdl_op_definition
-class AlignOp(SampledOp):
-    name = "roi.align"
-    aligned = attr_def(BoolAttr)
-    mode = attr_def(StringAttr)
-
-    def is_linear(self) -> bool:
-        return self.option("mode") == "avg"
-
-    def has_box_gradient(self) -> bool:
-        return self.is_linear()
-
-    def verify_options(self) -> None:
-        super().verify_options()
-        check(self.option("mode") in ("avg", "max", "corner_max"), "mode must be avg, max or corner_max")
-
-
-@irdl_op_definition
-class MultiscaleAlignOp(SampledOp):
-    """Average roi.align, each box from one level of a pyramid, finest first.
-
-    Without `levels`, a box of side z = sqrt(area) goes to the last level whose scale s has
-    z * s * 2^canonical_level / canonical_scale >= 2^-1e-6 (in float64), or else to the first.
-    With several levels, a box of negative area has no level and gives zeros.
-    """
-
-    name = "roi.multiscale_align"
-    aligned = attr_def(BoolAttr)
-    canonical_scale = attr_def(FloatAttr)
-    canonical_level = attr_def(IntegerAttr[I64])
-
-    PYRAMID: ClassVar[bool] = True
-
-    def verify_options(self) -> None:
-        super().verify_options()
-        check(self.option("canonical_scale") > 0, "canonical_scale must be positive")
-        most = MAX_CANONICAL_LEVEL
-        check(abs(self.option("canonical_level")) <= most, f"canonical_level must be -{most} to {most}")
-
-
-@irdl_op_definition
-class PsAlignOp(SampledOp):
-    name = "roi.ps_align"
-
-    POSITION_SENSITIVE: ClassVar[bool] = True
-
-
-@irdl_op_definition
-class AlignRotatedOp(SampledOp):
-    """Boxes are (cx, cy, w, h, radians)."""
-
-    name = "roi.align_rotated"
-    aligned = attr_def(BoolAttr)
-    clockwise = attr_def(BoolAttr)
-
-    BOX_COLUMNS: ClassVar[int] = 5
-
-
-@irdl_op_definition
-class PoolOp(BoxOp):
-    """With `argmax`, a second result holds each winner's h*W + w as i32, or -1 for an empty bin.
-
-    The gradient may take that result as `saved`. It is then the same, and need not search the maps again.
-    """
-
-    name = "roi.pool"
-    argmax = attr_def(BoolAttr)
-
-    def is_linear(self) -> bool:
-        return False
-
-    def has_box_gradient(self) -> bool:
-        return False
-
-    def verify_saved(self, saved: SSAValue) -> None:
-        check(
-            self.wrt is not None and element_of(saved) == i32, "only a gradient takes saved winners, as i32"
+    def _residual_type(self) -> tuple[Shape, Attribute]:
+        found = self.definition.residual(
+            self.options, self.pooled_shape(), DTYPE_NAMES[self.pooled_element()]
         )
-        check_shape(saved, self.pooled_shape(), "the saved winners")
+        check(found, f"{self.name} takes no saved values")
+        assert found is not None
+        return tuple(found[0]), ELEMENT_TYPES[found[1]]
 
-    def result_signature(self) -> Sequence[tuple[Shape, Attribute]]:
-        extra = [(self.pooled_shape(), i32)] if self.option("argmax") and self.wrt is None else []
-        return [*super().result_signature(), *extra]
-
-
-@irdl_op_definition
-class PsPoolOp(BoxOp):
-    name = "roi.ps_pool"
-
-    POSITION_SENSITIVE: ClassVar[bool] = True
-
-    def has_box_gradient(self) -> bool:
-        return False
+    def _result_types(self) -> Sequence[tuple[Shape, Attribute]]:
+        if self.form == "maps":
+            return [(shape_of(level), self.pooled_element()) for level in self.maps]
+        if self.form == "geometry":
+            operands, names = self.differentiable_operands(), " or ".join(self.geometry_operands())
+            check(operands, f"{self.name} has no gradient for its {names} with these options and types")
+            return [(shape_of(x), element_of(x)) for x in operands.values()]
+        residuals = [self._residual_type()] if self.options.get(self.definition.residual_flag or "") else []
+        return [(self.pooled_shape(), self.pooled_element()), *residuals]
 
 
-@irdl_op_definition
-class PrecisePoolOp(BoxOp):
-    name = "roi.precise_pool"
+def _check_tensor(x: SSAValue, shape: Shape, element: Attribute, role: str) -> None:
+    check_shape(x, shape, role)
+    check(element_of(x) == element, f"{role} must hold {element}, got {x.type}")
 
 
-@irdl_op_definition
-class CropAndResizeOp(BoxOp):
-    """Boxes are in [0, 1], and the scalar is the fill value for samples off the map."""
+@cache
+def _declaration_of(op: type[BoxOp]) -> SamplingDef:
+    shared = ("size", "padded", "wrt", "operandSegmentSizes")
+    return SamplingDef(
+        op.name,
+        tuple(Option(name) for name in op.get_irdl_definition().attributes if name not in shared),
+        box_columns=op.BOX_COLUMNS,
+        pyramid=op.PYRAMID,
+        channels="bin" if op.POSITION_SENSITIVE else "shared",
+        combiner=None,
+    )
 
-    name = "roi.crop_and_resize"
-    method = attr_def(StringAttr)
 
-    def has_box_gradient(self) -> bool:
-        return self.option("method") == "bilinear"
+@cache
+def op_class(op: SamplingDef | type[BoxOp]) -> type[BoxOp]:
+    """The class of a declared op. A class stands for itself."""
+    if isinstance(op, type):
+        return op
+    members = {option.name: attr_def(_ATTRIBUTE_TYPES.get(type(option), Attribute)) for option in op.options}
+    members |= {"name": op.name, "declaration": classmethod(lambda cls: op), "__module__": __name__}
+    name = op.name.rpartition(".")[2].title().replace("_", "") + "Op"
+    return irdl_op_definition(type(BoxOp)(name, (BoxOp,), members))  # type: ignore[misc]
 
-    def verify_options(self) -> None:
-        check(self.option("method") in ("bilinear", "nearest"), "method must be bilinear or nearest")
+
+SAMPLING_OPS = [op_class(op) for op in OPS.values() if isinstance(op, SamplingDef)]
+
+AlignOp: Any = op_class(sampling_ops.ALIGN)
+MultiscaleAlignOp: Any = op_class(sampling_ops.MULTISCALE_ALIGN)
+PsAlignOp: Any = op_class(sampling_ops.PS_ALIGN)
+AlignRotatedOp: Any = op_class(sampling_ops.ALIGN_ROTATED)
+PoolOp: Any = op_class(sampling_ops.POOL)
+PsPoolOp: Any = op_class(sampling_ops.PS_POOL)
+PrecisePoolOp: Any = op_class(sampling_ops.PRECISE_POOL)
+CropAndResizeOp: Any = op_class(sampling_ops.CROP_AND_RESIZE)

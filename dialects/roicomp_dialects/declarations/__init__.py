@@ -1,0 +1,19 @@
+"""What each op is, said once. Nothing here imports xDSL, so a call to a cached kernel can read it."""
+
+from typing import Any
+
+from roicomp_dialects.declarations import sampling_ops
+from roicomp_dialects.declarations.base import OpDef
+
+OPS: dict[str, OpDef] = {
+    value.name: value
+    for module in (sampling_ops,)
+    for value in vars(module).values()
+    if isinstance(value, OpDef)
+}
+"""The built-in ops, by name."""
+
+
+def definition_of(op: Any) -> OpDef | None:
+    """For a graph node's op: a name, or the class of an op from outside the package."""
+    return OPS.get(op) if isinstance(op, str) else op.declaration()

@@ -1,0 +1,76 @@
+"""The built-in sampling ops. docs/ops.md has the maths."""
+
+from roicomp_dialects.declarations.base import Choice, Flag, Integer, Options, Real
+from roicomp_dialects.declarations.sampling import Operand, SamplingDef
+from roicomp_dialects.limits import MAX_CANONICAL_LEVEL, MAX_SAMPLING_RATIO
+
+_RATIO = Integer("ratio", 0, MAX_SAMPLING_RATIO, saturates=True, argument="sampling_ratio")
+_ALIGNED = Flag("aligned")
+_ALIGN_COMBINERS = {"avg": "sum", "max": "max", "corner_max": "max_tap"}
+
+
+def _ratio(options: Options) -> int | None:
+    """A ratio of 0 takes as many samples as the bin has pixels."""
+    return options["ratio"] or None
+
+
+ALIGN = SamplingDef(
+    "roi.align",
+    (_RATIO, _ALIGNED, Choice("mode", tuple(_ALIGN_COMBINERS))),
+    combiner=lambda options: _ALIGN_COMBINERS[options["mode"]],
+    samples=_ratio,
+)
+
+MULTISCALE_ALIGN = SamplingDef(
+    "roi.multiscale_align",
+    (
+        _RATIO,
+        _ALIGNED,
+        Real("canonical_scale", positive=True),
+        Integer("canonical_level", -MAX_CANONICAL_LEVEL, MAX_CANONICAL_LEVEL),
+    ),
+    pyramid=True,
+    samples=_ratio,
+)
+"""Without `levels`, a box of side z = sqrt(area) goes to the last level whose scale s has
+z * s * 2^canonical_level / canonical_scale >= 2^-1e-6 (in float64), or else to the first.
+With several levels, a box of negative area has no level and gives zeros."""
+
+PS_ALIGN = SamplingDef("roi.ps_align", (_RATIO,), channels="bin", samples=_ratio)
+
+ALIGN_ROTATED = SamplingDef(
+    "roi.align_rotated", (_RATIO, _ALIGNED, Flag("clockwise")), box_columns=5, samples=_ratio
+)
+"""Boxes are (cx, cy, w, h, radians)."""
+
+POOL = SamplingDef(
+    "roi.pool", (Flag("argmax", argument="return_argmax"),), combiner="max", residual_flag="argmax"
+)
+
+PS_POOL = SamplingDef("roi.ps_pool", channels="bin", box_gradient=False)
+
+PRECISE_POOL = SamplingDef("roi.precise_pool")
+
+CROP_AND_RESIZE = SamplingDef(
+    "roi.crop_and_resize",
+    (Choice("method", ("bilinear", "nearest")),),
+    box_gradient=lambda options: options["method"] == "bilinear",
+    scalar="fill",
+    samples=1,
+)
+"""Boxes are in [0, 1]."""
+
+GRID_SAMPLE = SamplingDef(
+    "roi.grid_sample",
+    (
+        Choice("mode", ("bilinear", "nearest", "bicubic")),
+        Choice("padding_mode", ("zeros", "border", "reflection")),
+        Flag("align_corners"),
+    ),
+    box_columns=None,
+    operands=(Operand("grid", ("K", "P", "Q", 2)),),
+    has_size=False,
+    scalar=None,
+    samples=1,
+)
+"""The grid holds (x, y), from -1 to 1 across the map."""
