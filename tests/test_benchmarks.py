@@ -51,8 +51,8 @@ def test_peers_agree(modules, peer, problem):
     for module in modules.split():
         if not find_spec(module):  # importing OpenVINO is left to the benchmark, which checks for telemetry
             pytest.skip(f"{module} is not installed")
-    _, candidates, _ = checked(Case("", problem, [peer]), Settings())
-    assert [candidate.comparable for candidate in candidates] == [True]
+    _, rivals, _ = checked(Case("", problem, [peer]), Settings())
+    assert [rival.comparable for rival in rivals] == [True]
 
 
 @pytest.mark.parametrize("error", [1e-3, np.nan])
@@ -111,6 +111,6 @@ def test_chart(tmp_path):
 
     labels = {(section.name, case.label) for section in SECTIONS for case in section.cases}
     assert set(chart.BARS) <= labels
-    rows = [dict(section=s, label=name, ours=0.01, candidates={"peer": 0.2}, ratio=20) for s, name in labels]
+    rows = [dict(section=s, label=name, ours=0.01, rivals={"peer": 0.2}, ratio=20) for s, name in labels]
     chart.draw({"machine": "cpu", "rows": rows}, tmp_path / "chart.svg")
     assert "20.0× peer" in (tmp_path / "chart.svg").read_text("utf-8")

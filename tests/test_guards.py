@@ -44,7 +44,8 @@ def test_the_interpreter_runs_without_the_compiler():
         "print(*sys.modules)"
     )
     assert "roicomp.reference" in loaded
-    assert not {"roicomp.lowering", "roicomp.passes", "roicomp.backend", "llvmlite"} & set(loaded)
+    arithmetic = {"roicomp.ir.dsl", "roicomp.lowering.to_taps", "roicomp.lowering.geometries"}
+    assert not {*arithmetic, "roicomp.passes", "roicomp.backend", "llvmlite"} & set(loaded)
 
 
 def test_the_ir_shown_is_the_ir_that_runs(rng):

@@ -9,12 +9,15 @@ from xdsl.ir import Operation
 from roicomp.ir.analysis import axis_of, defined_in, loops_in, upper_bound
 from roicomp.ir.builder import building, sources_of, walk
 from roicomp.ir.dsl import Value
-from roicomp.ir.rewriting import SUM_BLOCK, copy_under, split, sums_of
+from roicomp.ir.rewriting import copy_under, split, sums_of
 from roicomp_dialects import simd
+
+TAP_BLOCK = 1024
+"""Taps of a flat region are all equal, so their rounding errors add up rather than cancel."""
 
 
 def block_long_sums(nest: simd.NestOp) -> None:
-    """for i in n: sum  ->  if n > SUM_BLOCK: for each block: for i in the block: sum;  else as it was."""
+    """for i in n: sum  ->  if n > TAP_BLOCK: for each block: for i in the block: sum;  else as it was."""
     if not any(type(op) is simd.UnboundedOp for op in walk(nest)):
         return
     pending = _long_sums(nest, nest)
@@ -22,9 +25,9 @@ def block_long_sums(nest: simd.NestOp) -> None:
         scope, tested = _scope_of_test(pending)
         pending = [f for f in pending if f not in tested]
         with building(scope):
-            is_long = reduce(operator.or_, (Value(f.ub) > SUM_BLOCK for f in tested))
+            is_long = reduce(operator.or_, (Value(f.ub) > TAP_BLOCK for f in tested))
         for loop in reversed(_long_sums(copy_under(is_long, scope), nest)):
-            split(loop, SUM_BLOCK, f"{axis_of(loop)}_block", axis_of(loop))
+            split(loop, TAP_BLOCK, f"{axis_of(loop)}_block", axis_of(loop))
 
 
 def _scope_of_test(loops: list[scf.ForOp]) -> tuple[scf.ForOp, list[scf.ForOp]]:
@@ -44,7 +47,7 @@ def _long_sums(scope: Operation, nest: simd.NestOp) -> list[scf.ForOp]:
     return [
         loop
         for loop in loops_in(scope)
-        if upper_bound(loop.ub) not in range(SUM_BLOCK + 1)
+        if upper_bound(loop.ub) not in range(TAP_BLOCK + 1)
         and any(sums_of(loop))
         and any(type(op) is simd.UnboundedOp for op in sources_of([loop.ub], nest))
     ]

@@ -29,7 +29,7 @@ MAP = """%y = taps.map %n {label = "y", axes = ["k"]} : tensor<?xf32> do {
     taps.yield %f }"""
 ROW = "image(%n) channel(%n) plans(%plan, %plan) at(%n, %n, %n)"
 GATHER = f'%y = taps.gather %x blank(%f) {ROW} {{combiner = "sum"}} : f32'
-SPREAD = f"""%y = taps.accumulate %n, %n, %n, %n sizes(%n) {{label = "y", axes = ["r"], disjoint = []}}
+ACCUMULATE = f"""%y = taps.accumulate %n, %n, %n, %n sizes(%n) {{label = "y", axes = ["r"], disjoint = []}}
   : tensor<?x1x?x?xf32> do {{
   ^bb0(%r: index):
     taps.scatter %f {ROW} {{combiner = "sum"}}
@@ -60,8 +60,8 @@ MISTAKES = [
     (GATHER, "at(%n, %n, %n)", "at(%n, %n)", "a box, a row and a column"),
     (GATHER, "%plan, %plan", "%plan", "two plans of one axis, or one of two"),
     (GATHER, "gather %x", "gather", "expected maps"),
-    (SPREAD, "spread %n, ", "spread ", "four sizes for each result"),
-    (SPREAD, '"sum"', '"max"', "only a maximum takes maps"),
+    (ACCUMULATE, "accumulate %n, ", "accumulate ", "four sizes for each result"),
+    (ACCUMULATE, '"sum"', '"max"', "only a maximum takes maps"),
     (
         MAP,
         "taps.yield",
@@ -134,6 +134,7 @@ def test_every_op_prints_and_parses_back():
     lowered = graph.lower(*arguments, schedule=scheduled)
     texts = [lowered.as_text(stage) for stage in ("roi", "taps", "loops")]
     texts.append(rc.jit(rc.roi_pool).lower(*arguments, 2, target="cuda:sm_90").as_text("loops"))
+    texts.append(rc.jit(rc.roi_align).lower(*arguments, 2).as_text("loops"))
     texts.append(rc.parse(WINNERS_GRADIENT).as_text("taps"))
     texts.append(str(Source(PROGRAM.replace("OP", PARALLEL)).parse()))
 
