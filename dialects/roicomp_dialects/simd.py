@@ -1,6 +1,7 @@
 """The `simd` dialect: what loop nests need beyond scf, arith, math, memref and vector.
 
 Every `scf.for` of a nest runs from 0 in steps of 1, and carries an `axis` name and one of `LOOP_KINDS`.
+It may have a `role`, one of `LOOP_ROLES`.
 """
 
 import sys
@@ -11,6 +12,7 @@ from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
     I64,
     DenseArrayBase,
+    DictionaryAttr,
     IndexType,
     IntegerAttr,
     MemRefType,
@@ -43,6 +45,34 @@ LOOP_KINDS = {
     "reduce": "iterations combine into one value, in any order",
     "accumulate": "two iterations may add to the same pixel",
     "ordered": "the result depends on the order of the iterations",
+}
+LOOP_ROLES = {
+    "image": "the images of a batch",
+    "box": "boxes, or whatever else the rows of a sampling op's result stand for",
+    "channel": "channels",
+    "group": "runs of channels that share their taps",
+    "bin_row": "a box's rows of bins",
+    "bin_column": "its columns of bins",
+    "bin": "the bins along one axis, while they are planned",
+    "tap_row": "a bin's taps or samples, down the map",
+    "tap_column": "the same, across the map",
+    "chunk": "the runs of pixels that a map is cut into",
+    "pixel": "the pixels of one such run",
+    "lane": "in a fallback, a loop that becomes a vector",
+    "task": "in a fallback, a loop that threads share",
+}
+NEST_ROLES = {
+    "boxes": "checks each box, and notes its image",
+    "plan": "lists each box's taps",
+    "gather": "applies a plan",
+    "scatter": "applies a plan's transpose",
+    "indexed_add": "adds each bin to one pixel",
+    "clear": "zeroes the sums that a scatter adds to",
+    "round": "rounds those sums to the result's type",
+    "copy": "changes a tensor's layout",
+    "exp": "holds a softmax's exponentials, which can also be computed again at each use",
+    "reach": "on a GPU, finds the pixels that each box's bins tap",
+    "box_sets": "on a GPU, finds the boxes that touch each strip of a map",
 }
 COMBINERS = ("addf", "addi", "maximumf", "maxsi", "minsi", "ori")
 PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -357,19 +387,28 @@ class RequireOp(Op):
 
 @irdl_op_definition
 class NestOp(Op):
-    """One step of a kernel. Nests run in order, each by one thread unless it holds a `simd.parallel`."""
+    """One step of a kernel. Nests run in order, each by one thread unless it holds a `simd.parallel`.
+
+    The `label` is the user's handle. Passes go by the `role`, one of `NEST_ROLES`, and by the `sampling`
+    facts of a gather or scatter.
+    """
 
     name = "simd.nest"
     label = attr_def(StringAttr)
+    role = opt_attr_def(StringAttr)
+    sampling = opt_attr_def(DictionaryAttr)
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
+
+    def verify_(self) -> None:
+        check(self.option("role") in (None, *NEST_ROLES), f"the role must be one of {tuple(NEST_ROLES)}")
 
 
 @irdl_op_definition
 class FallbackOp(Op):
     """Nests that correct a rare case on a CPU. They run in this op's place, and no schedule sees them.
 
-    Their loops named `lane` become vectors, and threads share those named `region`.
+    Their loops of the role "lane" become vectors, and threads share those of the role "task".
     """
 
     name = "simd.fallback"

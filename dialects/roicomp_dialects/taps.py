@@ -103,11 +103,16 @@ class PlanOp(Op):
 
 
 class DomainOp(Op):
-    """Runs its body for each index below `sizes`. The indices are named by `axes`, and the op by `label`."""
+    """Runs its body for each index below `sizes`. The indices are named by `axes`, and the op by `label`.
+
+    Its nest gets its `role`, and its loops their `roles`, where "" is none.
+    """
 
     sizes = var_operand_def(IndexType)
     label = attr_def(StringAttr)
     axes = opt_attr_def(ArrayAttr[StringAttr])
+    role = opt_attr_def(StringAttr)
+    roles = opt_attr_def(ArrayAttr[StringAttr])
     outputs = var_result_def(TensorType)
     body = region_def("single_block")
 
@@ -154,6 +159,7 @@ class ApplyOp(Op):
     """Applies the row of a matrix for bin `at` (box, row, column) to one `channel` of one `image`.
 
     `plans` are one for the rows and one for the columns, or one for both. Image b*N + n is `maps[b][n]`.
+    `channels` says whether they share their taps, as by default, or have them by "bin" or by "group".
     """
 
     image = operand_def(IndexType)
@@ -161,6 +167,7 @@ class ApplyOp(Op):
     plans = var_operand_def(PlanType)
     at = var_operand_def(IndexType)
     combiner = attr_def(StringAttr)
+    channels = opt_attr_def(StringAttr)
     irdl_options = (AttrSizedOperandSegments(),)
 
     def verify_(self) -> None:

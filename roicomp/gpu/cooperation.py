@@ -9,11 +9,12 @@ from typing import NoReturn
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from roicomp.ir.analysis import axis_of, defined_in, kind_of, upper_bound
+from roicomp.ir.analysis import defined_in, upper_bound
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX, building, clone, emit
 from roicomp.ir.dsl import Value, constant, maximum, product, unflatten, when
 from roicomp.ir.rewriting import replace, run_body
+from roicomp.ir.roles import axis_of, kind_of
 from roicomp.ir.simplify import has_effects, read_in, roots_of, written_in
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import element_of, shape_of

@@ -10,6 +10,7 @@ from roicomp.ir.bit_sets import WORD, bit_set, each_member, shifted
 from roicomp.ir.buffers import Buffer, nest
 from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import Value, ceil_div, choose, constant, fori_loop, loop, maximum, minimum, where
+from roicomp.ir.roles import PLAN_BIN, PLAN_BOX
 from roicomp.lowering.plans import FAR, Plan
 
 STRIP_SIDES = (1, 4, 8)
@@ -31,12 +32,12 @@ class Footprints:
         self.bins = [count for plan in plans for count in plan.bins]
         self.reach = [Buffer.allocate("reach", i32, [self.boxes, count, 2]) for count in self.bins]
         self.windows = Buffer.allocate("windows", i32, [self.boxes, 3, 2])
-        with nest("reach"), loop("b", "parallel", self.boxes) as r:
+        with nest("reach", "reach"), loop(PLAN_BOX, "parallel", self.boxes) as r:
             self.fill_reach(r, image_of(r))
         strips = [minimum(ceil_div(size, side), MOST_STRIPS) for size, side in zip(sizes, STRIP_SIDES)]
         self.first_strips = [constant(0), strips[0], strips[0] + strips[1]]
         self.masks = Buffer.allocate("masks", i64, [sum(strips, constant(0)), ceil_div(self.boxes, WORD)])
-        with nest("masks"):
+        with nest("masks", "box_sets"):
             self.fill_masks()
 
     def bin_reach(self, r: Value, axis: int, bin: Value) -> list[Value]:
@@ -67,7 +68,7 @@ class Footprints:
             return fori_loop("b_w", "ordered", reach.size(1), _empty(), widen)
 
         for axis, reach in enumerate(self.reach):
-            with loop("bin", "parallel", self.bins[axis]) as bin:
+            with loop(PLAN_BIN, "parallel", self.bins[axis]) as bin:
                 reach[r, bin, 0], reach[r, bin, 1] = self.bin_reach(r, axis, bin)
         lows, highs = zip((image, image), *map(window, self.reach))
         with loop("axis", "parallel", 3) as k:

@@ -6,7 +6,7 @@ from xdsl.ir import Block, Region
 
 from roicomp.errors import ScheduleError
 from roicomp.gpu.cooperation import cooperate, share_grid, shared_bytes, threads
-from roicomp.ir.analysis import axis_of, defined_in, index_of, kind_of
+from roicomp.ir.analysis import defined_in, index_of
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX, building, clone, emit
 from roicomp.ir.dsl import (
@@ -18,6 +18,7 @@ from roicomp.ir.dsl import (
     result_of,
 )
 from roicomp.ir.rewriting import initial_values, replace, run_body
+from roicomp.ir.roles import axis_of, kind_of
 from roicomp.ir.simplify import has_effects, read_in, written_in
 from roicomp.passes.base import NestPass
 from roicomp.passes.chains import perfect_chain, run_chain

@@ -8,21 +8,13 @@ from xdsl.ir import SSAValue
 
 from roicomp.gpu.strips import Scatter, Strips
 from roicomp.ir import buffers
-from roicomp.ir.analysis import (
-    Linear,
-    axis_of,
-    depends_on,
-    function_around,
-    index_of,
-    kind_of,
-    loops_around,
-    map_stores,
-)
+from roicomp.ir.analysis import Linear, depends_on, function_around, index_of, loops_around, map_stores
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import Mapping, building, emit, known_int, recompute, slice_of
 from roicomp.ir.dsl import Value, branch, clamp, constant, loop, unflatten, unwrap, where
 from roicomp.ir.program import make_labels_unique
 from roicomp.ir.rewriting import replace
+from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.chains import run_chain
 from roicomp.passes.results import take_over_results

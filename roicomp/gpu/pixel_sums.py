@@ -30,8 +30,10 @@ from roicomp.ir.dsl import (
     when,
     where,
 )
+from roicomp.ir.roles import CHANNEL, IMAGE, axes_of
 from roicomp.lowering.matrix_row import MatrixRow
 from roicomp.lowering.plans import Taps
+from roicomp.lowering.to_loops import sampling_facts
 from roicomp_dialects import taps
 
 BLOCK_TERMS = 2048
@@ -49,6 +51,7 @@ class PixelSums:
         self.sizes = list(map(Value, op.sizes))
         self.disjoint = [k for k, axis in enumerate(op.option("axes")) if axis in op.option("disjoint")]
         self.plans = [InlinePlan(plan.owner) for plan in scatter.plans]  # type: ignore[arg-type]
+        self.facts = sampling_facts(scatter, self.plans)
         self.zero = constant(0, arithmetic_type(results[0].element))
         self.height, self.width = (reduce(maximum, (each.size(k) for each in results)) for k in (2, 3))
         self.has_lone_taps = all(len(plan.op.sample.pixels) == plan.rank for plan in self.plans)
@@ -57,8 +60,8 @@ class PixelSums:
         images, channels = self.results[0].size(0) * len(self.results), self.results[0].size(1)
         self.winners = self.find_winners() if self.scatter.maps else None
         self.footprints = Footprints(self.plans, self.image_of, (images, self.height, self.width))
-        sizes = zip("ncyx", (images, channels, self.height, self.width))
-        with nest(self.op.option("label")), ExitStack() as loops:
+        sizes = zip((IMAGE, CHANNEL, "y", "x"), (images, channels, self.height, self.width))
+        with nest(self.op.option("label"), "scatter", self.facts), ExitStack() as loops:
             n, c, y, x = (loops.enter_context(loop(axis, "parallel", size)) for axis, size in sizes)
             target = Buffer.image([each.ssa for each in self.results], n.ssa)
             # A pyramid's smaller levels end early.
@@ -86,8 +89,8 @@ class PixelSums:
     def find_winners(self) -> Buffer:
         """A maximum searches its whole bin. Do that once, not for each pixel in it."""
         winners = Buffer.allocate("winners", i32, self.sizes)
-        with nest("winners"), ExitStack() as loops:
-            axes = zip(self.op.option("axes"), self.sizes)
+        with nest("winners", "gather", self.facts), ExitStack() as loops:
+            axes = zip(axes_of(self.op), self.sizes)
             at = [loops.enter_context(loop(axis, "parallel", size)) for axis, size in axes]
             with self.row_at(at) as row:
                 winners[at] = row.winner(lambda *candidate: self.name(row, row.image.size(2), *candidate))[1]

@@ -5,6 +5,7 @@ from xdsl.dialects.builtin import i1, i32
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX, known_int
 from roicomp.ir.dsl import Value, branch, choose, constant, fori_loop, loop, maximum, where
+from roicomp.ir.roles import PLAN_BIN
 from roicomp.lowering.plans import SHORT, Plan, StoredPlan, Taps, unbounded
 from roicomp_dialects import taps
 
@@ -57,7 +58,7 @@ class BinLists(StoredPlan):
             )
             return [end, fits & (has_room | ~found.inside)]
 
-        with loop("bin", "parallel", self.count) as p:
+        with loop(PLAN_BIN, "parallel", self.count) as p:
             start, (_, samples) = self.start(p), self.live_and_counts(r, p)
             end, fits = fori_loop("b_u", "ordered", samples, [start, constant(True, i1)], add_sample)
             self.lengths[r, p] = where(fits, end - start, -samples * self.width)

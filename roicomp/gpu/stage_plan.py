@@ -8,7 +8,8 @@ from roicomp.ir.analysis import accesses_in, defined_in, function_around, loops_
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, emit
 from roicomp.ir.dsl import Value, constant
-from roicomp.ir.simplify import is_plan, written_in
+from roicomp.ir.roles import is_plan
+from roicomp.ir.simplify import written_in
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import shape_of

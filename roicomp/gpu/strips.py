@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import i32, i64
 from xdsl.ir import SSAValue
 
 from roicomp.ir import buffers
-from roicomp.ir.analysis import axis_of, count_images, depends_on, index_of, largest_size
+from roicomp.ir.analysis import count_images, depends_on, index_of, largest_size
 from roicomp.ir.bit_sets import WORD, bit_set, each_member
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX, Mapping, recompute
@@ -28,6 +28,7 @@ from roicomp.ir.dsl import (
     minimum,
     where,
 )
+from roicomp.ir.roles import axis_of
 from roicomp.ir.simplify import simplify
 from roicomp.lowering.plans import FAR
 from roicomp_dialects import simd

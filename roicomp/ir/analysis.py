@@ -13,7 +13,6 @@ from roicomp.ir.builder import inputs_of, known_int, sources_of, walk
 from roicomp.ir.dsl import Value, constant, maximum
 from roicomp.ir.rewriting import replace
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import from_attribute
 
 Access = memref.LoadOp | memref.StoreOp
 
@@ -38,15 +37,6 @@ def loops_around(op: Operation) -> list[scf.ForOp]:
     if parent is None:
         return []
     return ([parent] if isinstance(parent, scf.ForOp) else []) + loops_around(parent)
-
-
-def axis_of(loop: scf.ForOp) -> str:
-    return from_attribute(loop.attributes.get("axis")) or "?"
-
-
-def kind_of(loop: scf.ForOp) -> str:
-    kind = from_attribute(loop.attributes.get("kind"))
-    return kind if kind in simd.LOOP_KINDS else "ordered"
 
 
 def index_of(loop: scf.ForOp) -> SSAValue:

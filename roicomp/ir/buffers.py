@@ -10,6 +10,7 @@ from xdsl.ir import Attribute, Block, Region, SSAValue
 
 from roicomp.ir.builder import building, emit
 from roicomp.ir.dsl import Value, constant, index, result_of, unwrap
+from roicomp.ir.roles import Sampling
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import Shape, element_of, shape_of
 
@@ -134,8 +135,8 @@ class Buffer:
 
 
 @contextmanager
-def nest(label: str) -> Iterator[None]:
+def nest(label: str, role: str | None = None, facts: Sampling | None = None) -> Iterator[None]:
     body = Block()
     with building(body):
         yield
-    emit(simd.NestOp.make(label=label, body=Region(body)))
+    emit(simd.NestOp.make(label=label, role=role, sampling=facts and facts.attribute(), body=Region(body)))

@@ -13,6 +13,7 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from roicomp.errors import TraceError
 from roicomp.ir.builder import INDEX, building, emit, known_int, literal
+from roicomp.ir.roles import set_axis
 from roicomp_dialects import simd
 from roicomp_dialects.elements import FLOATS
 from roicomp_dialects.syntax import element_of
@@ -256,7 +257,7 @@ def fori_loop(
 ) -> list[Value]:
     """A loop that carries values: `step(index, *carried)` gives the next ones."""
     body = Block(arg_types=[INDEX, *(value.ssa.type for value in initial)])
-    body.args[0].name_hint = axis if SSAValue.is_valid_name(axis) else None
+    body.args[0].name_hint = str(axis) if SSAValue.is_valid_name(axis) else None
     with building(body):
         emit(scf.YieldOp(*unwrap(step(*map(Value, body.args)))))
     return _emit_loop(axis, kind, count, initial, body)
@@ -265,7 +266,7 @@ def fori_loop(
 @contextmanager
 def loop(axis: str, kind: str, count: Value | int) -> Iterator[Value]:
     body = Block(arg_types=[INDEX])
-    body.args[0].name_hint = axis if SSAValue.is_valid_name(axis) else None
+    body.args[0].name_hint = str(axis) if SSAValue.is_valid_name(axis) else None
     with building(body):
         yield Value(body.args[0])
         emit(scf.YieldOp())
@@ -277,7 +278,8 @@ def _emit_loop(
 ) -> list[Value]:
     start, stop, step = unwrap([0, count, 1])
     op = scf.ForOp(start, stop, step, unwrap(initial), body)
-    op.attributes.update(axis=StringAttr(axis), kind=StringAttr(kind))
+    set_axis(op, axis)
+    op.attributes["kind"] = StringAttr(kind)
     return list(map(Value, emit(op)))
 
 

@@ -9,8 +9,9 @@ from xdsl.rewriter import Rewriter
 
 from roicomp.ir.builder import Mapping, building, clone, walk
 from roicomp.ir.dsl import Value, branch, ceil_div, constant, fori_loop, minimum, splat, unwrap
+from roicomp.ir.roles import kind_of
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import from_attribute, terminator
+from roicomp_dialects.syntax import terminator
 
 SUM_BLOCK = 4096
 """A longer sum is taken in blocks of this many terms."""
@@ -100,14 +101,13 @@ def combiner_of(carried: BlockArgument) -> type[Operation] | None:
 
 def sums_of(loop: scf.ForOp) -> list[bool]:
     """For each running value, whether it is a float sum that may be taken in any order."""
-    reduces = from_attribute(loop.attributes.get("kind")) == "reduce"
+    reduces = kind_of(loop) == "reduce"
     return [reduces and combiner_of(carried) is arith.AddfOp for carried in loop.body.block.args[1:]]
 
 
 def split(loop: scf.ForOp, size: int, outer: str, inner: str) -> None:
     """Run a loop in tiles. A sum starts afresh in each: a serial float32 sum is 1% off at 2^20 terms."""
-    count, sums = Value(loop.ub), sums_of(loop)
-    kind = from_attribute(loop.attributes.get("kind")) or "ordered"
+    count, kind, sums = Value(loop.ub), kind_of(loop), sums_of(loop)
 
     def run_tile(tile: Value, *carried: Value) -> list[Value]:
         start = tile * size

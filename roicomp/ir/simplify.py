@@ -7,6 +7,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsTerminator, Pure
 
 from roicomp.ir.builder import inputs_of, walk
+from roicomp.ir.roles import is_plan
 from roicomp_dialects import simd, taps
 
 LOADS = (memref.LoadOp, simd.LoadOp)
@@ -72,15 +73,6 @@ def delete_unread_plans(function: func.FuncOp) -> None:
             for op in own:
                 function.body.block.erase_op(op)
     _delete_unused(function.body.block)
-
-
-def is_plan(op: Operation) -> bool:
-    return isinstance(op, simd.NestOp) and role_of(op) == "plan"
-
-
-def role_of(nest: simd.NestOp | taps.DomainOp) -> str:
-    """A nest's label without the number that makes it unique."""
-    return nest.option("label").rstrip("0123456789").removesuffix("_")
 
 
 def _hoist(loop: Operation) -> None:

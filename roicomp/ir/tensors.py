@@ -8,6 +8,7 @@ from xdsl.ir import Attribute, Block, Region, SSAValue
 
 from roicomp.ir.builder import INDEX, building, emit
 from roicomp.ir.dsl import Value, arithmetic_type, constant, require, result_of, unwrap
+from roicomp.ir.roles import declared
 from roicomp_dialects import taps
 from roicomp_dialects.roi.types import layout_of, tensor_type
 from roicomp_dialects.syntax import element_of, shape_of
@@ -50,7 +51,7 @@ class Tensor:
         )
 
     def copied(self, layout: str) -> "Tensor":
-        return generate("copy", self.sizes, lambda *at: self[at], layout=layout)
+        return generate("copy", self.sizes, lambda *at: self[at], layout=layout, role="copy")
 
 
 def sized_type(element: Attribute, sizes: Sequence[Value], layout: str) -> Attribute:
@@ -60,7 +61,7 @@ def sized_type(element: Attribute, sizes: Sequence[Value], layout: str) -> Attri
 def index_block(axes: Sequence[str]) -> Block:
     block = Block(arg_types=[INDEX] * len(axes))
     for argument, axis in zip(block.args, axes):
-        argument.name_hint = axis
+        argument.name_hint = str(axis)
     return block
 
 
@@ -70,6 +71,7 @@ def generate_many(
     elements: Callable[..., Sequence[Value]],
     axes: Sequence[str] | None = None,
     layout: str = "contiguous",
+    role: str | None = None,
 ) -> list[Tensor]:
     """Tensors of one shape, whose elements at each index are `elements(*index)`."""
     axes = [f"d{axis}" for axis in range(len(sizes))] if axes is None else list(axes)
@@ -78,7 +80,9 @@ def generate_many(
         values = elements(*map(Value, body.args))
         emit(taps.YieldOp.make(values=unwrap(values)))
     types = [sized_type(value.type, sizes, layout) for value in values]
-    op = taps.MapOp.make(types, sizes=unwrap(sizes), label=label, axes=axes or None, body=Region(body))
+    op = taps.MapOp.make(
+        types, sizes=unwrap(sizes), label=label, role=role, body=Region(body), **declared(axes)
+    )
     for result in op.results:
         result.name_hint = label
     return [Tensor(result, tuple(sizes)) for result in emit(op)]
@@ -90,8 +94,9 @@ def generate(
     element: Callable[..., Value],
     axes: Sequence[str] | None = None,
     layout: str = "contiguous",
+    role: str | None = None,
 ) -> Tensor:
-    return generate_many(label, sizes, lambda *at: [element(*at)], axes, layout)[0]
+    return generate_many(label, sizes, lambda *at: [element(*at)], axes, layout, role)[0]
 
 
 def same_size(a: Value, b: Value, what: str) -> Value:

@@ -26,6 +26,7 @@ from roicomp.ir.dsl import (
     where,
 )
 from roicomp.ir.dual import Dual, plain
+from roicomp.ir.roles import BIN_AXES, BIN_COLUMN, BIN_ROW, PLAN_BOX, declared
 from roicomp.ir.tensors import Tensor, generate, generate_many, index_block, same_size, sized_type
 from roicomp.lowering.geometry import Geometry, Number, Points, Sample, Separable, Span
 from roicomp_dialects import taps
@@ -34,7 +35,6 @@ from roicomp_dialects.roi.types import layout_of
 
 COORDINATE_LIMIT = 2.0**22
 MANY_CHANNELS, MANY_BINS = 12, 16
-BIN_AXES = ("r", "c", "p", "q")
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,9 @@ class BoxLowering:
 
     def lower(self) -> list[Tensor]:
         self.check_sizes()
-        self.image, self.blank = generate_many("boxes", [self.count], self.describe_box, ["b"])
+        self.image, self.blank = generate_many(
+            "boxes", [self.count], self.describe_box, [PLAN_BOX], role="boxes"
+        )
         match self.op.option("wrt"):
             case "maps":
                 return self.maps_gradient()
@@ -237,6 +239,7 @@ class BoxLowering:
             "plans": plans,
             "at": unwrap([r, p, q]),
             "combiner": self.geometry.combiner(),
+            "channels": self.op.definition.channels,
         }
 
     def gather(
@@ -304,7 +307,7 @@ class BoxLowering:
             sizes=unwrap(self.sizes),
             shapes=unwrap([size for shape in shapes for size in shape]),
             label=self.label("_grad"),
-            axes=BIN_AXES,
+            **declared(BIN_AXES),
             disjoint=["c", "p", "q"] if self.op.definition.channels == "bin" else ["c"],
             body=Region(body),
         )
@@ -348,8 +351,8 @@ class BoxLowering:
                         row = muladd(slope, cotangent.widened(r, c, p, q), row)
                     return [row]
 
-                return [total + fori_loop("q", "reduce", self.sizes[3], [zero], add_bin)[0]]
+                return [total + fori_loop(BIN_COLUMN, "reduce", self.sizes[3], [zero], add_bin)[0]]
 
-            return fori_loop("p", "reduce", self.sizes[2], [zero], add_row)[0]
+            return fori_loop(BIN_ROW, "reduce", self.sizes[2], [zero], add_row)[0]
 
         return generate(self.label("_slope"), self.sizes[:2], element, BIN_AXES[:2])

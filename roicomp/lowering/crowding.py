@@ -29,6 +29,7 @@ from roicomp.ir.dsl import (
     when,
     where,
 )
+from roicomp.ir.roles import Axis
 from roicomp.lowering.matrix_row import MatrixRow, add_weighted
 from roicomp.lowering.plans import FAR, Plan, StoredPlan
 from roicomp_dialects import simd, taps
@@ -41,6 +42,7 @@ CELLS_PER_BOX, LARGEST_CELL_BITS = 8, 4
 LANES = 16
 """The channels that a region sums at once."""
 COUNTERS = 2**16
+LANE = Axis("lane", "lane")
 
 Span = tuple[Value, Value]
 """A first index, and the one after the last."""
@@ -122,7 +124,7 @@ class Crowding:
             return fold_over(self.sizes[1:3], bounds, lambda at, *bounds: widen([*at, q], *bounds))
 
         empty = list(map(constant, (FAR, FAR, -1, -1)))
-        axis_name = "lane" if (self.sizes[3].known or 0) > 3 else "each"
+        axis_name = LANE if (self.sizes[3].known or 0) > 3 else "each"
         bounds = fori_loop(axis_name, "reduce", self.sizes[3], empty, widen_by_column)
         for axis, size in enumerate(self.extent):
             low, stop = minimum(bounds[axis], size), minimum(bounds[2 + axis] + 1, size)
@@ -226,7 +228,7 @@ class Crowding:
         """A task is a region of an image, for a few channels."""
         counts = [self.images, *map(ceil_div, self.extent, self.region)]
         counts += [ceil_div(self.sizes[1], self.lanes), *(self.sizes[axis] for axis in self.disjoint[1:])]
-        with loop("region", "parallel", product(counts)) as task, when(self.crowded[0] > 0):
+        with loop(Axis("region", "task"), "parallel", product(counts)) as task, when(self.crowded[0] > 0):
             number, *indices = unflatten(task, counts)
             image = Buffer.image([result.ssa for result in self.results], number.ssa)
             region = [
@@ -248,14 +250,14 @@ class Crowding:
         with (
             loop("row", "parallel", bottom - top) as y,
             loop("column", "parallel", right - left) as x,
-            loop("lane", "parallel", self.lanes) as lane,
+            loop(LANE, "parallel", self.lanes) as lane,
         ):
             sums[y, x, lane] = constant(0, f64)
         with loop("box", "accumulate", self.sizes[0]) as r, ExitStack() as inside:
             meets = [maximum(a[0], b[0]) < minimum(a[1], b[1]) for a, b in zip(self.window(r), region)]
             inside.enter_context(when(self.compute(self.image, {0: r}).equals(number) & meets[0] & meets[1]))
             bin = {k: inside.enter_context(loop("each", "accumulate", self.sizes[k])) for k in self.summed}
-            lane = inside.enter_context(loop("lane", "parallel", self.lanes))
+            lane = inside.enter_context(loop(LANE, "parallel", self.lanes))
             # Lanes past the last channel repeat it, so that vectors need no mask.
             channel = minimum(first + lane, self.sizes[1] - 1)
             self.add_bin({**at, **bin, 0: r, 1: channel}, image, region, sums, lane)

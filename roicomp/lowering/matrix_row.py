@@ -21,6 +21,7 @@ from roicomp.ir.dsl import (
     muladd,
     where,
 )
+from roicomp.ir.roles import TAP_COLUMN, TAP_ROW
 from roicomp.lowering.plans import Plan, StoredPlan, Taps
 from roicomp_dialects import taps
 
@@ -88,9 +89,11 @@ class MatrixRow:
         self, kind: str, initial: Sequence[Value], step: Callable[..., Sequence[Value]]
     ) -> list[Value]:
         def row(i: Value, *carried: Value) -> list[Value]:
-            return fori_loop("j", kind, self.counts[1], carried, lambda j, *values: step(i, j, *values))
+            return fori_loop(
+                TAP_COLUMN, kind, self.counts[1], carried, lambda j, *values: step(i, j, *values)
+            )
 
-        return fori_loop("i", kind, self.counts[0], initial, row)
+        return fori_loop(TAP_ROW, kind, self.counts[0], initial, row)
 
     def sum(self) -> Value:
         """Each row is summed apart, which keeps a large bin accurate and lets its weight apply once."""
@@ -105,9 +108,11 @@ class MatrixRow:
                 x, wx = self.axis_tap(1, j)
                 return [add_weighted(row, wx, self.read(y, x))]
 
-            return [add_weighted(total, wy, *fori_loop("j", "reduce", self.counts[1], [zero], add_sample))]
+            return [
+                add_weighted(total, wy, *fori_loop(TAP_COLUMN, "reduce", self.counts[1], [zero], add_sample))
+            ]
 
-        return fori_loop("i", "reduce", self.counts[0], [zero], add_row)[0]
+        return fori_loop(TAP_ROW, "reduce", self.counts[0], [zero], add_row)[0]
 
     def maximum(self) -> Value:
         def raise_by_sample(i: Value, j: Value, best: Value) -> list[Value]:
@@ -116,14 +121,14 @@ class MatrixRow:
             return [maximum_or_nan(best, where(candidates[0].inside, value, 0))]
 
         def raise_by_row(i: Value, best: Value) -> list[Value]:
-            (row,) = fori_loop("j", "reduce", self.counts[1], [lowest], partial(raise_by_sample, i))
+            (row,) = fori_loop(TAP_COLUMN, "reduce", self.counts[1], [lowest], partial(raise_by_sample, i))
             return [maximum_or_nan(best, row)]
 
         lowest = constant(-math.inf, self.float)
         if not self.stored:
             return self.over_samples("reduce", [lowest], raise_by_sample)[0]
         # A maximum for each row is the form that `separate` takes.
-        return fori_loop("i", "reduce", self.counts[0], [lowest], raise_by_row)[0]
+        return fori_loop(TAP_ROW, "reduce", self.counts[0], [lowest], raise_by_row)[0]
 
     def winner(self, name: Callable[[Value, Value, int, Taps], Value]) -> list[Value]:
         """The maximum, and the `name` of the first rival to reach it."""
@@ -174,9 +179,9 @@ class MatrixRow:
             return where(is_new, y * width + x, -2)
 
         if self.factored:
-            with loop("i", "accumulate", self.counts[0]) as i:
+            with loop(TAP_ROW, "accumulate", self.counts[0]) as i:
                 y, wy = self.axis_tap(0, i)
-                with loop("j", "accumulate", self.counts[1]) as j:
+                with loop(TAP_COLUMN, "accumulate", self.counts[1]) as j:
                     x, wx = self.axis_tap(1, j)
                     add((y, x), wx, add_weighted(None, wy, value))
             return
@@ -184,7 +189,10 @@ class MatrixRow:
         if winner is None and self.combiner != "sum":
             winner = self.winner(number)[1]
         # Visiting every sample again keeps all channels on the same pixels, so no vector has to scatter.
-        with loop("i", "accumulate", self.counts[0]) as i, loop("j", "accumulate", self.counts[1]) as j:
+        with (
+            loop(TAP_ROW, "accumulate", self.counts[0]) as i,
+            loop(TAP_COLUMN, "accumulate", self.counts[1]) as j,
+        ):
             for k, candidate in enumerate(self.candidates(i, j)):
                 counts = (
                     candidate.inside

@@ -24,6 +24,7 @@ from roicomp.ir.dsl import (
     unwrap,
     where,
 )
+from roicomp.ir.roles import PLAN_BIN
 from roicomp_dialects import simd, taps
 from roicomp_dialects.syntax import from_attribute
 
@@ -104,7 +105,7 @@ class Plan:
         def widen(bounds: Sequence[Value], *at: Value) -> Sequence[Value]:
             if len(at) < 2 * self.rank:
                 counts = self.bins if len(at) < self.rank else self.counts(r, *at[: self.rank])
-                name = (("bin", "b_u"), ("b_p", "bin", "b_u", "b_v"))[self.rank - 1][len(at)]
+                name = ((PLAN_BIN, "b_u"), ("b_p", PLAN_BIN, "b_u", "b_v"))[self.rank - 1][len(at)]
                 return fori_loop(
                     name, "reduce", counts[len(at) % self.rank], bounds, lambda k, *b: widen(b, *at, k)
                 )
@@ -208,7 +209,7 @@ class StoredPlan(Plan):
                 maximum(high, own[2]),
             ]
 
-        return fori_loop("bin", "reduce", self.count, list(map(constant, (FAR, 0, FAR, -1))), add_bin)
+        return fori_loop(PLAN_BIN, "reduce", self.count, list(map(constant, (FAR, 0, FAR, -1))), add_bin)
 
     def first_taps(self, r: Value, p: Value) -> tuple[Value, list[Value], list[Value]]:
         """How many taps a bin has, and the pixels and weights of the first few. With many samples, none."""

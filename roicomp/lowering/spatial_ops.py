@@ -23,6 +23,7 @@ from roicomp.ir.dsl import (
     where,
 )
 from roicomp.ir.elementary import LOG2_E, exp2_of_negative
+from roicomp.ir.roles import CHUNK, FIELD, IMAGE, PIXEL
 from roicomp.ir.tensors import Tensor, generate, generate_many, same_size
 from roicomp_dialects.roi.spatial_ops import SoftArgmaxOp, SpatialOp
 from roicomp_dialects.roi.types import layout_of
@@ -30,6 +31,7 @@ from roicomp_dialects.syntax import element_of
 
 LONG_ROW, LARGE_MAP, HUGE_MAP = 192, 2**15, 2**18
 FEW_FIELDS = 8
+PER_MAP, PER_PIXEL = (IMAGE, FIELD), (IMAGE, FIELD, CHUNK, PIXEL)
 PerMap = Callable[[Value, Value], Value]
 PerPixel = Callable[[Value, Value, Value, Value], Value]
 
@@ -109,7 +111,7 @@ class SpatialLowering:
         return [self.temperature_gradient(self.logit_slope(self.cotangent, lambda f: 1))]
 
     def per_map(self, label: str, element: PerMap) -> PerMap:
-        return _reader(generate(label, self.maps, element, "nf"))
+        return _reader(generate(label, self.maps, element, PER_MAP))
 
     def results(self, label: str, element: PerPixel) -> list[Tensor]:
         """The same values, in the type and layout of each of the op's results."""
@@ -118,7 +120,7 @@ class SpatialLowering:
             value = element(*at)
             return [value.to(element_of(result)) for result in self.op.results]
 
-        flat = generate_many(label, self.sizes, elements, "nfus", self.layout)
+        flat = generate_many(label, self.sizes, elements, PER_PIXEL, self.layout)
         return [
             (y if y.layout == layout_of(result) else y.copied(layout_of(result))).reshaped(self.shape)
             for y, result in zip(flat, self.op.results)
@@ -138,9 +140,11 @@ class SpatialLowering:
             def raise_peak(s: Value, best: Value) -> list[Value]:
                 return [maximum_or_nan(best, self.value(n, f, u, s))]
 
-            return fori_loop("s", "reduce", self.sizes[3], [peak], raise_peak)
+            return fori_loop(PIXEL, "reduce", self.sizes[3], [peak], raise_peak)
 
-        return fori_loop("u", "reduce", self.stretches, [lowest], over_stretch)[0] if self.softmax else lowest
+        return (
+            fori_loop(CHUNK, "reduce", self.stretches, [lowest], over_stretch)[0] if self.softmax else lowest
+        )
 
     def mass_below(self, peak: Value, n: Value, f: Value, u: Value, s: Value) -> Value:
         if not self.softmax:
@@ -157,7 +161,7 @@ class SpatialLowering:
         elif self.saved:
             self.mass = self.in_stretches(self.saved)
         elif self.layout == "contiguous" and not self.op.option("joint"):
-            self.mass = _reader(generate("mass", self.sizes, self.mass, "nfus"))
+            self.mass = _reader(generate("mass", self.sizes, self.mass, PER_PIXEL, role="exp"))
 
     def moments(self, n: Value, f: Value, mass: PerPixel, factors: Sequence[PerPixel]) -> list[Value]:
         """A map's total mass, then its sum of mass times each factor."""
@@ -167,14 +171,14 @@ class SpatialLowering:
                 weight = mass(n, f, u, s)
                 return [total + weight, *(muladd(weight, x(n, f, u, s), m) for x, m in zip(factors, moments))]
 
-            return [a + b for a, b in zip(totals, self.sums("s", self.sizes[3], len(totals), add))]
+            return [a + b for a, b in zip(totals, self.sums(PIXEL, self.sizes[3], len(totals), add))]
 
-        return self.sums("u", self.stretches, 1 + len(factors), add_stretch)
+        return self.sums(CHUNK, self.stretches, 1 + len(factors), add_stretch)
 
     def measure(self, factors: Sequence[PerPixel]) -> list[PerMap]:
         """Set `share`, and give each map's sum of probability times each factor."""
         total, *moments = generate_many(
-            "moments", self.maps, lambda n, f: self.moments(n, f, self.mass, factors), "nf"
+            "moments", self.maps, lambda n, f: self.moments(n, f, self.mass, factors), PER_MAP
         )
         return self.normalise(total, moments)
 
@@ -240,7 +244,7 @@ class SpatialLowering:
             peak = self.find_peak(n, f)
             return [peak, *self.moments(n, f, lambda *at: self.mass_below(peak, *at), grid)]
 
-        peak, total, *moments = generate_many("moments", self.maps, sums, "nf")
+        peak, total, *moments = generate_many("moments", self.maps, sums, PER_MAP)
         self.peak = _reader(peak)
         position = self.normalise(total, moments)
 
@@ -287,7 +291,7 @@ class SpatialLowering:
         def scales(n: Value, f: Value) -> list[Value]:
             return [weight * self.share(n, f) * factor(f) for weight in weights(n, f)]
 
-        tables = generate_many("scales", self.maps, scales, "nf")
+        tables = generate_many("scales", self.maps, scales, PER_MAP)
 
         def element(n: Value, f: Value, u: Value, s: Value) -> Value:
             # Subtracting first gives exactly 0 where one pixel has all the mass, however large the factor.

@@ -17,13 +17,14 @@ from roicomp.ir.builder import Mapping, building, clone, inputs_of, known_int, s
 from roicomp.ir.dsl import Value, arithmetic_type, branch, constant, loop, maximum, product
 from roicomp.ir.program import expect_stage, make_labels_unique
 from roicomp.ir.rewriting import SUM_BLOCK, replace, split, sums_of
+from roicomp.ir.roles import PLAN_BOX, Sampling, axes_of, axis_of
 from roicomp.ir.simplify import simplify
 from roicomp.lowering.crowding import Crowding
 from roicomp.lowering.matrix_row import MatrixRow
 from roicomp.lowering.plans import Plan, StoredPlan, can_store
 from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
-from roicomp_dialects.syntax import element_of, from_attribute, shape_of, terminator, to_attribute
+from roicomp_dialects.syntax import element_of, shape_of, terminator, to_attribute
 
 
 def memory_order(tensor: SSAValue) -> Sequence[int]:
@@ -71,8 +72,7 @@ def _sum_in_blocks(function: func.FuncOp) -> None:
     """For sums that are long, or may be."""
     for op in reversed(walk(function)):
         if isinstance(op, scf.ForOp) and known_int(op.ub) not in range(SUM_BLOCK + 1) and any(sums_of(op)):
-            axis = from_attribute(op.attributes.get("axis"))
-            split(op, SUM_BLOCK, f"{axis}_block", axis)
+            split(op, SUM_BLOCK, axis_of(op).part("block"), axis_of(op))
 
 
 def _bufferize_arguments(function: func.FuncOp) -> None:
@@ -120,7 +120,7 @@ class LoopLowering:
         for boxes, group in groupby(plan_ops, lambda op: op.boxes):
             with building(ops[0]):
                 plans = [self.plan_for(op) for op in group]
-                with nest("plan"), loop("b", "parallel", Value(boxes)) as box:
+                with nest("plan", "plan"), loop(PLAN_BOX, "parallel", Value(boxes)) as box:
                     for plan in plans:
                         plan.build(box)
                         self.plans[plan.op.result] = plan
@@ -147,7 +147,7 @@ class LoopLowering:
         mapping: Mapping = {}
         arguments, end = op.body.block.args, terminator(op.body)
         for axis in order:
-            position = loops.enter_context(loop(op.option("axes")[axis], kinds[axis], Value(op.sizes[axis])))
+            position = loops.enter_context(loop(axes_of(op)[axis], kinds[axis], Value(op.sizes[axis])))
             mapping[arguments[axis]] = position.ssa
         clone((inner for inner in op.body.ops if inner is not end), mapping)
         return [Value(mapping.get(value, value)) for value in (*arguments, *end.operands)]
@@ -158,7 +158,7 @@ class LoopLowering:
         # The first failing row is the one to report.
         kind = "ordered" if any(isinstance(inner, simd.RequireOp) for inner in op.walk()) else "parallel"
         order = memory_order(op.results[0]) if op.results else range(len(sizes))
-        with nest(op.option("label")), ExitStack() as loops:
+        with nest(op.option("label"), op.option("role")), ExitStack() as loops:
             values = self.body(op, loops, order, [kind] * len(sizes))
             for buffer, value in zip(buffers, values[len(sizes) :]):
                 buffer[values[: len(sizes)]] = value
@@ -189,6 +189,10 @@ class LoopLowering:
     def expand_rows(self, scope: Operation | None, sums: Sequence[SSAValue]) -> None:
         assert scope is not None
         for op in [op for op in scope.walk() if isinstance(op, taps.ApplyOp | taps.IndexedAddOp)]:
+            scope.attributes["role"] = to_attribute(op.name.removeprefix("taps."))
+            if isinstance(op, taps.ApplyOp):
+                facts = sampling_facts(op, [self.plans[plan] for plan in op.plans])
+                scope.attributes["sampling"] = facts.attribute()
             with building(op):
                 replace(op, self.expand(op, sums))
 
@@ -201,6 +205,17 @@ class LoopLowering:
         assert isinstance(op, taps.ScatterOp)
         row.scatter(Value(op.value), sums, None if op.winner is None else Value(op.winner))
         return []
+
+
+def sampling_facts(op: taps.ApplyOp, plans: Sequence[Plan]) -> Sampling:
+    stored = [isinstance(plan, StoredPlan) for plan in plans]
+    return Sampling(
+        op.option("combiner"),
+        op.option("channels") or "shared",
+        "stored" if all(stored) else "mixed" if any(stored) else "computed",
+        tuple(known_int(count) or 0 for plan in plans for count in plan.op.sample.counts),
+        searches=isinstance(op, taps.ScatterOp) and bool(op.maps),
+    )
 
 
 def allocate_gradients(op: taps.AccumulateOp) -> list[Buffer]:
@@ -237,8 +252,8 @@ def _deposit(image: Buffer, at: list[Value], value: Value) -> list[Value]:
     return branch((at[2] >= 0) & (at[2] < maximum(image.size(2), 0)), add)
 
 
-def _fill(label: str, target: Buffer, source: Buffer | None) -> None:
+def _fill(role: str, target: Buffer, source: Buffer | None) -> None:
     """Set a gapless buffer to zero, or to another of its layout."""
     size = product(target.sizes())
-    with nest(label), loop("e", "parallel", size) as e:
+    with nest(role, role), loop("e", "parallel", size) as e:
         target.reshaped([size])[e] = source.reshaped([size])[e] if source else constant(0, target.element)

@@ -12,9 +12,10 @@ from xdsl.passes import ModulePass
 from xdsl.utils.hints import isa, type_repr
 
 from roicomp.errors import ScheduleError
-from roicomp.ir.analysis import axis_of, loops_in, nests_of
+from roicomp.ir.analysis import loops_in, nests_of
 from roicomp.ir.builder import known_int, walk
 from roicomp.ir.program import function_of, stage_of
+from roicomp.ir.roles import axis_of
 from roicomp.ir.simplify import simplify
 from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps

@@ -6,10 +6,11 @@ from itertools import pairwise
 from xdsl.dialects import scf
 from xdsl.ir import Operation
 
-from roicomp.ir.analysis import axis_of, index_of, loops_around
+from roicomp.ir.analysis import index_of, loops_around
 from roicomp.ir.builder import Mapping, recompute
 from roicomp.ir.dsl import Value
 from roicomp.ir.rewriting import run_body
+from roicomp.ir.roles import axis_of
 from roicomp.ir.simplify import has_effects, read_in, written_in
 from roicomp.passes.base import NestPass
 

@@ -10,10 +10,11 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from roicomp.ir.analysis import defined_in, index_of, kind_of, loops_in
+from roicomp.ir.analysis import defined_in, index_of, loops_in
 from roicomp.ir.builder import building, known_int
 from roicomp.ir.dsl import Value, constant
 from roicomp.ir.program import expect_stage
+from roicomp.ir.roles import kind_of
 from roicomp.ir.simplify import simplify
 from roicomp.ir.tensors import Tensor, sized_type
 from roicomp.lowering.to_loops import memory_order

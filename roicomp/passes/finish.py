@@ -4,9 +4,10 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from roicomp.ir.analysis import axis_of, loops_in, nests_of, upper_bound
+from roicomp.ir.analysis import loops_in, nests_of, upper_bound
 from roicomp.ir.builder import walk
 from roicomp.ir.program import function_of
+from roicomp.ir.roles import axis_of
 from roicomp.ir.simplify import delete_unread_plans, simplify
 from roicomp.passes.expand_copies import ExpandCopies
 from roicomp.passes.long_sums import block_long_sums

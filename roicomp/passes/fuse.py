@@ -3,7 +3,7 @@ from typing import ClassVar
 
 from xdsl.context import Context
 from xdsl.dialects import arith, scf
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
@@ -12,6 +12,7 @@ from roicomp.ir.builder import INDEX, building, known_int, recompute, walk
 from roicomp.ir.dsl import Value
 from roicomp.ir.program import expect_stage
 from roicomp.ir.rewriting import replace
+from roicomp.ir.roles import axes_of, declared, set_axis
 from roicomp.ir.simplify import has_effects, simplify
 from roicomp.passes.base import lower_to
 from roicomp_dialects import simd, taps
@@ -93,21 +94,21 @@ def _computed_once(producer: taps.MapOp, reads: list[taps.ReadOp]) -> bool:
 
 
 def _keeps_bin_axes(producer: taps.MapOp, read: taps.ReadOp, consumer: taps.DomainOp) -> bool:
-    """Schedules steer a gather by its axes, so each must become one loop, and r and c outermost ones."""
+    """Schedules steer a gather by its axes, so each must become one loop; boxes and channels, outer ones."""
     branching = any(isinstance(op, scf.IfOp) and op.is_ancestor(read) for op in consumer.walk())
     if branching or not isinstance(consumer, taps.MapOp) or gathers(consumer):
         return False
     return all(
         position in consumer.body.block.args
-        or (axis not in "rc" and isinstance(position.owner, Block))
-        or (axis != "r" and known_int(position) is not None)
-        for axis, position in zip(producer.option("axes"), read.at)
+        or (axis.role not in ("box", "channel") and isinstance(position.owner, Block))
+        or (axis.role != "box" and known_int(position) is not None)
+        for axis, position in zip(axes_of(producer), read.at)
     )
 
 
 def recompute_at(producer: taps.MapOp, reads: list[taps.ReadOp]) -> None:
     if gathers(producer):
-        _adopt_names(producer, reads[0])
+        _adopt_axes(producer, reads[0])
     yielded: dict[SSAValue, SSAValue] = dict(zip(producer.results, terminator(producer.body).operands))
     shared = not _moves_data(producer)
     mapping: dict[SSAValue, SSAValue] = {}
@@ -118,16 +119,19 @@ def recompute_at(producer: taps.MapOp, reads: list[taps.ReadOp]) -> None:
             replace(read, list(map(Value, recompute([yielded[read.tensor]], producer, mapping))))
 
 
-def _adopt_names(producer: taps.MapOp, read: taps.ReadOp) -> None:
+def _adopt_axes(producer: taps.MapOp, read: taps.ReadOp) -> None:
+    """The reader becomes the gather's nest, so it takes that one's label and axes."""
     consumer = _consumer(read)
     assert isinstance(consumer, taps.MapOp)
-    names = dict(zip(read.at, producer.option("axes")))
+    adopted = dict(zip(read.at, axes_of(producer)))
     axes = [
-        names.get(position, axis) for position, axis in zip(consumer.body.block.args, consumer.option("axes"))
+        adopted.get(position, axis) for position, axis in zip(consumer.body.block.args, axes_of(consumer))
     ]
-    consumer.attributes.update(label=producer.attributes["label"], axes=to_attribute(axes))
-    for position, name in names.items():
+    consumer.attributes.pop("role", None)
+    consumer.attributes.update({name: to_attribute(value) for name, value in declared(axes).items() if value})
+    consumer.attributes["label"] = producer.attributes["label"]
+    for position, axis in adopted.items():
         if isinstance(position.owner, Block):
-            position.name_hint = name
+            position.name_hint = str(axis)
         if loop := loop_indexed_by(position):
-            loop.attributes["axis"] = StringAttr(name)
+            set_axis(loop, axis)

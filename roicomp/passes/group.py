@@ -7,11 +7,9 @@ from xdsl.ir import SSAValue
 
 from roicomp.ir import buffers, dsl
 from roicomp.ir.analysis import (
-    axis_of,
     count_images,
     function_around,
     index_of,
-    kind_of,
     largest_size,
     loops_in,
     map_accesses,
@@ -22,6 +20,7 @@ from roicomp.ir.builder import INDEX, building, recompute, slice_of
 from roicomp.ir.dsl import Value, clamp, constant, maximum
 from roicomp.ir.program import make_labels_unique
 from roicomp.ir.rewriting import replace, run_body
+from roicomp.ir.roles import axis_of, kind_of
 from roicomp.ir.simplify import simplify
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd

@@ -2,10 +2,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from roicomp.ir import dsl
-from roicomp.ir.analysis import axis_of, depends_on, index_of, kind_of
+from roicomp.ir.analysis import depends_on, index_of
 from roicomp.ir.builder import Mapping, building, recompute
 from roicomp.ir.dsl import Value
 from roicomp.ir.rewriting import replace
+from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.chains import perfect_chain, run_chain
 from roicomp_dialects import simd

@@ -7,10 +7,11 @@ from xdsl.dialects import arith, math, memref, scf
 from xdsl.dialects.builtin import VectorType
 from xdsl.ir import Block, Operation, SSAValue
 
-from roicomp.ir.analysis import Access, Linear, accesses_in, axis_of, index_of, kind_of
+from roicomp.ir.analysis import Access, Linear, accesses_in, index_of
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import Mapping, clone, known_int
 from roicomp.ir.dsl import Value, branch, constant, fori_loop, iota, result_of, splat, unwrap, where
+from roicomp.ir.roles import axis_of, kind_of
 from roicomp.ir.simplify import STRUCTURE, has_effects
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import terminator

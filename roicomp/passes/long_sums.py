@@ -6,10 +6,11 @@ from functools import reduce
 from xdsl.dialects import scf
 from xdsl.ir import Operation
 
-from roicomp.ir.analysis import axis_of, defined_in, loops_in, upper_bound
+from roicomp.ir.analysis import defined_in, loops_in, upper_bound
 from roicomp.ir.builder import building, sources_of, walk
 from roicomp.ir.dsl import Value
 from roicomp.ir.rewriting import copy_under, split, sums_of
+from roicomp.ir.roles import axis_of
 from roicomp_dialects import simd
 
 TAP_BLOCK = 1024
@@ -27,7 +28,7 @@ def block_long_sums(nest: simd.NestOp) -> None:
         with building(scope):
             is_long = reduce(operator.or_, (Value(f.ub) > TAP_BLOCK for f in tested))
         for loop in reversed(_long_sums(copy_under(is_long, scope), nest)):
-            split(loop, TAP_BLOCK, f"{axis_of(loop)}_block", axis_of(loop))
+            split(loop, TAP_BLOCK, axis_of(loop).part("block"), axis_of(loop))
 
 
 def _scope_of_test(loops: list[scf.ForOp]) -> tuple[scf.ForOp, list[scf.ForOp]]:

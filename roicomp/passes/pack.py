@@ -10,12 +10,10 @@ from roicomp.ir.analysis import (
     Access,
     Linear,
     accesses_in,
-    axis_of,
     defined_in,
     index_of,
     is_image,
     is_scratch,
-    kind_of,
     largest_size,
     loop_indexed_by,
     loops_around,
@@ -27,6 +25,7 @@ from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, emit
 from roicomp.ir.dsl import Value, constant, maximum, minimum, product, where
 from roicomp.ir.rewriting import replace
+from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.results import take_over_results
 from roicomp.passes.vectorize import MAX_LANES, power_of_two_above

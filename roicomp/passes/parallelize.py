@@ -2,10 +2,11 @@ from dataclasses import dataclass
 
 from xdsl.ir import Block, Region
 
-from roicomp.ir.analysis import axis_of, defined_in, index_of, kind_of
+from roicomp.ir.analysis import defined_in, index_of
 from roicomp.ir.builder import INDEX, building, emit
 from roicomp.ir.dsl import Value, maximum, product, unflatten, unwrap
 from roicomp.ir.rewriting import replace
+from roicomp.ir.roles import axis_of, kind_of
 from roicomp.ir.simplify import has_effects
 from roicomp.passes.base import NestPass
 from roicomp.passes.chains import perfect_chain, run_chain

@@ -16,7 +16,8 @@ from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import Mapping, building, recompute
 from roicomp.ir.dsl import Value, constant
 from roicomp.ir.rewriting import run_body
-from roicomp.ir.simplify import delete_unread_plans, is_plan, read_in, written_in
+from roicomp.ir.roles import is_plan
+from roicomp.ir.simplify import delete_unread_plans, read_in, written_in
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 

@@ -7,10 +7,8 @@ from xdsl.ir import Operation, SSAValue
 
 from roicomp.ir import dsl
 from roicomp.ir.analysis import (
-    axis_of,
     defined_in,
     index_of,
-    kind_of,
     largest_size,
     loops_around,
     loops_in,
@@ -21,6 +19,7 @@ from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, recompute, slice_of
 from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, product
 from roicomp.ir.rewriting import copy_under, initial_values, replace, run_body
+from roicomp.ir.roles import axis_of, kind_of
 from roicomp.ir.simplify import read_in, written_in
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectorize import DEFAULT_LANES

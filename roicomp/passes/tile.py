@@ -1,7 +1,8 @@
 from dataclasses import dataclass
 
-from roicomp.ir.analysis import axis_of, loops_in
+from roicomp.ir.analysis import loops_in
 from roicomp.ir.rewriting import split
+from roicomp.ir.roles import axis_of
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 
@@ -25,4 +26,4 @@ class Tile(NestPass):
         if {f"{self.axis}_o", f"{self.axis}_i"} & set(map(axis_of, loops_in(nest))):
             self.refuse(f"{self.axis} is already tiled. Tile {self.axis}_o or {self.axis}_i")
         for loop in self.loops(nest, self.axis):
-            split(loop, self.size, f"{self.axis}_o", f"{self.axis}_i")
+            split(loop, self.size, axis_of(loop).part("o"), axis_of(loop).part("i"))

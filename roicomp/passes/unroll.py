@@ -6,10 +6,11 @@ from itertools import product
 from xdsl.dialects import scf
 from xdsl.ir import Operation
 
-from roicomp.ir.analysis import axis_of, defined_in, depends_on, kind_of, loops_around
+from roicomp.ir.analysis import defined_in, depends_on, loops_around
 from roicomp.ir.builder import Mapping, building, clone, slice_of
 from roicomp.ir.dsl import Value, branch, constant, fori_loop
 from roicomp.ir.rewriting import initial_values, replace, run_body
+from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 
@@ -63,7 +64,7 @@ class Unroll(NestPass):
         )
         done = groups * factor
         return fori_loop(
-            f"{axis}_rest", kind, count - done, values, lambda k, *v: run_body(loop, done + k, v)
+            axis.part("rest"), kind, count - done, values, lambda k, *v: run_body(loop, done + k, v)
         )
 
     def write_versions(self, nest: simd.NestOp) -> None:

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument
 
-from roicomp.ir.analysis import axis_of, kind_of, upper_bound
+from roicomp.ir.analysis import upper_bound
 from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, branch, constant, fori_loop, iota, result_of, splat, where
 from roicomp.ir.rewriting import IDENTITIES, combiner_of, initial_values, replace
+from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.lanes import Lanes, reduce_lanes
 from roicomp_dialects import simd

@@ -5,19 +5,10 @@ import math
 from xdsl.dialects import memref
 
 from roicomp.backend.targets import Target
-from roicomp.ir.analysis import (
-    Access,
-    Linear,
-    accesses_in,
-    axis_of,
-    index_of,
-    kind_of,
-    loops_in,
-    map_accesses,
-    upper_bound,
-)
+from roicomp.ir.analysis import Access, Linear, accesses_in, index_of, loops_in, map_accesses, upper_bound
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import sources_of
+from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.results import is_rounded
 from roicomp.passes.vectorize import power_of_two_above
 from roicomp.runtime.variants import FEW_CHANNELS

@@ -8,15 +8,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from roicomp.backend.targets import Target
-from roicomp.ir.analysis import (
-    axis_of,
-    loops_in,
-    map_accesses,
-    nests_of,
-    upper_bound,
-)
+from roicomp.ir.analysis import loops_in, map_accesses, nests_of, upper_bound
 from roicomp.ir.program import function_of
-from roicomp.ir.simplify import is_plan, role_of
+from roicomp.ir.roles import axis_of, is_plan, role_of
 from roicomp.passes import (
     Collapse,
     ExpandCopies,
@@ -46,7 +40,7 @@ def tensor_schedule(module: ModuleOp, variant: str) -> Iterator[ModulePass]:
     uncached = variant in ("tiny", "long")  # there no cache would hold one map at a time
     for op in [op for op in function_of(module).body.ops if isinstance(op, taps.MapOp)]:
         # Beside a copy of the input, the threads' masses could be a second.
-        if role_of(op) == "mass" and (uncached or _reads_a_copy(op)):
+        if role_of(op) == "exp" and (uncached or _reads_a_copy(op)):
             yield Inline(op.option("label"))
     yield Collapse()
 

@@ -15,10 +15,8 @@ from roicomp.ir.analysis import (
     Access,
     Linear,
     accesses_in,
-    axis_of,
     function_around,
     index_of,
-    kind_of,
     loops_in,
     map_accesses,
     map_stores,
@@ -28,7 +26,8 @@ from roicomp.ir.analysis import (
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import walk
 from roicomp.ir.program import function_of
-from roicomp.ir.simplify import is_plan, read_in, role_of, written_in
+from roicomp.ir.roles import axis_of, is_plan, kind_of, role_of
+from roicomp.ir.simplify import read_in, written_in
 from roicomp.passes import Fuse, Inline, Pack
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectorize import power_of_two_above
@@ -68,7 +67,7 @@ def _is_cheaper_inline(op: taps.MapOp) -> bool:
     only_read = all(isinstance(use.operation, taps.ReadOp) for y in op.results for use in y.uses)
     inside = walk(op)
     plain = not any(isinstance(each, scf.ForOp | taps.ApplyOp) for each in inside)
-    return only_read and plain and (len(inside) <= CHEAP_MAP or role_of(op) in ("boxes", "mass"))
+    return only_read and plain and (len(inside) <= CHEAP_MAP or role_of(op) in ("boxes", "exp"))
 
 
 def gpu_schedule(function: func.FuncOp, variant: str) -> Iterator[ModulePass]:
@@ -90,7 +89,7 @@ def _schedule_for(nest: simd.NestOp, variant: str) -> Schedule:
         return _Gather(nest).schedule(variant)
     if role_of(nest) in ("plan", "reach"):
         return Schedule().gpu_map("bin", blocks="b", size=WARP)
-    if role_of(nest) == "masks":
+    if role_of(nest) == "box_sets":
         return Schedule().unroll("bit", factor=16).gpu_map("word", "strip", size=WARP)
     return _plain_nest(nest, variant)
 

@@ -11,16 +11,15 @@ from roicomp.ir.analysis import (
     Access,
     Linear,
     accesses_in,
-    axis_of,
     depends_on,
     index_of,
-    kind_of,
     loops_around,
     loops_in,
     nests_of,
     upper_bound,
 )
 from roicomp.ir.buffers import Buffer
+from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes import (
     Join,
 )

@@ -5,8 +5,9 @@ from dataclasses import replace
 import roicomp as rc
 from roicomp import passes
 from roicomp.backend.targets import find_target
-from roicomp.ir.analysis import axis_of, loops_in, nests_of
+from roicomp.ir.analysis import loops_in, nests_of
 from roicomp.ir.program import function_of
+from roicomp.ir.roles import axis_of
 from roicomp.ir.text import make_context
 from roicomp.passes.base import lower_to
 from roicomp.schedules.defaults import default_schedule

@@ -5,7 +5,7 @@ func.func @main(%x: tensor<?x32x?x?xf32>, %boxes: tensor<?x4xf32>, %batch: tenso
   func.return %y : tensor<?x32x2x3xf32>
 }
 
-// CHECK: simd.nest {label = "align"}
+// CHECK: simd.nest {label = "align", role = "gather"
 // CHECK:   scf.for %n
 // CHECK:     memref.load %first_box[
 // CHECK:     simd.image %x index(%n)

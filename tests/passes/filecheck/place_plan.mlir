@@ -6,7 +6,7 @@ func.func @main(%x: tensor<?x32x?x?xf32>, %boxes: tensor<?x4xf32>, %batch: tenso
 }
 
 // CHECK-NOT: label = "plan"
-// CHECK:     simd.nest {label = "align"}
+// CHECK:     simd.nest {label = "align", role = "gather"
 // CHECK:       scf.for %r
 // CHECK:         %pixels = simd.alloc {{.*}} : memref<1x
 // CHECK:         memref.store %{{.*}}, %pixels[

@@ -7,7 +7,7 @@ func.func @main(%x: tensor<?x32x?x?xf32>, %boxes: tensor<?x4xf32>, %batch: tenso
 
 // CHECK:      simd.nest {label = "sort"}
 // CHECK:        memref.store %{{.*}}, %order[
-// CHECK:      simd.nest {label = "align"}
+// CHECK:      simd.nest {label = "align", role = "gather"
 // CHECK:        scf.for %r
 // CHECK-NEXT:     %[[STORED:.*]] = memref.load %order[%r]
 // CHECK-NEXT:     %[[BOX:.*]] = simd.cast %[[STORED]] : index
