@@ -5,11 +5,11 @@ from typing import ClassVar
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from roicomp.frontend import apply_box_op
 from xdsl.dialects.builtin import I64, IntegerAttr
 from xdsl.irdl import attr_def, irdl_op_definition
 
 import roicomp as rc
-from roicomp.frontend import apply_box_op
 from roicomp.lowering.geometry import Points, Sample, geometry_of
 from roicomp_dialects.roi.box_ops import BoxOp
 from roicomp_dialects.syntax import check
