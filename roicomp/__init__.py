@@ -20,6 +20,7 @@ from roicomp.errors import (
 )
 from roicomp.ops.box_ops import (
     crop_and_resize,
+    deform_roi_pool,
     multiscale_roi_align,
     precise_roi_pool,
     ps_roi_align,
@@ -29,6 +30,7 @@ from roicomp.ops.box_ops import (
     roi_align_rotated,
     roi_pool,
 )
+from roicomp.ops.point_ops import deformable_attention, grid_sample
 from roicomp.ops.spatial_ops import spatial_soft_argmax, spatial_softmax
 from roicomp.ops.tensor_ops import concatenate, exp, maximum, minimum, relu, sigmoid, sqrt
 from roicomp.runtime.arrays import Spec
@@ -73,9 +75,12 @@ __all__ = [
     "benchmark",
     "concatenate",
     "crop_and_resize",
+    "deform_roi_pool",
+    "deformable_attention",
     "exp",
     "get_num_threads",
     "grad",
+    "grid_sample",
     "interpret",
     "jit",
     "maximum",

@@ -8,7 +8,7 @@ from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import Value, ceil, clamp, constant, maximum, minimum, where
 from roicomp.ir.dual import plain
 from roicomp.lowering.geometry import Points, Sample, Separable, Span, geometry_of
-from roicomp.ops.box_arguments import apply_box_op
+from roicomp.ops.sampling import apply_box_op
 from roicomp.reference import Box, Taps
 from roicomp.reference import register as reference_of
 from roicomp_dialects.roi.box_ops import BoxOp

@@ -31,6 +31,16 @@ def gradient(run, f, arrays, cotangent, argnum=0):
     return run(rc.jit(pull_back), cotangent, *arrays)
 
 
+def with_gradients(f):
+    """A function of (cotangent, *arrays) that gives f's result, then the gradient of each array."""
+
+    def both(cotangent, *arrays):
+        y, pull = rc.vjp(f, *arrays, argnums=tuple(range(len(arrays))))
+        return y, *pull(cotangent)
+
+    return rc.jit(both)
+
+
 @dataclass(frozen=True)
 class BoxOp:
     """One box op with its options, behind a signature that all of them share."""
@@ -135,6 +145,16 @@ def random_corners(rng, count, shape):
     centre = rng.uniform(-0.1, 1.1, (count, 2)) * extent
     size = (extent + 1) ** rng.uniform(0, 1, (count, 2))
     return np.c_[rng.integers(0, shape[0], count), centre - size / 2, centre + size / 2]
+
+
+def attention_inputs(
+    rng, shapes=((5, 7), (3, 4), (1, 2)), points=2, queries=5, heads=2, depth=3, dtype="float32"
+):
+    """For two images. `points` is one count, for locations of rank 6, or a list, for rank 5."""
+    samples = (2, queries, heads, *((len(shapes), points) if isinstance(points, int) else (sum(points),)))
+    real = "float64" if dtype == "float64" else "float32"
+    value = random_map(rng, (2, sum(h * w for h, w in shapes), heads, depth), dtype)
+    return value, list(shapes), rng.uniform(-0.3, 1.3, (*samples, 2)).astype(real), noise(rng, samples, real)
 
 
 def in_layout(x, layout):

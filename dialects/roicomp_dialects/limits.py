@@ -3,6 +3,8 @@
 MAX_BINS = 16384
 MAX_SAMPLING_RATIO = 1024
 MAX_LEVELS = 16
+MAX_POINTS = 64
+"""Of one attention head on one level."""
 MAX_CANONICAL_LEVEL = 64
 
 MAX_TRACED_OPS = 4096

@@ -1,5 +1,5 @@
 """The public ops: one file for each family, and the argument forms that they share."""
 
-from roicomp.ops.box_arguments import apply_box_op
+from roicomp.ops.sampling import apply_box_op
 
 __all__ = ["apply_box_op"]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.ops.box_arguments import BoxKind
+from roicomp.ops.sampling import SamplingCall
 from roicomp.runtime.arrays import FLOATS
 from roicomp.trace.movement import as_tensor, pinned
 from roicomp.trace.options import integer, scalar
@@ -24,7 +24,7 @@ def _size(size: Any) -> Any:
     return size if is_symbolic(size) else integer(size, "input_shape", 0, MAX_SIZE)
 
 
-class Backward(BoxKind):
+class Backward(SamplingCall):
     def apply_to(
         self,
         grad: Any,

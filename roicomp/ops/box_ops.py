@@ -4,30 +4,29 @@ import math
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.ops.backward import Backward
-from roicomp.ops.box_arguments import BoxKind
+from roicomp.ops.sampling import SamplingCall
+from roicomp.ops.types import Array, ArrayLike, ArrayT, OutputSize, Scalar
 from roicomp.trace.options import check, scalar
 from roicomp.trace.pytorch import opaque
+from roicomp_dialects.declarations import sampling_ops as declared
 from roicomp_dialects.limits import MAX_LEVELS
 
-OutputSize = int | Sequence[int]
-
-_ALIGN = BoxKind("roi.align", ("sampling_ratio", "aligned", "mode"))
-_ALIGN_BACKWARD = Backward(_ALIGN.op, _ALIGN.options)
-_POOL = BoxKind("roi.pool", ("return_argmax",))
-_PS_ALIGN = BoxKind("roi.ps_align", ("sampling_ratio",), position_sensitive=True)
-_PS_POOL = BoxKind("roi.ps_pool", position_sensitive=True)
-_ROTATED = BoxKind("roi.align_rotated", ("sampling_ratio", "aligned", "clockwise"), columns=5)
-_PRECISE = BoxKind("roi.precise_pool")
-_CROP = BoxKind("roi.crop_and_resize", ("method",))
-_MULTISCALE = BoxKind(
-    "roi.multiscale_align", ("sampling_ratio", "aligned", "canonical_scale", "canonical_level")
-)
+_ALIGN = SamplingCall(declared.ALIGN)
+_ALIGN_BACKWARD = Backward(declared.ALIGN)
+_POOL = SamplingCall(declared.POOL)
+_PS_ALIGN = SamplingCall(declared.PS_ALIGN)
+_PS_POOL = SamplingCall(declared.PS_POOL)
+_ROTATED = SamplingCall(declared.ALIGN_ROTATED)
+_PRECISE = SamplingCall(declared.PRECISE_POOL)
+_CROP = SamplingCall(declared.CROP_AND_RESIZE)
+_DEFORM = SamplingCall(declared.DEFORM_POOL)
+_MULTISCALE = SamplingCall(declared.MULTISCALE_ALIGN)
 
 
 def _one_map(input: Any, spatial_scale: Any) -> dict[str, Any]:
@@ -48,19 +47,19 @@ def _pyramid_names(count: int) -> list[str]:
 
 @opaque
 def roi_align(
-    input: Any,
-    boxes: Any,
+    input: ArrayT,
+    boxes: ArrayLike,
     output_size: OutputSize,
-    spatial_scale: float = 1.0,
+    spatial_scale: Scalar = 1.0,
     sampling_ratio: int = -1,
     aligned: bool = False,
     *,
-    mode: str = "avg",
-    batch_index: Any = None,
+    mode: Literal["avg", "max", "corner_max"] = "avg",
+    batch_index: ArrayLike | None = None,
     padded: bool = False,
     channels_last: bool = False,
-    out: Any = None,
-) -> Any:
+    out: Array | None = None,
+) -> ArrayT:
     """Pool each box to a grid of bins by bilinear sampling: [N, C, H, W] to [K, C, P, Q].
 
     Args:
@@ -82,18 +81,18 @@ def roi_align(
 
 @opaque
 def roi_align_backward(
-    grad: Any,
-    boxes: Any,
-    input_shape: Sequence[Any],
-    spatial_scale: float = 1.0,
+    grad: ArrayT,
+    boxes: ArrayLike,
+    input_shape: Sequence[int],
+    spatial_scale: Scalar = 1.0,
     sampling_ratio: int = -1,
     aligned: bool = False,
     *,
-    batch_index: Any = None,
+    batch_index: ArrayLike | None = None,
     padded: bool = False,
     channels_last: bool = False,
-    out: Any = None,
-) -> Any:
+    out: Array | None = None,
+) -> ArrayT:
     """Average `roi_align`'s gradient for its input: `grad` [K, C, P, Q] to `input_shape` (N, C, H, W)."""
     options = (sampling_ratio, aligned, "avg")
     return _ALIGN_BACKWARD.apply_to(
@@ -101,22 +100,52 @@ def roi_align_backward(
     )
 
 
-@opaque
+@overload
 def roi_pool(
-    input: Any,
-    boxes: Any,
+    input: ArrayT,
+    boxes: ArrayLike,
     output_size: OutputSize,
-    spatial_scale: float = 1.0,
+    spatial_scale: Scalar = 1.0,
     *,
-    return_argmax: bool = False,
-    batch_index: Any = None,
+    return_argmax: Literal[False] = False,
+    batch_index: ArrayLike | None = None,
     padded: bool = False,
     channels_last: bool = False,
-    out: Any = None,
-) -> Any:
+    out: Array | None = None,
+) -> ArrayT: ...
+
+
+@overload
+def roi_pool(
+    input: ArrayT,
+    boxes: ArrayLike,
+    output_size: OutputSize,
+    spatial_scale: Scalar = 1.0,
+    *,
+    return_argmax: Literal[True],
+    batch_index: ArrayLike | None = None,
+    padded: bool = False,
+    channels_last: bool = False,
+    out: Array | None = None,
+) -> tuple[ArrayT, ArrayT]: ...
+
+
+@opaque
+def roi_pool(
+    input: ArrayT,
+    boxes: ArrayLike,
+    output_size: OutputSize,
+    spatial_scale: Scalar = 1.0,
+    *,
+    return_argmax: bool = False,
+    batch_index: ArrayLike | None = None,
+    padded: bool = False,
+    channels_last: bool = False,
+    out: Array | None = None,
+) -> ArrayT | tuple[ArrayT, ArrayT]:
     """The maximum of each bin, on boxes rounded to whole pixels: [N, C, H, W] to [K, C, P, Q].
 
-    `return_argmax` adds an int32 result with each winner's h*W + w, or -1 for an empty bin.
+    `return_argmax` adds an int32 result with each maximum's h*W + w, or -1 for an empty bin.
     The other arguments are as for `roi_align`.
     """
     operands, options = _one_map(input, spatial_scale), (output_size, return_argmax)
@@ -125,17 +154,17 @@ def roi_pool(
 
 @opaque
 def ps_roi_align(
-    input: Any,
-    boxes: Any,
+    input: ArrayT,
+    boxes: ArrayLike,
     output_size: OutputSize,
-    spatial_scale: float = 1.0,
+    spatial_scale: Scalar = 1.0,
     sampling_ratio: int = -1,
     *,
-    batch_index: Any = None,
+    batch_index: ArrayLike | None = None,
     padded: bool = False,
     channels_last: bool = False,
-    out: Any = None,
-) -> Any:
+    out: Array | None = None,
+) -> ArrayT:
     """Position-sensitive, aligned `roi_align`: [N, C*P*Q, H, W] to [K, C, P, Q].
 
     Bin (p, q) of channel c reads input channel (c*P + p)*Q + q. The arguments are as for `roi_align`.
@@ -146,16 +175,16 @@ def ps_roi_align(
 
 @opaque
 def ps_roi_pool(
-    input: Any,
-    boxes: Any,
+    input: ArrayT,
+    boxes: ArrayLike,
     output_size: OutputSize,
-    spatial_scale: float = 1.0,
+    spatial_scale: Scalar = 1.0,
     *,
-    batch_index: Any = None,
+    batch_index: ArrayLike | None = None,
     padded: bool = False,
     channels_last: bool = False,
-    out: Any = None,
-) -> Any:
+    out: Array | None = None,
+) -> ArrayT:
     """Position-sensitive mean pooling, on boxes rounded to pixels: [N, C*P*Q, H, W] to [K, C, P, Q].
 
     The arguments are as for `roi_align`.
@@ -166,19 +195,19 @@ def ps_roi_pool(
 
 @opaque
 def roi_align_rotated(
-    input: Any,
-    boxes: Any,
+    input: ArrayT,
+    boxes: ArrayLike,
     output_size: OutputSize,
-    spatial_scale: float = 1.0,
+    spatial_scale: Scalar = 1.0,
     sampling_ratio: int = -1,
     aligned: bool = True,
     *,
     clockwise: bool = False,
-    batch_index: Any = None,
+    batch_index: ArrayLike | None = None,
     padded: bool = False,
     channels_last: bool = False,
-    out: Any = None,
-) -> Any:
+    out: Array | None = None,
+) -> ArrayT:
     """Average `roi_align` on rows of (image, cx, cy, w, h, radians): [N, C, H, W] to [K, C, P, Q].
 
     A positive angle turns a box counter-clockwise on screen, unless `clockwise`.
@@ -190,16 +219,16 @@ def roi_align_rotated(
 
 @opaque
 def precise_roi_pool(
-    input: Any,
-    boxes: Any,
+    input: ArrayT,
+    boxes: ArrayLike,
     output_size: OutputSize,
-    spatial_scale: float = 1.0,
+    spatial_scale: Scalar = 1.0,
     *,
-    batch_index: Any = None,
+    batch_index: ArrayLike | None = None,
     padded: bool = False,
     channels_last: bool = False,
-    out: Any = None,
-) -> Any:
+    out: Array | None = None,
+) -> ArrayT:
     """The exact mean of the bilinear surface over each bin (PrRoIPool): [N, C, H, W] to [K, C, P, Q].
 
     The arguments are as for `roi_align`.
@@ -209,18 +238,43 @@ def precise_roi_pool(
 
 
 @opaque
-def crop_and_resize(
-    input: Any,
-    boxes: Any,
+def deform_roi_pool(
+    input: ArrayT,
+    boxes: ArrayLike,
+    offset: ArrayLike,
     output_size: OutputSize,
+    spatial_scale: Scalar = 1.0,
+    sampling_ratio: int = 0,
+    gamma: float = 0.1,
     *,
-    method: str = "bilinear",
-    fill: float = 0.0,
-    batch_index: Any = None,
+    batch_index: ArrayLike | None = None,
     padded: bool = False,
     channels_last: bool = False,
-    out: Any = None,
-) -> Any:
+    out: Array | None = None,
+) -> ArrayT:
+    """Aligned `roi_align` in which each bin is moved, as in mmcv: [N, C, H, W] to [K, C, P, Q].
+
+    `offset` is [K, 2, P, Q], x first. A bin moves by `gamma * offset` times its box's width or height.
+    The other arguments are as for `roi_align`.
+    """
+    operands, options = _one_map(input, spatial_scale), (output_size, sampling_ratio, gamma)
+    operands["offset"] = offset
+    return _DEFORM.apply(operands, boxes, batch_index, options, padded, channels_last, out)
+
+
+@opaque
+def crop_and_resize(
+    input: ArrayT,
+    boxes: ArrayLike,
+    output_size: OutputSize,
+    *,
+    method: Literal["bilinear", "nearest"] = "bilinear",
+    fill: Scalar = 0.0,
+    batch_index: ArrayLike | None = None,
+    padded: bool = False,
+    channels_last: bool = False,
+    out: Array | None = None,
+) -> ArrayT:
     """One "bilinear" or "nearest" sample for each output: [N, C, H, W] to [K, C, P, Q].
 
     Boxes are (x1, y1, x2, y2), where 0 and 1 are the centres of the first and last pixel. A sample off the
@@ -232,21 +286,21 @@ def crop_and_resize(
 
 @opaque
 def multiscale_roi_align(
-    inputs: Sequence[Any],
-    boxes: Any,
+    inputs: Sequence[ArrayT],
+    boxes: ArrayLike,
     output_size: OutputSize,
-    spatial_scales: Sequence[float],
+    spatial_scales: Sequence[Scalar] | Array,
     sampling_ratio: int = -1,
     aligned: bool = False,
     *,
-    levels: Any = None,
+    levels: ArrayLike | None = None,
     canonical_scale: float = 224,
     canonical_level: int = 4,
-    batch_index: Any = None,
+    batch_index: ArrayLike | None = None,
     padded: bool = False,
     channels_last: bool = False,
-    out: Any = None,
-) -> Any:
+    out: Array | None = None,
+) -> ArrayT:
     """Average `roi_align`, each box from one level of a pyramid: maps [N, C, H_l, W_l] to [K, C, P, Q].
 
     `inputs` and `spatial_scales` go from the finest level to the coarsest. A box of side `canonical_scale`

@@ -3,7 +3,7 @@
 from typing import Any
 
 from roicomp.errors import ArgumentError
-from roicomp.ops.box_arguments import result_element
+from roicomp.ops.sampling import result_element
 from roicomp.trace.execution import call_op
 from roicomp.trace.movement import as_tensor, cast, pinned, reshaped
 from roicomp.trace.options import choice, flag, scalar

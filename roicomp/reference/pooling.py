@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from roicomp.reference.boxes import Box, Taps, register, round_half_away
-from roicomp_dialects.roi.box_ops import PoolOp, PrecisePoolOp, PsPoolOp
+from roicomp_dialects.declarations.sampling_ops import POOL, PRECISE_POOL, PS_POOL
 
 Window = tuple[int, np.ndarray]
 """Along one axis: a bin and its pixels."""
@@ -29,7 +29,7 @@ def _windows(box: Box, inclusive: bool) -> Iterator[list[Window]]:
         yield [(p, np.arange(start, end)) for p, (start, end) in enumerate(zip(starts, ends)) if start < end]
 
 
-@register(PoolOp)
+@register(POOL)
 def _pool(box: Box) -> Iterator[Taps]:
     channels = len(box.image)
     for (p, y), (q, x) in product(*_windows(box, inclusive=True)):
@@ -38,7 +38,7 @@ def _pool(box: Box) -> Iterator[Taps]:
         yield Taps(p, q, y[row], x[column], 1.0, np.arange(channels))
 
 
-@register(PsPoolOp)
+@register(PS_POOL)
 def _ps_pool(box: Box) -> Iterator[Taps]:
     for (p, y), (q, x) in product(*_windows(box, inclusive=False)):
         yield Taps(p, q, y[:, None], x, 1 / (len(y) * len(x)))
@@ -85,7 +85,7 @@ def _precise_slopes(box: Box, direction: np.ndarray) -> Iterator[Taps]:
         yield Taps(p, q, y[:, None], x, np.outer(dy, wx) + np.outer(wy, dx))
 
 
-@register(PrecisePoolOp, slopes=_precise_slopes)
+@register(PRECISE_POOL, slopes=_precise_slopes)
 def _precise(box: Box) -> Iterator[Taps]:
     for (p, y, wy, _), (q, x, wx, _) in product(*_precise_axes(box, np.zeros(4))):
         yield Taps(p, q, y[:, None], x, np.outer(wy, wx))

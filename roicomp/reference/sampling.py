@@ -1,11 +1,11 @@
-"""The ops that sample a map at points: the align family and crop_and_resize.
+"""The ops that sample points within boxes: the align family, deform_roi_pool and crop_and_resize.
 
 Coordinates keep the geometry's type and the order of operations that docs/ops.md gives, since one ulp can
 move a sample off the map. `direction` is how the box's coordinates move; only box gradients use it.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -20,13 +20,14 @@ from roicomp.reference.bilinear import (
     interpolate,
     neighbours,
 )
-from roicomp.reference.boxes import Box, Taps, register, round_half_away, row_blocks
-from roicomp_dialects.roi.box_ops import (
-    AlignOp,
-    AlignRotatedOp,
-    CropAndResizeOp,
-    MultiscaleAlignOp,
-    PsAlignOp,
+from roicomp.reference.boxes import MAX_COORDINATE, Box, Taps, register, round_half_away, row_blocks
+from roicomp_dialects.declarations.sampling_ops import (
+    ALIGN,
+    ALIGN_ROTATED,
+    CROP_AND_RESIZE,
+    DEFORM_POOL,
+    MULTISCALE_ALIGN,
+    PS_ALIGN,
 )
 
 STILL = np.zeros(5)
@@ -73,7 +74,7 @@ def _at_least_one(extent: Any, growth: float) -> tuple[Any, float]:
 
 def _align_axes(box: Box, direction: np.ndarray = STILL) -> Iterator[Axis]:
     """Rows, then columns, with the samples that are off the map."""
-    aligned = isinstance(box.op, PsAlignOp) or box.op.option("aligned")
+    aligned = box.op.options.get("aligned", True)
     corners = box.scaled - 0.5 if aligned else box.scaled
     speeds = direction * float(box.scalar)
     for first, bins in zip((1, 0), box.size):
@@ -88,9 +89,9 @@ def _align_points(box: Box, direction: np.ndarray = STILL) -> Iterator[Points]:
     return _grid(*(axis.where(inside(axis.position, length)) for axis, length in axes))
 
 
-@register(AlignOp, MultiscaleAlignOp, PsAlignOp, slopes=_slopes_of(_align_points))
+@register(ALIGN, MULTISCALE_ALIGN, PS_ALIGN, slopes=_slopes_of(_align_points))
 def _align(box: Box) -> Iterator[Taps]:
-    return interpolate(box, _align_points(box)) if box.op.is_linear() else _align_winners(box)
+    return interpolate(box, _align_points(box)) if box.op.is_linear() else _align_maxima(box)
 
 
 def _candidates(axis: Axis, length: int) -> Iterator[tuple[int, np.ndarray]]:
@@ -101,7 +102,7 @@ def _candidates(axis: Axis, length: int) -> Iterator[tuple[int, np.ndarray]]:
             yield index, t[on_map | np.append(True, on_map[:-1])]
 
 
-def _align_winners(box: Box) -> Iterator[Taps]:
+def _align_maxima(box: Box) -> Iterator[Taps]:
     """The taps of each bin's greatest sample or, for corner_max, its one greatest tap."""
     channels, height, width = box.image.shape
     real = box.coordinates.dtype.type
@@ -117,10 +118,42 @@ def _align_winners(box: Box) -> Iterator[Taps]:
             y, x, weight, on_map = y.reshape(-1, 1), x.reshape(-1, 1), weight.reshape(-1, 1), on_map.repeat(4)
         # Candidates that round to the same number tie.
         values = (weight * box.image[:, y, x].astype(np.float64)).sum(axis=2).astype(real)
-        winner = np.where(on_map, values, 0).argmax(axis=1)  # the first maximum, or the first NaN
-        channel = np.arange(channels)[on_map[winner]]
-        winner = winner[channel]
-        yield Taps(p, q, y[winner], x[winner], weight[winner], channel[:, None])
+        best = np.where(on_map, values, 0).argmax(axis=1)  # the first maximum, or the first NaN
+        channel = np.arange(channels)[on_map[best]]
+        best = best[channel]
+        yield Taps(p, q, y[best], x[best], weight[best], channel[:, None])
+
+
+def _moved_starts(box: Box) -> tuple[np.ndarray, np.ndarray]:
+    """[2, P, Q]: where the box starts for each bin, x first. And its extents."""
+    start, end = np.split(box.scaled - 0.5, 2)
+    gamma = box.coordinates.dtype.type(box.op.option("gamma"))
+    offset = box.operands["offset"].astype(start.dtype)
+    return start[:, None, None] + (gamma * (end - start))[:, None, None] * offset, end - start
+
+
+def _bad_offsets(box: Box) -> np.ndarray:
+    return ~(np.abs(_moved_starts(box)[0]) <= MAX_COORDINATE).all(axis=0)
+
+
+def _deformed_points(box: Box, direction: np.ndarray) -> Iterator[Points]:
+    starts, extents = _moved_starts(box)
+    speeds = direction * (box.op.option("gamma") * extents.astype(np.float64))[:, None, None]
+    for p, q in np.argwhere(~_bad_offsets(box)):
+        axes = []
+        for k, index, bins, length in zip((1, 0), (p, q), box.size, box.image.shape[1:]):
+            axis = _samples(box, bins, starts[k, p, q], extents[k], speeds[k, p, q], 0)
+            axes.append(axis.where((axis.bin == index) & inside(axis.position, length)))
+        yield from _grid(*axes)
+
+
+def _offset_slopes(box: Box, directions: Mapping[str, np.ndarray]) -> Iterator[Taps]:
+    return differentiate(box, _deformed_points(box, directions["offset"]))
+
+
+@register(DEFORM_POOL, operand_slopes=_offset_slopes, invalid=_bad_offsets)
+def _deformed(box: Box) -> Iterator[Taps]:
+    return interpolate(box, _deformed_points(box, np.zeros((2, *box.size))))
 
 
 def _rotated_points(box: Box, direction: np.ndarray = STILL) -> Iterator[Points]:
@@ -152,7 +185,7 @@ def _rotated_points(box: Box, direction: np.ndarray = STILL) -> Iterator[Points]
 
 
 @register(
-    AlignRotatedOp,
+    ALIGN_ROTATED,
     slopes=_slopes_of(_rotated_points),
     magnitudes=lambda box: np.append(box.scaled[:4], box.coordinates[4]),
 )
@@ -197,7 +230,7 @@ def _nearest(t: np.ndarray, length: int) -> AxisTaps:
 
 
 @register(
-    CropAndResizeOp,
+    CROP_AND_RESIZE,
     slopes=_slopes_of(_crop_points),
     magnitudes=_crop_magnitudes,
     constant=_crop_fill,

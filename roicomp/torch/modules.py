@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from roicomp.errors import TraceError
 from roicomp.ops.box_ops import (
-    OutputSize,
     precise_roi_pool,
     ps_roi_align,
     ps_roi_pool,
@@ -18,8 +17,9 @@ from roicomp.ops.box_ops import (
     roi_pool,
 )
 from roicomp.ops.spatial_ops import spatial_soft_argmax
+from roicomp.ops.types import OutputSize
 from roicomp.torch.pyramids import Boxes, pool_pyramid
-from roicomp.trace.options import integer, positive_constant
+from roicomp.trace.options import constant, integer
 
 
 def _temperature(log_temperature: Tensor) -> Tensor:
@@ -194,7 +194,7 @@ class SpatialSoftArgmax(_Options):
     ):
         super().__init__(joint=joint, normalized=normalized, order=order)
         shape = () if fields is None else (integer(fields, "fields", 1, 2**31 - 1),)
-        start = torch.full(shape, math.log(positive_constant(temperature, "temperature")))
+        start = torch.full(shape, math.log(constant(temperature, "temperature", above=0)))
         self.log_temperature = nn.Parameter(start) if learnable else nn.Buffer(start)
 
     @property

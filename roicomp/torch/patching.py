@@ -21,14 +21,15 @@ from roicomp.runtime.arrays import FLOATS
 from roicomp.torch.dispatch import NO_FORWARD_MODE, are_ordinary, may_save
 from roicomp.torch.tensors import TORCH_DTYPES
 from roicomp.trace.pytorch import eager
+from roicomp_dialects.declarations.sampling_ops import PS_ALIGN, PS_POOL
 from roicomp_dialects.limits import MAX_LEVELS
 
 _PATCHED_DEVICES = {"cpu": "CPU"}
 """Not CUDA, whose kernels have not run on hardware."""
 _FLOATS = tuple(TORCH_DTYPES[name] for name in FLOATS)
 _roi_align = inspect.unwrap(box_ops.roi_align)  # `_override` already keeps torch.compile out
-_PS_ALIGN_BACKWARD = Backward("roi.ps_align", ("sampling_ratio",), position_sensitive=True)
-_PS_POOL_BACKWARD = Backward("roi.ps_pool", position_sensitive=True)
+_PS_ALIGN_BACKWARD = Backward(PS_ALIGN)
+_PS_POOL_BACKWARD = Backward(PS_POOL)
 
 MANY_SIZES = 5
 """More output sizes than a detector has."""

@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
+from roicomp.graph.graph import Exact
 from roicomp.trace.pytorch import concrete, is_torch_tensor
 from roicomp.trace.scope import trace_error, trace_of
 from roicomp.trace.sizes import Dim
 from roicomp.trace.tracing import Tensor, to_float
+from roicomp.trace.trees import rebuild
+from roicomp_dialects.declarations import base as declared
 
 
 def _wrong_type(value: Any, name: str, wanted: str) -> Exception:
@@ -47,10 +50,41 @@ def choice(value: Any, name: str, choices: Sequence[str]) -> str:
     raise ArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
-def positive_constant(value: Any, name: str) -> float:
+def constant(value: Any, name: str, above: float) -> float:
     if not isinstance(concrete(value), Real):
         raise _wrong_type(value, name, "a number")
-    return scalar(value, name, above=0)
+    return scalar(value, name, above)
+
+
+def _plain(value: Any, name: str) -> Any:
+    """A copy with no array in it, since the repr of one may leave elements out."""
+    if isinstance(value, Tensor | Dim):
+        raise trace_error(f"{name} is an attribute, so it must be known while tracing; got a run-time value")
+    if isinstance(value, list | tuple):
+        return rebuild(value, [_plain(item, name) for item in value])
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) or is_torch_tensor(value) else value
+
+
+def checked(option: declared.Option, value: Any) -> Any:
+    """The value of a declared option. One with no declared type is left to the op's verifier."""
+    name = option.keyword
+    match option:
+        case declared.Flag():
+            return flag(value, name)
+        case declared.Choice():
+            return choice(value, name, option.choices)
+        case declared.Integer():
+            return max(
+                integer(value, name, -math.inf if option.saturates else option.low, option.high), option.low
+            )
+        case declared.Real():
+            return constant(value, name, 0 if option.positive else -math.inf)
+        case declared.Integers():
+            items = _plain(value, name)
+            if not isinstance(items, list | tuple) or not 1 <= len(items) <= option.most:
+                raise ArgumentError(f"{name} must hold 1 to {option.most} ints, got {value!r}")
+            return tuple([integer(item, name, option.low, option.high) for item in items])
+    return Exact(_plain(value, name))
 
 
 def check(require: Callable[..., None], *values: Any) -> None:

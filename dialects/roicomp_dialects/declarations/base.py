@@ -61,6 +61,19 @@ class Integer(Option):
 
 
 @dataclass(frozen=True)
+class Integers(Option):
+    """A tuple of 1 to `most` ints."""
+
+    low: int
+    high: int
+    most: int
+
+    def violation(self, value: Any) -> str | None:
+        fits = 1 <= len(value) <= self.most and all(self.low <= n <= self.high for n in value)
+        return None if fits else f"1 to {self.most} ints from {self.low} to {self.high}"
+
+
+@dataclass(frozen=True)
 class Real(Option):
     """A finite float."""
 

@@ -1,15 +1,12 @@
 """How to declare a sampling op: one whose bins each combine a few weighted pixels of a feature map."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from roicomp_dialects.declarations.base import Fact, OpDef, Options, resolve
 
 COMBINERS = ("sum", "max", "max_tap")
-
-STATIC_AXES = ("G", "S")
-"""A kernel is compiled for each number of groups and of samples."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +54,13 @@ class SamplingDef(OpDef):
     """One of COMBINERS: "max_tap" is the greatest weighted tap. None leaves it to the geometry."""
     samples: Fact[int | None] = None
     """The samples of a bin along each axis, or None if that depends on the operands."""
+    fixed_sizes: Callable[[Options], Mapping[str, int]] = lambda options: {}
+    """The named sizes that the options decide."""
+
+    @property
+    def static_axes(self) -> tuple[str, ...]:
+        """The named sizes for each value of which a kernel is compiled."""
+        return ("G", "S", "P", "Q") if self.channels == "bin" else ("G", "S")
 
     def is_linear(self, options: Options) -> bool:
         """Whether the result is known to be a weighted sum of pixels, but for a fill value."""
@@ -71,14 +75,12 @@ class SamplingDef(OpDef):
     def gradient_ignores(self, options: Options, saved: bool) -> str | None:
         return "maps" if self.is_linear(options) or (saved and self.residual_flag) else None
 
-    def axis_sizes(
-        self, rows: Any, size: Sequence[Any] | None, shapes: Sequence[Sequence[Any]]
-    ) -> dict[str, Any]:
-        """Each named size: K is `rows`, P and Q are `size`, and the first operand to know it gives any other.
+    def axis_sizes(self, rows: Any, options: Options, shapes: Sequence[Sequence[Any]]) -> dict[str, Any]:
+        """Each named size: K is `rows`, the options give some, and the first operand to know it any other.
 
         Sizes may be of any type, with None for unknown. The caller checks each operand against the outcome.
         """
-        sizes = {"K": rows, **dict(zip("PQ", size or ()))}
+        sizes = {"K": rows, **dict(zip("PQ", options.get("size", ()))), **self.fixed_sizes(options)}
         for operand, shape in zip(self.operands, shapes):
             for axis, found in zip(operand.axes, shape):
                 if isinstance(axis, str) and sizes.get(axis) is None:

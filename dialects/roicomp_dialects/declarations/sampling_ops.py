@@ -1,8 +1,8 @@
 """The built-in sampling ops. docs/ops.md has the maths."""
 
-from roicomp_dialects.declarations.base import Choice, Flag, Integer, Options, Real
+from roicomp_dialects.declarations.base import Choice, Flag, Integer, Integers, Options, Real
 from roicomp_dialects.declarations.sampling import Operand, SamplingDef
-from roicomp_dialects.limits import MAX_CANONICAL_LEVEL, MAX_SAMPLING_RATIO
+from roicomp_dialects.limits import MAX_CANONICAL_LEVEL, MAX_LEVELS, MAX_POINTS, MAX_SAMPLING_RATIO
 
 _RATIO = Integer("ratio", 0, MAX_SAMPLING_RATIO, saturates=True, argument="sampling_ratio")
 _ALIGNED = Flag("aligned")
@@ -60,6 +60,15 @@ CROP_AND_RESIZE = SamplingDef(
 )
 """Boxes are in [0, 1]."""
 
+DEFORM_POOL = SamplingDef(
+    "roi.deform_pool",
+    (_RATIO, Real("gamma")),
+    operands=(Operand("offset", ("K", 2, "P", "Q")),),
+    box_gradient=False,
+    samples=_ratio,
+)
+"""An aligned `roi.align` in which each bin moves by gamma * offset * the box's extent, x first."""
+
 GRID_SAMPLE = SamplingDef(
     "roi.grid_sample",
     (
@@ -74,3 +83,22 @@ GRID_SAMPLE = SamplingDef(
     samples=1,
 )
 """The grid holds (x, y), from -1 to 1 across the map."""
+
+NUM_POINTS = Integers("num_points", 1, MAX_POINTS, MAX_LEVELS)
+
+DEFORMABLE_ATTENTION = SamplingDef(
+    "roi.deformable_attention",
+    (NUM_POINTS, Choice("method", ("default", "discrete"))),
+    box_columns=None,
+    operands=(
+        Operand("spatial_shapes", ("L", 2), differentiable=False),
+        Operand("sampling_locations", ("K", "P", "G", "S", 2)),
+        Operand("attention_weights", ("K", "P", "G", "S")),
+    ),
+    fixed_sizes=lambda options: {"L": len(options["num_points"]), "S": sum(options["num_points"])},
+    has_size=False,
+    scalar=None,
+    channels="group",
+    samples=lambda options: sum(options["num_points"]),
+)
+"""The map is one row that holds all L levels, each flattened. P counts the queries and G the heads."""

@@ -26,8 +26,8 @@ from xdsl.irdl import (
 )
 
 from roicomp_dialects.declarations import OPS, sampling_ops
-from roicomp_dialects.declarations.base import Choice, Flag, Integer, Option, Options, Real, resolve
-from roicomp_dialects.declarations.sampling import COMBINERS, STATIC_AXES, SamplingDef
+from roicomp_dialects.declarations.base import Choice, Flag, Integer, Integers, Option, Options, Real, resolve
+from roicomp_dialects.declarations.sampling import COMBINERS, SamplingDef
 from roicomp_dialects.elements import DTYPE_NAMES, ELEMENT_TYPES, FLOATS, UINT8
 from roicomp_dialects.limits import MAX_BINS, MAX_LEVELS
 from roicomp_dialects.roi.tensor_ops import TensorOp
@@ -41,6 +41,7 @@ _ATTRIBUTE_TYPES: dict[type, Any] = {
     Flag: BoolAttr,
     Choice: StringAttr,
     Integer: IntegerAttr[I64],
+    Integers: DenseArrayBase[I64],
     Real: FloatAttr,
 }
 _FORMS = {None: "forward", "maps": "maps", "geometry": "geometry", "boxes": "geometry"}
@@ -128,7 +129,7 @@ class BoxOp(TensorOp):
 
     def axis_sizes(self) -> dict[str, int | None]:
         rows = shape_of(self.maps[0] if self.boxes is None else self.boxes)[0]
-        return self.definition.axis_sizes(rows, self.option("size"), list(map(shape_of, self.params)))
+        return self.definition.axis_sizes(rows, self.options, list(map(shape_of, self.params)))
 
     def pooled_element(self) -> Attribute:
         return f32 if element_of(self.maps[0]) == UINT8 else element_of(self.maps[0])
@@ -205,7 +206,7 @@ class BoxOp(TensorOp):
         sizes = self.axis_sizes()
         for operand, x in zip(definition.operands, self.params):
             check_shape(x, operand.shape(sizes), operand.name)
-        for axis in (*STATIC_AXES, *("PQ" if definition.channels == "bin" else "")):
+        for axis in definition.static_axes:
             check(sizes.get(axis, 1) is not None, f"{axis} must be static")
         multiple, channels = definition.channel_multiple(sizes), shape_of(self.maps[0])[1] or 0
         what = "P*Q" if definition.channels == "bin" else "G"

@@ -1,0 +1,235 @@
+"""Tracing any sampling op. Its declaration gives the checks of its operands and options, and its results."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from roicomp.errors import ArgumentError, ArgumentTypeError
+from roicomp.gpu.arrays import is_cupy_array
+from roicomp.ops.box_arguments import is_list_of_images, join_images, per_box, split_boxes
+from roicomp.ops.types import Array, ArrayLike, ArrayT, OutputSize, Scalar
+from roicomp.runtime.arrays import FLOATS, stored_as
+from roicomp.trace.execution import call_op
+from roicomp.trace.fingerprints import version_of
+from roicomp.trace.movement import as_tensor, pinned
+from roicomp.trace.options import checked, flag, integer, scalar
+from roicomp.trace.pytorch import is_torch_tensor, opaque
+from roicomp.trace.sizes import Size, example, examples, shapes_agree, show, static
+from roicomp.trace.tracing import Tensor, TensorType, Trace
+from roicomp_dialects.declarations.sampling import Operand, SamplingDef
+from roicomp_dialects.limits import MAX_BINS
+
+
+@dataclass(frozen=True, eq=False)
+class SamplingCall:
+    """Runs or traces a declared op."""
+
+    definition: SamplingDef
+    external: type | None = None
+    """The class of an op from outside the package."""
+    version: int | None = None
+    """Of an external op, whose geometry may be defined again."""
+
+    def apply(
+        self,
+        operands: dict[str, Any],
+        boxes: Any,
+        batch_index: Any,
+        options: tuple[Any, ...],
+        padded: Any,
+        channels_last: Any,
+        out: Any,
+    ) -> Any:
+        """`operands` has the maps, then their scalars, then any others. `options` has the output size, then
+        the declared options in order."""
+        if columns := self.definition.box_columns:
+            if is_list_of_images(boxes):
+                if batch_index is not None and boxes:
+                    raise ArgumentError(
+                        "a list of boxes for each image needs no batch_index; drop one of them"
+                    )
+                boxes, indices = join_images(boxes, columns)
+                batch_index = indices if batch_index is None else batch_index
+            operands["boxes"], operands["batch_index"] = boxes, batch_index
+        if out is not None and (isinstance(out, np.ndarray) or is_cupy_array(out)):
+            channels_last = out.ndim == 4 and not out.flags.c_contiguous and out.strides[1] == out.itemsize
+        elif out is not None and is_torch_tensor(out):
+            channels_last = out.ndim == 4 and not out.is_contiguous() and bool(out.stride(1) == 1)
+        return call_op(self, operands, (padded, channels_last, *options), out)
+
+    def __call__(
+        self,
+        trace: Trace,
+        operands: dict[str, Any],
+        padded: Any,
+        channels_last: Any,
+        output_size: Any,
+        *options: Any,
+        cotangent: Tensor | None = None,
+    ) -> Any:
+        """Record the op or, with a `cotangent`, its gradient for the map."""
+        definition = self.definition
+        boxes, batch, levels = (operands.pop(name, None) for name in ("boxes", "batch_index", "levels"))
+        params = [self._checked_operand(trace, operands.pop(each.name), each) for each in definition.operands]
+        named = list(operands.items())
+        maps = _checked_maps(trace, named[: len(named) // 2] if definition.scalar else named)
+        groups: dict[str, Any] = {"maps": maps}
+        scalars = [_checked_scalar(trace, value, name) for name, value in named[len(maps) :]]
+        attributes: dict[str, Any] = {"size": _checked_size(output_size)} if definition.has_size else {}
+        if definition.box_columns:
+            boxes, batch = split_boxes(trace, boxes, batch, maps, definition.box_columns)
+            groups |= {"boxes": boxes, "batch": batch}
+            attributes["padded"] = flag(padded, "padded")
+        groups |= {name: group for name, group in (("scalars", scalars), ("params", params)) if group}
+        if levels is not None:
+            groups["levels"] = per_box(trace, levels, "levels", boxes)
+        attributes |= {each.name: checked(each, value) for each, value in zip(definition.options, options)}
+
+        rows = (boxes if definition.box_columns else maps[0]).shape[0]
+        shape = self._result_shape(maps[0], rows, attributes, params)
+        _refuse_empty_maps(named, maps, rows)
+        element = result_element(maps[0], "input")
+        layout = "channels_last" if flag(channels_last, "channels_last") else "contiguous"
+        results: list[TensorType] = [(shape, element, layout)]
+        if cotangent is not None:
+            if not shapes_agree(cotangent.shape, shape):
+                raise ArgumentError(f"grad must have shape {show(shape)}, got {show(cotangent.shape)}")
+            groups["cotangent"], attributes["wrt"] = cotangent, "maps"
+            results = [(maps[0].shape, cotangent.element, layout)]
+        elif attributes.get(definition.residual_flag or ""):
+            residual: Any = definition.residual(attributes, shape, element)
+            results.append((*residual, layout))
+        trace.depend_on(self.version)
+        op = self.external or definition.name
+        outputs = trace.emit_many(op, results, tuple(attributes.items()), (), groups)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _checked_operand(self, trace: Trace, value: Any, operand: Operand) -> Tensor:
+        x = as_tensor(trace, value, operand.name)
+        if len(x.shape) != len(operand.axes):
+            axes = ", ".join(map(str, operand.axes))
+            axes = axes if self.definition.box_columns else axes.replace("K", "N")
+            raise ArgumentError(f"{operand.name} must have shape [{axes}], got {show(x.shape)}")
+        for position, axis in enumerate(operand.axes):
+            if axis in self.definition.static_axes:
+                x = pinned(trace, x, position, operand.name)
+        return x
+
+    def _result_shape(
+        self, x: Tensor, rows: Size, attributes: Mapping[str, Any], params: Sequence[Tensor]
+    ) -> tuple[Size, ...]:
+        """Also checks that the operands' sizes agree."""
+        definition = self.definition
+        sizes = definition.axis_sizes(rows, attributes, [param.shape for param in params])
+        for operand, param in zip(definition.operands, params):
+            if not shapes_agree(param.shape, operand.shape(sizes)):
+                raise ArgumentError(
+                    f"{operand.name} must have shape {show(operand.shape(sizes))}, got {show(param.shape)}"
+                )
+        sizes |= {axis: static(sizes[axis]) for axis in definition.static_axes if axis in sizes}
+        channels, multiple = static(x.shape[1]) or 0, definition.channel_multiple(sizes)
+        if multiple == 0 or channels % multiple:
+            reason = f"output_size {sizes['P'], sizes['Q']}" if definition.channels == "bin" else "its groups"
+            raise ArgumentError(
+                f"input must have a multiple of {multiple} channels for {reason}, got {channels}"
+            )
+        return definition.result_shape(channels, sizes)
+
+
+def result_element(x: Tensor, name: str) -> str:
+    if x.element not in FLOATS and stored_as(x.element) != "uint8":
+        raise ArgumentTypeError(f"{name} must hold {', '.join(FLOATS)} or uint8; got {x.element}")
+    return x.element if x.element in FLOATS else "float32"
+
+
+def _checked_maps(trace: Trace, named: Sequence[tuple[str, Any]]) -> list[Tensor]:
+    maps: list[Tensor] = []
+    for name, value in named:
+        x = as_tensor(trace, value, name)
+        if len(x.shape) != 4:
+            raise ArgumentError(f"{name} must have shape [N, C, H, W], got {show(x.shape)}")
+        result_element(x, name)
+        if maps and stored_as(x.element) != stored_as(maps[0].element):
+            raise ArgumentTypeError(f"{name} must hold {maps[0].element} like the first map, got {x.element}")
+        if maps and not shapes_agree(x.shape[:2], maps[0].shape[:2]):
+            raise ArgumentError(f"{name} must share N and C with {show(maps[0].shape)}, got {show(x.shape)}")
+        maps.append(pinned(trace, x, 1, name))
+    return maps
+
+
+def _checked_size(output_size: Any) -> tuple[int, int]:
+    pair = (
+        output_size.tolist()
+        if isinstance(output_size, np.ndarray) or is_torch_tensor(output_size)
+        else output_size
+    )
+    pair = pair if isinstance(pair, (tuple, list)) else (pair, pair)
+    if len(pair) != 2:
+        raise ArgumentError(f"output_size must be an int or (rows, columns), got {output_size!r}")
+    return integer(pair[0], "output_size", 0, MAX_BINS), integer(pair[1], "output_size", 0, MAX_BINS)
+
+
+def _checked_scalar(trace: Trace, value: Any, name: str) -> Tensor:
+    x = as_tensor(trace, value, name)
+    if x.shape:
+        raise ArgumentError(f"{name} must be one number, got shape {show(x.shape)}")
+    return x
+
+
+def _refuse_empty_maps(named: Sequence[Any], maps: list[Tensor], rows: Size) -> None:
+    if example(rows):
+        for (name, _), x in zip(named, maps):
+            images, _, height, width = examples(x.shape)
+            if 0 in (images, height, width):
+                raise ArgumentError(f"{name} needs N, H and W of 1 or more to sample, got {show(x.shape)}")
+
+
+@lru_cache(maxsize=1024)
+def _external_call(op: type[Any], version: int | None) -> SamplingCall:
+    return SamplingCall(op.declaration(), op, version)
+
+
+@opaque
+def apply_box_op(
+    op: SamplingDef | type,
+    input: ArrayT,
+    boxes: ArrayLike | None = None,
+    output_size: OutputSize | None = None,
+    spatial_scale: Scalar = 1.0,
+    *,
+    batch_index: ArrayLike | None = None,
+    padded: bool = False,
+    channels_last: bool = False,
+    out: Array | None = None,
+    **arguments: object,
+) -> ArrayT:
+    """Run or trace an op of your own on `input` [N, C, H, W], giving [K, C, P, Q].
+
+    `op` is a `SamplingDef` or a subclass of `BoxOp`, and `arguments` are the operands and options that it
+    adds, by name. Leave out `boxes` and `output_size` if it has none. The rest is as for `roi_align`.
+    """
+    from roicomp_dialects.roi.box_ops import BoxOp, op_class
+
+    if not (isinstance(op, SamplingDef) or (isinstance(op, type) and issubclass(op, BoxOp))):
+        raise ArgumentTypeError(f"op must be a SamplingDef or a subclass of BoxOp, got {op!r}")
+    call = _external_call(op_class(op), version_of(op_class(op)))
+    definition = call.definition
+    names = [each.name for each in definition.operands] + [each.keyword for each in definition.options]
+    if not set(names).issuperset(arguments):
+        raise ArgumentTypeError(f"{op.name} has the attributes and operands {names}, got {list(arguments)}")
+    wanted = {"boxes": bool(definition.box_columns), "output_size": definition.has_size}
+    wanted |= {each.name: True for each in definition.operands}
+    given = {"boxes": boxes, "output_size": output_size, **arguments}
+    for name, needed in wanted.items():
+        if needed != (given.get(name) is not None):
+            raise ArgumentTypeError(f"{op.name} {'needs' if needed else 'takes no'} {name}")
+    operands = {"input": input}
+    if definition.scalar:
+        operands["spatial_scale"] = scalar(spatial_scale, "spatial_scale", -math.inf)
+    operands |= {each.name: given[each.name] for each in definition.operands}
+    options = (output_size, *[given.get(each.keyword) for each in definition.options])
+    return call.apply(operands, boxes, batch_index, options, padded, channels_last, out)
