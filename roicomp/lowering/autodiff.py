@@ -11,7 +11,7 @@ from roicomp.errors import GradientError
 from roicomp.lowering.roi_builder import Builder, Shape, Size, dense_layout
 from roicomp_dialects.elements import FLOATS
 from roicomp_dialects.roi import tensor_ops as roi
-from roicomp_dialects.roi.box_ops import BoxOp, CropAndResizeOp
+from roicomp_dialects.roi.box_ops import BoxOp
 from roicomp_dialects.roi.spatial_ops import SpatialOp
 from roicomp_dialects.syntax import element_of, shape_of
 
@@ -109,28 +109,31 @@ def _form(b: Builder, op: Any, like: Sequence[SSAValue], **changes: Any) -> Sequ
     return b.emit_changed(op, list(map(b.like, like)), saved=b.saved.get(op.results[0]), **changes)
 
 
-def _box_op(b: Builder, op: BoxOp, *cotangents: SSAValue) -> Gradients:
-    wrt, is_crop = op.option("wrt"), isinstance(op, CropAndResizeOp)
-    if wrt == "boxes" or (wrt == "maps" and not op.is_linear()):
-        # A winner stays put under a small change of the maps, so a maximum's gradient is flat in them.
-        varying = [*op.scalars, op.boxes, op.cotangent, *(op.maps if wrt == "boxes" else ())]
+def _sampling_op(b: Builder, op: BoxOp, *cotangents: SSAValue) -> Gradients:
+    geometry, scalar = op.geometry_operands(), op.definition.scalar
+    if op.form == "geometry" or (op.form == "maps" and not op.is_linear()):
+        # An argmax stays put under a small change of the maps, so a maximum's gradient is flat in them.
+        varying = [*op.scalars, *geometry.values(), op.cotangent, *(op.maps if op.form == "geometry" else ())]
         yield from ((x, "this second derivative") for x in varying if x is not None)
         return
-    yield from ((x, f"a gradient for its {'fill' if is_crop else 'scale'}") for x in op.scalars)
+    yield from ((x, f"a gradient for its {scalar}") for x in op.scalars)
     maps: Sequence[SSAValue] = op.maps
     if op.cotangent is None:
         g = cotangents[0]
         if element_of(maps[0]) in FLOATS:
             yield from zip(maps, _form(b, op, maps, cotangent=g, wrt="maps"))
     else:
-        # <h, At g> = <A h, g>: the forward op on h, without the constant that crop_and_resize fills in.
+        # <h, At g> = <A h, g>: the forward op on h, without the constant that it fills in.
         maps, g = cotangents, op.cotangent
-        scalars = [b.number(0.0, op.scalars[0])] if is_crop else op.scalars
+        scalars = [b.number(0.0, x) for x in op.scalars] if scalar == "fill" else op.scalars
         yield g, _form(b, op, [g], maps=maps, scalars=scalars, cotangent=None, wrt=None)[0]
-    if op.has_box_gradient():
-        yield op.boxes, _form(b, op, [op.boxes], maps=maps, cotangent=g, wrt="boxes")[0]
-    else:
-        yield op.boxes, "a gradient for its boxes, with these options"
+    differentiable = op.differentiable_operands()
+    if operands := list(differentiable.values()):
+        wrt = "geometry" if op.params else "boxes"
+        yield from zip(operands, _form(b, op, operands, maps=maps, cotangent=g, wrt=wrt))
+    for name, x in geometry.items():
+        if name not in differentiable:
+            yield x, f"a gradient for its {name}, with these options"
 
 
 def _spatial_op(b: Builder, op: SpatialOp, g: SSAValue, *_: SSAValue) -> Gradients:
@@ -152,7 +155,7 @@ _RULES: dict[type, Rule] = {
     roi.TransposeOp: _transpose,
     roi.ConcatenateOp: _concatenate,
     roi.StridedOp: _strided,
-    BoxOp: _box_op,
+    BoxOp: _sampling_op,
     SpatialOp: _spatial_op,
 }
 """An op takes the rule of its nearest base class."""
