@@ -1,8 +1,8 @@
 """What tracing records: plain tuples that hash quickly, and whose repr is the key of the kernel cache."""
 
-import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
+
+from roicomp_dialects.declarations.sizes import SIZE_OPS
 
 SizeKey = int | tuple[int, ...]
 """A static size, `(argument, axis)` for an argument's size, or `(row,)` for a row of `Graph.sizes`."""
@@ -10,15 +10,7 @@ SizeKey = int | tuple[int, ...]
 TensorKey = tuple[tuple[SizeKey, ...], str, str]
 """Shape, element type and layout."""
 
-FOLD: dict[str, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": lambda a, b: a // max(b, 1) if a >= 0 else -(-a // max(b, 1)),
-    "min": min,
-    "max": max,
-}
-"""The operations on sizes. "div" truncates; in a valid call its divisor is positive."""
+FOLD = {name: op.fold for name, op in SIZE_OPS.items()}
 
 
 def as_argument(key: TensorKey, position: int) -> TensorKey:

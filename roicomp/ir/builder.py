@@ -1,7 +1,7 @@
 """Where new ops go, and the folding that keeps them few."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import FloatAttr, IndexType, IntegerAttr, i1
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from roicomp_dialects import simd
+from roicomp_dialects.declarations.sizes import SIZE_OPS_IN_IR
 
 INDEX = IndexType()
 
@@ -67,17 +68,6 @@ def known_int(value: SSAValue) -> int | None:
     return None
 
 
-_INTEGER_RULES: dict[type[Operation], tuple[Callable[[int, int], int], int | None]] = {
-    arith.AddiOp: (operator.add, 0),
-    arith.SubiOp: (operator.sub, 0),
-    arith.MuliOp: (operator.mul, 1),
-    arith.DivSIOp: (lambda a, b: abs(a) // (abs(b) or 1) * (-1 if (a < 0) != (b < 0) else 1), 1),
-    arith.MinSIOp: (min, None),
-    arith.MaxSIOp: (max, None),
-}
-"""Each op's arithmetic, and the right operand that leaves the left one as it is."""
-
-
 def _fold(op: Operation) -> SSAValue | int | None:
     """Floats are left alone, since their rounding is part of each op's definition."""
     if isinstance(op, simd.SelectOp):
@@ -97,18 +87,18 @@ def _fold(op: Operation) -> SSAValue | int | None:
         for known, this, other in ((a_known, left, right), (b_known, right, left)):
             if known is not None:
                 return other if known == isinstance(op, arith.AndIOp) else this
-    if type(op) not in _INTEGER_RULES or left.type != INDEX:
+    if op.name not in SIZE_OPS_IN_IR or left.type != INDEX:
         return None
-    function, neutral = _INTEGER_RULES[type(op)]
+    rule = SIZE_OPS_IN_IR[op.name]
     if a_known is not None and b_known is not None:
-        return (function(a_known, b_known) + 2**63) % 2**64 - 2**63
+        return (rule.fold(a_known, b_known) + 2**63) % 2**64 - 2**63
     if isinstance(op, arith.MuliOp) and 0 in (a_known, b_known):
         return 0
-    if neutral is None:
+    if rule.identity is None:
         return left if left is right else None
-    if a_known == neutral and isinstance(op, arith.AddiOp | arith.MuliOp):
+    if a_known == rule.identity and rule.commutes:
         return right
-    return left if b_known == neutral else None
+    return left if b_known == rule.identity else None
 
 
 def clone(ops: Iterable[Operation], mapping: Mapping) -> None:

@@ -7,8 +7,8 @@ from xdsl.dialects import arith
 from xdsl.dialects.builtin import FloatAttr, IndexType, IntegerAttr, f64
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
-from roicomp.graph.graph import FOLD
 from roicomp.runtime.arrays import result_layout
+from roicomp_dialects.declarations.sizes import SIZE_OPS
 from roicomp_dialects.roi import tensor_ops
 from roicomp_dialects.roi.types import layout_of, tensor_type
 from roicomp_dialects.syntax import SEGMENTS, Op, element_of, shape_of
@@ -18,14 +18,7 @@ Shape = tuple[Size, ...]
 Result = tuple[Shape, Attribute, str]
 """Shape, element type and layout."""
 
-_INDEX_OPS: dict[str, Any] = {
-    "add": arith.AddiOp,
-    "sub": arith.SubiOp,
-    "mul": arith.MuliOp,
-    "div": arith.DivSIOp,
-    "min": arith.MinSIOp,
-    "max": arith.MaxSIOp,
-}
+_ARITH_OPS: dict[str, Any] = {op.name: op for op in arith.Arith.operations}
 
 
 def static_shape(shape: Shape) -> tuple[int | None, ...]:
@@ -59,8 +52,8 @@ class Builder:
 
     def combine(self, operation: str, a: Size, b: Size) -> Size:
         if isinstance(a, int) and isinstance(b, int):
-            return FOLD[operation](a, b)
-        return self.append(_INDEX_OPS[operation](self.index(a), self.index(b)))
+            return SIZE_OPS[operation].fold(a, b)
+        return self.append(_ARITH_OPS[SIZE_OPS[operation].name](self.index(a), self.index(b)))
 
     def emit_many(self, op_class: type[Op], results: Sequence[Result], **parts: Any) -> Sequence[SSAValue]:
         """Add an op. Index operands that repeat the result's shape are filled in."""

@@ -21,14 +21,13 @@ from roicomp.lowering.box_ops import BoxLowering
 from roicomp.lowering.spatial_ops import SpatialLowering
 from roicomp.lowering.tensor_ops import TensorLowering
 from roicomp_dialects import taps
+from roicomp_dialects.declarations.sizes import SIZE_OPS_IN_IR
 from roicomp_dialects.limits import MAX_PROGRAM_OPS
 from roicomp_dialects.roi.box_ops import BoxOp
 from roicomp_dialects.roi.spatial_ops import SpatialOp
 from roicomp_dialects.roi.tensor_ops import DimOp, TensorOp
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, check_tensor, layout_of
 from roicomp_dialects.syntax import SEGMENTS, shape_of, to_attribute
-
-SIZE_OPS = (arith.AddiOp, arith.SubiOp, arith.MuliOp, arith.DivSIOp, arith.MinSIOp, arith.MaxSIOp)
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ def _check_program(function: func.FuncOp) -> None:
     if len(ops) > MAX_PROGRAM_OPS:
         raise IRError(f"a program holds at most {MAX_PROGRAM_OPS} ops, got {len(ops)}. Split it")
     for op in (*ops, returned):
-        scalar = isinstance(op, SIZE_OPS) and op.results[0].type == INDEX
+        scalar = op.name in SIZE_OPS_IN_IR and op.results[0].type == INDEX
         scalar |= isinstance(op, arith.ConstantOp) and op.results[0].type in (INDEX, f64)
         if not (scalar or isinstance(op, TensorOp) or op is returned):
             raise IRError(

@@ -8,7 +8,7 @@ from roicomp.trace.execution import call_op
 from roicomp.trace.movement import as_tensor, cast, pinned, reshaped
 from roicomp.trace.options import choice, flag, scalar
 from roicomp.trace.pytorch import opaque
-from roicomp.trace.sizes import Size, agree, examples, product, show
+from roicomp.trace.sizes import Size, agree, example, examples, product, show
 from roicomp.trace.tracing import Tensor, Trace, is_number
 
 
@@ -40,6 +40,8 @@ def _record(trace: Trace, operands: dict[str, Any], op: str, joint: Any, *option
             f"input must have shape [..., F, H, W] with H and W of 1 or more, got {show(x.shape)}"
         )
     element = result_element(x, "input")
+    if len(x.shape) == 4 and example(x.shape[1]) is not None:  # the schedule depends on the number of fields
+        x = pinned(trace, x, 1, "input")
     *leading, fields, height, width = x.shape
     wide = "float64" if element == "float64" else "float32"
     temperature = _per_field(trace, operands["temperature"], fields, wide)

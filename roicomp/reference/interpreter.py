@@ -1,7 +1,6 @@
 """Walks a `roi` function, one op at a time."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from roicomp.errors import ArgumentError, ArgumentTypeError, IRError
 from roicomp.reference import boxes, spatial, tensors
 from roicomp.reference.values import check_shape, convert, dtype_of
 from roicomp.runtime.arrays import CHANNELS_LAST, as_array
+from roicomp_dialects.declarations.sizes import SIZE_OPS_IN_IR
 from roicomp_dialects.roi.box_ops import BoxOp
 from roicomp_dialects.roi.spatial_ops import SpatialOp
 from roicomp_dialects.roi.tensor_ops import TensorOp
@@ -40,22 +40,6 @@ def evaluate(module: ModuleOp, *args: Any) -> tuple[np.ndarray, ...]:
     return tuple(_in_layout(values[result], layout_of(result)) for result in returned.operands)
 
 
-def _divide_sizes(a: int, b: int) -> int:
-    if b == 0:
-        raise ArgumentError(f"cannot divide the size {a} by a size of 0")
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
-
-
-_SIZE_ARITHMETIC: dict[type[Operation], Callable[[int, int], int]] = {
-    arith.AddiOp: operator.add,
-    arith.SubiOp: operator.sub,
-    arith.MuliOp: operator.mul,
-    arith.DivSIOp: _divide_sizes,
-    arith.MinSIOp: min,
-    arith.MaxSIOp: max,
-}
-
-
 def _run(op: Operation, operands: list[Any]) -> Sequence[Any]:
     """The op's results, in any precision: `_result` does the one rounding."""
     match op:
@@ -67,9 +51,11 @@ def _run(op: Operation, operands: list[Any]) -> Sequence[Any]:
             return spatial.evaluate(op, *operands[:3])  # saved values only spare work
         case TensorOp():
             return [tensors.evaluate(op, *operands)]
-    if type(op) not in _SIZE_ARITHMETIC:
+    if op.name not in SIZE_OPS_IN_IR:
         raise IRError(f"the interpreter runs the roi dialect and arithmetic on sizes; got {op.name}")
-    return [_SIZE_ARITHMETIC[type(op)](*operands)]
+    if isinstance(op, arith.DivSIOp) and operands[1] == 0:
+        raise ArgumentError(f"cannot divide the size {operands[0]} by a size of 0")
+    return [SIZE_OPS_IN_IR[op.name].fold(*operands)]
 
 
 def _argument(parameter: SSAValue, arg: Any, name: str) -> Any:

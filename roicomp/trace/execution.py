@@ -37,7 +37,7 @@ def is_array(value: Any) -> bool:
         return True
     if isinstance(value, np.generic):
         return value.dtype.name == "bfloat16"
-    return not isinstance(value, (type, Tensor)) and (
+    return not isinstance(value, (type, Tensor, Dim)) and (
         hasattr(value, "__dlpack__") or hasattr(value, "__array__")
     )
 

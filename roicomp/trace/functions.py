@@ -96,6 +96,7 @@ class Function:
         if not results.tensors:
             raise ArgumentError("the function returns no array, so there is nothing to compile")
         schedule = self.schedule if schedule is None else _checked(schedule)
+        trace.pin_sizes_read()
         graph = trace.graph(results.tensors)
         wrap = partial(Compiled, arguments, trace, results, graph)
         variant = variant_for(graph, shapes_of(trace.values))

@@ -85,9 +85,9 @@ def reshaped(trace: Trace, x: Tensor, shape: Shape) -> Tensor:
 def pinned(trace: Trace, x: Tensor, axis: int, name: str, value: int | None = None) -> Tensor:
     """`x` with a static size on `axis`: `value`, or this call's. The kernel refuses any other."""
     size = x.shape[axis]
-    if isinstance(size, int):
+    if static(size) is not None:
         return x
-    value = size.example if value is None else value
+    value = example(size) if value is None else value
     if value is None:
         raise ArgumentError(
             f"{name} needs a static size on axis {axis}, got {show(x.shape)}; put it in the Spec"
@@ -112,10 +112,10 @@ def _missing_size(whole: Shape, others: Sequence[Size]) -> Size | None:
             del above[position]
     if _count(below) == 0:
         return None
-    factor: Any = product(size for size in above if isinstance(size, int))
+    factor: Any = product(size for size in above if static(size) is not None)
     divisor = product(below)
     if isinstance(divisor, int) and factor % divisor == 0:
-        return product(size for size in above if isinstance(size, Dim)) * (factor // divisor)
+        return product(size for size in above if static(size) is None) * (factor // divisor)
     return combine("div", product(above), divisor)
 
 

@@ -26,7 +26,7 @@ def _wrong_type(value: Any, name: str, wanted: str) -> Exception:
 
 def integer(value: Any, name: str, low: float, high: float) -> int:
     if type(value) is not int:
-        value = concrete(value)
+        value = value.read() if isinstance(value, Dim) else concrete(value)
         if (isinstance(value, np.ndarray) or is_torch_tensor(value)) and value.ndim == 0:
             value = concrete(value.item())
         if isinstance(value, bool) or not isinstance(value, Integral):

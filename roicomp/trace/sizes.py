@@ -3,14 +3,15 @@
 import operator
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
-from numbers import Integral
-from typing import Any, NoReturn
+from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
 from roicomp.errors import ArgumentError
-from roicomp.graph.graph import FOLD, SizeKey
-from roicomp.trace.scope import torch_operator, trace_error, trace_of
+from roicomp.graph.graph import SizeKey
+from roicomp.trace.scope import ACTIVE, torch_operator, trace_error, trace_of
+from roicomp_dialects.declarations.sizes import SIZE_OPS
 
 
 def _operators(exact: Callable[[Any, Any], Any] | None, real: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
@@ -21,10 +22,8 @@ def _operators(exact: Callable[[Any, Any], Any] | None, real: Callable[[Any, Any
             size = exact(*(self, as_size(other))[::order])
             return size if type(other) is int and not self.element else _typed(size, self, other)
         trace = trace_of(self)
-        if isinstance(other, (list, tuple, str)):  # as in [0] * size
-            self._refuse()
-        if isinstance(other, (np.ndarray, np.generic)):
-            return NotImplemented  # NumPy comes back to __array_ufunc__
+        if isinstance(other, (list, tuple, str, np.ndarray, np.generic)):
+            return NotImplemented  # Python repeats a sequence, and NumPy comes back to __array_ufunc__
         if not isinstance(other, (int, float, Dim)):
             return getattr(trace.tensor(other), f"__{'r' * (order == 1)}{real.__name__}__")(self)
         number = trace.tensor(self)
@@ -34,31 +33,46 @@ def _operators(exact: Callable[[Any, Any], Any] | None, real: Callable[[Any, Any
     return (lambda self, other: apply(self, other, 1)), (lambda self, other: apply(self, other, -1))
 
 
+def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A method that applies the function to the size as Python sees it."""
+    return lambda self, *others: function(self.read(), *others)
+
+
+def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def method(self: "Dim", other: Any) -> Any:
+        if other is self:
+            return compare(0, 0)
+        return compare(self.read(), other) if isinstance(other, (Dim, Real)) else NotImplemented
+
+    return method
+
+
 def _typed(size: "Size", *operands: Any) -> Any:
     """Arithmetic with a NumPy integer gives another, which unlike an int has a say in result types."""
     dtypes = [x.element if isinstance(x, Dim) else getattr(x, "dtype", None) for x in operands]
     if not (dtypes := [dtype for dtype in dtypes if dtype is not None]):
         return size
     dtype = np.result_type(*dtypes)
-    if isinstance(size, int):
-        return dtype.type(size)
+    if static(size) is not None:
+        return dtype.type(static(size))
     copy: Any = combine("max", size, size)
     copy.element = dtype.name
     return copy
 
 
 def combine(operation: str, a: "Size", b: "Size") -> "Size":
-    if isinstance(a, int) and isinstance(b, int):
-        return FOLD[operation](a, b)
-    if isinstance(a, int) and operation in ("add", "mul"):
-        a, b = b, a
-    if isinstance(b, int) and (operation, b) in (("add", 0), ("sub", 0), ("mul", 1), ("div", 1)):
+    rule, x, y = SIZE_OPS[operation], static(a), static(b)
+    if x is not None and y is not None:
+        return rule.fold(x, y)
+    if x is not None and rule.identity is not None and rule.commutes:
+        a, b, y = b, a, x
+    if y is not None and y == rule.identity:
         return a
-    if isinstance(b, int) and (operation, b) == ("mul", 0):
+    if y == 0 and operation == "mul":
         return 0
     trace = [trace_of(size) for size in (a, b) if isinstance(size, Dim)][0]  # noqa: RUF015 (checks both)
     x, y = example(a), example(b)
-    size = Dim(trace.owner, (len(trace.sizes),), None if x is None or y is None else FOLD[operation](x, y))
+    size = Dim(trace.owner, (len(trace.sizes),), None if x is None or y is None else rule.fold(x, y))
     trace.sizes.append((size, operation, a, b))
     return size
 
@@ -93,7 +107,8 @@ _SIZE_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
 class Dim:
     """A size that the kernel reads at each call. It has + - * // %, and is a number in other arithmetic.
 
-    `example` is its value in the call being traced, if there is one; it serves only to check shapes.
+    `example` is its value in the call being traced, if there is one. Python may read that, as `range` and
+    `np.zeros` do: every call is traced, so what it makes of the value is never stale.
     `key` names it in the graph, and becomes an int once an op pins it. `element` is None if it stands for a
     Python int, and otherwise the type of NumPy's integer.
     """
@@ -144,19 +159,30 @@ class Dim:
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return torch_operator(function, args, kwargs)
 
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise trace_error(
-            "this size is dynamic, so Python cannot read or compare it. Use it in arithmetic, a slice or "
-            "a reshape, or pass the number as an int argument, which compiles a kernel for each value"
-        )
+    def read(self) -> Any:
+        """The value in this call."""
+        if self.example is None:
+            raise trace_error(
+                "this size is not known while tracing, so Python cannot read or compare it. Use it in "
+                "arithmetic, a slice or a reshape, give NumPy's constructors like=x, or put it in the Spec"
+            )
+        if (trace := ACTIVE.get()) and trace.owner is self.owner:
+            trace.sizes_read.append(self)
+        return np.dtype(self.element).type(self.example) if self.element else self.example
 
-    __index__ = __int__ = __float__ = __bool__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-    __round__ = __divmod__ = __rdivmod__ = __lshift__ = __rshift__ = __and__ = __or__ = _refuse
-    __call__ = _refuse  # PyTorch's x.size(0)
-    __hash__ = _refuse  # a set or a dict would quietly find no equal size
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self.read(), dtype)
 
-    def __eq__(self, other: object) -> bool:
-        return self is other or self._refuse()
+    def __call__(self, *_: Any) -> None:
+        raise trace_error("PyTorch's size(dim) cannot be traced; use shape[dim]")
+
+    __index__ = __int__ = _on_value(int)
+    __float__, __bool__, __hash__, __round__ = map(_on_value, (float, bool, hash, round))
+    __str__, __format__, __divmod__ = map(_on_value, (str, format, divmod))
+    __lshift__, __rshift__ = map(_on_value, (operator.lshift, operator.rshift))
+    __and__, __or__ = map(_on_value, (operator.and_, operator.or_))
+    __eq__, __ne__, __lt__ = map(_comparison, (operator.eq, operator.ne, operator.lt))
+    __le__, __gt__, __ge__ = map(_comparison, (operator.le, operator.gt, operator.ge))
 
 
 Size = int | Dim

@@ -101,6 +101,7 @@ class Trace:
         self.on_exit: list[Callable[[], None]] = []
         self.refusal: str | None = None
         self.sizes: list[tuple[Dim, str, Size, Size]] = []
+        self.sizes_read: list[Dim] = []
         self.nodes: list[tuple[Any, ...]] = []
         self.checks: list[Check] = []
         self.on_torch = False
@@ -171,8 +172,8 @@ class Trace:
                 given = given if hasattr(given, "dtype") or element != "uint8" else np.asarray(given)
             element = "bool" if element == "uint8" and is_bool(given) else element
             shape = [Dim(owner, (position, axis), size) for axis, size in enumerate(sizes)]
-            # Channels and box columns are fixed in a model, and Python code often needs their count.
-            if (len(shape) == 4 and sizes[1] is not None) or (len(shape) == 2 and sizes[1] in (4, 5, 6)):
+            # These are short and innermost, so a kernel gains most from knowing them. Ops pin any others.
+            if ("channels" in layout or (len(shape) == 2 and sizes[1] in (4, 5, 6))) and sizes[1] is not None:
                 shape[1] = sizes[1]
             tensor = self.tensor_class(owner, ~position, tuple(shape), element, layout, kind)
         self.arguments.append((name, None if tensor.weak else (tensor.shape, tensor.element, tensor.layout)))
@@ -257,8 +258,18 @@ class Trace:
         if version is not None:
             self.emit_many("version", (), (("number", version),), (), {})
 
+    def pin_sizes_read(self) -> None:
+        """For a graph that will serve other calls: what Python made of a size holds only for that size."""
+        for size in self.sizes_read:  # the list grows meanwhile
+            if isinstance(size.key, tuple) and len(size.key) == 1:
+                self.sizes_read += [x for x in self.sizes[size.key[0]][2:] if isinstance(x, Dim)]
+            elif size.example is not None:
+                size.key = size.example
+
     def graph(self, outputs: Sequence[Tensor]) -> Graph:
         """Types are read only now, since a later op may have pinned a size that an earlier one used."""
+        if self.on_torch:  # PyTorch may record the graph, and run it on other sizes
+            self.pin_sizes_read()
         table = []
         for size, operation, a, b in self.sizes:
             x, y = _key(a), _key(b)

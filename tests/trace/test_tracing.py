@@ -253,11 +253,7 @@ UNTRACEABLE = [
     lambda x: 1 if x.sum() else 0,
     lambda x: x > 0,
     lambda x: float(x[0]),
-    lambda x: int(x.shape[0]),
-    lambda x: x.shape[0] == 3,
-    lambda x: len(x),
     lambda x: setattr(x * 2, "shape", (1, 3)),
-    lambda x: [1] * x.shape[0],
     lambda x: x.astype(int)[0] * [1, 2],
     lambda x: np.clip(x, 0, 1, x),
     lambda x: np.asarray(x),
@@ -271,7 +267,7 @@ UNTRACEABLE = [
     lambda x: x ** x[0],
     lambda x: x[[0, 1]],
     lambda x: x.__setitem__(0, 1),
-    lambda x: rc.roi_align(x[None, None, None], [[0, 0, 1, 1]], x.shape[0]),
+    lambda x: rc.roi_align(x[None, None, None], [[0, 0, 1, 1]], x[0]),
     lambda x: rc.roi_align(x[None, None, None], [[0, 0, 1, 1]], 1, out=np.ones((1, 1, 1, 1))),
 ]
 
@@ -335,10 +331,33 @@ def test_a_call_sees_a_rebound_constant():
     assert scaled(x, 1.0)[0] == 4
 
 
-@pytest.mark.parametrize("f", [lambda a, s: a.shape[0] in {3}, lambda a, s: {1.0: a}.get(s)])
-def test_a_run_time_value_is_no_key(f):
+def test_a_run_time_value_is_no_key():
     with pytest.raises(rc.TraceError):
-        rc.jit(f)(np.ones(3, np.float32), 1.0)
+        rc.jit(lambda a, s: {1.0: a}.get(s))(np.ones(3, np.float32), 1.0)
+
+
+def reads_sizes(x):
+    n = x.shape[1]
+    return sum(x[:, k] for k in range(n // 2)) / len(x), [0] * n, n in {4}, n > 3, f"{n}", x.shape == (2, 4)
+
+
+@pytest.mark.parametrize("shape", [(2, 4), (3, 3, 1, 2)])
+def test_python_may_read_a_size(rng, shape):
+    x = noise(rng, shape)
+    (total, *facts), expected = rc.interpret(reads_sizes)(x), reads_sizes(x)
+    assert_close(total, expected[0])
+    assert tuple(facts) == expected[1:]
+
+
+def test_a_lowered_kernel_takes_only_the_sizes_that_python_read():
+    f = rc.jit(lambda x: x * np.array(x.shape[0] * 2))
+    assert [spec.shape for spec in f.lower(np.ones((2, 3))).compile().inputs] == [(2, None)]
+    with pytest.raises(rc.TraceError, match="put it in the Spec"):
+        f.lower(rc.Spec((None, 3)))
+
+
+def test_an_axis_is_static_only_where_an_op_needs_that(rng):
+    assert len({graph_of(double, noise(rng, (2, rows, 3, 2))) for rows in (2, 3)}) == 1
 
 
 def test_a_lowered_kernel_takes_a_list_of_numbers():
