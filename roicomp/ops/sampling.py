@@ -218,11 +218,13 @@ def apply_box_op(
         raise ArgumentTypeError(f"op must be a SamplingDef or a subclass of BoxOp, got {op!r}")
     call = _external_call(op_class(op), version_of(op_class(op)))
     definition = call.definition
-    names = [each.name for each in definition.operands] + [each.keyword for each in definition.options]
-    if not set(names).issuperset(arguments):
-        raise ArgumentTypeError(f"{op.name} has the attributes and operands {names}, got {list(arguments)}")
+    names, keywords = [x.name for x in definition.operands], [x.keyword for x in definition.options]
+    if not {*names, *keywords}.issuperset(arguments):
+        raise ArgumentTypeError(
+            f"{op.name} has the attributes {keywords} and the operands {names}, got {list(arguments)}"
+        )
     wanted = {"boxes": bool(definition.box_columns), "output_size": definition.has_size}
-    wanted |= {each.name: True for each in definition.operands}
+    wanted |= dict.fromkeys(names, True)
     given = {"boxes": boxes, "output_size": output_size, **arguments}
     for name, needed in wanted.items():
         if needed != (given.get(name) is not None):
@@ -230,6 +232,6 @@ def apply_box_op(
     operands = {"input": input}
     if definition.scalar:
         operands["spatial_scale"] = scalar(spatial_scale, "spatial_scale", -math.inf)
-    operands |= {each.name: given[each.name] for each in definition.operands}
-    options = (output_size, *[given.get(each.keyword) for each in definition.options])
+    operands |= {name: given[name] for name in names}
+    options = (output_size, *map(given.get, keywords))
     return call.apply(operands, boxes, batch_index, options, padded, channels_last, out)
