@@ -34,7 +34,6 @@ PENDING = {
     ("trace", "torch"),
     ("compiler", "trace"),
     ("ops", "gpu"),
-    ("backend", "gpu"),
     ("workbench", "torch"),
 }
 

@@ -10,7 +10,7 @@ from llvmlite import ir
 from xdsl.dialects import func
 
 from roicomp.backend.entry_points import Prepare, Run
-from roicomp.backend.program import Program
+from roicomp.backend.kernel_info import KernelInfo
 from roicomp.backend.targets import Target
 from roicomp.errors import IRError
 from roicomp.runtime.abi import Binary
@@ -18,11 +18,11 @@ from roicomp.runtime.abi import Binary
 
 class CodeGenerator:
     def __init__(self, function: func.FuncOp, target: Target):
-        program, self.target, self.machine = Program(function), target, target.machine()
-        self.signature = program.signature
+        info, self.target, self.machine = KernelInfo(function), target, target.machine()
+        self.signature = info.signature
         self.module = ir.Module("roicomp", ir.Context())
         self.module.triple, self.module.data_layout = target.triple, str(self.machine.target_data)
-        self.add_entry_points(program)
+        self.add_entry_points(info)
         try:
             self._parsed = llvm.parse_assembly(str(self.module), llvm.create_context())
             # Left to the cycle collector, the module's context could be freed first, which is fatal.
@@ -31,9 +31,9 @@ class CodeGenerator:
         except RuntimeError as error:
             raise IRError(f"the loops stage does not give valid LLVM IR: {error}") from None
 
-    def add_entry_points(self, program: Program) -> None:
-        Prepare(self.module, program, self.target)
-        Run(self.module, program, self.target)
+    def add_entry_points(self, info: KernelInfo) -> None:
+        Prepare(self.module, info, self.target)
+        Run(self.module, info, self.target)
 
     @cached_property
     def optimized(self) -> Any:

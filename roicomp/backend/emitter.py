@@ -7,7 +7,7 @@ from llvmlite import ir
 from xdsl.ir import Block, Operation, SSAValue
 
 from roicomp.backend import numbers
-from roicomp.backend.memory import VOID, Accesses, Memory, known
+from roicomp.backend.accesses import VOID, Accesses, MemRef, known
 from roicomp.backend.numbers import I32, I64, POINTER, Conversions, bytes_of, constant, lanewise, llvm_type
 from roicomp.backend.targets import Target
 from roicomp.errors import IRError
@@ -179,25 +179,25 @@ class Emitter:
                 phi.add_incoming(value, block)
         return phis
 
-    def described(self, buffer: SSAValue, base: Any, sizes: Sequence[Any], strides: Sequence[Any]) -> Memory:
+    def described(self, buffer: SSAValue, base: Any, sizes: Sequence[Any], strides: Sequence[Any]) -> MemRef:
         """Whatever the buffer's type knows becomes a constant."""
 
         def prefer(static: Sequence[int | None], dynamic: Sequence[Any]) -> list[Any]:
             return [value if size is None else I64(size) for size, value in zip(static, dynamic)]
 
         element = llvm_type(element_of(buffer))
-        return Memory(base, element, prefer(shape_of(buffer), sizes), prefer(strides_of(buffer), strides))
+        return MemRef(base, element, prefer(shape_of(buffer), sizes), prefer(strides_of(buffer), strides))
 
-    def dense(self, op: Any, base: Any) -> Memory:
+    def dense(self, op: Any, base: Any) -> MemRef:
         sizes, strides, stride = self.get(op.sizes), {}, I64(1)
         for axis in reversed(op.option("order")):
             strides[axis], stride = stride, self.builder.mul(stride, sizes[axis])
         return self.described(op.result, base, sizes, [strides[axis] for axis in sorted(strides)])
 
-    def simd_reshape(self, op: Any, source: Memory, *sizes: Any) -> Memory:
+    def simd_reshape(self, op: Any, source: MemRef, *sizes: Any) -> MemRef:
         return self.dense(op, source.base)
 
-    def simd_view(self, op: Any, source: Memory, *operands: Any) -> Memory:
+    def simd_view(self, op: Any, source: MemRef, *operands: Any) -> MemRef:
         strides = [
             self.builder.mul(stride, I64(step)) for stride, step in zip(source.strides, op.option("steps"))
         ]
@@ -205,7 +205,7 @@ class Emitter:
             op.result, self.accesses.address(source, self.get(op.offsets)), self.get(op.sizes), strides
         )
 
-    def simd_image(self, op: Any, *operands: Any) -> Memory:
+    def simd_image(self, op: Any, *operands: Any) -> MemRef:
         builder, (*batches, number) = self.builder, operands
         fields: list[Any] = []
         for k, batch in enumerate(batches):
@@ -215,29 +215,29 @@ class Emitter:
             fields = [builder.select(reached, new, old) for new, old in zip(own, fields)] if k else own
         return self.described(op.result, fields[0], fields[1:4], fields[4:])
 
-    def memref_dim(self, op: Any, memory: Memory, axis: Any) -> Any:
+    def memref_dim(self, op: Any, memory: MemRef, axis: Any) -> Any:
         position = known(axis)
         if position is None or position not in range(len(memory.sizes)):
             raise IRError("memref.dim needs a constant axis that the buffer has")
         return memory.sizes[position]
 
-    def memref_load(self, op: Any, memory: Memory, *at: Any) -> Any:
+    def memref_load(self, op: Any, memory: MemRef, *at: Any) -> Any:
         return self.builder.load(
             self.accesses.address(memory, at), typ=memory.element, align=bytes_of(memory.element)
         )
 
-    def memref_store(self, op: Any, value: Any, memory: Memory, *at: Any) -> None:
+    def memref_store(self, op: Any, value: Any, memory: MemRef, *at: Any) -> None:
         self.builder.store(value, self.accesses.address(memory, at), align=bytes_of(memory.element))
 
-    def simd_load(self, op: Any, memory: Memory, *operands: Any) -> Any:
+    def simd_load(self, op: Any, memory: MemRef, *operands: Any) -> Any:
         type = llvm_type(op.result.type)
         return self.accesses.load(memory, self.get(op.at), op.option("steps"), type, self.values.get(op.mask))
 
-    def simd_store(self, op: Any, value: Any, memory: Memory, *operands: Any) -> None:
+    def simd_store(self, op: Any, value: Any, memory: MemRef, *operands: Any) -> None:
         mask = self.values.get(op.mask)
         self.accesses.store(memory, self.get(op.at), op.option("steps"), value, mask, op.stream is not None)
 
-    def simd_prefetch(self, op: Any, memory: Memory, *at: Any) -> None:
+    def simd_prefetch(self, op: Any, memory: MemRef, *at: Any) -> None:
         read, into_level_one, data = I32(0), I32(3), I32(1)
         operands = [self.accesses.address(memory, at), read, into_level_one, data]
         numbers.call(self.builder, "llvm.prefetch", VOID, operands, [POINTER])

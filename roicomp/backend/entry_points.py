@@ -10,15 +10,15 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import Operation, SSAValue
 
+from roicomp.backend.accesses import OVERREAD, VOID, MemRef
 from roicomp.backend.emitter import Emitter
-from roicomp.backend.memory import OVERREAD, VOID, Memory
+from roicomp.backend.kernel_info import KernelInfo
 from roicomp.backend.numbers import F64, I32, I64, POINTER, bytes_of, call, lanewise, llvm_type
-from roicomp.backend.program import Program
 from roicomp.backend.targets import Target
 from roicomp.errors import IRError
 from roicomp.runtime import abi
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import element_of, shape_of
+from roicomp_dialects.syntax import element_of
 
 NULL = ir.Constant(POINTER, None)
 MOST_ELEMENTS = 2.0**48
@@ -31,13 +31,13 @@ BYTES_PER_THREAD = 2**21
 class EntryPoint(Emitter):
     """What both entry points do: read the sizes block, and lay out the workspace."""
 
-    def __init__(self, module: Any, name: str, result: Any, program: Program, target: Target):
+    def __init__(self, module: Any, name: str, result: Any, info: KernelInfo, target: Target):
         function = ir.Function(module, ir.FunctionType(result, [POINTER]), name)
         function.attributes.add("nounwind")
         # llvmlite knows no string attributes. Without these, LLVM splits 512-bit vectors on Intel CPUs.
         set.update(function.attributes, ['"prefer-vector-width"="512"'])
         super().__init__(ir.IRBuilder(function.append_basic_block("entry")), target)
-        self.program, self.argument = program, function.args[0]
+        self.info, self.argument = info, function.args[0]
         self.bases: dict[Operation, Any] = {}
 
     def word(self, block: Any, position: int) -> Any:
@@ -46,23 +46,28 @@ class EntryPoint(Emitter):
     def read(self, block: Any, position: int, type: Any = I64) -> Any:
         return self.builder.load(self.word(block, position), typ=type)
 
-    def bind_arguments(self, sizes: Any, values: Sequence[Any]) -> int:
-        """Gives the position in the sizes block that follows the inputs."""
-        self.threads, position = self.read(sizes, abi.THREADS), abi.FIRST_SIZE
-        for argument, value in zip(self.program.function.args, values):
-            if isinstance(argument.type, MemRefType):
-                rank = len(shape_of(argument))
-                words = [self.read(sizes, position + k) for k in range(2 * rank)]
-                value, position = (
-                    self.described(argument, value, words[:rank], words[rank:]),
-                    position + 2 * rank,
-                )
+    def read_words(self, block: Any, words: slice) -> list[Any]:
+        return [self.read(block, position) for position in range(words.start, words.stop)]
+
+    def read_inputs(self, block: Any, first: int) -> list[Any]:
+        inputs = self.info.signature.inputs
+        return [self.read(block, first + k, POINTER if spec else F64) for k, spec in enumerate(inputs)]
+
+    def bind_arguments(self, sizes: Any, values: Sequence[Any] | None = None) -> None:
+        """Without `values`, the addresses and floats, only sizes can be computed."""
+        signature = self.info.signature
+        values = values or [NULL if spec else F64(0) for spec in signature.inputs]
+        self.threads = self.read(sizes, abi.THREADS)
+        for k, (argument, value) in enumerate(zip(self.info.function.args, values)):
+            if signature.inputs[k]:
+                shape = self.read_words(sizes, signature.offsets.input_shapes[k])
+                strides = self.read_words(sizes, signature.offsets.input_strides[k])
+                value = self.described(argument, value, shape, strides)
             self.values[argument] = value
-        return position
 
     def evaluate(self, value: SSAValue) -> Any:
         """A value that depends on sizes alone, emitted here whatever its place in the program."""
-        if value not in self.values and value not in self.program.sizes:
+        if value not in self.values and value not in self.info.sizes:
             raise IRError("a buffer's size or capacity, and a check outside nests, may depend on sizes alone")
         pending = [value]  # a stack, since a long chain of sizes would overflow Python's
         while value not in self.values:
@@ -75,8 +80,8 @@ class EntryPoint(Emitter):
                 pending.pop()
         return self.values[value]
 
-    def simd_alloc(self, op: Any, *operands: Any) -> Memory:
-        return replace(self.dense(op, self.bases.get(op, NULL)), in_workspace=op not in self.program.results)
+    def simd_alloc(self, op: Any, *operands: Any) -> MemRef:
+        return replace(self.dense(op, self.bases.get(op, NULL)), in_workspace=op not in self.info.results)
 
     def emit(self, op: Operation) -> None:
         if type(op) is simd.SelectOp and isinstance(op.result.type, MemRefType):
@@ -101,13 +106,13 @@ class EntryPoint(Emitter):
         """Shared slots come first, then the running nest's scratch for each thread. Gives the total bytes."""
         builder, end = self.builder, I64(0)
         self.offsets: dict[Operation, Any] = {}
-        for slot in self.program.slots:
+        for slot in self.info.slots:
             self.offsets.update(dict.fromkeys(slot, end))
             end = builder.add(end, self.largest([self.padded_bytes(alloc) for alloc in slot]))
         self.private_start, self.private_bytes, self.workers, totals = end, {}, {}, []
-        for nest in self.program.nests:
+        for nest in self.info.nests:
             size = I64(0)
-            for alloc in self.program.private[nest]:
+            for alloc in self.info.private[nest]:
                 self.offsets[alloc], size = size, builder.add(size, self.padded_bytes(alloc))
             self.private_bytes[nest], self.workers[nest] = size, self.count_workers(nest, size)
             totals.append(builder.mul(size, self.workers[nest]))
@@ -120,7 +125,7 @@ class EntryPoint(Emitter):
             return I64(1)
         most = lanewise(builder, "smin", self.threads, self.evaluate(shared.count))
         images = [op for op in nest.walk() if isinstance(op, simd.ImageOp)]
-        if not (images and self.program.private[nest]):
+        if not (images and self.info.private[nest]):
             return most
         copy = self.largest([reduce(builder.add, map(self.widened_bytes, op.batches)) for op in images])
         budget = builder.add(copy, builder.mul(self.threads, I64(BYTES_PER_THREAD)))
@@ -143,49 +148,47 @@ class EntryPoint(Emitter):
 
 
 class Prepare(EntryPoint):
-    def __init__(self, module: Any, program: Program, target: Target):
-        super().__init__(module, abi.PREPARE, I64, program, target)
+    def __init__(self, module: Any, info: KernelInfo, target: Target):
+        super().__init__(module, abi.PREPARE, I64, info, target)
         builder, sizes = self.builder, self.argument
-        position = self.bind_arguments(sizes, [NULL if spec else F64(0) for spec in program.signature.inputs])
-        for op in program.function.body.block.ops:
+        self.bind_arguments(sizes)
+        for op in info.function.body.block.ops:
             if isinstance(op, simd.RequireOp):
                 condition, *values = map(self.evaluate, op.operands)
                 self.fail_unless(condition, op.option("message"), values)
-        for alloc in (op for op in program.function.walk() if isinstance(op, simd.AllocOp)):
+        for alloc in (op for op in info.function.walk() if isinstance(op, simd.AllocOp)):
             factors = [builder.sitofp(self.largest([size, I64(1)]), F64) for size in self.factors(alloc)]
             elements = reduce(builder.fmul, factors, F64(1))
             self.fail_unless(
-                builder.fcmp_ordered("<=", elements, F64(MOST_ELEMENTS)), Program.TOO_LARGE, [elements]
+                builder.fcmp_ordered("<=", elements, F64(MOST_ELEMENTS)), KernelInfo.TOO_LARGE, [elements]
             )
         builder.store(self.lay_out(), self.word(sizes, abi.WORKSPACE_BYTES))
-        for k, size in enumerate(size for result in program.returned for size in self.evaluate(result).sizes):
-            builder.store(size, self.word(sizes, position + k))
+        shapes = [self.evaluate(result).sizes for result in info.returned]
+        for shape, words in zip(shapes, info.signature.offsets.result_shapes):
+            for position, size in enumerate(shape, words.start):
+                builder.store(size, self.word(sizes, position))
         builder.ret(I64(0))
 
     def fail_unless(self, condition: Any, message: str, values: Sequence[Any]) -> None:
         with self.builder.if_then(self.builder.not_(condition)):
             self.record_failure(self.argument, values)
-            self.builder.ret(I64(self.program.status_of(message)))
+            self.builder.ret(I64(self.info.status_of(message)))
 
 
 class Run(EntryPoint):
-    def __init__(self, module: Any, program: Program, target: Target):
-        super().__init__(module, abi.RUN, VOID, program, target)
-        block, inputs = self.argument, program.signature.inputs
-        words = [
-            self.read(block, abi.FIRST_ARGUMENT + k, POINTER if spec else F64)
-            for k, spec in enumerate(inputs)
-        ]
+    def __init__(self, module: Any, info: KernelInfo, target: Target):
+        super().__init__(module, abi.RUN, VOID, info, target)
+        block = self.argument
+        words = self.read_inputs(block, abi.FIRST_ARGUMENT)
         self.bind_arguments(self.read(block, abi.SIZES, POINTER), words)
         self.workspace = self.read(block, abi.WORKSPACE, POINTER)
-        self.first_counter = abi.FIRST_ARGUMENT + len(inputs) + len(program.results)
         arguments = dict(self.values)
         self.lay_out()
         self.values = arguments
-        for k, alloc in enumerate(program.results):
-            self.bases[alloc] = self.read(block, abi.FIRST_ARGUMENT + len(inputs) + k, POINTER)
-        self.place([alloc for slot in program.slots for alloc in slot], I64(0))
-        for op in program.function.body.block.ops:
+        for k, alloc in enumerate(info.results):
+            self.bases[alloc] = self.read(block, info.signature.offsets.first_result + k, POINTER)
+        self.place([alloc for slot in info.slots for alloc in slot], I64(0))
+        for op in info.function.body.block.ops:
             if not isinstance(op, simd.RequireOp | func.ReturnOp):
                 self.emit(op)
         self.builder.ret_void()
@@ -200,7 +203,8 @@ class Run(EntryPoint):
 
     def simd_nest(self, nest: simd.NestOp) -> None:
         """A thread waits for the nest's tasks to be done, never for other threads to arrive."""
-        builder, first = self.builder, self.first_counter + abi.COUNTERS * self.program.nests.index(nest)
+        builder = self.builder
+        first = self.info.signature.offsets.first_counter + abi.COUNTERS * self.info.nests.index(nest)
         claimed, workers, done = (self.word(self.argument, first + k) for k in range(abi.COUNTERS))
         shared = nest.body.block.last_op
         count = self.evaluate(shared.count) if isinstance(shared, simd.ParallelOp) else I64(1)
@@ -213,7 +217,7 @@ class Run(EntryPoint):
         claim = self.atomic_add(claimed, builder.zext(has_scratch, I64))
         with builder.if_then(builder.and_(has_scratch, builder.icmp_signed("<", claim, runs))):
             own = builder.mul(worker, self.private_bytes[nest])
-            self.place(self.program.private[nest], builder.add(self.private_start, own))
+            self.place(self.info.private[nest], builder.add(self.private_start, own))
             for op in nest.body.ops:
                 if not isinstance(op, simd.ParallelOp):
                     self.emit(op)
@@ -277,5 +281,5 @@ class Run(EntryPoint):
             builder.if_then(builder.icmp_signed("==", self.status(), I64(0))),
         ):
             self.record_failure(self.argument, values)
-            status = I64(self.program.status_of(op.option("message")))
+            status = I64(self.info.status_of(op.option("message")))
             builder.atomic_rmw("xchg", self.word(self.argument, abi.STATUS), status, "monotonic")

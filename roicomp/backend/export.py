@@ -32,8 +32,8 @@ def export(generator: CodeGenerator, name: str) -> dict[str, bytes]:
         name=name,
         symbol=symbol,
         target=f"{target.triple}, for the CPU {target.cpu}",
-        size_words=parts.size_words,
-        call_words=abi.FIRST_ARGUMENT + len(parts.arguments) + abi.COUNTERS * signature.nests,
+        size_words=signature.offsets.size_words,
+        call_words=signature.offsets.call_words,
         fields="\n    ".join(parts.fields),
         messages="\n        ".join(f"{_literal(message)}," for message in signature.messages),
         describe="\n    ".join(parts.describe),
@@ -48,28 +48,26 @@ class _Header:
     """The lines of the header that depend on the signature, by the place in export.h.in where they go."""
 
     def __init__(self, name: str, signature: abi.Signature):
-        self.name, self.size_words = name, abi.FIRST_SIZE
+        self.name, offsets = name, signature.offsets
         self.fields: list[str] = []
         self.describe: list[str] = []
         self.measure: list[str] = []
         self.checks: list[str] = []
         self.arguments: list[str] = []
-        for field, spec in zip(_field_names(signature.names), signature.inputs):
+        for k, (field, spec) in enumerate(zip(_field_names(signature.names), signature.inputs)):
             if spec is None:
                 self.add_float(field)
             else:
-                self.add_array(field, spec)
+                self.add_array(field, spec, offsets.input_shapes[k].start, offsets.input_strides[k].start)
         for k, spec in enumerate(signature.outputs):
-            self.add_result(f"out_{k}", spec)
+            self.add_result(f"out_{k}", spec, offsets.result_shapes[k].start)
 
     def add_float(self, field: str) -> None:
         self.fields.append(f"double {field};")
         self.pass_word(f"call->{field}")
 
-    def add_array(self, field: str, spec: Spec) -> None:
+    def add_array(self, field: str, spec: Spec, sizes: int, strides: int) -> None:
         rank, strided = len(spec.shape), spec.layout.startswith("strided")
-        sizes, strides = self.size_words, self.size_words + rank
-        self.size_words += 2 * rank
         given = {"shape": sizes, "strides": strides} if strided else {"shape": sizes}
         count = f"roicomp_{self.name}_count(call->{field}.shape, {rank})" if rank else "1"
         self.declare(field, spec, "const ", [f"{member}[{rank}]" for member in given if rank], count)
@@ -94,13 +92,12 @@ class _Header:
                 self.describe.append(f"sizes[{strides + axis}] = {stride};")
                 stride = f"sizes[{strides + axis}] * sizes[{sizes + axis}]"
 
-    def add_result(self, field: str, spec: Spec) -> None:
-        rank, sizes, count = len(spec.shape), f"sizes + {self.size_words}", f"call->{field}.count"
+    def add_result(self, field: str, spec: Spec, position: int) -> None:
+        rank, sizes, count = len(spec.shape), f"sizes + {position}", f"call->{field}.count"
         self.declare(field, spec, "", [f"shape[{rank}]", "count"] if rank else ["count"], count)
         if rank:
             self.measure.append(f"memcpy(call->{field}.shape, {sizes}, {8 * rank});")
         self.measure.append(f"{count} = roicomp_{self.name}_count({sizes}, {rank});")
-        self.size_words += rank
 
     def declare(self, field: str, spec: Spec, qualifier: str, numbers: list[str], count: str) -> None:
         members = f"{qualifier}{C_TYPES.get(spec.dtype, f'{spec.dtype}_t')} *data;"

@@ -7,10 +7,12 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from roicomp.errors import ArgumentError
-from roicomp.gpu.abi import ARCHITECTURES
 
 INTERLEAVED = range(2, 9)
 """Lane strides at which shuffling whole vectors beats a gather."""
+
+COMPUTE_CAPABILITIES = (70, 75, 80, 86, 89, 90)
+"""A CUDA driver compiles PTX for any later GPU too."""
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _NVPTX = "nvptx64-nvidia-cuda"
@@ -65,7 +67,7 @@ _NAMED = {
     "cpu:avx2": (_X86, "x86-64-v3", _AVX2),
     "cpu:sse2": (_X86, "x86-64", "+sse2"),
     "cpu:neon": (_ARM, "generic", "+neon"),
-    **{f"cuda:sm_{number}": (_NVPTX, f"sm_{number}", "") for number in ARCHITECTURES},
+    **{f"cuda:sm_{number}": (_NVPTX, f"sm_{number}", "") for number in COMPUTE_CAPABILITIES},
 }
 TARGETS = ("cpu", *_NAMED)
 

@@ -6,8 +6,9 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+from roicomp.backend.targets import COMPUTE_CAPABILITIES
 from roicomp.errors import Error
-from roicomp.gpu.abi import ARCHITECTURES, kernel_name
+from roicomp.gpu.abi import kernel_name
 
 
 class CudaError(Error, RuntimeError):
@@ -49,7 +50,7 @@ class Device:
                 api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
             )
         )
-        suitable = [each for each in ARCHITECTURES if each <= 10 * major + minor]
+        suitable = [each for each in COMPUTE_CAPABILITIES if each <= 10 * major + minor]
         if not suitable:
             raise CudaError(f"device {number} has compute capability {major}.{minor}; the least is 7.0")
         self.target = f"cuda:sm_{suitable[-1]}"

@@ -7,11 +7,11 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from roicomp.backend.accesses import OVERREAD, VOID, Accesses, MemRef
 from roicomp.backend.codegen import CodeGenerator
-from roicomp.backend.entry_points import NULL, EntryPoint, Prepare
-from roicomp.backend.memory import OVERREAD, VOID, Accesses, Memory
-from roicomp.backend.numbers import F64, I32, I64, POINTER, bytes_of, call, constant, llvm_type
-from roicomp.backend.program import Program
+from roicomp.backend.entry_points import EntryPoint, Prepare
+from roicomp.backend.kernel_info import KernelInfo
+from roicomp.backend.numbers import I32, I64, POINTER, bytes_of, call, constant, llvm_type
 from roicomp.backend.targets import Target, find_target
 from roicomp.errors import ArgumentError, IRError
 from roicomp.gpu import abi as cuda_abi
@@ -43,7 +43,7 @@ class LaneAccesses(Accesses):
     """A GPU thread has no vector registers, so each lane is an access of its own."""
 
     def each_lane(
-        self, memory: Memory, at: Sequence[Any], steps: Sequence[int], value: Any, mask: Any, access: Any
+        self, memory: MemRef, at: Sequence[Any], steps: Sequence[int], value: Any, mask: Any, access: Any
     ) -> Any:
         builder, base = self.builder, self.address(memory, at)
         offsets = self.lane_offsets(memory, at, steps, value.type.count)
@@ -60,7 +60,7 @@ class LaneAccesses(Accesses):
             value.add_incoming(*taken)
         return value
 
-    def load(self, memory: Memory, at: Sequence[Any], steps: Sequence[int], type: Any, mask: Any) -> Any:
+    def load(self, memory: MemRef, at: Sequence[Any], steps: Sequence[int], type: Any, mask: Any) -> Any:
         def read(vector: Any, lane: Any, pointer: Any) -> Any:
             element = self.builder.load(pointer, typ=memory.element, align=bytes_of(memory.element))
             return self.builder.insert_element(vector, element, lane)
@@ -68,7 +68,7 @@ class LaneAccesses(Accesses):
         return self.each_lane(memory, at, steps, constant(type, 0), mask, read)
 
     def store(
-        self, memory: Memory, at: Sequence[Any], steps: Sequence[int], value: Any, mask: Any, stream: bool
+        self, memory: MemRef, at: Sequence[Any], steps: Sequence[int], value: Any, mask: Any, stream: bool
     ) -> None:
         def write(vector: Any, lane: Any, pointer: Any) -> Any:
             self.builder.store(self.builder.extract_element(vector, lane), pointer, bytes_of(memory.element))
@@ -80,24 +80,23 @@ class LaneAccesses(Accesses):
 class NestKernel(EntryPoint):
     """One nest as a kernel. gpu/abi.py lays out its parameter."""
 
-    def __init__(self, module: Any, program: Program, target: Target, nest: simd.NestOp):
-        super().__init__(module, cuda_abi.kernel_name(program.nests.index(nest)), VOID, program, target)
-        builder, words, inputs = self.builder, self.argument, program.signature.inputs
+    def __init__(self, module: Any, info: KernelInfo, target: Target, nest: simd.NestOp):
+        super().__init__(module, cuda_abi.kernel_name(info.nests.index(nest)), VOID, info, target)
+        builder, words, offsets = self.builder, self.argument, info.signature.offsets
         self.accesses, self.size = LaneAccesses(builder, target), _grid_of(nest)[1]
-        first = cuda_abi.first_address(program.signature)
-        self.declare(first + 1 + len(inputs) + len(program.results))
-        values = [self.read(words, first + 1 + k, POINTER if spec else F64) for k, spec in enumerate(inputs)]
-        self.bind_arguments(words, values)
+        shift = offsets.size_words - abi.WORKSPACE  # of the call block's words
+        self.declare(shift + offsets.first_counter)
+        self.bind_arguments(words, self.read_inputs(words, shift + abi.FIRST_ARGUMENT))
         self.lay_out()
-        workspace = self.read(words, first, POINTER)
+        workspace = self.read(words, shift + abi.WORKSPACE, POINTER)
         for alloc, offset in self.offsets.items():
             self.bases[alloc] = builder.gep(workspace, [offset], source_etype=ir.IntType(8))
-        for k, alloc in enumerate(program.results):
-            self.bases[alloc] = self.read(words, first + 1 + len(inputs) + k, POINTER)
+        for k, alloc in enumerate(info.results):
+            self.bases[alloc] = self.read(words, shift + offsets.first_result + k, POINTER)
         for op in nest.walk():
             if isinstance(op, simd.AllocOp):
                 self.bases[op] = self.scratch(op)
-        for op in program.function.body.block.ops:
+        for op in info.function.body.block.ops:
             if op is nest:
                 break
             if not isinstance(op, simd.NestOp):
@@ -149,7 +148,7 @@ class NestKernel(EntryPoint):
     def simd_require(self, op: Any, *operands: Any) -> None:
         """The host has checked the sizes, and a check on data cannot raise from here."""
 
-    def simd_prefetch(self, op: Any, memory: Memory, *at: Any) -> None:
+    def simd_prefetch(self, op: Any, memory: MemRef, *at: Any) -> None:
         """Other warps hide a load's latency."""
 
 
@@ -176,15 +175,14 @@ class PrepareLaunches(Prepare):
 class DescribeLaunches(EntryPoint):
     """The host object's `run`. It gives the PTX, and each nest's blocks and threads."""
 
-    def __init__(self, module: Any, program: Program, target: Target, ptx: str):
-        super().__init__(module, abi.RUN, VOID, program, target)
+    def __init__(self, module: Any, info: KernelInfo, target: Target, ptx: str):
+        super().__init__(module, abi.RUN, VOID, info, target)
         text = ir.Constant(ir.ArrayType(ir.IntType(8), len(ptx) + 1), bytearray(ptx.encode("ascii") + b"\0"))
         code = ir.GlobalVariable(module, text.type, "ptx")
         code.linkage, code.initializer, code.global_constant = "private", text, True
-        nothing = [NULL if spec else F64(0) for spec in program.signature.inputs]
-        self.bind_arguments(self.read(self.argument, abi.SIZES, POINTER), nothing)
+        self.bind_arguments(self.read(self.argument, abi.SIZES, POINTER))
         words = [self.builder.ptrtoint(code, I64)]
-        for grid, size in map(_grid_of, program.nests):
+        for grid, size in map(_grid_of, info.nests):
             words += [self.evaluate(grid.count) if grid else I64(1), I64(size)]
         for k, word in enumerate(words):
             self.builder.store(word, self.word(self.argument, cuda_abi.PTX + k))
@@ -194,19 +192,19 @@ class DescribeLaunches(EntryPoint):
 class CudaGenerator(CodeGenerator):
     """Its module and assembly are the device's."""
 
-    def add_entry_points(self, program: Program) -> None:
+    def add_entry_points(self, info: KernelInfo) -> None:
         # Scratch inside nests lives on the chip, not in the workspace.
-        program.private = {nest: [] for nest in program.nests}
-        self.program = program
-        for nest in program.nests:
-            NestKernel(self.module, program, self.target, nest)
+        info.private = {nest: [] for nest in info.nests}
+        self.info = info
+        for nest in info.nests:
+            NestKernel(self.module, info, self.target, nest)
 
     def binary(self, symbols: Mapping[str, str] | None = None) -> abi.Binary:
         if symbols:
             raise ArgumentError("only CPU kernels can be exported; as_text('asm') gives a CUDA kernel's PTX")
         host, module = find_target("cpu"), ir.Module("roicomp", ir.Context())
         module.triple = host.triple
-        PrepareLaunches(module, self.program, host)
-        DescribeLaunches(module, self.program, host, self.assembly())
+        PrepareLaunches(module, self.info, host)
+        DescribeLaunches(module, self.info, host, self.assembly())
         parsed = llvm.parse_assembly(str(module), llvm.create_context())
         return abi.Binary(self.signature, host.machine().emit_object(parsed))

@@ -11,12 +11,14 @@
            float's bits; each result's address; COUNTERS zeros for each nest
 
 A status is 0, or 1 + the position of a message in the signature. Failure values are float64.
+The constants below give the positions that are fixed, and `Offsets` those that depend on the signature.
 """
 
 import json
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 from roicomp.runtime.arrays import Spec
@@ -42,10 +44,39 @@ class Signature:
     nests: int
     parallel: bool
 
+    @cached_property
+    def offsets(self) -> "Offsets":
+        return Offsets(self)
+
     def failure(self, status: int, values: Sequence[float]) -> str:
         return re.sub(
             r"\{([012])\}", lambda field: f"{values[int(field[1])]:.16g}", self.messages[status - 1]
         )
+
+
+class Offsets:
+    """Where a signature's values lie in the two blocks, in words."""
+
+    def __init__(self, signature: Signature):
+        self.size_words = FIRST_SIZE
+        ranks = {k: len(spec.shape) for k, spec in enumerate(signature.inputs) if spec}
+        self.input_shapes: dict[int, slice] = {}
+        self.input_strides: dict[int, slice] = {}
+        """Both by an array's position among the inputs."""
+        for k, rank in ranks.items():
+            self.input_shapes[k], self.input_strides[k] = self._reserve(rank), self._reserve(rank)
+        self.result_shapes = [self._reserve(len(spec.shape)) for spec in signature.outputs]
+
+        self.first_result = FIRST_ARGUMENT + len(signature.inputs)
+        self.first_counter = self.first_result + len(signature.outputs)
+        self.call_words = self.first_counter + COUNTERS * signature.nests
+        inputs = "".join("Q" if spec else "d" for spec in signature.inputs)
+        self.address_format = f"Q{inputs}{len(signature.outputs)}Q"
+        """For `struct`: the words from WORKSPACE to the last result."""
+
+    def _reserve(self, words: int) -> slice:
+        self.size_words += words
+        return slice(self.size_words - words, self.size_words)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ OVERREAD = 256
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemRef:
     """A memref. Strides count elements, and are constants where its type knows them."""
 
     base: Any
@@ -48,7 +48,7 @@ class Accesses:
         factor = splat(self.builder, stride, index.type.count) if _is_vector(index) else stride
         return self.builder.mul(index, factor, flags=["nsw"])
 
-    def address(self, memory: Memory, at: Sequence[Any]) -> Any:
+    def address(self, memory: MemRef, at: Sequence[Any]) -> Any:
         """Of the scalar indices alone. A step for each axis lets LLVM hoist the outer ones out of loops."""
         pointer = memory.base
         for index, stride in zip(at, memory.strides):
@@ -56,14 +56,14 @@ class Accesses:
                 pointer = self.builder.gep(pointer, [self.scaled(index, stride)], source_etype=memory.element)
         return pointer
 
-    def lane_stride(self, memory: Memory, at: Sequence[Any], steps: Sequence[int]) -> int | None:
+    def lane_stride(self, memory: MemRef, at: Sequence[Any], steps: Sequence[int]) -> int | None:
         """The distance between neighbouring lanes, if it is a constant."""
         strides = [(known(stride), step) for stride, step in zip(memory.strides, steps) if step]
         if any(map(_is_vector, at)) or any(stride is None for stride, _ in strides):
             return None
         return sum((stride or 0) * step for stride, step in strides)
 
-    def lane_offsets(self, memory: Memory, at: Sequence[Any], steps: Sequence[int], lanes: int) -> Any:
+    def lane_offsets(self, memory: MemRef, at: Sequence[Any], steps: Sequence[int], lanes: int) -> Any:
         type = ir.VectorType(I64, lanes)
         ramps = [
             (ir.Constant(type, [k * step for k in range(lanes)]), s)
@@ -80,7 +80,7 @@ class Accesses:
         pointers.type = ir.VectorType(POINTER, offsets.type.count)
         return pointers
 
-    def load(self, memory: Memory, at: Sequence[Any], steps: Sequence[int], type: Any, mask: Any) -> Any:
+    def load(self, memory: MemRef, at: Sequence[Any], steps: Sequence[int], type: Any, mask: Any) -> Any:
         base, stride, lanes = self.address(memory, at), self.lane_stride(memory, at, steps), type.count
         if stride == 1:
             return self.load_run(base, type, mask)
@@ -185,7 +185,7 @@ class Accesses:
         return builder.select(upper, high, self.permute(window, near, half))
 
     def store(
-        self, memory: Memory, at: Sequence[Any], steps: Sequence[int], value: Any, mask: Any, stream: bool
+        self, memory: MemRef, at: Sequence[Any], steps: Sequence[int], value: Any, mask: Any, stream: bool
     ) -> None:
         builder, type, base = self.builder, value.type, self.address(memory, at)
         stride = self.lane_stride(memory, at, steps)

@@ -17,7 +17,7 @@ from roicomp_dialects.syntax import element_of, from_attribute, shape_of, termin
 VIEWS = (simd.ReshapeOp, simd.ViewOp, simd.ImageOp)
 
 
-class Program:
+class KernelInfo:
     TOO_LARGE = "an array of {0} elements is too large; the limit is 2^48"
 
     def __init__(self, function: func.FuncOp):
