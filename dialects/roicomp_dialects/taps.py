@@ -9,11 +9,11 @@ import sys
 from xdsl.dialects.builtin import (
     I64,
     ArrayAttr,
-    DenseArrayBase,
     IndexType,
     IntegerAttr,
     StringAttr,
     TensorType,
+    UnitAttr,
 )
 from xdsl.ir import Dialect, ParametrizedAttribute, SSAValue, TypeAttribute
 from xdsl.irdl import (
@@ -75,16 +75,19 @@ class SampleOp(Op):
 
 @irdl_op_definition
 class PlanOp(Op):
-    """The taps of `boxes` boxes, along one axis of the map or on both at once.
+    """The taps of each bin, along one axis of the map or on both at once.
 
-    The body takes the box, then the bin on each axis, then the sample on each axis. Along one axis, samples
-    must move one way, and if their number varies, bins must share few pixels. `extent` bounds the pixels.
+    It has `rows`: one for each box or image and, within that, for each group of channels. The body takes the
+    row, then the bin on each axis, then the sample on each axis. Along one axis, samples must move one way,
+    and if their number varies, bins must share few pixels. `extent` bounds the pixels.
+    A row of an `unwindowed` plan has too many bins to visit just for the window of pixels that they tap.
     """
 
     name = "taps.plan"
-    boxes = operand_def(IndexType)
+    rows = operand_def(IndexType)
     extent = operand_def(IndexType)
-    bins = attr_def(DenseArrayBase[I64])
+    bins = var_operand_def(IndexType)
+    unwindowed = opt_attr_def(UnitAttr)
     result = result_def(PlanType)
     body = region_def("single_block")
     traits = traits_def(Pure())
@@ -96,7 +99,7 @@ class PlanOp(Op):
         return sample
 
     def verify_(self) -> None:
-        rank = len(self.option("bins"))
+        rank = len(self.bins)
         check(isinstance(self.body.block.last_op, SampleOp), "the body must end in taps.sample")
         check(len(self.body.block.args) == 1 + 2 * rank, "the body takes a box, a bin and a sample")
         check(len(self.sample.counts) == rank, "expected a count for each axis")
@@ -139,7 +142,7 @@ class MapOp(DomainOp):
 
 @irdl_op_definition
 class AccumulateOp(DomainOp):
-    """Maps that start at zero and receive the body's `scatter` or `deposit`. `shapes` has 4 sizes for each.
+    """Maps that start at zero and receive the body's `scatter` or `indexed_add`. `shapes` has 4 sizes for each.
 
     `disjoint` names the axes along which no two indices write the same element.
     """
@@ -156,7 +159,7 @@ class AccumulateOp(DomainOp):
 
 
 class ApplyOp(Op):
-    """Applies the row of a matrix for bin `at` (box, row, column) to one `channel` of one `image`.
+    """Applies the row of a matrix for bin `at` (the plans' row, p, q) to one `channel` of one `image`.
 
     `plans` are one for the rows and one for the columns, or one for both. Image b*N + n is `maps[b][n]`.
     `channels` says whether they share their taps, as by default, or have them by "bin" or by "group".
@@ -174,7 +177,7 @@ class ApplyOp(Op):
         check(self.option("combiner") in COMBINERS, f"the combiner must be one of {COMBINERS}")
         check(len(self.at) == 3, "a bin is a box, a row and a column")
         owners = [plan.owner for plan in self.plans]
-        ranks = [len(owner.option("bins")) for owner in owners if isinstance(owner, PlanOp)]
+        ranks = [len(owner.bins) for owner in owners if isinstance(owner, PlanOp)]
         check(ranks in ([1, 1], [2]), "expected two plans of one axis, or one of two")
 
 
@@ -195,7 +198,7 @@ class GatherOp(ApplyOp):
 
 @irdl_op_definition
 class ScatterOp(ApplyOp):
-    """Add `value` to the bin's taps in the enclosing spread.
+    """Add `value` to the bin's taps in the enclosing `accumulate`.
 
     For a maximum, the `maps` pick the winner, unless its pixel is given as `winner`.
     """
@@ -219,7 +222,7 @@ class ScatterOp(ApplyOp):
 
 @irdl_op_definition
 class IndexedAddOp(Op):
-    """Add `value` to the element `at` (image, channel, row, column) of the enclosing spread.
+    """Add `value` to the element `at` (image, channel, row, column) of the enclosing `accumulate`.
 
     A column that is off the map adds nothing.
     """

@@ -7,8 +7,9 @@ from xdsl.ir import Block, SSAValue
 
 from roicomp.errors import ScheduleError
 from roicomp.gpu.pixel_sums import PixelSums
-from roicomp.gpu.plans import BinLists, InlinePlan
-from roicomp.lowering.plans import Plan, can_store
+from roicomp.gpu.plans import BinLists
+from roicomp.ir.builder import known_int
+from roicomp.lowering.plans import InlinePlan, Plan, can_store
 from roicomp.lowering.to_loops import LoopLowering, LowerToLoops, allocate_gradients, is_box_gradient
 from roicomp_dialects import taps
 from roicomp_dialects.syntax import shape_of
@@ -36,7 +37,7 @@ class _GpuLowering(LoopLowering):
         """Lists pay only where many channels share them."""
         users = [use.operation for use in op.result.uses]
         shared = any(isinstance(user, taps.GatherOp) and _is_wide(user) for user in users)
-        fits = can_store(op) and op.option("bins")[0] <= MOST_LISTS
+        fits = can_store(op) and known_int(op.bins[0]) in range(MOST_LISTS + 1)
         return BinLists(op, LIST_ROOM) if shared and fits else InlinePlan(op)
 
     def spread(self, op: taps.AccumulateOp) -> list[SSAValue]:

@@ -13,7 +13,6 @@ from functools import reduce
 from xdsl.dialects.builtin import i1, i32
 
 from roicomp.gpu.footprints import Footprints
-from roicomp.gpu.plans import InlinePlan
 from roicomp.ir.buffers import Buffer, nest
 from roicomp.ir.builder import Mapping, recompute
 from roicomp.ir.dsl import (
@@ -32,7 +31,7 @@ from roicomp.ir.dsl import (
 )
 from roicomp.ir.roles import CHANNEL, IMAGE, axes_of
 from roicomp.lowering.matrix_row import MatrixRow
-from roicomp.lowering.plans import Taps
+from roicomp.lowering.plans import InlinePlan, Taps
 from roicomp.lowering.to_loops import sampling_facts
 from roicomp_dialects import taps
 

@@ -10,16 +10,6 @@ from roicomp.lowering.plans import SHORT, Plan, StoredPlan, Taps, unbounded
 from roicomp_dialects import taps
 
 
-class InlinePlan(Plan):
-    """Computed where it is used, with nothing stored."""
-
-    def build(self, r: Value) -> None:
-        pass
-
-    def taps(self, r: Value, *bin_and_sample: Value) -> Taps:
-        return self.computed_taps(r, *bin_and_sample)
-
-
 class BinLists(StoredPlan):
     """Along one axis, a list of merged taps for each bin. A box's lists hold about `room` taps in all.
 
@@ -31,7 +21,7 @@ class BinLists(StoredPlan):
         Plan.__init__(self, op)
         (self.count,), self.width = self.bins, len(op.sample.pixels)
         samples = known_int(op.sample.counts[0])
-        self.slots = max(room // max(self.count, 1), SHORT, self.width)
+        self.slots = max(room // (self.count.known or 1), SHORT, self.width)
         self.is_bounded = samples is not None and samples * self.width <= self.slots
         if self.is_bounded:
             self.slots = (samples or 0) * self.width

@@ -7,7 +7,7 @@ from xdsl.dialects import arith, scf
 from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from roicomp.ir.builder import Mapping, building, clone, walk
+from roicomp.ir.builder import Mapping, building, clone, known_int, walk
 from roicomp.ir.dsl import Value, branch, ceil_div, constant, fori_loop, minimum, splat, unwrap
 from roicomp.ir.roles import kind_of
 from roicomp_dialects import simd
@@ -105,6 +105,17 @@ def sums_of(loop: scf.ForOp) -> list[bool]:
     return [reduces and combiner_of(carried) is arith.AddfOp for carried in loop.body.block.args[1:]]
 
 
+def divisors_of(position: SSAValue) -> dict[SSAValue, int]:
+    """Each quotient of an index by a constant, such as a channel's group, with that constant."""
+    users = (use.operation for use in position.uses if use.index == 0)
+    return {op.result: n for op in users if isinstance(op, arith.DivSIOp) and (n := known_int(op.rhs))}
+
+
+def quotients(position: SSAValue, tile: Value, size: int) -> Mapping:
+    """Those quotients that stay the same throughout a tile of this size, in terms of the tile's index."""
+    return {old: (tile // (n // size)).ssa for old, n in divisors_of(position).items() if n % size == 0}
+
+
 def split(loop: scf.ForOp, size: int, outer: str, inner: str) -> None:
     """Run a loop in tiles. A sum starts afresh in each: a serial float32 sum is 1% off at 2^20 terms."""
     count, kind, sums = Value(loop.ub), kind_of(loop), sums_of(loop)
@@ -119,7 +130,8 @@ def split(loop: scf.ForOp, size: int, outer: str, inner: str) -> None:
             splat(constant(0, value.type), simd.lanes_of(value.ssa)) if is_sum else value
             for value, is_sum in zip(carried, sums)
         ]
-        parts = fori_loop(inner, kind, length, initial, lambda k, *v: run_body(loop, start + k, v))
+        known = quotients(loop.body.block.args[0], tile, size)
+        parts = fori_loop(inner, kind, length, initial, lambda k, *v: run_body(loop, start + k, v, known))
         return [total + part if is_sum else part for total, part, is_sum in zip(carried, parts, sums)]
 
     with building(loop):

@@ -55,8 +55,8 @@ class Plan:
     """Computed where it is used. Only the window that each box touches is stored."""
 
     def __init__(self, op: taps.PlanOp):
-        self.op, self.bins = op, op.option("bins")
-        self.boxes, self.rank = Value(op.boxes), len(self.bins)
+        self.op, self.bins = op, list(map(Value, op.bins))
+        self.boxes, self.rank = Value(op.rows), len(self.bins)
         self.windows = Buffer.allocate("windows", i32, [self.boxes, self.rank, 2])
 
     def compute(self, values: Sequence[SSAValue], *arguments: Value) -> list[Value]:
@@ -124,6 +124,16 @@ class Plan:
         """After the nest that builds the plan, declare any rows that may be cut short."""
 
 
+class InlinePlan(Plan):
+    """Computed where it is used, with nothing stored."""
+
+    def build(self, r: Value) -> None:
+        pass
+
+    def taps(self, r: Value, *bin_and_sample: Value) -> Taps:
+        return self.computed_taps(r, *bin_and_sample)
+
+
 class StoredPlan(Plan):
     """Along one axis. Each stored tap acts as a sample, and samples that are not inside are gone.
 
@@ -146,7 +156,7 @@ class StoredPlan(Plan):
             if samples is None
             else self.count * samples * self.width
         )
-        self.capacity = maximum(listed, constant(self.short * self.count)) + self.width
+        self.capacity = maximum(listed, self.short * self.count) + self.width
         share = constant(SHARED_TAPS) // maximum(self.boxes, 1)
         self.room = minimum(share + (self.short * self.count + self.width), self.capacity)
         self.lengths = Buffer.allocate("lengths", i32, [self.boxes])
@@ -299,4 +309,4 @@ def can_store(op: taps.PlanOp) -> bool:
     """Only a sum may merge, pad and drop taps. A maximum may still repeat samples that are bare pixels."""
     combiners = {from_attribute(use.operation.attributes["combiner"]) for use in op.result.uses}
     mergeable = combiners == {"sum"} or (not op.sample.weights and known_int(op.sample.inside))
-    return len(op.option("bins")) == 1 and bool(mergeable)
+    return len(op.bins) == 1 and bool(mergeable)

@@ -21,7 +21,7 @@ from roicomp.ir.roles import PLAN_BOX, Sampling, axes_of, axis_of
 from roicomp.ir.simplify import simplify
 from roicomp.lowering.crowding import Crowding
 from roicomp.lowering.matrix_row import MatrixRow
-from roicomp.lowering.plans import Plan, StoredPlan, can_store
+from roicomp.lowering.plans import InlinePlan, Plan, StoredPlan, can_store
 from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
 from roicomp_dialects.syntax import element_of, shape_of, terminator, to_attribute
@@ -113,11 +113,13 @@ class LoopLowering:
         self.plans: dict[SSAValue, Plan] = {}
 
     def plan_for(self, op: taps.PlanOp) -> Plan:
-        return StoredPlan(op) if can_store(op) else Plan(op)
+        if can_store(op):
+            return StoredPlan(op)
+        return Plan(op) if op.unwindowed is None else InlinePlan(op)
 
     def build_plans(self, ops: list[Operation]) -> None:
         plan_ops = [op for op in ops if isinstance(op, taps.PlanOp)]
-        for boxes, group in groupby(plan_ops, lambda op: op.boxes):
+        for boxes, group in groupby(plan_ops, lambda op: op.rows):
             with building(ops[0]):
                 plans = [self.plan_for(op) for op in group]
                 with nest("plan", "plan"), loop(PLAN_BOX, "parallel", Value(boxes)) as box:
@@ -169,7 +171,11 @@ class LoopLowering:
         """Sums go to float32 buffers, which a narrower result is rounded from."""
         results, sums = allocate_gradients(op), []
         for result, tensor in zip(results, op.results):
-            wide = f64 if self.wide or not is_box_gradient(op) else arithmetic_type(result.element)
+            wide = (
+                f64
+                if self.wide or not is_box_gradient(op) or self.lacks_windows(op)
+                else arithmetic_type(result.element)
+            )
             own = wide == result.element
             sums.append(
                 result if own else Buffer.allocate("sums", wide, result.sizes(), memory_order(tensor))
@@ -185,6 +191,10 @@ class LoopLowering:
         if any(buffer.element != f64 for buffer in sums):
             Crowding(op, self.plans, results).emit()
         return [buffer.ssa for buffer in results]
+
+    def lacks_windows(self, op: taps.AccumulateOp) -> bool:
+        scatters = [inner for inner in op.body.ops if isinstance(inner, taps.ScatterOp)]
+        return any(isinstance(self.plans[plan], InlinePlan) for each in scatters for plan in each.plans)
 
     def expand_rows(self, scope: Operation | None, sums: Sequence[SSAValue]) -> None:
         assert scope is not None

@@ -17,7 +17,7 @@ from roicomp.ir.dsl import constant
 from roicomp.ir.program import expect_stage, make_labels_unique
 from roicomp.ir.simplify import simplify
 from roicomp.ir.tensors import Tensor, same_size
-from roicomp.lowering.box_ops import BoxLowering
+from roicomp.lowering.sampling_ops import SamplingLowering
 from roicomp.lowering.spatial_ops import SpatialLowering
 from roicomp.lowering.tensor_ops import TensorLowering
 from roicomp_dialects import taps
@@ -99,7 +99,7 @@ def _lower(op: Operation, tensors: dict[SSAValue, Tensor]) -> None:
             op.result.replace_all_uses_with(tensors[op.input].sizes[op.option("axis")].ssa)
             return
         case BoxOp():
-            lowered = BoxLowering(op, tensors).lower()
+            lowered = SamplingLowering(op, tensors).lower()
         case SpatialOp():
             lowered = SpatialLowering(op, tensors).lower()
         case TensorOp():

@@ -13,7 +13,7 @@ PROGRAM = """
 func.func @main(%n: index, %f: f32, %d: f64, %yes: i1, %v: vector<4xf32>, %odd: vector<3xf32>,
                 %mask: vector<8xi1>, %t: tensor<?xf32>, %x: tensor<?x1x?x?xf32>, %row: memref<?xf32>,
                 %maps: memref<?x1x?x?xf32>) {
-  %plan = taps.plan %n extent(%n) {bins = array<i64: 2>} : !taps.plan do {
+  %plan = taps.plan %n extent(%n) bins(%n) : !taps.plan do {
   ^bb0(%box: index, %bin: index, %sample: index):
     taps.sample %bin inside(%yes) counts(%n) live(%yes)
   }
@@ -21,7 +21,7 @@ func.func @main(%n: index, %f: f32, %d: f64, %yes: i1, %v: vector<4xf32>, %odd: 
   func.return
 }
 """
-PLAN = """%y = taps.plan %n extent(%n) {bins = array<i64: 2>} : !taps.plan do {
+PLAN = """%y = taps.plan %n extent(%n) bins(%n) : !taps.plan do {
   ^bb0(%r: index, %p: index, %u: index):
     taps.sample %p, %u weights(%f, %f) inside(%yes) counts(%n) live(%yes) }"""
 MAP = """%y = taps.map %n {label = "y", axes = ["k"]} : tensor<?xf32> do {

@@ -1,12 +1,15 @@
 """RoIAlign: a regular grid of bilinear samples in each bin. Coordinates match torchvision's exactly."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from xdsl.dialects.builtin import f64
+
 from roicomp.ir.builder import INDEX
-from roicomp.ir.dsl import Value, ceil, clamp, constant, maximum, minimum
+from roicomp.ir.dsl import Value, ceil, clamp, constant, maximum, minimum, sqrt, where
 from roicomp.ir.dual import plain
 from roicomp.lowering.geometry import Number, Sample, Separable, Span, geometry_of
-from roicomp_dialects.roi.box_ops import AlignOp, MultiscaleAlignOp, PsAlignOp
+from roicomp_dialects.declarations.sampling_ops import ALIGN, MULTISCALE_ALIGN, PS_ALIGN
 
 MARGIN = 4.0
 """Pixels. Covers the rounding of coordinates up to 2^22 when samples far off the map are skipped."""
@@ -59,16 +62,25 @@ def sample_grid(span: Span, p: Value, ratio: int, aligned: bool) -> Grid:
     return Grid.of_bin(start, extent, span.bins, p, ratio, (constant(-1, start.type), span.length))
 
 
-@geometry_of(AlignOp, MultiscaleAlignOp, PsAlignOp)
+@geometry_of(ALIGN, PS_ALIGN)
 class Align(Separable):
-    def combiner(self) -> str:
-        return {"max": "max", "corner_max": "max_tap"}.get(self.op.option("mode"), "sum")
-
     def along(self, span: Span, p: Value, u: Value) -> Sample:
-        aligned = isinstance(self.op, PsAlignOp) or self.op.option("aligned")
+        aligned = self.op.options.get("aligned", True)
         grid = sample_grid(span, p, self.op.option("ratio"), aligned)
         t = grid.position(u)
         taps = linear_taps(t, span.size)
-        if self.combiner() == "sum":
+        if self.op.combiner() == "sum":
             taps = [(pixel, weight * (1 / grid.total)) for pixel, weight in taps]
         return Sample(grid.count, taps, is_inside(t, span.size))
+
+
+@geometry_of(MULTISCALE_ALIGN)
+class PyramidAlign(Align):
+    def level(self, box: Sequence[Value], scalars: Sequence[Value]) -> tuple[Value, Value]:
+        """The rule of the Feature Pyramid Network paper, with torchvision's rounding."""
+        area = (box[2] - box[0]) * (box[3] - box[1])
+        unit = 2.0 ** self.op.option("canonical_level") / self.op.option("canonical_scale")
+        side, level = sqrt(area).to(f64) * unit, constant(0)
+        for k, scale in enumerate(scalars):
+            level = where(side * scale.to(f64) >= 2**-1e-6, k, level)
+        return level, area >= 0

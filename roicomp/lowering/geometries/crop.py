@@ -7,10 +7,10 @@ from roicomp.ir.dsl import Value, ceil, clamp, where
 from roicomp.ir.dual import plain
 from roicomp.lowering.geometries.pool import round_half_away
 from roicomp.lowering.geometry import Number, Sample, Separable, Span, geometry_of
-from roicomp_dialects.roi.box_ops import CropAndResizeOp
+from roicomp_dialects.declarations.sampling_ops import CROP_AND_RESIZE
 
 
-@geometry_of(CropAndResizeOp)
+@geometry_of(CROP_AND_RESIZE)
 class Crop(Separable):
     def scaled(self, box: Sequence[Number], scalar: Value) -> list[Number]:
         return list(box)

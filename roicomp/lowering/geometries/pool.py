@@ -3,7 +3,7 @@
 from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import Value, ceil, clamp, maximum, where
 from roicomp.lowering.geometry import Sample, Separable, Span, geometry_of
-from roicomp_dialects.roi.box_ops import PoolOp, PsPoolOp
+from roicomp_dialects.declarations.sampling_ops import POOL, PS_POOL
 
 
 def round_half_away(t: Value) -> Value:
@@ -22,17 +22,14 @@ def window(span: Span, p: Value, inclusive: bool, limit: Value) -> tuple[Value, 
     return first, stop - first
 
 
-@geometry_of(PoolOp)
+@geometry_of(POOL)
 class Pool(Separable):
-    def combiner(self) -> str:
-        return "max"
-
     def along(self, span: Span, p: Value, u: Value) -> Sample:
         first, count = window(span, p, inclusive=True, limit=span.size)
         return Sample(count, [(first + u, None)])
 
 
-@geometry_of(PsPoolOp)
+@geometry_of(PS_POOL)
 class PositionSensitivePool(Separable):
     def along(self, span: Span, p: Value, u: Value) -> Sample:
         # torchvision never reads the last row or column here.

@@ -4,7 +4,7 @@ from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import Value, ceil, clamp, maximum, minimum, where
 from roicomp.ir.dual import plain
 from roicomp.lowering.geometry import Number, Sample, Separable, Span, geometry_of
-from roicomp_dialects.roi.box_ops import PrecisePoolOp
+from roicomp_dialects.declarations.sampling_ops import PRECISE_POOL
 
 
 def wide_mean(left: Number, right: Number, width: Number, pixel: Value) -> Number:
@@ -26,7 +26,7 @@ def thin_mean(left: Number, right: Number, width: Number, pixel: Value) -> Numbe
     return where(pixel.equals(low), 1 - middle + bend, where(pixel.equals(low + 1), middle - 2 * bend, bend))
 
 
-@geometry_of(PrecisePoolOp)
+@geometry_of(PRECISE_POOL)
 class Precise(Separable):
     def along(self, span: Span, p: Value, u: Value) -> Sample:
         width = maximum(span.end - span.start, 0) / span.bins

@@ -7,10 +7,10 @@ from roicomp.ir.dual import plain
 from roicomp.ir.elementary import sin_cos
 from roicomp.lowering.geometries.align import Grid, is_inside, linear_taps
 from roicomp.lowering.geometry import Number, Points, Sample, geometry_of
-from roicomp_dialects.roi.box_ops import AlignRotatedOp
+from roicomp_dialects.declarations.sampling_ops import ALIGN_ROTATED
 
 
-@geometry_of(AlignRotatedOp)
+@geometry_of(ALIGN_ROTATED)
 class Rotated(Points):
     def scaled(self, box: Sequence[Number], scalar: Value) -> list[Number]:
         return [*super().scaled(box[:4], scalar), box[4]]

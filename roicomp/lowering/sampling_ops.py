@@ -1,0 +1,207 @@
+"""Lowers any sampling op to plans, and a gather for its result or a scatter for its maps' gradient."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+from xdsl.dialects.builtin import UnitAttr, i32
+from xdsl.ir import Block, Region, SSAValue
+
+from roicomp.ir.builder import INDEX, building, emit
+from roicomp.ir.dsl import Value, choose, constant, fori_loop, maximum, muladd, unwrap, where
+from roicomp.ir.dual import Dual
+from roicomp.ir.roles import BIN_AXES, BIN_COLUMN, BIN_ROW, declared
+from roicomp.ir.tensors import Tensor, generate, generate_many, index_block, sized_type
+from roicomp.lowering.geometry import Number
+from roicomp.lowering.sampler import Placed, Sampler
+from roicomp_dialects import taps
+from roicomp_dialects.roi.types import layout_of
+
+MANY_CHANNELS, MANY_BINS = 12, 16
+
+
+class SamplingLowering(Sampler):
+    def lower(self) -> list[Tensor]:
+        match self.op.form:
+            case "maps":
+                return self.maps_gradient()
+            case "geometry":
+                return [self.boxes_gradient()]
+        return self.forward()
+
+    def plans(self) -> list[SSAValue]:
+        return [self.plan(axes, self.plan_body(axes)[0]) for axes in self.plan_axes()]
+
+    def slope_plans(self, coordinate: int) -> list[list[SSAValue]]:
+        """The terms of the product rule: one for each plan whose weights vary with this box coordinate."""
+        all_axes, terms = self.plan_axes(), []
+        for moved in all_axes:
+            slopes, varies = self.plan_body(moved, coordinate)
+            if varies:
+                bodies = [slopes if axes == moved else self.plan_body(axes)[0] for axes in all_axes]
+                terms.append(list(map(self.plan, all_axes, bodies)))
+            else:
+                slopes.erase()
+        return terms
+
+    def plan_body(self, axes: tuple[int, ...], varying: int | None = None) -> tuple[Block, bool]:
+        """With `varying`, the weights are their slopes along that box coordinate. Says if any has one."""
+        body = index_block(["r", *("pq"[axis] for axis in axes), *("uv"[axis] for axis in axes)])
+        with building(body):
+            row, *indices = map(Value, body.args)
+            position = {"K": row // self.groups, "G": row % self.groups}
+            direction = None if varying is None else ("boxes", (varying,))
+            sample = self.place(axes, position, indices[: len(axes)], indices[len(axes) :], direction)
+            weights, inside = self.weights(sample), sample.inside & sample.valid
+            varies = any(isinstance(weight, Dual) for weight in weights)
+            if varying is not None:
+                weights = [w.slope if isinstance(w, Dual) else constant(0, self.float) for w in weights]
+            if self.op.form == "forward" and not sample.valid.known:
+                weights[0], inside = where(sample.valid, weights[0], math.nan), sample.inside | ~sample.valid
+            pixels = [coordinate for pixel in sample.pixels for coordinate in pixel]
+            parts = {"pixels": unwrap(pixels), "weights": unwrap(weights), "counts": unwrap(sample.counts)}
+            emit(taps.SampleOp.make(inside=inside.ssa, live=sample.box.live.ssa, **parts))
+        return body, varies
+
+    def weights(self, sample: Placed) -> list[Number]:
+        """Of the sample's taps, or none where a plan can do without."""
+        # A stored plan pads its bins by repeating a tap, which only a weight of 0 keeps out of a sum.
+        may_repeat = self.op.combiner() != "sum" or all(count.known == 1 for count in sample.counts)
+        if len(sample.weights) == 1 and sample.weights[0] is None and may_repeat and sample.valid.known:
+            return []
+        return [constant(1, self.float) if weight is None else weight for weight in sample.weights]
+
+    def plan(self, axes: tuple[int, ...], body: Block) -> SSAValue:
+        extent = reduce(maximum, (level.sizes[2 + axis] for level in self.maps for axis in axes))
+        op = taps.PlanOp.make(
+            [taps.PlanType()],
+            rows=(self.count * self.groups).ssa,
+            extent=extent.ssa,
+            bins=unwrap([self.sizes[2 + axis] for axis in axes]),
+            unwindowed=None if self.boxes and self.definition.has_size else UnitAttr(),
+            body=Region(body),
+        )
+        op.result.name_hint = "points" if len(axes) == 2 else ("rows", "columns")[axes[0]]
+        return emit(op)[0]
+
+    def matrix_row(self, plans: list[SSAValue], r: Value, c: Value, p: Value, q: Value) -> dict[str, Any]:
+        """The operands that gather and scatter share."""
+        _, channels, rows, columns = self.sizes
+        channel = (c * rows + p) * columns + q if self.definition.channels == "bin" else c
+        row = r if self.groups.known == 1 else r * self.groups + c // (channels // self.groups)
+        return {
+            "image": self.image(r).ssa,
+            "channel": channel.ssa,
+            "plans": plans,
+            "at": unwrap([row, p, q]),
+            "combiner": self.op.combiner(),
+            "channels": self.definition.channels,
+        }
+
+    def gather(
+        self, plans: list[SSAValue], at: Sequence[Value], blank: Value, argmax: bool = False
+    ) -> list[Value]:
+        types = [self.float, i32] if argmax else [self.float]
+        maps = [level.ssa for level in self.maps]
+        op = taps.GatherOp.make(types, maps=maps, blank=blank.ssa, **self.matrix_row(plans, *at))
+        return list(map(Value, emit(op)))
+
+    def element(self, plans: list[SSAValue], *at: Value) -> list[Value]:
+        """Each result's element at (r, c, p, q)."""
+        value, *argmax = self.gather(plans, at, self.fill(at[0]), argmax=len(self.op.results) == 2)
+        return [value.to(self.op.pooled_element()), *argmax]
+
+    def forward(self) -> list[Tensor]:
+        plans, layout = self.plans(), layout_of(self.op.results[0])
+        return generate_many(self.label(), self.sizes, lambda *at: self.element(plans, *at), BIN_AXES, layout)
+
+    def maps_gradient(self) -> list[Tensor]:
+        _, channels, rows, columns = (size.known or 0 for size in self.sizes)
+        # Many channels do better to visit all of a small bin together, than each its own pixel.
+        if self.argmax and (channels < MANY_CHANNELS or rows * columns < MANY_BINS):
+            return [self.gradient_at_argmax(self.argmax)]
+        plans = self.plans()
+        searches = self.op.combiner() != "sum" and not self.argmax
+        maps = [level.ssa for level in self.maps] if searches else []
+
+        def scatter(value: Value, *at: Value) -> None:
+            winner = self.argmax and self.argmax[at].ssa
+            emit(
+                taps.ScatterOp.make(maps=maps, value=value.ssa, winner=winner, **self.matrix_row(plans, *at))
+            )
+
+        return self.accumulate([level.sizes for level in self.maps], scatter)
+
+    def gradient_at_argmax(self, argmax: Tensor) -> Tensor:
+        images, channels, height, width = self.maps[0].sizes
+
+        def add(value: Value, r: Value, c: Value, p: Value, q: Value) -> None:
+            at = unwrap([self.image(r), c, 0, argmax[r, c, p, q].to(INDEX)])
+            emit(taps.IndexedAddOp.make(value=value.ssa, at=at))
+
+        (flat,) = self.accumulate([(images, channels, constant(1), height * width)], add)
+        return flat.reshaped(self.maps[0].sizes)
+
+    def accumulate(self, shapes: Sequence[tuple[Value, ...]], add: Callable[..., None]) -> list[Tensor]:
+        """Maps of these shapes, which receive `add(cotangent, r, c, p, q)` for every bin."""
+        assert self.cotangent
+        body = index_block(BIN_AXES)
+        with building(body):
+            at = list(map(Value, body.args))
+            add(self.cotangent.widened(*at), *at)
+            emit(taps.YieldOp.make())
+        element = self.op.pooled_element()
+        op = taps.AccumulateOp.make(
+            [sized_type(element, shape, layout_of(y)) for shape, y in zip(shapes, self.op.results)],
+            sizes=unwrap(self.sizes),
+            shapes=unwrap([size for shape in shapes for size in shape]),
+            label=self.label("_grad"),
+            **declared(BIN_AXES),
+            disjoint=["c", "p", "q"] if self.op.definition.channels == "bin" else ["c"],
+            body=Region(body),
+        )
+        return list(map(Tensor, emit(op), shapes))
+
+    def boxes_gradient(self) -> Tensor:
+        def column(k: int) -> Tensor:
+            """Summed at once, so that the coordinates' slopes take turns in one buffer."""
+            slope = self.slope_per_channel(k)
+
+            def sum_channels(r: Value) -> Value:
+                box, zero = self.box({"K": r}), constant(0, self.float)
+                (total,) = fori_loop("d1", "reduce", self.sizes[1], [zero], lambda c, t: [t + slope[r, c]])
+                return where(box.live, total, box.void)
+
+            return generate("sum", [self.count], sum_channels)
+
+        assert self.boxes
+        columns = list(map(column, range(self.box_columns)))
+        element = self.boxes.element
+        return generate(
+            "stack",
+            self.boxes.sizes,
+            lambda r, k: choose(k, [column[r] for column in columns]).to(element),
+        )
+
+    def slope_per_channel(self, coordinate: int) -> Tensor:
+        terms, cotangent = self.slope_plans(coordinate), self.cotangent
+        assert cotangent
+
+        def element(r: Value, c: Value) -> Value:
+            zero = constant(0, self.float)
+            if not terms:
+                return zero
+
+            def add_row(p: Value, total: Value) -> list[Value]:
+                def add_bin(q: Value, row: Value) -> list[Value]:
+                    for plans in terms:
+                        (slope,) = self.gather(plans, (r, c, p, q), zero)
+                        row = muladd(slope, cotangent.widened(r, c, p, q), row)
+                    return [row]
+
+                return [total + fori_loop(BIN_COLUMN, "reduce", self.sizes[3], [zero], add_bin)[0]]
+
+            return fori_loop(BIN_ROW, "reduce", self.sizes[2], [zero], add_row)[0]
+
+        return generate(self.label("_slope"), self.sizes[:2], element, BIN_AXES[:2])
