@@ -142,8 +142,9 @@ class MapOp(DomainOp):
 
 @irdl_op_definition
 class AccumulateOp(DomainOp):
-    """Maps that start at zero and receive the body's `scatter` or `indexed_add`. `shapes` has 4 sizes for each.
+    """Maps that start at zero and receive the body's `scatter` or `indexed_add`.
 
+    `shapes` has 4 sizes for each.
     `disjoint` names the axes along which no two indices write the same element.
     """
 

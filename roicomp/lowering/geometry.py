@@ -125,7 +125,7 @@ class Geometry:
         return self.site.sizes[axis]
 
     def check(self, sizes: Sequence[Value]) -> None:
-        """Runs once for each call, and may `require` things of the operands. `sizes` are the map's H and W."""
+        """Runs once in each call, and may `require` things of operands. `sizes` are the map's H and W."""
 
     def combiner(self) -> str:
         """How a bin combines its samples, unless the op declares it: "sum", "max", or "max_tap".

@@ -71,11 +71,8 @@ class Sampler:
         self.named_sizes = self._named_sizes()
         self.groups = self.named_sizes["G"] if op.definition.channels == "group" else constant(1)
         self.count = self.named_sizes["K"]
-        self.sizes = (
-            self.count,
-            constant(op.pooled_shape()[1] or 0),
-            *map(self.named_sizes.__getitem__, "PQ"),
-        )
+        channels = constant(op.pooled_shape()[1] or 0)
+        self.sizes = (self.count, channels, self.named_sizes["P"], self.named_sizes["Q"])
         """Of the result."""
         self._check_sizes()
         self._describe_rows()
@@ -96,9 +93,7 @@ class Sampler:
         for operand in self.definition.operands:
             sizes = zip(self.operands[operand.name].sizes, operand.shape(self.named_sizes))
             for axis, (size, expected) in enumerate(sizes):
-                same_size(
-                    size, index(expected), f"{name}: axis {axis} of {operand.name} and its other operands"
-                )
+                same_size(size, index(expected), f"{name}: {operand.name}'s axis {axis} and the op's size")
         for per_bin in filter(None, (self.cotangent, self.argmax)):
             for size, expected in zip(per_bin.sizes, self.sizes):
                 same_size(size, expected, f"{name}: the sizes of the gradient and of the result")
@@ -243,15 +238,8 @@ class Sampler:
                 f"got {len(box.coordinates)} numbers"
             )
         start, end = box.coordinates[1 - axis : 4 : 2]
-        bins = self.sizes[2 + axis]
-        return Span(
-            start,
-            end,
-            box.sizes[axis],
-            bins.known if self.definition.has_size else bins,
-            axis,
-            box.coordinates[4:],
-        )
+        bins = self.op.option("size")[axis] if self.definition.has_size else self.sizes[2 + axis]
+        return Span(start, end, box.sizes[axis], bins, axis, box.coordinates[4:])
 
     def label(self, suffix: str = "") -> str:
         return self.op.name.rpartition(".")[2] + suffix
