@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "passes": "errors ir lowering",
     "backend": "errors runtime",
     "gpu": "errors runtime ir lowering passes backend",
-    "schedules": "errors runtime.variants graph ir lowering passes backend.targets gpu",
+    "schedules": "errors graph ir lowering passes backend.targets gpu",
     "compiler": "errors runtime graph ir reference lowering passes backend gpu schedules",
     "trace": "errors runtime graph reference lowering gpu schedules compiler",
     "ops": "errors runtime graph trace",

@@ -30,11 +30,11 @@ from roicomp.passes.base import STAGES, lowerings_to
 from roicomp.passes.finish import finish
 from roicomp.runtime.abi import Binary
 from roicomp.runtime.cache import load_kernel
-from roicomp.runtime.variants import VARIANTS
 from roicomp.schedules.defaults import default_schedule, tensor_schedule
 from roicomp.schedules.gpu import gpu_schedule, gpu_tensor_schedule
 from roicomp.schedules.schedule import Schedule, is_ours
 from roicomp.trace.parsed import ParsedKernel
+from roicomp_dialects.declarations.size_classes import VARIANTS
 
 TEXT_STAGES = (*STAGES, "llvm", "asm")
 _LOWERS_FROM: dict[type, str] = {LowerToTaps: "roi", LowerToLoops: "taps"}
@@ -114,7 +114,7 @@ class Lowered:
 
     def _for_loops(self, module: ModuleOp) -> Iterator[ModulePass]:
         if self.target.is_gpu:
-            yield from gpu_schedule(function_of(module), self.variant)
+            yield from gpu_schedule(function_of(module), self.target, self.variant)
         else:
             yield from default_schedule(function_of(module), self.target, self.variant)
 

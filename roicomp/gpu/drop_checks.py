@@ -1,20 +1,15 @@
 from dataclasses import dataclass
-from typing import ClassVar
 
-from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass
+from xdsl.dialects import func
 
 from roicomp.ir.builder import walk
-from roicomp.ir.program import expect_stage
 from roicomp.ir.rewriting import replace
-from roicomp.ir.simplify import simplify
-from roicomp.passes.base import lower_to
+from roicomp.passes.base import TapsPass
 from roicomp_dialects import simd
 
 
 @dataclass(frozen=True)
-class DropChecks(ModulePass):
+class DropChecks(TapsPass):
     """Delete the checks on data, which a GPU cannot raise, so that their maps can be inlined.
 
     map { require valid; yield image }  ->  map { yield image }
@@ -23,12 +18,8 @@ class DropChecks(ModulePass):
     """
 
     name = "roi-drop-checks"
-    stage: ClassVar[str] = "taps"
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        lower_to("taps", ctx, op)
-        function = expect_stage(op, "taps", self.name)
+    def rewrite(self, function: func.FuncOp) -> None:
         for check in walk(function):
             if isinstance(check, simd.RequireOp) and check.parent_op() is not function:
                 replace(check)
-        simplify(function)

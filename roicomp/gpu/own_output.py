@@ -14,7 +14,7 @@ from roicomp.ir.builder import Mapping, building, emit, known_int, recompute, sl
 from roicomp.ir.dsl import Value, branch, clamp, constant, loop, unflatten, unwrap, where
 from roicomp.ir.program import make_labels_unique
 from roicomp.ir.rewriting import replace
-from roicomp.ir.roles import axis_of, kind_of
+from roicomp.ir.roles import BIN_AXES, TAP_COLUMN, TAP_ROW, axis_of, kind_of, role_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.chains import run_chain
 from roicomp.passes.results import take_over_results
@@ -52,7 +52,8 @@ class OwnOutput(NestPass):
     def rewrite(self, nest: simd.NestOp) -> None:
         stores = map_stores(nest)
         chain = loops_around(stores[0])[::-1]
-        if "".join(map(axis_of, chain)) != "rcpqij" or any(op.parent_op() is not chain[-1] for op in stores):
+        plain = [axis.role for axis in (*BIN_AXES, TAP_ROW, TAP_COLUMN)]
+        if list(map(role_of, chain)) != plain or any(op.parent_op() is not chain[-1] for op in stores):
             self.refuse(f"the loops of {nest.option('label')} have been rewritten. Apply this first")
         scatter = Scatter(nest, chain, stores)
         if not _covers_channels(scatter):

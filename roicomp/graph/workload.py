@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from roicomp.graph.graph import FOLD, Graph, SizeKey, TensorKey
-from roicomp.runtime.variants import BoxWork, MapWork, choose_variant
-from roicomp_dialects.limits import PADDING_BYTES
-
-VECTOR_CHANNELS = 16
+from roicomp.graph.graph import FOLD, Graph, Node, SizeKey, TensorKey
+from roicomp_dialects.declarations import definition_of
+from roicomp_dialects.declarations.base import resolve
+from roicomp_dialects.declarations.sampling import SamplingDef
+from roicomp_dialects.declarations.size_classes import OF_SOFTMAXES, SizeClasses, Sizes
 
 Shapes = Sequence[Sequence[Any]]
 """For each argument, its shape. A float has (), and a size that is not known is None."""
@@ -37,32 +37,35 @@ def shape_reader(
     return lambda key: list(map(size, key[0]))
 
 
-def _outgrows_padding(maps: Shapes) -> bool:
-    """Whether a float32 tile of a whole image would go unpadded, which is slow to add to."""
-    channels = maps[0][1]
-    padded = (1 << (channels - 1).bit_length()) * max(h * w for _, _, h, w in maps)
-    return channels < VECTOR_CHANNELS and 4 * (padded - sum(map(math.prod, maps))) > PADDING_BYTES
+def _leading_ops(graph: Graph) -> list[tuple[Node, SizeClasses]]:
+    """The ops that may choose the variant: the sampling ops, or failing those any that have size classes.
+
+    The others stay "dense". So a graph has at most three variants, however many ops it has.
+    """
+    declared = [(node, definition_of(node.op)) for node in graph.nodes]
+    sampling = [(node, op.size_classes) for node, op in declared if isinstance(op, SamplingDef)]
+    return sampling or [(node, OF_SOFTMAXES) for node in graph.nodes if "temperature" in dict(node.operands)]
+
+
+def variants_of(graph: Graph) -> list[str]:
+    """All that `variant_for` can give."""
+    return list(
+        dict.fromkeys(["dense", *(name for _, classes in _leading_ops(graph) for name, _ in classes)])
+    )
 
 
 def variant_for(graph: Graph, shapes: Shapes) -> str:
+    """The size class of the op that has the most work."""
     types, shape_of = value_types(graph), shape_reader(graph, shapes)
-    workloads: list[BoxWork | MapWork] = []
-    for node in graph.nodes:
-        operands = {name: [types[id] for id in ids] for name, ids in node.operands}
-        if "maps" in operands:
-            maps, count = list(map(shape_of, operands["maps"])), shape_of(operands["boxes"][0])[0]
-            if count is not None and not any(None in shape for shape in maps):
-                options = dict(node.attributes)
-                rows, columns = options["size"]
-                pixels = sum(n * h * w for n, _, h, w in maps)
-                pooled = operands["cotangent"][0] if operands.get("cotangent") else node.results[0]
-                channels = shape_of(pooled)[1]
-                side = max(size for shape in maps for size in shape[2:])
-                fixed = bool(options.get("ratio") or options.get("method"))
-                sizes = (count, rows * columns, pixels, channels, channels != maps[0][1], side, fixed)
-                workloads.append(BoxWork(*sizes, _outgrows_padding(maps)))
-        elif "temperature" in operands:
-            height, width = shape_of(operands["input"][0])[2:]
-            if height is not None and width is not None:
-                workloads.append(MapWork(height * width))
-    return choose_variant(workloads)
+    most, variant = -1, "dense"
+    for node, classes in _leading_ops(graph):
+        operands = {name: [shape_of(types[id]) for id in ids] for name, ids in node.operands}
+        if isinstance(op := definition_of(node.op), SamplingDef):
+            (result,) = operands.get("cotangent") or [shape_of(node.results[0])]
+            sizes = Sizes(operands["maps"], result, resolve(op.samples, dict(node.attributes)))
+        else:
+            sizes = Sizes([[1, 1, *operands["input"][0][2:]]], operands["input"][0][2:])
+        if not any(None in shape for shape in (*sizes.maps, sizes.result)) and math.prod(sizes.result) > most:
+            most = math.prod(sizes.result)
+            variant = next((name for name, holds in classes if holds(sizes)), "dense")
+    return variant

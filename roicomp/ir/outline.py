@@ -34,7 +34,8 @@ def _counted(name: str, names: list[str]) -> str:
 def _shows(op: Operation) -> bool:
     """Single loads from plans and boxes would bury the rest."""
     if isinstance(op, memref.LoadOp):
-        return isinstance(op.memref.owner, simd.ImageOp) or _name(op.memref) in ("tile", "rows")
+        owner = op.memref.owner
+        return isinstance(owner, simd.ImageOp) or (isinstance(owner, simd.AllocOp) and bool(owner.capacity))
     shown = (memref.StoreOp, simd.AccessOp, simd.CopyOp, simd.ClearOp, simd.PrefetchOp, simd.TransposeOp)
     if isinstance(op, simd.FallbackOp | simd.SpillOp):  # no schedule can change these
         return False

@@ -34,6 +34,7 @@ BOX, CHANNEL = Axis("r", "box"), Axis("c", "channel")
 BIN_ROW, BIN_COLUMN = Axis("p", "bin_row"), Axis("q", "bin_column")
 TAP_ROW, TAP_COLUMN = Axis("i", "tap_row"), Axis("j", "tap_column")
 BIN_AXES = (BOX, CHANNEL, BIN_ROW, BIN_COLUMN)
+BIN_ROLES = frozenset({"bin_row", "bin_column"})
 
 PLAN_BOX, PLAN_BIN = Axis("b", "box"), Axis("bin", "bin")
 
@@ -65,6 +66,10 @@ def is_plan(op: Operation) -> bool:
     return isinstance(op, simd.NestOp) and role_of(op) == "plan"
 
 
+def is_sampling(nest: simd.NestOp) -> bool:
+    return role_of(nest) in ("gather", "scatter", "indexed_add")
+
+
 def axes_of(op: taps.DomainOp) -> list[Axis]:
     names = op.option("axes") or ()
     return [Axis(name, role or None) for name, role in zip(names, op.option("roles") or [None] * len(names))]
@@ -87,6 +92,8 @@ class Sampling:
     """Whether taps are read from tables, are worked out where they are used, or differ so by axis."""
     samples: tuple[int, ...]
     """A bin's samples down and across, with 0 for a number that is known only at run time."""
+    taps: int = 1
+    """Of one sample, in the plan that goes across."""
     searches: bool = False
     """Whether a scatter reads the features too, to find each bin's argmax again."""
 
@@ -94,7 +101,6 @@ class Sampling:
         return DictionaryAttr({name: to_attribute(value) for name, value in asdict(self).items()})
 
     @classmethod
-    def of(cls, nest: simd.NestOp) -> "Sampling | None":
-        if nest.sampling is None:
-            return None
+    def of(cls, nest: simd.NestOp) -> Self:
+        assert nest.sampling is not None
         return cls(**{name: from_attribute(value) for name, value in nest.sampling.data.items()})

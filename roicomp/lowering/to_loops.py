@@ -200,9 +200,10 @@ class LoopLowering:
         assert scope is not None
         for op in [op for op in scope.walk() if isinstance(op, taps.ApplyOp | taps.IndexedAddOp)]:
             scope.attributes["role"] = to_attribute(op.name.removeprefix("taps."))
+            facts = Sampling("sum", "shared", "computed", (1, 1))
             if isinstance(op, taps.ApplyOp):
                 facts = sampling_facts(op, [self.plans[plan] for plan in op.plans])
-                scope.attributes["sampling"] = facts.attribute()
+            scope.attributes["sampling"] = facts.attribute()
             with building(op):
                 replace(op, self.expand(op, sums))
 
@@ -224,6 +225,7 @@ def sampling_facts(op: taps.ApplyOp, plans: Sequence[Plan]) -> Sampling:
         op.option("channels") or "shared",
         "stored" if all(stored) else "mixed" if any(stored) else "computed",
         tuple(known_int(count) or 0 for plan in plans for count in plan.op.sample.counts),
+        taps=len(plans[-1].op.sample.weights) or 1,
         searches=isinstance(op, taps.ScatterOp) and bool(op.maps),
     )
 

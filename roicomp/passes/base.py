@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import ClassVar, NoReturn
 
 from xdsl.context import Context
-from xdsl.dialects import scf
+from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
@@ -14,8 +14,8 @@ from xdsl.utils.hints import isa, type_repr
 from roicomp.errors import ScheduleError
 from roicomp.ir.analysis import loops_in, nests_of
 from roicomp.ir.builder import known_int, walk
-from roicomp.ir.program import function_of, stage_of
-from roicomp.ir.roles import axis_of
+from roicomp.ir.program import expect_stage, function_of, stage_of
+from roicomp.ir.roles import axis_of, role_of
 from roicomp.ir.simplify import simplify
 from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
@@ -34,6 +34,22 @@ def lowerings_to(stage: str, module: ModuleOp) -> Iterator[ModulePass]:
 def lower_to(stage: str, ctx: Context, module: ModuleOp) -> None:
     for lowering in lowerings_to(stage, module):
         lowering.apply(ctx, module)
+
+
+@dataclass(frozen=True)
+class TapsPass(ModulePass):
+    """Rewrites the function on the taps stage. An earlier stage is lowered first."""
+
+    stage: ClassVar[str] = "taps"
+
+    def rewrite(self, function: func.FuncOp) -> None:
+        raise NotImplementedError
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        lower_to("taps", ctx, op)
+        function = expect_stage(op, "taps", self.name)
+        self.rewrite(function)
+        simplify(function)
 
 
 @dataclass(frozen=True)
@@ -107,7 +123,15 @@ class NestPass(ModulePass):
         return found[::-1]
 
     def only_loop(self, nest: simd.NestOp, axis: str) -> scf.ForOp:
-        found = self.loops(nest, axis)
+        return self._only(nest, self.loops(nest, axis), axis)
+
+    def loop_over(self, nest: simd.NestOp, role: str) -> scf.ForOp:
+        """The nest's one loop that has this role."""
+        axes = dict.fromkeys(axis_of(loop) for loop in loops_in(nest) if role_of(loop) == role)
+        found = [loop for axis in axes for loop in self.loops(nest, axis) if role_of(loop) == role]
+        return self._only(nest, found, " and ".join(axes) or simd.LOOP_ROLES[role])
+
+    def _only(self, nest: simd.NestOp, found: list[scf.ForOp], axis: str) -> scf.ForOp:
         if len(found) != 1:
             self.refuse(
                 f"{nest.option('label')} has {len(found)} loops over {axis}. Apply this before they split"

@@ -1,32 +1,26 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import ClassVar
 
-from xdsl.context import Context
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
-from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from roicomp.ir.analysis import defined_in, index_of, loops_in
 from roicomp.ir.builder import building, known_int
 from roicomp.ir.dsl import Value, constant
-from roicomp.ir.program import expect_stage
 from roicomp.ir.roles import kind_of
 from roicomp.ir.simplify import simplify
 from roicomp.ir.tensors import Tensor, sized_type
 from roicomp.lowering.to_loops import memory_order
-from roicomp.passes.base import lower_to
-from roicomp.passes.fuse import gathers
+from roicomp.passes.base import TapsPass
 from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
 from roicomp_dialects.syntax import element_of
 
 
 @dataclass(frozen=True)
-class Collapse(ModulePass):
+class Collapse(TapsPass):
     """Merge two axes of a map, or of a reduction, wherever every tensor has them side by side in memory.
 
     map (P, Q) { x[p, q] }  ->  map (1, P*Q) { flat x[0, q] }
@@ -35,19 +29,15 @@ class Collapse(ModulePass):
     """
 
     name = "roi-collapse"
-    stage: ClassVar[str] = "taps"
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        lower_to("taps", ctx, op)
-        function = expect_stage(op, "taps", self.name)
+    def rewrite(self, function: func.FuncOp) -> None:
         simplify(function)
         equal = _EqualSizes(function)
         for each in [op for op in function.body.ops if isinstance(op, taps.MapOp) and op.results]:
-            # Schedules steer box ops and softmaxes by the names of their axes.
-            if not gathers(each) and "f" not in (each.option("axes") or ()):
+            # Schedules steer sampling ops and softmaxes by their axes, so those that have roles stay.
+            if not each.option("roles"):
                 _collapse_reductions(each, equal)
                 _collapse_axes(each, equal)
-        simplify(function)
 
 
 class _EqualSizes:

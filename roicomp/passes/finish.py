@@ -7,7 +7,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from roicomp.ir.analysis import loops_in, nests_of, upper_bound
 from roicomp.ir.builder import walk
 from roicomp.ir.program import function_of
-from roicomp.ir.roles import axis_of
+from roicomp.ir.roles import axis_of, role_of
 from roicomp.ir.simplify import delete_unread_plans, simplify
 from roicomp.passes.expand_copies import ExpandCopies
 from roicomp.passes.long_sums import block_long_sums
@@ -47,17 +47,15 @@ def _inline(fallback: simd.FallbackOp) -> None:
     Rewriter.inline_block(fallback.body.block, InsertPoint.before(fallback))
     Rewriter.erase_op(fallback)
     for nest in nests:
-        longest = max((upper_bound(f.ub) or 1 for f in loops_in(nest) if axis_of(f) == "lane"), default=1)
-        for each in (
-            Vectorize("lane", min(power_of_two_above(longest), DEFAULT_LANES)),
-            Parallelize(("region",)),
-        ):
-            if each.matches(nest):
-                each.rewrite(nest)
+        if lanes := [loop for loop in loops_in(nest) if role_of(loop) == "lane"]:
+            width = power_of_two_above(max(upper_bound(loop.ub) or 1 for loop in lanes))
+            Vectorize(axis_of(lanes[0]), min(width, DEFAULT_LANES)).rewrite(nest)
+        if tasks := [axis_of(loop) for loop in loops_in(nest) if role_of(loop) == "task"]:
+            Parallelize(tuple(tasks)).rewrite(nest)
 
 
 def _spill_plans(function: func.FuncOp) -> None:
-    """After the last `tidy`, which does not follow a choice between buffers."""
+    """After the last `simplify`, which does not follow a choice between buffers."""
     for op in [op for op in function.body.block.ops if isinstance(op, simd.SpillOp)]:
         spill(function, op)
         Rewriter.erase_op(op)

@@ -1,20 +1,15 @@
 from dataclasses import dataclass
-from typing import ClassVar
 
-from xdsl.context import Context
-from xdsl.dialects import arith, scf
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects import arith, func, scf
 from xdsl.ir import Block, Operation, SSAValue
-from xdsl.passes import ModulePass
 
 from roicomp.ir.analysis import depends_on, index_of, loop_indexed_by, loops_around
 from roicomp.ir.builder import INDEX, building, known_int, recompute, walk
 from roicomp.ir.dsl import Value
-from roicomp.ir.program import expect_stage
 from roicomp.ir.rewriting import replace
 from roicomp.ir.roles import axes_of, declared, set_axis
 from roicomp.ir.simplify import has_effects, simplify
-from roicomp.passes.base import lower_to
+from roicomp.passes.base import TapsPass
 from roicomp_dialects import simd, taps
 from roicomp_dialects.syntax import terminator, to_attribute
 
@@ -23,7 +18,7 @@ MAX_FUSED_OPS = 512
 
 
 @dataclass(frozen=True)
-class Fuse(ModulePass):
+class Fuse(TapsPass):
     """Compute a map's elements where they are read, so that it needs no buffer.
 
     y = map { gather };  z = map { relu(y[..]) }  ->  z = map { relu(gather) }
@@ -32,11 +27,8 @@ class Fuse(ModulePass):
     """
 
     name = "roi-fuse"
-    stage: ClassVar[str] = "taps"
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        lower_to("taps", ctx, op)
-        function = expect_stage(op, "taps", self.name)
+    def rewrite(self, function: func.FuncOp) -> None:
         # Last first: a map's readers are then in their final form, and reads that coincide have merged.
         for producer in reversed([op for op in function.body.ops if isinstance(op, taps.MapOp)]):
             users = [use.operation for result in producer.results for use in result.uses]
@@ -50,7 +42,6 @@ class Fuse(ModulePass):
                     simplify(consumer)
                 if reads == users:
                     function.body.block.erase_op(producer)
-        simplify(function)
 
 
 def _consumer(op: Operation) -> Operation:

@@ -20,7 +20,7 @@ from roicomp.ir.builder import INDEX, building, recompute, slice_of
 from roicomp.ir.dsl import Value, clamp, constant, maximum
 from roicomp.ir.program import make_labels_unique
 from roicomp.ir.rewriting import replace, run_body
-from roicomp.ir.roles import axis_of, kind_of
+from roicomp.ir.roles import BIN_ROLES, IMAGE, axis_of, is_sampling, kind_of, role_of
 from roicomp.ir.simplify import simplify
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
@@ -36,17 +36,18 @@ class Sort(NestPass):
     """
 
     name = "roi-sort"
+    NEEDS = "It must gather or scatter, in a loop over boxes. "
 
     band: int | None = None
 
-    def needs(self) -> tuple[str, ...]:
-        return ("r",)
+    def matches(self, nest: simd.NestOp) -> bool:
+        return is_sampling(nest) and "box" in map(role_of, loops_in(nest))
 
     def check_options(self) -> None:
         self.check_range("band", 1, 2**30)
 
     def rewrite(self, nest: simd.NestOp) -> None:
-        loop = self.only_loop(nest, "r")
+        loop = self.loop_over(nest, "box")
         accesses = map_accesses(loop)
         image = accesses[0].memref.owner if accesses else None
         if not isinstance(image, simd.ImageOp) or image.parent_op() is not loop or loop.iter_args:
@@ -72,7 +73,7 @@ class Sort(NestPass):
         make_labels_unique(list(function_around(nest).body.ops))
 
     def visit(self, loop: scf.ForOp, image: simd.ImageOp, boxes: "_SortedBoxes") -> None:
-        with dsl.loop("r", kind_of(loop), Value(loop.ub)) as r:
+        with dsl.loop(axis_of(loop), kind_of(loop), Value(loop.ub)) as r:
             run_body(loop, boxes.order[r].to(INDEX), ())
 
 
@@ -100,18 +101,18 @@ class Group(Sort):
         if kind_of(loop) != "parallel":
             self.refuse(f"along r, {simd.LOOP_KINDS[kind_of(loop)]}. Leave out the parts")
         bins = math.prod(
-            upper_bound(inner.ub) or 1 for inner in loops_in(loop) if axis_of(inner) in ("p", "q")
+            upper_bound(inner.ub) or 1 for inner in loops_in(loop) if role_of(inner) in BIN_ROLES
         )
         return clamp(boxes.count * bins // (boxes.pixels * BINS_PER_PIXEL), 1, self.parts)
 
     def visit(self, loop: scf.ForOp, image: simd.ImageOp, boxes: "_SortedBoxes") -> None:
         parts = self.count_parts(loop, boxes)
-        with dsl.loop("n", "parallel", boxes.images * parts) as n:
+        with dsl.loop(IMAGE, "parallel", boxes.images * parts) as n:
             number = n // parts
             first, stop = (boxes.starts[k * boxes.bands].to(INDEX) for k in (number, number + 1))
             if self.parts:
                 first, stop = [first + (stop - first) * (n % parts + k) // parts for k in (0, 1)]
-            with dsl.loop("r", kind_of(loop), stop - first) as r:
+            with dsl.loop(axis_of(loop), kind_of(loop), stop - first) as r:
                 run_body(loop, boxes.order[first + r].to(INDEX), (), {image.index: number.ssa})
 
 

@@ -1,33 +1,26 @@
 from dataclasses import dataclass
-from typing import ClassVar
 
-from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass
+from xdsl.dialects import func
 
 from roicomp.errors import ScheduleError
-from roicomp.ir.program import expect_stage
-from roicomp.ir.simplify import has_effects, simplify
-from roicomp.passes.base import lower_to
+from roicomp.ir.simplify import has_effects
+from roicomp.passes.base import TapsPass
 from roicomp.passes.fuse import gathers, recompute_at
 from roicomp_dialects import taps
 
 
 @dataclass(frozen=True)
-class Inline(ModulePass):
+class Inline(TapsPass):
     """Compute the map with this `label` wherever it is read, even if that computes an element many times.
 
     y = map { exp(x[..]) };  z = map { y[..] / sum(y) }  ->  z = map { exp(x[..]) / sum(exp(x)) }
     """
 
     name = "roi-inline"
-    stage: ClassVar[str] = "taps"
 
     label: str
 
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        lower_to("taps", ctx, op)
-        function = expect_stage(op, "taps", self.name)
+    def rewrite(self, function: func.FuncOp) -> None:
         maps = [op for op in function.body.ops if isinstance(op, taps.MapOp)]
         plain = {op.option("label"): op for op in maps if not has_effects(op) and not gathers(op)}
         if not isinstance(self.label, str) or self.label not in plain:
@@ -35,4 +28,3 @@ class Inline(ModulePass):
         for use in [use for result in plain[self.label].results for use in result.uses]:
             if isinstance(use.operation, taps.ReadOp):
                 recompute_at(plain[self.label], [use.operation])
-        simplify(function)

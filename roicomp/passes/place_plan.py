@@ -16,7 +16,7 @@ from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import Mapping, building, recompute
 from roicomp.ir.dsl import Value, constant
 from roicomp.ir.rewriting import run_body
-from roicomp.ir.roles import is_plan
+from roicomp.ir.roles import is_plan, role_of
 from roicomp.ir.simplify import delete_unread_plans, read_in, written_in
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
@@ -54,10 +54,14 @@ class PlacePlan(NestPass):
         readers = [op for op in loop.walk() if tables.intersection(op.operands)]
         reads = [op for op in readers if isinstance(op, Access)]
         boxes = {read.indices[0] for read in reads}
-        untouched = builder in self.loops(plan, "b") and all(
-            isinstance(op, Access) and op.indices[0] is index_of(builder)  # type: ignore[arg-type]
-            for op in plan.walk()
-            if tables.intersection(op.operands) and not isinstance(op, memref.DimOp)
+        untouched = (
+            builder is not None
+            and role_of(builder) == "box"
+            and all(
+                isinstance(op, Access) and op.indices[0] is index_of(builder)  # type: ignore[arg-type]
+                for op in plan.walk()
+                if tables.intersection(op.operands) and not isinstance(op, memref.DimOp)
+            )
         )
         if not untouched or len(reads) != len(readers) or len(boxes) != 1:
             self.refuse(

@@ -6,10 +6,20 @@ from xdsl.dialects import memref, scf
 from xdsl.ir import SSAValue
 
 from roicomp.ir import dsl
-from roicomp.ir.analysis import defined_in, depends_on, index_of, is_image, is_scratch, upper_bound
+from roicomp.ir.analysis import (
+    defined_in,
+    depends_on,
+    index_of,
+    is_image,
+    is_scratch,
+    loops_around,
+    loops_in,
+    upper_bound,
+)
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, recompute, sources_of, walk
 from roicomp.ir.dsl import Value, constant, minimum
+from roicomp.ir.roles import BIN_ROLES, role_of
 from roicomp.ir.simplify import LOADS
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
@@ -123,9 +133,20 @@ def _map_loads(loop: scf.ForOp) -> list[simd.LoadOp]:
 def _bin_loads(loop: scf.ForOp) -> list[memref.LoadOp]:
     """In a loop that has only scalars, its loads from a box's bins."""
     ops = walk(loop)
-    loads = [op for op in ops if isinstance(op, memref.LoadOp) and len(op.indices) == 4]
+    loads = [
+        op
+        for op in ops
+        if isinstance(op, memref.LoadOp) and {"channel", *BIN_ROLES} <= _roles(op.indices, loop)
+    ]
+    loads = [op for op in loads if not is_image(op.memref)]
     scalar = not any(isinstance(op, simd.AccessOp | simd.CopyOp) for op in ops)
     return [op for op in loads if scalar and _follows(op.memref, op.indices, loop)]
+
+
+def _roles(at: Sequence[SSAValue], scope: scf.ForOp) -> set[str | None]:
+    """Of the loops that move a place: those inside the scope and those around it."""
+    nest = [scope, *loops_around(scope)][-1]
+    return {role_of(loop) for loop in loops_in(nest) if depends_on(at, index_of(loop), nest)}
 
 
 def _follows(buffer: SSAValue, at: Sequence[SSAValue], loop: scf.ForOp) -> bool:
@@ -141,12 +162,13 @@ def _follows(buffer: SSAValue, at: Sequence[SSAValue], loop: scf.ForOp) -> bool:
 
 
 def _vector_accesses(loop: scf.ForOp) -> list[simd.AccessOp]:
-    """Accesses along memory, to a map or to bins."""
+    """Accesses along memory to large arrays, as opposed to those with a value for each box and channel."""
 
     def fits(op: simd.AccessOp) -> bool:
         steps = zip(Buffer(op.buffer).strides, op.option("steps"))
         run = [(stride, step) for stride, step in steps if step] == [(1, 1)]
-        large = is_image(op.buffer) or (len(op.at) == 4 and not is_scratch(op.buffer))
+        per_box = _roles(op.at, loop) <= {"image", "box", "channel"}
+        large = is_image(op.buffer) or not (per_box or is_scratch(op.buffer))
         return run and large and not any(map(simd.lanes_of, op.at)) and _follows(op.buffer, op.at, loop)
 
     return [op for op in walk(loop) if isinstance(op, simd.AccessOp) and fits(op)]

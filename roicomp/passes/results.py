@@ -9,10 +9,10 @@ from roicomp.ir.simplify import read_in, roots_of, written_in
 from roicomp_dialects import simd
 
 
-def is_rounded(nest: simd.NestOp, image: simd.ImageOp) -> bool:
-    """Whether `nest` adds to wide sums, which a later nest rounds to the results."""
+def is_rounded(nest: simd.NestOp) -> bool:
+    """Whether a scatter adds to wide sums, which a later nest rounds to the results."""
     others = nests_of(function_around(nest))
-    return any(role_of(other) == "round" and read_in(other) <= roots_of(image.result) for other in others)
+    return any(role_of(other) == "round" and read_in(other) <= written_in(nest) for other in others)
 
 
 def take_over_results(nest: simd.NestOp, image: simd.ImageOp) -> list[SSAValue]:

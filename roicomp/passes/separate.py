@@ -19,7 +19,7 @@ from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, recompute, slice_of
 from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, product
 from roicomp.ir.rewriting import copy_under, initial_values, replace, run_body
-from roicomp.ir.roles import axis_of, kind_of
+from roicomp.ir.roles import Sampling, axis_of, kind_of, role_of
 from roicomp.ir.simplify import read_in, written_in
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectorize import DEFAULT_LANES
@@ -48,16 +48,20 @@ class Separate(NestPass):
         self.check_range("widest", 0, 2**30)
 
     def needs(self) -> tuple[str, ...]:
-        return (self.at, "i", "j")
+        return (self.at,)
+
+    def matches(self, nest: simd.NestOp) -> bool:
+        return super().matches(nest) and "tap_column" in map(role_of, loops_in(nest))
 
     def rewrite(self, nest: simd.NestOp) -> None:
-        down, across, at = (self.only_loop(nest, axis) for axis in ("i", "j", self.at))
+        down, across = self.loop_over(nest, "tap_row"), self.loop_over(nest, "tap_column")
+        at = self.only_loop(nest, self.at)
         reads = map_accesses(down)
         plain = (
             len(reads) == len(down.results) == 1 and across.parent_op() is down and kind_of(down) == "reduce"
         )
         window = reads[0].indices[2].owner if plain else None
-        stored = any(isinstance(op, simd.CasesOp) for op in slice_of([across.ub], nest))
+        stored = Sampling.of(nest).plan == "stored"
         if not (stored and isinstance(window, simd.WithinOp) and isinstance(reads[0], memref.LoadOp)):
             self.refuse("only a sum or maximum over stored plans, read straight from the map, separates")
         scope = at.body.block.find_ancestor_op_in_block(down)
@@ -127,7 +131,9 @@ class _Gather:
                 return list(map(Value, recompute(terminator(down.body).operands, self.scope, mapping)))
 
             count, initial = map(Value, recompute([down.ub, *down.iter_args], self.scope, dict(outer)))
-            rows[*map(Value, outer.values()), x] = fori_loop("i", "reduce", count, [initial], add_row)[0]
+            rows[*map(Value, outer.values()), x] = fori_loop(
+                axis_of(down), "reduce", count, [initial], add_row
+            )[0]
         return rows
 
     def pick_columns(self, rows: Buffer) -> list[Value]:
@@ -138,4 +144,4 @@ class _Gather:
             value = rows[*row, Value(x) - Value(self.window.start)].ssa
             return run_body(across, j, [total], {self.pixel: value, self.read.res: value})
 
-        return fori_loop("j", "reduce", Value(across.ub), initial_values(across), add_column)
+        return fori_loop(axis_of(across), "reduce", Value(across.ub), initial_values(across), add_column)

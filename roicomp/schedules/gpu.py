@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from xdsl.dialects import func, memref, scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from roicomp.backend.targets import Target
 from roicomp.gpu.drop_checks import DropChecks
 from roicomp.gpu.footprints import STRIP_SIDES
 from roicomp.gpu.lowering import FEW_CHANNELS, LowerToGpuLoops
@@ -15,22 +15,20 @@ from roicomp.ir.analysis import (
     Access,
     Linear,
     accesses_in,
-    function_around,
     index_of,
-    loops_in,
+    is_image,
     map_accesses,
-    map_stores,
     nests_of,
     upper_bound,
 )
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import walk
 from roicomp.ir.program import function_of
-from roicomp.ir.roles import axis_of, is_plan, kind_of, role_of
-from roicomp.ir.simplify import read_in, written_in
-from roicomp.passes import Fuse, Inline, Pack
-from roicomp.passes.base import NestPass
+from roicomp.ir.roles import Sampling, axis_of, is_sampling, kind_of, role_of
+from roicomp.passes.fuse import Fuse
+from roicomp.passes.inline import Inline
 from roicomp.passes.vectorize import power_of_two_above
+from roicomp.schedules.recipes import Nest, Table, always, choose, optional, passes_of
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd, taps
 
@@ -70,34 +68,130 @@ def _is_cheaper_inline(op: taps.MapOp) -> bool:
     return only_read and plain and (len(inside) <= CHEAP_MAP or role_of(op) in ("boxes", "exp"))
 
 
-def gpu_schedule(function: func.FuncOp, variant: str) -> Iterator[ModulePass]:
+def gpu_schedule(function: func.FuncOp, target: Target, variant: str) -> Iterator[ModulePass]:
     """For a function whose nests are still plain. Apply each pass before asking for the next."""
-    # Box nests go first, since a plan that they place has no nest left.
-    for nest in sorted(nests_of(function), key=lambda nest: not map_accesses(nest)):
-        if nest.parent is None:
-            continue
-        for each in _schedule_for(nest, variant):
-            assert isinstance(each, NestPass)
-            if not isinstance(each, Pack) or each.matches(nest):
-                yield replace(each, on=nest.option("label"))
+    # Sampling nests go first, since a plan that they place has no nest left.
+    for op in sorted(nests_of(function), key=lambda op: not is_sampling(op)):
+        if op.parent is not None:
+            nest = GpuNest(op, target, variant)
+            yield from passes_of(choose(RECIPES, nest)(nest), nest)
 
 
-def _schedule_for(nest: simd.NestOp, variant: str) -> Schedule:
-    if map_stores(nest):
-        return _by_pixels(nest)
-    if map_accesses(nest):
-        return _Gather(nest).schedule(variant)
-    if role_of(nest) in ("plan", "reach"):
-        return Schedule().gpu_map("bin", blocks="b", size=WARP)
-    if role_of(nest) == "box_sets":
-        return Schedule().unroll("bit", factor=16).gpu_map("word", "strip", size=WARP)
-    return _plain_nest(nest, variant)
+class GpuNest(Nest):
+    def __init__(self, op: simd.NestOp, target: Target, variant: str):
+        super().__init__(op, target, variant)
+        last = [access for access in accesses_in(op) if isinstance(access, memref.StoreOp)][-1:]
+        outer = [loop for loop in self.loops if any(map(loop.is_ancestor, last))]
+        self.outer = list(map(axis_of, outer))
+        """The loops over the elements that the nest writes."""
+        self.bins = [axis for axis in self.outer if axis.role not in ("box", "channel")]
+        self.bin_count = math.prod(upper_bound(loop.ub) or 1 for loop in outer if axis_of(loop) in self.bins)
+        if is_sampling(op):
+            self.facts, self.features = Sampling.of(op), Buffer(map_accesses(op)[0].memref)
+            self.channels = self.features.shape[0] or 1
+            self.shares_taps = self.facts.channels != "bin" and any(a.role == "channel" for a in self.outer)
+            self.has_lists = self.facts.plan != "computed"
+            self.few_bins = (self.length("bin_row") or 1) * (self.length("bin_column") or 1) <= FEW_BINS
 
 
-def _outer_axes(nest: simd.NestOp) -> list[str]:
-    """The loops over the elements that a nest writes."""
-    last = [access for access in accesses_in(nest) if isinstance(access, memref.StoreOp)][-1:]
-    return [axis_of(loop) for loop in loops_in(nest) if any(map(loop.is_ancestor, last))]
+def thread_per_element(nest: GpuNest) -> Schedule:
+    return Schedule().gpu_map(*nest.outer) if nest.outer else Schedule()
+
+
+def block_per_sum(nest: GpuNest) -> Schedule:
+    """A block's threads share a long reduction."""
+    loop = _long_sum(nest)
+    assert loop is not None
+    longest = not nest.outer or (role_of(loop) == "pixel" and nest.variant == "long")
+    return Schedule().gpu_map(axis_of(loop), blocks=nest.outer, size=LARGEST_BLOCK if longest else 2 * BLOCK)
+
+
+def warp_per_box(nest: GpuNest) -> Schedule:
+    return Schedule().gpu_map("bin", blocks="b", size=WARP)
+
+
+def thread_per_word(nest: GpuNest) -> Schedule:
+    return Schedule().unroll("bit", factor=16).gpu_map("word", "strip", size=WARP)
+
+
+def by_pixels(nest: GpuNest) -> Schedule:
+    """A gradient. A warp takes the pixels that share a list of boxes, and each thread a run of channels."""
+    lanes = min(PIXEL_LANES if nest.shares_taps else 1, power_of_two_above(nest.channels))
+    warps = min(BLOCK // WARP, -(-nest.channels // lanes))
+    schedule = Schedule().tile("y", STRIP_SIDES[1]).tile("x", STRIP_SIDES[2])
+    schedule = schedule.tile("c", lanes * warps).tile("c_i", lanes)
+    schedule = schedule.interchange("n", "c_o", "y_o", "x_o", "c_i_o", "y_i", "x_i", "c_i_i")
+    schedule = schedule.unroll("scan", factor=8) if nest.shares_taps else schedule
+    schedule = schedule.vectorize("c_i_i", lanes) if lanes > 1 else schedule
+    return schedule.gpu_map("c_i_o", "y_i", "x_i", blocks=("n", "c_o", "y_o", "x_o"), size=warps * WARP)
+
+
+def thread_per_value(nest: GpuNest) -> Schedule:
+    """A gather whose channels share no work."""
+    return _overlapped(nest).gpu_map(*nest.outer)
+
+
+def thread_per_bin(nest: GpuNest) -> Schedule:
+    """Few channels: a thread computes all of them for one bin."""
+    return Schedule().interchange("r", *nest.bins, "c").vectorize("c").gpu_map("r", *nest.bins)
+
+
+def across_bins(nest: GpuNest) -> Schedule:
+    """NCHW: a block for each run of channels and box. Its threads take neighbouring bins."""
+    lanes = 2 if _needs_threads(nest) else BIN_LANES
+    groups = min(max(ITEMS_PER_BLOCK // nest.bin_count, 1), -(-nest.channels // lanes))
+    groups = 1 << groups.bit_length() - 1
+    schedule = Schedule().tile("c", groups * lanes).interchange("c_o", "r", "c_i", *nest.bins)
+    schedule = schedule.tile("c_i", lanes).interchange("c_i_o", *nest.bins, "c_i_i")
+    schedule = schedule.then(_overlapped(nest), _planned(nest)).vectorize("c_i_i", lanes)
+    return schedule.gpu_map(
+        "c_i_o", *nest.bins, blocks=("c_o", "r"), size=_block_for(groups * nest.bin_count)
+    )
+
+
+def across_channels(nest: GpuNest) -> Schedule:
+    """Channels-last: threads take neighbouring channels. An NCHW result turns round in shared memory."""
+    lanes = 1 if _needs_threads(nest) else CHANNEL_LANES
+    width = min(lanes * WARP, power_of_two_above(nest.channels))
+    others = [access for access in accesses_in(nest.op) if not is_image(access.memref)]
+    turns = [access for access in others if nest.stride(access, "channel") not in ([], [1])]
+    bytes_per_channel = nest.bin_count * sum(max(4, Buffer(access.memref).element.size) for access in turns)
+    while turns and width > WARP // 2 and width * bytes_per_channel > TILE_BYTES:
+        width //= 2
+    schedule = Schedule().tile("c", width).interchange("c_o", "r", *nest.bins, "c_i")
+    schedule = schedule.then(_overlapped(nest), _planned(nest))
+    if turns and width * bytes_per_channel <= TILE_BYTES:
+        schedule = schedule.then(optional(Schedule().pack("bins", at="r")))
+    axis, threads = "c_i", width
+    if lanes > 1 and nest.channels % width == 0:
+        axis, threads = "c_i_i", width // lanes
+        schedule = schedule.tile("c_i", threads).interchange("c_i_i", "c_i_o").vectorize("c_i_o", lanes)
+    return schedule.gpu_map(*nest.bins, axis, blocks=("c_o", "r"), size=_block_for(nest.bin_count * threads))
+
+
+def _long_sum(nest: GpuNest) -> scf.ForOp | None:
+    """A reduction that runs along memory, and has work for a block's threads."""
+    for loop in nest.loops:
+        tiny = role_of(loop) == "pixel" and nest.variant == "tiny" and nest.outer
+        long = (upper_bound(loop.ub) or LONG_SUM) >= LONG_SUM and not tiny
+        reads = [access for access in accesses_in(loop) if access.parent_op() is loop]
+        if kind_of(loop) == "reduce" and long and any(_runs_along(read, loop) for read in reads):
+            return loop
+    return None
+
+
+RECIPES: Table[GpuNest] = (
+    (lambda n: n.role in ("plan", "reach"), warp_per_box),
+    (lambda n: n.role == "box_sets", thread_per_word),
+    (lambda n: n.role == "scatter", by_pixels),
+    (lambda n: n.role == "gather" and (not n.shares_taps or n.channels == 1), thread_per_value),
+    (lambda n: n.role == "gather" and n.channels <= FEW_CHANNELS and not n.bins, thread_per_value),
+    (lambda n: n.role == "gather" and n.channels <= FEW_CHANNELS, thread_per_bin),
+    (lambda n: n.role == "gather" and n.features.strides[0] == 1, across_channels),
+    (lambda n: n.role == "gather", across_bins),
+    (_long_sum, block_per_sum),
+    (always, thread_per_element),
+)
 
 
 def _runs_along(access: Access, loop: scf.ForOp) -> bool:
@@ -105,107 +199,21 @@ def _runs_along(access: Access, loop: scf.ForOp) -> bool:
     return (1, 1) in zip(steps, Buffer(access.memref).strides)
 
 
-def _plain_nest(nest: simd.NestOp, variant: str) -> Schedule:
-    """A block for each long sum that runs along memory, or else a thread for each element."""
-    outer = _outer_axes(nest)
-    for loop in loops_in(nest):
-        long = (upper_bound(loop.ub) or LONG_SUM) >= LONG_SUM and (variant != "tiny" or not outer)
-        reads = [access for access in accesses_in(loop) if access.parent_op() is loop]
-        if kind_of(loop) == "reduce" and long and any(_runs_along(read, loop) for read in reads):
-            size = LARGEST_BLOCK if variant == "long" or not outer else 2 * BLOCK
-            return Schedule().gpu_map(axis_of(loop), blocks=outer, size=size)
-    return Schedule().gpu_map(*outer) if outer else Schedule()
+def _needs_threads(nest: GpuNest) -> bool:
+    """A few boxes, or a few bins, need every thread that they can get."""
+    return nest.variant == "sparse" or nest.few_bins
 
 
-def _by_pixels(nest: simd.NestOp) -> Schedule:
-    """A gradient. A warp takes the pixels that share a list of boxes, and each thread a run of channels."""
-    (store,), loops = map_stores(nest), loops_in(nest)
-    channels = Buffer(store.memref).shape[0] or 1
-    # In a position-sensitive op each channel has its own bin, so channels share no work.
-    shared = any(axis_of(loop) == "scan" for loop in loops)
-    lanes = min(PIXEL_LANES if shared else 1, power_of_two_above(channels))
-    warps = min(BLOCK // WARP, -(-channels // lanes))
-    schedule = Schedule().tile("y", STRIP_SIDES[1]).tile("x", STRIP_SIDES[2])
-    schedule = schedule.tile("c", lanes * warps).tile("c_i", lanes)
-    schedule = schedule.interchange("n", "c_o", "y_o", "x_o", "c_i_o", "y_i", "x_i", "c_i_i")
-    schedule = schedule.unroll("scan", factor=8) if shared else schedule
-    schedule = schedule.vectorize("c_i_i", lanes) if lanes > 1 else schedule
-    return schedule.gpu_map("c_i_o", "y_i", "x_i", blocks=("n", "c_o", "y_o", "x_o"), size=warps * WARP)
+def _overlapped(nest: GpuNest) -> Schedule:
+    """Several of a long row's loads at once."""
+    across = nest.loop("tap_column")
+    long = across is not None and upper_bound(across.ub) is None and kind_of(across) == "reduce"
+    return Schedule().unroll("j", factor=4) if long and (nest.few_bins or not nest.has_lists) else Schedule()
 
 
-class _Gather:
-    def __init__(self, nest: simd.NestOp):
-        self.loops, taps = {axis_of(loop): loop for loop in loops_in(nest)}, map_accesses(nest)
-        self.outer = _outer_axes(nest)
-        self.bins = [axis for axis in self.outer if axis not in ("r", "c")]
-        self.bin_count = math.prod(map(self.length, self.bins))
-        self.channels = Buffer(taps[0].memref).shape[0] or 1
-        self.channels_last = Buffer(taps[0].memref).strides[0] == 1
-        self.position_sensitive = self.channels != self.length("c")
-        self.others = [access for access in accesses_in(nest) if access not in taps]
-        plans = filter(is_plan, nests_of(function_around(nest)))
-        self.has_lists = any(written_in(plan) & read_in(nest) for plan in plans)
-
-    def length(self, axis: str) -> int:
-        return (upper_bound(self.loops[axis].ub) or 1) if axis in self.loops else 1
-
-    def schedule(self, variant: str) -> Schedule:
-        if self.position_sensitive or self.channels <= FEW_CHANNELS or "c" not in self.outer:
-            return self.thread_per_bin()
-        # A few boxes need every thread that they can get.
-        few = variant == "sparse" or self.length("p") * self.length("q") <= FEW_BINS
-        if self.channels_last:
-            return self.across_channels(1 if few else CHANNEL_LANES)
-        return self.across_bins(2 if few else BIN_LANES)
-
-    def overlapped(self) -> Schedule:
-        """Several of a long row's loads at once."""
-        long = upper_bound(self.loops["j"].ub) is None and kind_of(self.loops["j"]) == "reduce"
-        few_bins = self.length("p") * self.length("q") <= FEW_BINS
-        return Schedule().unroll("j", factor=4) if long and (few_bins or not self.has_lists) else Schedule()
-
-    def planned(self) -> Schedule:
-        """Each block builds its box's plan in shared memory."""
-        return Schedule().place_plan("r") if self.has_lists else Schedule()
-
-    def thread_per_bin(self) -> Schedule:
-        """Few channels: a thread computes all of them for one bin."""
-        if self.position_sensitive or self.channels == 1 or "c" not in self.outer or not self.bins:
-            return self.overlapped().gpu_map(*self.outer)
-        schedule = Schedule().interchange("r", *self.bins, "c").vectorize("c")
-        return schedule.gpu_map("r", *self.bins)
-
-    def across_bins(self, lanes: int) -> Schedule:
-        """NCHW: a block for each run of channels and box. Its threads take neighbouring bins."""
-        groups = min(max(ITEMS_PER_BLOCK // self.bin_count, 1), -(-self.channels // lanes))
-        groups = 1 << groups.bit_length() - 1
-        schedule = Schedule().tile("c", groups * lanes).interchange("c_o", "r", "c_i", *self.bins)
-        schedule = schedule.tile("c_i", lanes).interchange("c_i_o", *self.bins, "c_i_i")
-        schedule = schedule.then(self.overlapped(), self.planned()).vectorize("c_i_i", lanes)
-        size = _block_for(groups * self.bin_count)
-        return schedule.gpu_map("c_i_o", *self.bins, blocks=("c_o", "r"), size=size)
-
-    def across_channels(self, lanes: int) -> Schedule:
-        """Channels-last: threads take neighbouring channels. An NCHW result turns round in shared memory."""
-        width = min(lanes * WARP, power_of_two_above(self.channels))
-        channel = self.loops["c"]
-        turns = [x for x in self.others if index_of(channel) in x.indices and not _runs_along(x, channel)]
-        bytes_per_channel = self.bin_count * sum(
-            max(4, Buffer(access.memref).element.size) for access in turns
-        )
-        while turns and width > WARP // 2 and width * bytes_per_channel > TILE_BYTES:
-            width //= 2
-        schedule = Schedule().tile("c", width).interchange("c_o", "r", *self.bins, "c_i")
-        schedule = schedule.then(self.overlapped(), self.planned())
-        if turns and width * bytes_per_channel <= TILE_BYTES:
-            schedule = schedule.pack("bins", at="r")
-        axis, threads = "c_i", width
-        if lanes > 1 and self.channels % width == 0:
-            axis, threads = "c_i_i", width // lanes
-            schedule = schedule.tile("c_i", threads).interchange("c_i_i", "c_i_o").vectorize("c_i_o", lanes)
-        return schedule.gpu_map(
-            *self.bins, axis, blocks=("c_o", "r"), size=_block_for(self.bin_count * threads)
-        )
+def _planned(nest: GpuNest) -> Schedule:
+    """Each block builds its box's plan in shared memory."""
+    return Schedule().place_plan("r") if nest.has_lists else Schedule()
 
 
 def _block_for(items: int) -> int:

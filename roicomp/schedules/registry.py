@@ -1,61 +1,48 @@
-"""Every pass, by its name in a pipeline."""
+"""The one list of passes. `Schedule`'s methods, `Schedule.parse` and the plug-in for xDSL's tools follow it.
 
-from xdsl.passes import ModulePass
+Every xDSL tool in the environment loads this, so it names the passes without importing them.
+"""
 
-from roicomp.gpu.blank_bad_boxes import BlankBadBoxes
-from roicomp.gpu.drop_checks import DropChecks
-from roicomp.gpu.gpu_map import GpuMap
-from roicomp.gpu.lowering import LowerToGpuLoops
-from roicomp.gpu.own_output import OwnOutput
-from roicomp.gpu.stage_plan import StagePlan
-from roicomp.lowering.to_loops import LowerToLoops
-from roicomp.lowering.to_taps import LowerToTaps
-from roicomp.passes.collapse import Collapse
-from roicomp.passes.expand_copies import ExpandCopies
-from roicomp.passes.fuse import Fuse
-from roicomp.passes.group import Group, Sort
-from roicomp.passes.inline import Inline
-from roicomp.passes.interchange import Interchange
-from roicomp.passes.join import Join
-from roicomp.passes.pack import Pack
-from roicomp.passes.parallelize import Parallelize
-from roicomp.passes.place_plan import PlacePlan
-from roicomp.passes.prefetch import Prefetch
-from roicomp.passes.separate import Separate
-from roicomp.passes.stream import Stream
-from roicomp.passes.tile import Tile
-from roicomp.passes.unroll import Unroll
-from roicomp.passes.vectorize import Vectorize
-from roicomp.passes.widen_sums import WidenSums
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
-PASSES: dict[str, type[ModulePass]] = {
-    each.name: each
-    for each in (
-        LowerToTaps,
-        Fuse,
-        Inline,
-        Collapse,
-        WidenSums,
-        LowerToLoops,
-        Join,
-        Tile,
-        Interchange,
-        Sort,
-        Group,
-        PlacePlan,
-        Pack,
-        Separate,
-        Unroll,
-        Vectorize,
-        Prefetch,
-        ExpandCopies,
-        Stream,
-        Parallelize,
-        BlankBadBoxes,
-        OwnOutput,
-        StagePlan,
-        GpuMap,
-        DropChecks,
-        LowerToGpuLoops,
-    )
+if TYPE_CHECKING:
+    from xdsl.passes import ModulePass
+
+SCHEDULING = {
+    "roi-fuse": "passes.fuse:Fuse",
+    "roi-inline": "passes.inline:Inline",
+    "roi-collapse": "passes.collapse:Collapse",
+    "roi-widen-sums": "passes.widen_sums:WidenSums",
+    "roi-join": "passes.join:Join",
+    "roi-tile": "passes.tile:Tile",
+    "roi-interchange": "passes.interchange:Interchange",
+    "roi-sort": "passes.group:Sort",
+    "roi-group": "passes.group:Group",
+    "roi-place-plan": "passes.place_plan:PlacePlan",
+    "roi-pack": "passes.pack:Pack",
+    "roi-separate": "passes.separate:Separate",
+    "roi-unroll": "passes.unroll:Unroll",
+    "roi-vectorize": "passes.vectorize:Vectorize",
+    "roi-prefetch": "passes.prefetch:Prefetch",
+    "roi-expand-copies": "passes.expand_copies:ExpandCopies",
+    "roi-stream": "passes.stream:Stream",
+    "roi-parallelize": "passes.parallelize:Parallelize",
+    "roi-own-output": "gpu.own_output:OwnOutput",
+    "roi-stage-plan": "gpu.stage_plan:StagePlan",
+    "roi-gpu-map": "gpu.gpu_map:GpuMap",
 }
+"""Each is a method of `Schedule`: roi-place-plan is `place_plan`."""
+
+PASSES = SCHEDULING | {
+    "roi-to-taps": "lowering.to_taps:LowerToTaps",
+    "roi-to-loops": "lowering.to_loops:LowerToLoops",
+    "roi-blank-bad-boxes": "gpu.blank_bad_boxes:BlankBadBoxes",
+    "roi-drop-checks": "gpu.drop_checks:DropChecks",
+    "roi-to-gpu-loops": "gpu.lowering:LowerToGpuLoops",
+}
+"""With the lowerings, which a pipeline may name but the compiler adds by itself."""
+
+
+def find_pass(name: str) -> "type[ModulePass]":
+    return resolve_name(f"roicomp.{PASSES[name]}")

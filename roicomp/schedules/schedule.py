@@ -1,16 +1,19 @@
 """`Schedule`: an immutable sequence of xDSL passes, built by chaining."""
 
+import inspect
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from inspect import Parameter
+from typing import TYPE_CHECKING, Any, get_origin
 
 from xdsl.passes import ModulePass, PassPipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
 from roicomp.errors import ArgumentTypeError, ScheduleError
 from roicomp.passes.base import NestPass
-from roicomp.schedules import registry as passes
+from roicomp.schedules.registry import PASSES, SCHEDULING, find_pass
 
 
 def is_ours(each: ModulePass) -> bool:
@@ -41,82 +44,15 @@ class Schedule:
                 each.check()
         return Schedule((*self.passes, *added))
 
-    def fuse(self) -> "Schedule":
-        return self.then(passes.Fuse())
+    if TYPE_CHECKING:
 
-    def inline(self, label: str) -> "Schedule":
-        return self.then(passes.Inline(label))
-
-    def collapse(self) -> "Schedule":
-        return self.then(passes.Collapse())
-
-    def widen_sums(self) -> "Schedule":
-        return self.then(passes.WidenSums())
-
-    def join(self, *axes: str, on: str | None = None) -> "Schedule":
-        return self.then(passes.Join(axes, on=on))
-
-    def tile(self, axis: str, size: int, *, on: str | None = None) -> "Schedule":
-        return self.then(passes.Tile(axis, size, on=on))
-
-    def interchange(self, *axes: str, on: str | None = None) -> "Schedule":
-        return self.then(passes.Interchange(axes, on=on))
-
-    def sort(self, band: int | None = None, *, on: str | None = None) -> "Schedule":
-        return self.then(passes.Sort(band, on=on))
-
-    def group(
-        self, band: int | None = None, *, parts: int | None = None, on: str | None = None
-    ) -> "Schedule":
-        return self.then(passes.Group(band, parts=parts, on=on))
-
-    def place_plan(self, at: str = "r", *, on: str | None = None) -> "Schedule":
-        return self.then(passes.PlacePlan(at, on=on))
-
-    def pack(self, buffers: str, at: str, inner: str = "c_i", *, on: str | None = None) -> "Schedule":
-        return self.then(passes.Pack(buffers, at, inner, on=on))
-
-    def separate(self, at: str, widest: int | None = None, *, on: str | None = None) -> "Schedule":
-        return self.then(passes.Separate(at, widest, on=on))
-
-    def unroll(
-        self, *axes: str, factor: int | None = None, at: str | None = None, on: str | None = None
-    ) -> "Schedule":
-        return self.then(passes.Unroll(axes, factor, at, on=on))
-
-    def vectorize(self, axis: str, lanes: int | None = None, *, on: str | None = None) -> "Schedule":
-        return self.then(passes.Vectorize(axis, lanes, on=on))
-
-    def prefetch(
-        self, at: str = "r", over: str = "p", *, rows: int | None = None, on: str | None = None
-    ) -> "Schedule":
-        return self.then(passes.Prefetch(at, over, rows, on=on))
-
-    def expand_copies(self, lanes: int = 1, *, on: str | None = None) -> "Schedule":
-        return self.then(passes.ExpandCopies(lanes, on=on))
-
-    def stream(self, megabytes: int = 24, *, on: str | None = None) -> "Schedule":
-        return self.then(passes.Stream(megabytes, on=on))
-
-    def parallelize(self, *axes: str, on: str | None = None) -> "Schedule":
-        return self.then(passes.Parallelize(axes, on=on))
-
-    def own_output(self, rows: int, columns: int, channels: int, *, on: str | None = None) -> "Schedule":
-        return self.then(passes.OwnOutput(rows, columns, channels, on=on))
-
-    def stage_plan(self, at: str = "r", *, on: str | None = None) -> "Schedule":
-        return self.then(passes.StagePlan(at, on=on))
-
-    def gpu_map(
-        self, *threads: str, blocks: Sequence[str] = (), size: int = 128, on: str | None = None
-    ) -> "Schedule":
-        outer = (blocks,) if isinstance(blocks, str) else tuple(blocks)
-        return self.then(passes.GpuMap(threads, blocks=outer, size=size, on=on))
+        def __getattr__(self, name: str) -> Callable[..., "Schedule"]:
+            """There is a method for each pass in `registry.SCHEDULING`."""
 
     @classmethod
     def parse(cls, pipeline: str) -> "Schedule":
         """The inverse of `str`, for our own passes."""
-        known = {name: (lambda each=each: each) for name, each in passes.PASSES.items()}
+        known = {name: partial(find_pass, name) for name in PASSES}
         text = re.sub(r"\s*,\s*", ",", pipeline.removeprefix("\ufeff").strip())
         try:
             parsed = PassPipeline.parse_spec(known, text)  # type: ignore[arg-type]
@@ -153,21 +89,48 @@ class Schedule:
         return "\n    ".join(["(", "rc.Schedule()", *calls]) + "\n)"
 
 
+def _method_name(pass_name: str) -> str:
+    return pass_name.removeprefix("roi-").replace("-", "_")
+
+
+def _method(kind: type[ModulePass]) -> Callable[..., Schedule]:
+    """Takes the pass's options. If the first is a tuple of axes, they are given one by one."""
+    options = list(inspect.signature(kind).parameters.values())
+    tuples = {option.name for option in options if get_origin(option.annotation) is tuple}
+    variadic = bool(options) and options[0].name in tuples
+
+    def method(self: Schedule, *args: Any, **kwargs: Any) -> Schedule:
+        for name in tuples.intersection(kwargs):
+            kwargs[name] = (kwargs[name],) if isinstance(kwargs[name], str) else tuple(kwargs[name])
+        return self.then(kind(*([args] if variadic else args), **kwargs))
+
+    if variadic:
+        axes = options[0].replace(kind=Parameter.VAR_POSITIONAL, annotation=str)
+        options = [axes, *(option.replace(kind=Parameter.KEYWORD_ONLY) for option in options[1:])]
+    method.__name__, method.__doc__ = _method_name(kind.name), kind.__doc__
+    this = Parameter("self", Parameter.POSITIONAL_ONLY)
+    method.__signature__ = inspect.Signature([this, *options], return_annotation=Schedule)  # type: ignore[attr-defined]
+    return method
+
+
+for _name in SCHEDULING:
+    setattr(Schedule, _method_name(_name), _method(find_pass(_name)))
+
+
 def _call(each: ModulePass) -> str:
-    method = each.name.removeprefix("roi-").replace("-", "_")
-    if passes.PASSES.get(each.name) is not type(each) or not hasattr(Schedule, method):
+    """As Python code. The first option goes without its name, and so do sizes that follow it."""
+    if each.name not in SCHEDULING or find_pass(each.name) is not type(each):
         return f".then({each!r})"
-    arguments = []
-    for field in sorted(fields(each), key=lambda field: field.kw_only is True):
-        value = getattr(each, field.name)
-        if field.kw_only is True:
-            arguments += [f"{field.name}={value!r}"] * (value != field.default)
-        elif isinstance(value, tuple):
-            arguments += map(repr, value)
-        elif value is not None:
-            arguments.append(
-                f"{field.name}={value!r}"
-                if field.name in ("at", "factor", "inner", "over", "widest", "rows")
-                else repr(value)
-            )
-    return f".{method}({', '.join(arguments)})"
+    arguments, positional = [], True
+    for k, option in enumerate(inspect.signature(type(each)).parameters.values()):
+        value = getattr(each, option.name)
+        positional &= (
+            option.kind != Parameter.KEYWORD_ONLY and value is not None and (k == 0 or type(value) is int)
+        )
+        if positional and isinstance(value, tuple):
+            arguments, positional = list(map(repr, value)), False
+        elif positional:
+            arguments.append(repr(value))
+        elif value != option.default:
+            arguments.append(f"{option.name}={value!r}")
+    return f".{_method_name(each.name)}({', '.join(arguments)})"

@@ -15,12 +15,12 @@ from roicomp.compiler.files import write_files
 from roicomp.errors import ArgumentError, Error
 from roicomp.ir.program import stage_of
 from roicomp.runtime import cache, threads
-from roicomp.runtime.variants import VARIANTS
 from roicomp.schedules.schedule import Schedule
 from roicomp.workbench import npy
 from roicomp.workbench.checking import verify_workload
 from roicomp.workbench.opt import Opt
 from roicomp.workbench.workload import Workload
+from roicomp_dialects.declarations.size_classes import VARIANTS
 
 EMITS = (*TEXT_STAGES, "nest", "schedule", "report", "object")
 SUFFIXES = {

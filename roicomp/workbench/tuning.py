@@ -10,16 +10,21 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from roicomp.errors import ScheduleError
-from roicomp.passes import Fuse, Interchange, Parallelize, Tile, Unroll, Vectorize
 from roicomp.passes.base import NestPass
+from roicomp.passes.fuse import Fuse
+from roicomp.passes.interchange import Interchange
+from roicomp.passes.parallelize import Parallelize
+from roicomp.passes.tile import Tile
+from roicomp.passes.unroll import Unroll
+from roicomp.passes.vectorize import Vectorize
 from roicomp.runtime.abi import Binary
 from roicomp.runtime.kernel import Kernel
-from roicomp.runtime.variants import VARIANTS
 from roicomp.schedules.schedule import Schedule
 from roicomp.workbench.checking import MismatchError, Standard
 from roicomp.workbench.child import Crash, in_child
 from roicomp.workbench.timing import time_calls
 from roicomp.workbench.workload import Workload, own_schedule, require_positive
+from roicomp_dialects.declarations.size_classes import VARIANTS
 
 LEAST_GAIN = 1.03
 """A smaller speed-up may be noise."""

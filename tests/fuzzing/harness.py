@@ -12,7 +12,7 @@ from roicomp.ir.dsl import arithmetic_type
 from roicomp.reference import evaluate
 from roicomp.runtime import kernel, threads
 from roicomp.runtime.arrays import LAYOUTS
-from roicomp.runtime.variants import VARIANTS
+from roicomp_dialects.declarations.size_classes import VARIANTS
 from roicomp_dialects.roi.box_ops import PoolOp
 from roicomp_dialects.roi.spatial_ops import SpatialOp
 from roicomp_dialects.roi.types import tensor_type

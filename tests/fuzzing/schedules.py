@@ -1,9 +1,9 @@
 """Random schedules: random passes, and default schedules with passes dropped, added or changed."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import roicomp as rc
-from roicomp import passes
 from roicomp.backend.targets import find_target
 from roicomp.ir.analysis import loops_in, nests_of
 from roicomp.ir.program import function_of
@@ -11,7 +11,10 @@ from roicomp.ir.roles import axis_of
 from roicomp.ir.text import make_context
 from roicomp.passes.base import lower_to
 from roicomp.schedules.defaults import default_schedule
+from roicomp.schedules.registry import SCHEDULING, find_pass
 from tests.fuzzing.programs import pick
+
+passes = SimpleNamespace(**{each.__name__: each for each in map(find_pass, SCHEDULING)})
 
 
 def _axes(module):

@@ -78,7 +78,7 @@ def test_boxes_that_overflow_their_rows_give_the_same_result(f, rng):
     assert_close(among[0][:12], expected[0] if isinstance(expected, tuple) else expected)
 
 
-@pytest.mark.parametrize("variant", ["dense", "long"])
+@pytest.mark.parametrize("variant", ["dense", "large"])
 def test_a_large_tile_goes_unpadded_and_fewer_threads_share_it(variant, rng, threads):
     x, f = rng.random((1, 5, 600, 700), "float32"), gradient_of(align)
     boxes = np.r_[scattered(rng, 30, 600, 20), np.float32([[0, 0, 0, 700, 600]])]
@@ -102,7 +102,7 @@ def test_a_channels_last_softmax_keeps_one_copy(threads):
 
 
 @pytest.mark.parametrize(
-    ("shape", "variant"), [((3, 720, 1280), "dense"), ((3, 1080, 1920), "long"), ((4, 1080, 1920), "dense")]
+    ("shape", "variant"), [((3, 720, 1280), "dense"), ((3, 1080, 1920), "large"), ((4, 1080, 1920), "dense")]
 )
 def test_only_a_tile_that_padding_would_swell_changes_the_variant(shape, variant):
     x, boxes = np.empty((1, *shape), "float32"), np.empty((BOXES, 5), "float32")

@@ -211,7 +211,7 @@ ILLEGAL = [
     (align, FUSED.vectorize("c").sort(), "before pack or vectorize"),
     (align, FUSED.place_plan().sort(20), "before place-plan"),
     (gradient, FUSED.group(parts=2), "may add to the same pixel. Leave out the parts"),
-    (align, FUSED.tile("r", 2).group(), "no nest matches"),
+    (align, FUSED.tile("r", 2).group(), "has 2 loops over r_o and r_i"),
     (align, BY_BOX.pack("maps", at="r").group(), "before pack or vectorize"),
     (align, FUSED.place_plan().place_plan(), "no shared plan is read inside r"),
     (align, FUSED.interchange("c", "r").place_plan("c"), "the box changes inside c"),

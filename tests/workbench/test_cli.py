@@ -55,8 +55,8 @@ def test_opt_output_compiles(roicomp, text):
     assert "for c_i in 2" in roicomp("compile", "tiled.mlir", "--emit", "nest")
 
 
-def test_the_plug_in_lists_every_pass():
-    assert set(universe.PASSES) == set(PASSES)
+def test_each_pass_is_listed_under_its_own_name():
+    assert [make().name for make in universe.UNIVERSE.all_passes.values()] == list(PASSES)
 
 
 def test_stock_xdsl_opt_pipes_into_the_installed_command(text):

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias, TypeVar
 
+from roicomp_dialects.declarations.size_classes import SizeClasses
+
 T = TypeVar("T")
 
 Options = Mapping[str, Any]
@@ -94,6 +96,7 @@ class OpDef:
     _: KW_ONLY
     residual_flag: str | None = None
     """The flag that makes the op give its residual as a second result, if it needs telling."""
+    size_classes: SizeClasses = ()
 
     def residual(
         self, options: Options, shape: Sequence[T], element: str

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from roicomp_dialects.declarations.base import Fact, OpDef, Options, resolve
+from roicomp_dialects.declarations.size_classes import OF_BOXES, SizeClasses
 
 COMBINERS = ("sum", "max", "max_tap")
 
@@ -54,6 +55,7 @@ class SamplingDef(OpDef):
     """One of COMBINERS: "max_tap" is the greatest weighted tap. None leaves it to the geometry."""
     samples: Fact[int | None] = None
     """The samples of a bin along each axis, or None if that depends on the operands."""
+    size_classes: SizeClasses = OF_BOXES
     fixed_sizes: Callable[[Options], Mapping[str, int]] = lambda options: {}
     """The named sizes that the options decide."""
 

@@ -11,4 +11,4 @@ func.func @main(%x: tensor<?x32x?x?xf32>, %boxes: tensor<?x4xf32>, %batch: tenso
 // CHECK:     simd.image %x index(%n)
 // CHECK:     scf.for %r
 // CHECK:       memref.load %order[
-// CHECK:   } {axis = "n", kind = "parallel"}
+// CHECK:   } {axis = "n", role = "image", kind = "parallel"}

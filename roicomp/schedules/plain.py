@@ -1,8 +1,8 @@
-"""Default schedules for nests with no box op: elementwise ops, reductions, copies and softmaxes."""
+"""CPU recipes for nests that sample nothing: elementwise ops, reductions, copies and softmaxes."""
 
 from collections.abc import Iterator
 
-from xdsl.dialects import arith, func, scf
+from xdsl.dialects import arith, scf
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
@@ -15,16 +15,14 @@ from roicomp.ir.analysis import (
     index_of,
     loops_around,
     loops_in,
-    nests_of,
     upper_bound,
 )
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.roles import axis_of, kind_of
-from roicomp.passes import (
-    Join,
-)
+from roicomp.ir.roles import axis_of, kind_of, role_of
+from roicomp.passes.join import Join
 from roicomp.passes.vectorize import power_of_two_above
-from roicomp.schedules.box_nests import STREAM_MEGABYTES
+from roicomp.schedules.boxes import STREAM_MEGABYTES
+from roicomp.schedules.recipes import Nest, Table, always, optional
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd
 
@@ -40,85 +38,95 @@ TASK_ELEMENTS = 16384
 """A flat loop is shared among threads in runs of this length."""
 
 
-def plain_schedule(nest: simd.NestOp, target: Target, variant: str) -> Schedule:
-    return (_map_by_map if _goes_map_by_map(nest, variant) else _along_one_loop)(nest, target, variant)
-
-
-def joins(function: func.FuncOp, variant: str) -> Iterator[ModulePass]:
+def joins(nests: list[Nest]) -> Iterator[ModulePass]:
     """Finish with each of a softmax's maps while it is in the cache."""
-    nests = [nest for nest in nests_of(function) if _goes_map_by_map(nest, variant)]
-    yield from [Join(("n", "f"), on=nest.option("label")) for nest in Join(("n", "f")).select(nests)]
+    ends = Join(("n", "f")).select([nest.op for nest in nests if _goes_map_by_map(nest)])
+    yield from [Join(("n", "f"), on=op.option("label")) for op in ends]
 
 
-def _goes_map_by_map(nest: simd.NestOp, variant: str) -> bool:
-    if list(map(axis_of, loops_in(nest)[:2])) != ["n", "f"] or variant == "tiny":
-        return False
-    joined = any(isinstance(op, simd.AllocOp) for op in nest.walk())
-    along = _best_vector_loop(nest, barred=set())
-    return joined or (along is not None and axis_of(along) == "s")
+def serial(nest: Nest) -> Schedule:
+    """Its stores depend on the order of the iterations."""
+    return Schedule()
 
 
-def _along_one_loop(nest: simd.NestOp, target: Target, variant: str) -> Schedule:
-    """Vectorise one loop, and share the loops outside it."""
-    schedule, loops = Schedule(), loops_in(nest)
-    if any(kind_of(loop) == "ordered" and not loop.iter_args for loop in loops):
-        return schedule
-    along = _best_vector_loop(nest, barred={"u", "s"} if variant == "tiny" else set())
-    if along is not None and (across := _crossing_loop(nest, along)):
-        return _in_squares(loops, along, across, target)
-    if sum(isinstance(op, scf.IfOp) for op in nest.walk()) > MOST_BRANCHES:
-        along = None
-    shared, tasks = [], 1
+def map_by_map(nest: Nest) -> Schedule:
+    """A softmax: pixels in lanes, and a map for each task."""
+    schedule = Schedule().vectorize("s", 2 * nest.target.vector_bits // _widest_float(nest.loops[0]))
+    several_passes = sum(role_of(loop) == "pixel" for loop in nest.loops) > 1
+    fetch = Schedule().prefetch("f", "s") if several_passes and nest.variant != "long" else Schedule()
+    return schedule.then(optional(fetch.stream(STREAM_MEGABYTES))).parallelize("n", "f")
+
+
+def in_squares(nest: Nest) -> Schedule:
+    """A transpose: stage what lies the other way in a tile, and turn that round in registers."""
+    along, across = _vector_loop(nest), _crossing_loop(nest)
+    assert along and across
+    lanes, (a, b) = nest.target.vector_bits // _widest_float(nest.loops[0]), map(axis_of, (along, across))
+    outer = [*(axis_of(loop) for loop in nest.loops if loop not in (along, across)), f"{b}_o", f"{a}_o"]
+    schedule = Schedule().tile(a, SQUARE).tile(b, SQUARE).interchange(*outer, f"{b}_i", f"{a}_i")
+    schedule = schedule.then(optional(Schedule().pack("bins", outer[-1], f"{a}_i"))).vectorize(
+        f"{a}_i", lanes
+    )
+    return schedule.then(optional(Schedule().expand_copies(lanes))).parallelize(*outer)
+
+
+def along_one_loop(nest: Nest) -> Schedule:
+    """Vectorize one loop, and share the loops outside it."""
+    branches = sum(isinstance(op, scf.IfOp) for op in nest.op.walk())
+    along = _vector_loop(nest) if branches <= MOST_BRANCHES else None
+    schedule, tasks = Schedule(), 1
+    shared: list[str] = []
     # Splitting a task's number into indices takes divisions, so share no more loops than are needed.
-    for loop in loops:
+    for loop in nest.loops:
         if kind_of(loop) != "parallel" or loop is along or tasks >= ENOUGH_TASKS:
             break
         shared.append(axis_of(loop))
         tasks *= _typical(loop.ub)
     if along is not None:
-        axis, lanes = axis_of(along), _lanes(along, target)
+        axis, lanes = str(axis_of(along)), _lanes(along, nest.target)
         # A sum that was hoisted out of a broadcast ends the shared loops early.
         is_next = len(loops_around(along)) == len(shared)
         if kind_of(along) == "parallel" and tasks < ENOUGH_TASKS and is_next:
             schedule = schedule.tile(axis, 4 * lanes if len(loops_in(along)) > 1 else TASK_ELEMENTS)
             shared, axis = [*shared, f"{axis}_o"], f"{axis}_i"
         schedule = schedule.vectorize(axis, lanes)
-        schedule = schedule.stream(STREAM_MEGABYTES) if along is loops[-1] else schedule
+        if along is nest.loops[-1]:
+            schedule = schedule.then(optional(Schedule().stream(STREAM_MEGABYTES)))
     return schedule.parallelize(*shared) if shared else schedule
+
+
+def _goes_map_by_map(nest: Nest) -> bool:
+    if list(map(role_of, nest.loops[:2])) != ["image", "channel"] or nest.variant == "tiny":
+        return False
+    joined = any(isinstance(op, simd.AllocOp) for op in nest.op.walk())
+    return joined or ((along := _vector_loop(nest)) is not None and role_of(along) == "pixel")
+
+
+def _crossing_loop(nest: Nest) -> scf.ForOp | None:
+    """In a nest that transposes, the loop that runs along an array that the vector loop strides through."""
+    branches = any(isinstance(op, scf.IfOp) for op in nest.op.walk())
+    if (
+        branches
+        or any(kind_of(loop) != "parallel" for loop in nest.loops)
+        or not (along := _vector_loop(nest))
+    ):
+        return None
+    strided = [access for access in accesses_in(along) if _vector_cost(access, along) == STRIDED_COST]
+    return next((f for f in nest.loops for access in strided if _distance(access, f) == 1), None)
+
+
+RECIPES: Table[Nest] = (
+    (_goes_map_by_map, map_by_map),
+    (lambda nest: any(kind_of(loop) == "ordered" and not loop.iter_args for loop in nest.loops), serial),
+    (_crossing_loop, in_squares),
+    (always, along_one_loop),
+)
 
 
 def _typical(size: SSAValue) -> int:
     if isinstance(size.owner, arith.MuliOp):  # axes that were collapsed
         return _typical(size.owner.lhs) * _typical(size.owner.rhs)
     return upper_bound(size) or TYPICAL_SIZE
-
-
-def _map_by_map(nest: simd.NestOp, target: Target, variant: str) -> Schedule:
-    loops = loops_in(nest)
-    schedule = Schedule().vectorize("s", 2 * target.vector_bits // _widest_float(loops[0]))
-    if variant != "long" and sum(axis_of(loop) == "s" for loop in loops) > 1:
-        schedule = schedule.prefetch("f", "s")
-    return schedule.stream(STREAM_MEGABYTES).parallelize("n", "f")
-
-
-def _crossing_loop(nest: simd.NestOp, along: scf.ForOp) -> scf.ForOp | None:
-    """In a nest that transposes, the loop that runs along the memory of what `along` strides through."""
-    loops = loops_in(nest)
-    if any(kind_of(loop) != "parallel" for loop in loops) or any(
-        isinstance(op, scf.IfOp) for op in nest.walk()
-    ):
-        return None
-    strided = [access for access in accesses_in(along) if _vector_cost(access, along) == STRIDED_COST]
-    return next((f for f in loops for access in strided if _distance(access, f) == 1), None)
-
-
-def _in_squares(loops: list[scf.ForOp], along: scf.ForOp, across: scf.ForOp, target: Target) -> Schedule:
-    """Stage what lies the other way in a tile, and turn that round in registers."""
-    lanes, (a, b) = target.vector_bits // _widest_float(loops[0]), map(axis_of, (along, across))
-    outer = [*(axis_of(loop) for loop in loops if loop not in (along, across)), f"{b}_o", f"{a}_o"]
-    schedule = Schedule().tile(a, SQUARE).tile(b, SQUARE).interchange(*outer, f"{b}_i", f"{a}_i")
-    schedule = schedule.pack("bins", outer[-1], f"{a}_i").vectorize(f"{a}_i", lanes)
-    return schedule.expand_copies(lanes).parallelize(*outer)
 
 
 def _lanes(loop: scf.ForOp, target: Target) -> int:
@@ -136,14 +144,16 @@ def _widest_float(loop: scf.ForOp) -> int:
     )
 
 
-def _best_vector_loop(nest: simd.NestOp, barred: set[str]) -> scf.ForOp | None:
+def _vector_loop(nest: Nest) -> scf.ForOp | None:
     """The one that makes the innermost accesses cheapest, allowing for the lanes that a short loop wastes."""
-    loops = loops_in(nest)
-    barred = barred | {axis_of(f) for f in loops if kind_of(f) == "ordered" or _carries_through(f)}
+    loops, too_short = nest.loops, ("chunk", "pixel") if nest.variant == "tiny" else ()
+    barred = {
+        axis_of(f) for f in loops if kind_of(f) == "ordered" or _carries_through(f) or role_of(f) in too_short
+    }
 
     def cost(loop: scf.ForOp) -> float:
         total = 0.0
-        for access in accesses_in(nest):
+        for access in accesses_in(nest.op):
             around = loops_around(access)
             along = next((other for other in around if axis_of(other) == axis_of(loop)), None)
             lanes = min(upper_bound(along.ub) or 12, 16) if along else 1

@@ -1,0 +1,66 @@
+"""Size classes: the ranges of run-time sizes for which an op gets a default schedule of their own.
+
+A class depends on sizes alone, so never on the number of threads. Where none of an op's classes holds, or its
+sizes are not known, it is "dense".
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from roicomp_dialects.limits import PADDING_BYTES
+
+VARIANTS = ("dense", "sparse", "large", "tiny", "long")
+"""A kernel's variant is one of these names. It is the size class of each of its ops that has such a class."""
+
+FEW_CHANNELS, VECTOR_CHANNELS = 4, 16
+TINY_MAP, CACHED_MAP = 24, 2**15
+
+
+class Sizes(NamedTuple):
+    """Of one op in one call."""
+
+    maps: Sequence[Sequence[int]]
+    """The shape [N, C, H, W] of each level of its input."""
+    result: Sequence[int]
+    """The shape of what it gives, or of the cotangent if it is a gradient."""
+    samples: int | None = None
+    """Of a bin along each axis, if that is fixed."""
+
+    @property
+    def pixels(self) -> int:
+        return sum(n * h * w for n, _, h, w in self.maps)
+
+    @property
+    def largest_map(self) -> int:
+        return max(h * w for _, _, h, w in self.maps)
+
+
+SizeClasses = tuple[tuple[str, Callable[[Sizes], bool]], ...]
+"""Names with their conditions. The first that holds is the op's class."""
+
+
+def _too_few_boxes(sizes: Sizes) -> bool:
+    """To repay packing whole images. Both sides are measured costs, in the time that packs one pixel."""
+    boxes, channels, rows, columns = sizes.result
+    shares_taps = channels == sizes.maps[0][1]
+    saved = 1000 + 2 * rows * columns if shares_taps else 32
+    # A box cannot save more than it reads: a few pixels for each bin, and at most its image.
+    read = (12 if channels <= FEW_CHANNELS else 24) * rows * columns
+    read += 20 if sizes.samples else 2 * max(side for shape in sizes.maps for side in shape[2:]) ** 2
+    return boxes * min(saved, read) < sizes.pixels
+
+
+def _too_large_to_pad(sizes: Sizes) -> bool:
+    """Whether padding an image's few channels to a vector would pass the bound on scratch memory."""
+    channels = sizes.maps[0][1]
+    padded = (1 << (channels - 1).bit_length()) * sizes.largest_map
+    return channels < VECTOR_CHANNELS and 4 * (padded - sum(map(math.prod, sizes.maps))) > PADDING_BYTES
+
+
+OF_BOXES: SizeClasses = (("sparse", _too_few_boxes), ("large", _too_large_to_pad))
+
+OF_SOFTMAXES: SizeClasses = (
+    ("tiny", lambda sizes: sizes.largest_map < TINY_MAP),  # too small to fill vectors
+    ("long", lambda sizes: sizes.largest_map > CACHED_MAP),  # too large to stay in the cache
+)

@@ -1,0 +1,243 @@
+"""CPU recipes for gathers and scatters whose boxes each have a fixed grid of bins."""
+
+import math
+
+from roicomp.ir.roles import role_of
+from roicomp.passes.vectorize import power_of_two_above
+from roicomp.schedules.recipes import SamplingNest, Table, always, optional
+from roicomp.schedules.schedule import Schedule
+from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
+
+BAND = 4096
+"""Pixels. A band of packed pixels, with the rows below it that its boxes reach, fits a second-level cache."""
+BINS_TILE = 2**15
+"""Elements. A larger tile of bins is staged a row at a time."""
+CHANNELS_AT_ONCE = 8
+ENOUGH_BLOCKS = 16
+IN_PLACE_LINES = 8
+LONG_LINE = 12
+"""Bins. So many in a row repay putting bins in lanes."""
+PREFETCHED_CHANNELS = 384
+ROWS_AHEAD = 8
+ROWS_AT_ONCE = 16
+STREAM_MEGABYTES = 16
+
+
+def packed_images(nest: SamplingNest) -> Schedule:
+    """Copy a block of an image's channels to [H, W, block], then visit its boxes with channels in lanes."""
+    width = _packed_width(nest)
+    parts = ENOUGH_BLOCKS // math.ceil(nest.channels / width)
+    schedule = (
+        Schedule().tile("c", width).group(BAND, parts=parts if parts > 1 and not nest.scatters else None)
+    )
+    return schedule.then(_through_tiles(nest, width, "n", "c_o", "r", maps_at="c_o")).parallelize("n", "c_o")
+
+
+def packed_windows(nest: SamplingNest) -> Schedule:
+    """The same, but copy only the window that each box touches."""
+    width = _packed_width(nest)
+    schedule = Schedule().tile("c", width)
+    schedule = schedule if nest.sparse else schedule.sort(BAND)
+    schedule = schedule.then(_through_tiles(nest, width, "c_o", "r", maps_at="r"))
+    return schedule.parallelize("c_o") if nest.scatters else schedule.parallelize("c_o", "r")
+
+
+def in_place(nest: SamplingNest) -> Schedule:
+    """Channels in lanes, straight from the maps."""
+    width = channel_tile(nest, IN_PLACE_LINES)
+    schedule = Schedule().tile("c", width)
+    if nest.scatters:
+        return schedule.group().then(_through_tiles(nest, width, "n", "c_o", "r")).parallelize("n", "c_o")
+    if not nest.bins_channels_last:
+        return schedule.then(_through_tiles(nest, width, "r", "c_o")).parallelize("r", "c_o")
+    if nest.channels > nest.lanes and nest.channels % width:
+        # One loop with a fixed remainder wastes no lanes.
+        schedule = Schedule().sort(BAND).interchange(*nest.order("r"), "c")
+        schedule = schedule.vectorize("c", _widest_tile(nest, IN_PLACE_LINES))
+    else:
+        schedule = schedule.sort(BAND) if nest.channels > nest.lanes else schedule
+        schedule = schedule.interchange(*nest.order("r"), "c_o", "c_i").then(_channels_in_lanes(nest, width))
+    if nest.channels % nest.line == 0:
+        schedule = schedule.then(optional(Schedule().stream(STREAM_MEGABYTES)))
+    elif nest.channels > PREFETCHED_CHANNELS and nest.keeps_bins:
+        schedule = schedule.prefetch("q")  # bins that share cache lines cannot stream
+    return schedule.parallelize("r")
+
+
+def along_rows(nest: SamplingNest) -> Schedule:
+    """Blend source rows along x, then pick columns with bins in lanes. Nothing is transposed."""
+    schedule, columns = Schedule().tile("p", ROWS_AT_ONCE), "q"
+    # With many channels, a few go innermost, where they share the work of finding each tap.
+    blocked = nest.keeps_bins and nest.channels > FEW_CHANNELS
+    channel, inner = ("c_o", ["p_i", "c_i"]) if blocked else ("c", ["p_i"])
+    if nest.keeps_bins:
+        schedule, columns = schedule.tile("q", nest.lanes), "q_i"
+        schedule = schedule.tile("c", CHANNELS_AT_ONCE) if blocked else schedule
+        schedule = schedule.interchange("r", channel, "p_o", "q_o", "q_i", *inner)
+    schedule = schedule.place_plan("r").separate("p_o", _widest_window(nest))
+    schedule = schedule.interchange("x", "row_c_i") if blocked else schedule
+    schedule = schedule.unroll("i", at="p_o").unroll("j", at="p_o").vectorize("x", nest.lanes)
+    schedule = schedule.vectorize(columns, nest.lanes) if nest.columns > 3 else schedule
+    fetch = (
+        Schedule().prefetch(channel) if blocked else Schedule().prefetch("p_o").prefetch("c", rows=ROWS_AHEAD)
+    )
+    return schedule.then(optional(fetch)).parallelize("r")
+
+
+def along_bins(nest: SamplingNest) -> Schedule:
+    """Each lane gathers a bin's taps, so a line of bins works out its geometry at once."""
+    across = nest.columns >= min(nest.rows, nest.lanes // 2)
+    axis, other, length = ("q", "p", nest.columns) if across else ("p", "q", nest.rows)
+    schedule, lanes = Schedule(), min(power_of_two_above(length), nest.lanes)
+    if nest.keeps_bins:
+        schedule = schedule.tile(axis, lanes).interchange("r", f"{axis}_o", f"{axis}_i", "c", other)
+        axis = f"{axis}_i"
+    schedule = schedule.unroll("i", "j") if nest.stored else schedule
+    return schedule.vectorize(axis, lanes).parallelize("r")
+
+
+def bin_by_bin(nest: SamplingNest) -> Schedule:
+    """Each bin has channels of its own, so pack those and visit every box."""
+    width = channel_tile(nest, 1)
+    width //= 2 if -nest.channels % width >= width // 2 else 1  # the padding would be packed too
+    schedule = Schedule().tile("c", width).group().interchange("n", "c_o", "p", "q", "r", "c_i")
+    schedule = schedule.pack("maps", at="q").then(_channels_in_lanes(nest, width))
+    return schedule.expand_copies(nest.lanes).parallelize("n", "c_o", "p")
+
+
+def scalars(nest: SamplingNest) -> Schedule:
+    """No vectors, where there is too little work on each pixel to repay moving it."""
+    if nest.scatters:
+        schedule, shared = Schedule().group().interchange(*nest.order("n", "c", "r")), ("n", "c")
+    else:
+        schedule, shared = Schedule().interchange(*nest.order("c", "r")), ("c", "r")
+    schedule = schedule.unroll("i", "j") if nest.stored and not nest.has_argmax else schedule
+    return schedule.parallelize(*shared)
+
+
+def to_argmax(nest: SamplingNest) -> Schedule:
+    """Each channel adds to a pixel of its own. Channels go innermost, so that their additions overlap."""
+    schedule = Schedule().tile("c", nest.line).group().interchange("n", "c_o", "r", "p", "q", "c_i")
+    return schedule.then(optional(Schedule().prefetch("r"))).parallelize("n", "c_o")
+
+
+def one_channel(nest: SamplingNest) -> Schedule:
+    """A fused reader wants a single channel."""
+    return Schedule().parallelize(nest.outer[0])
+
+
+def _few_channels(nest: SamplingNest) -> bool:
+    """They would leave most lanes idle."""
+    return nest.channels <= FEW_CHANNELS
+
+
+def _interleaved(nest: SamplingNest) -> bool:
+    return nest.maps_channels_last and nest.channels > 1
+
+
+def _bins_fill_lanes(nest: SamplingNest, fewest: int) -> bool:
+    return not (nest.scatters or nest.has_argmax) and max(nest.rows, nest.columns) >= fewest
+
+
+def _separable(nest: SamplingNest) -> bool:
+    roles = list(map(role_of, nest.loops))
+    if (
+        nest.scatters
+        or nest.has_argmax
+        or not (nest.stored and {"box", "bin_row", "bin_column"} <= set(roles))
+    ):
+        return False
+    return nest.keeps_bins or (nest.reduces_bins and roles.index("bin_row") < roles.index("bin_column"))
+
+
+def _rows_repay_separating(nest: SamplingNest) -> bool:
+    """Of few channels. Interleaved ones must be picked apart, which only a very long row repays."""
+    shortest = 4 * LONG_LINE if _interleaved(nest) else 0 if nest.sparse or nest.channels == 1 else LONG_LINE
+    return _separable(nest) and nest.columns >= shortest
+
+
+def _adds_to_unpadded_tile(nest: SamplingNest) -> bool:
+    """That is slower than adding in place."""
+    return nest.variant == "large" and nest.scatters and not nest.adaptive
+
+
+def _windows_suffice(nest: SamplingNest) -> bool:
+    """Only a box that taps all of its window is sure to repay copying it from a large image."""
+    dense_taps = nest.variant == "large" and nest.adaptive and (nest.scatters or _few_channels(nest))
+    # Whole images spare a 16-bit gradient its float32 sums, which would be a copy of their own.
+    return (nest.sparse or dense_taps) and not nest.rounded
+
+
+RECIPES: Table[SamplingNest] = (
+    (lambda n: n.role == "indexed_add", to_argmax),
+    (lambda n: n.loop("channel") is None, one_channel),
+    (lambda n: n.position_sensitive and n.channels <= 2 and _bins_fill_lanes(n, LONG_LINE), along_bins),
+    (lambda n: n.position_sensitive and n.channels > 2 and n.keeps_bins and not n.sparse, bin_by_bin),
+    (lambda n: n.position_sensitive, scalars),
+    # Packing would take two tiles of whole vectors, which are two copies of such maps.
+    (lambda n: n.facts.searches and 1 < n.channels < 2 * FEW_CHANNELS, in_place),
+    (lambda n: n.channels == 1 and not n.stored and _bins_fill_lanes(n, 3), along_bins),
+    (lambda n: _few_channels(n) and not n.stored and _bins_fill_lanes(n, LONG_LINE), along_bins),
+    (lambda n: _few_channels(n) and _rows_repay_separating(n), along_rows),
+    (lambda n: _few_channels(n) and _interleaved(n) and not n.scatters, in_place),
+    (lambda n: _few_channels(n) and (n.sparse or n.channels == 1 or _adds_to_unpadded_tile(n)), scalars),
+    (lambda n: n.maps_channels_last and (n.sparse or (n.bins_channels_last and not n.scatters)), in_place),
+    (lambda n: n.sparse and _separable(n), along_rows),
+    (_windows_suffice, packed_windows),
+    (always, packed_images),
+)
+
+
+def _widest_tile(nest: SamplingNest, lines: int) -> int:
+    """A quarter of the registers hold a tile's sums."""
+    return min(lines * nest.line, nest.lanes * nest.target.registers // 4, power_of_two_above(nest.channels))
+
+
+def channel_tile(nest: SamplingNest, lines: int) -> int:
+    """Up to this many cache lines of channels, but fewer where the last tile would be mostly padding."""
+    width = _widest_tile(nest, lines)
+    while width > nest.lanes and -nest.channels % width > nest.channels // 8:
+        width //= 2
+    return width
+
+
+def _packed_width(nest: SamplingNest) -> int:
+    if nest.has_argmax:
+        lines = 2  # each lane's argmax needs a register too
+    elif not nest.stored or nest.bins_channels_last:
+        lines = 4  # to share each sample's geometry, or to touch longer runs of the bins
+    else:
+        lines = 2 if nest.scatters or nest.reduces_bins or nest.maps_channels_last else 1
+    # Threads share blocks of channels, so one image needs at least two.
+    width = min(channel_tile(nest, lines), max(power_of_two_above(nest.channels) // 2, channel_tile(nest, 1)))
+    # A search packs both the features and their gradient, which together may take one copy of the maps.
+    while nest.facts.searches and 2 * width > nest.channels:
+        width //= 2
+    return width
+
+
+def _channels_in_lanes(nest: SamplingNest, width: int, at: str | None = None) -> Schedule:
+    """Unrolled taps pay only where a tap is too little work to hide its loop."""
+    # A few samples, once unrolled, share the geometry of their row and column.
+    few_samples = nest.facts.plan == "computed" and set(nest.facts.samples) <= {1, 2}
+    short_taps = nest.stored and not nest.has_argmax and width <= 2 * nest.line
+    schedule = Schedule().unroll("i", "j", at=at) if few_samples or short_taps else Schedule()
+    return schedule.vectorize("c_i", width) if width > 1 else schedule
+
+
+def _through_tiles(nest: SamplingNest, width: int, *outer: str, maps_at: str | None = None) -> Schedule:
+    """Under the loops `outer`, stage a box's bins, or a row of them if they would overflow the cache."""
+    by_rows = nest.keeps_bins and nest.rows * nest.columns * width > BINS_TILE
+    outer = (*outer, "p") if by_rows else outer
+    schedule = Schedule().interchange(*nest.order(*outer, "c_i"))
+    schedule = schedule.pack("maps", at=maps_at) if maps_at else schedule
+    schedule = schedule.then(optional(Schedule().pack("bins", at=outer[-1])))
+    schedule = schedule.then(_channels_in_lanes(nest, width, at=outer[-1]))
+    fetch = Schedule().prefetch("r", "p") if outer[-1] == "r" else Schedule()
+    return schedule.then(optional(fetch.expand_copies(nest.lanes)))
+
+
+def _widest_window(nest: SamplingNest) -> int | None:
+    """With a fixed number of samples, the width past which scalars on just their taps are quicker."""
+    taps = (nest.columns * nest.facts.samples[-1] + 1) * nest.facts.taps
+    return None if nest.adaptive else max(2 * taps * nest.lanes // 3, 2 * nest.lanes)
