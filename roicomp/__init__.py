@@ -30,6 +30,7 @@ from roicomp.ops.box_ops import (
     roi_align_rotated,
     roi_pool,
 )
+from roicomp.ops.nms import nms
 from roicomp.ops.point_ops import deformable_attention, grid_sample
 from roicomp.ops.spatial_ops import spatial_soft_argmax, spatial_softmax
 from roicomp.ops.tensor_ops import concatenate, exp, maximum, minimum, relu, sigmoid, sqrt
@@ -86,6 +87,7 @@ __all__ = [
     "maximum",
     "minimum",
     "multiscale_roi_align",
+    "nms",
     "parse",
     "precise_roi_pool",
     "ps_roi_align",

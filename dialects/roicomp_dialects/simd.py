@@ -62,6 +62,7 @@ LOOP_ROLES = {
     "task": "in a fallback, a loop that threads share",
 }
 NEST_ROLES = {
+    "serial": "runs sequential code, such as a sort",
     "boxes": "checks each box, and notes its image",
     "plan": "lists each box's taps",
     "gather": "applies a plan",

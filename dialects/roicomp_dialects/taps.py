@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import (
     ArrayAttr,
     IndexType,
     IntegerAttr,
+    MemRefType,
     StringAttr,
     TensorType,
     UnitAttr,
@@ -30,7 +31,7 @@ from xdsl.irdl import (
     var_operand_def,
     var_result_def,
 )
-from xdsl.traits import IsTerminator, MemoryWriteEffect, Pure, RecursiveMemoryEffect
+from xdsl.traits import IsTerminator, MemoryWriteEffect, NoTerminator, Pure, RecursiveMemoryEffect
 
 from roicomp_dialects.syntax import Op, check, element_of, ops_in, shape_of, terminator
 
@@ -157,6 +158,27 @@ class AccumulateOp(DomainOp):
     def verify_(self) -> None:
         super().verify_()
         check(len(self.shapes) == 4 * len(self.outputs), "expected four sizes for each result")
+
+
+@irdl_op_definition
+class SerialOp(Op):
+    """A tensor of these `sizes` that sequential code fills, for what no map can define, such as a sort.
+
+    The body takes the result as a buffer. It may loop, allocate scratch and read tensors.
+    """
+
+    name = "taps.serial"
+    sizes = var_operand_def(IndexType)
+    label = attr_def(StringAttr)
+    result = result_def(TensorType)
+    body = region_def("single_block")
+    traits = traits_def(NoTerminator(), Pure())
+
+    def verify_(self) -> None:
+        check(len(self.sizes) == len(shape_of(self.result)), "expected a size for each axis")
+        found = [(shape_of(x), element_of(x)) for x in self.body.block.args if isinstance(x.type, MemRefType)]
+        fits = len(self.body.block.args) == 1 and found == [(shape_of(self.result), element_of(self.result))]
+        check(fits, "the body takes a buffer like the result")
 
 
 class ApplyOp(Op):

@@ -40,6 +40,11 @@ class _GpuLowering(LoopLowering):
         fits = can_store(op) and known_int(op.bins[0]) in range(MOST_LISTS + 1)
         return BinLists(op, LIST_ROOM) if shared and fits else InlinePlan(op)
 
+    def serial(self, op: taps.SerialOp) -> SSAValue:
+        raise ScheduleError(
+            "a GPU cannot run sequential code, such as that of rc.nms. Move that step's arrays to the CPU"
+        )
+
     def spread(self, op: taps.AccumulateOp) -> list[SSAValue]:
         scatters = [inner for inner in op.body.ops if isinstance(inner, taps.ScatterOp)]
         if not (scatters and is_box_gradient(op)):

@@ -19,7 +19,7 @@ def _indices(at: Any) -> list[SSAValue]:
     return unwrap(at if isinstance(at, tuple | list) else [at])
 
 
-def _dense_type(element: Attribute, sizes: Sequence[Value], order: Sequence[int]) -> Attribute:
+def dense_type(element: Attribute, sizes: Sequence[Value], order: Sequence[int]) -> Attribute:
     shape = tuple(size.known for size in sizes)
     return simd.buffer_type(element, shape, simd.dense_strides(shape, order))
 
@@ -42,7 +42,7 @@ class Buffer:
         order = range(len(values)) if order is None else order
         limit = None if capacity is None else capacity.ssa
         op = simd.AllocOp.make(
-            [_dense_type(element, values, order)],
+            [dense_type(element, values, order)],
             sizes=unwrap(values),
             capacity=limit,
             order=order,
@@ -130,7 +130,7 @@ class Buffer:
 
     def reshaped(self, sizes: Sequence[Value], order: Sequence[int] | None = None) -> "Buffer":
         order = range(len(sizes)) if order is None else order
-        type = _dense_type(self.element, sizes, order)
+        type = dense_type(self.element, sizes, order)
         return Buffer(emit(simd.ReshapeOp.make([type], source=self.ssa, sizes=unwrap(sizes), order=order))[0])
 
 

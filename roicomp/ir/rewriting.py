@@ -19,6 +19,7 @@ SUM_BLOCK = 4096
 IDENTITIES: dict[type, float] = {
     arith.AddfOp: 0.0,
     arith.AddiOp: 0,
+    arith.OrIOp: 0,
     arith.MaximumfOp: -math.inf,
     arith.MaxSIOp: -(2**63),
     arith.MinSIOp: 2**63 - 1,

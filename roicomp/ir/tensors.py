@@ -6,6 +6,7 @@ from typing import Any
 
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
+from roicomp.ir.buffers import Buffer, dense_type
 from roicomp.ir.builder import INDEX, building, emit
 from roicomp.ir.dsl import Value, arithmetic_type, constant, require, result_of, unwrap
 from roicomp.ir.roles import declared
@@ -97,6 +98,17 @@ def generate(
     role: str | None = None,
 ) -> Tensor:
     return generate_many(label, sizes, lambda *at: [element(*at)], axes, layout, role)[0]
+
+
+def serial(label: str, element: Attribute, sizes: Sequence[Value], fill: Callable[[Buffer], None]) -> Tensor:
+    """A tensor whose elements sequential code writes: `fill(buffer)`."""
+    body = Block(arg_types=[dense_type(element, sizes, range(len(sizes)))])
+    with building(body):
+        fill(Buffer(body.args[0]))
+    type = sized_type(element, sizes, "contiguous")
+    op = taps.SerialOp.make([type], sizes=unwrap(sizes), label=label, body=Region(body))
+    op.result.name_hint = label
+    return Tensor(emit(op)[0], tuple(sizes))
 
 
 def same_size(a: Value, b: Value, what: str) -> Value:

@@ -141,6 +141,14 @@ class LoopLowering:
                     replace(op, list(map(Value, self.map(op))))
                 case taps.AccumulateOp():
                     replace(op, list(map(Value, self.spread(op))))
+                case taps.SerialOp():
+                    replace(op, [Value(self.serial(op))])
+
+    def serial(self, op: taps.SerialOp) -> SSAValue:
+        result = Buffer.allocate(op.result.name_hint, element_of(op.result), list(map(Value, op.sizes)))
+        with nest(op.option("label"), "serial"):
+            clone(op.body.ops, {op.body.block.args[0]: result.ssa})
+        return result.ssa
 
     def body(
         self, op: taps.DomainOp, loops: ExitStack, order: Sequence[int], kinds: Sequence[str]

@@ -17,6 +17,7 @@ from roicomp.ir.dsl import constant
 from roicomp.ir.program import expect_stage, make_labels_unique
 from roicomp.ir.simplify import simplify
 from roicomp.ir.tensors import Tensor, same_size
+from roicomp.lowering.nms import lower_nms
 from roicomp.lowering.sampling_ops import SamplingLowering
 from roicomp.lowering.spatial_ops import SpatialLowering
 from roicomp.lowering.tensor_ops import TensorLowering
@@ -24,6 +25,7 @@ from roicomp_dialects import taps
 from roicomp_dialects.declarations.sizes import SIZE_OPS_IN_IR
 from roicomp_dialects.limits import MAX_PROGRAM_OPS
 from roicomp_dialects.roi.box_ops import BoxOp
+from roicomp_dialects.roi.nms import NmsOp
 from roicomp_dialects.roi.spatial_ops import SpatialOp
 from roicomp_dialects.roi.tensor_ops import DimOp, TensorOp
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, check_tensor, layout_of
@@ -102,6 +104,8 @@ def _lower(op: Operation, tensors: dict[SSAValue, Tensor]) -> None:
             lowered = SamplingLowering(op, tensors).lower()
         case SpatialOp():
             lowered = SpatialLowering(op, tensors).lower()
+        case NmsOp():
+            lowered = [lower_nms(op, tensors)]
         case TensorOp():
             lowered = [TensorLowering(op, tensors).lower()]
         case _:

@@ -78,14 +78,35 @@ def per_box(trace: Trace, value: Any, name: str, boxes: Tensor) -> Tensor:
     return x
 
 
+def _as_table(trace: Trace, given: Any, columns: int) -> Tensor:
+    """Rows have a static length. `np.array([])`, as from an empty list of boxes, gets rows of `columns`."""
+    boxes = as_tensor(trace, given, "boxes")
+    if examples(boxes.shape) == [0]:
+        return reshaped(trace, boxes, (*boxes.shape, columns))
+    return pinned(trace, boxes, 1, "boxes") if len(boxes.shape) == 2 else boxes
+
+
+def box_table(trace: Trace, given: Any) -> Tensor:
+    """The boxes of one image, as [K, 4]."""
+    boxes = _as_table(trace, given, 4)
+    found = examples(boxes.shape)
+    if len(found) == 2 and found[1] > 4:
+        raise ArgumentError(
+            f"boxes must have shape [K, 4], got {show(boxes.shape)}. If the further columns are a detector's "
+            "scores and classes, pass boxes[:, :4]"
+        )
+    if found[1:] != [4]:
+        remedy = ". For one box, pass [box]" * (found == [4])
+        raise ArgumentError(f"boxes must have shape [K, 4], got {show(boxes.shape)}{remedy}")
+    return boxes
+
+
 def split_boxes(
     trace: Trace, given: Any, batch: Any, maps: list[Tensor], columns: int
 ) -> tuple[Tensor, Tensor]:
     """Coordinates and batch indices. Without either form of index, this pins N to 1 in `maps`."""
-    boxes = as_tensor(trace, given, "boxes")
+    boxes = _as_table(trace, given, columns + (batch is None))
     rows = boxes.shape[:1]
-    if len(boxes.shape) == 2:
-        boxes = pinned(trace, boxes, 1, "boxes")
     found = static(boxes.shape[1]) if len(boxes.shape) == 2 else None
     if found == columns + 1 and batch is None:
         batch = reshaped(trace, sliced(trace, boxes, 1, 0, 1), rows)

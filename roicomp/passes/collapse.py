@@ -65,7 +65,7 @@ class _EqualSizes:
 
 def _tensor(ssa: SSAValue) -> Tensor:
     producer = ssa.owner
-    if isinstance(producer, taps.MapOp | taps.ReshapeOp):
+    if isinstance(producer, taps.MapOp | taps.ReshapeOp | taps.SerialOp):
         return Tensor(ssa, tuple(map(Value, producer.sizes)))
     return Tensor.of_argument(ssa)
 

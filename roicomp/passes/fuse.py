@@ -47,7 +47,7 @@ class Fuse(TapsPass):
 def _consumer(op: Operation) -> Operation:
     parent = op.parent_op()
     assert parent is not None
-    return parent if isinstance(parent, taps.DomainOp | taps.PlanOp) else _consumer(parent)
+    return parent if isinstance(parent, taps.DomainOp | taps.PlanOp | taps.SerialOp) else _consumer(parent)
 
 
 def gathers(op: Operation) -> bool:

@@ -9,11 +9,12 @@ from xdsl.dialects.builtin import ModuleOp, TensorType
 from xdsl.ir import Operation, SSAValue
 
 from roicomp.errors import ArgumentError, ArgumentTypeError, IRError
-from roicomp.reference import boxes, spatial, tensors
+from roicomp.reference import boxes, nms, spatial, tensors
 from roicomp.reference.values import check_shape, convert, dtype_of
 from roicomp.runtime.arrays import CHANNELS_LAST, as_array
 from roicomp_dialects.declarations.sizes import SIZE_OPS_IN_IR
 from roicomp_dialects.roi.box_ops import BoxOp
+from roicomp_dialects.roi.nms import NmsOp
 from roicomp_dialects.roi.spatial_ops import SpatialOp
 from roicomp_dialects.roi.tensor_ops import TensorOp
 from roicomp_dialects.roi.types import layout_of
@@ -49,6 +50,8 @@ def _run(op: Operation, operands: list[Any]) -> Sequence[Any]:
             return boxes.evaluate(op, dict(zip(op.operands, operands)))
         case SpatialOp():
             return spatial.evaluate(op, *operands[:3])  # saved values only spare work
+        case NmsOp():
+            return [nms.evaluate(*operands[:3], operands[3] if op.classes else None, operands[-1])]
         case TensorOp():
             return [tensors.evaluate(op, *operands)]
     if op.name not in SIZE_OPS_IN_IR:

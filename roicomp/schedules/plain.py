@@ -38,6 +38,15 @@ TASK_ELEMENTS = 16384
 """A flat loop is shared among threads in runs of this length."""
 
 
+def in_order(nest: Nest) -> Schedule:
+    """Sequential code keeps its order and its one thread. Only its searches and sums take vectors."""
+    schedule = Schedule()
+    for loop in nest.loops:
+        if kind_of(loop) == "reduce":
+            schedule = schedule.vectorize(axis_of(loop), nest.target.vector_bits // 32)
+    return schedule
+
+
 def joins(nests: list[Nest]) -> Iterator[ModulePass]:
     """Finish with each of a softmax's maps while it is in the cache."""
     ends = Join(("n", "f")).select([nest.op for nest in nests if _goes_map_by_map(nest)])
@@ -116,6 +125,7 @@ def _crossing_loop(nest: Nest) -> scf.ForOp | None:
 
 
 RECIPES: Table[Nest] = (
+    (lambda nest: nest.role == "serial", in_order),
     (_goes_map_by_map, map_by_map),
     (lambda nest: any(kind_of(loop) == "ordered" and not loop.iter_args for loop in nest.loops), serial),
     (_crossing_loop, in_squares),

@@ -5,7 +5,7 @@ A program is one `func.func`. Its arguments are tensors and f64 scalars, and its
 
 from xdsl.ir import Dialect
 
-from roicomp_dialects.roi import box_ops, spatial_ops, tensor_ops
+from roicomp_dialects.roi import box_ops, nms, spatial_ops, tensor_ops
 from roicomp_dialects.syntax import ops_in
 
-ROI = Dialect("roi", [*ops_in(tensor_ops, spatial_ops), *box_ops.SAMPLING_OPS])
+ROI = Dialect("roi", [*ops_in(tensor_ops, spatial_ops, nms), *box_ops.SAMPLING_OPS])

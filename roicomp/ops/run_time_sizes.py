@@ -1,0 +1,41 @@
+"""Sizes that a caller gives as ints, but that must not cost a kernel each.
+
+A kernel reads sizes from its arguments' shapes, so they travel as the shape of an array with no elements.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from roicomp.gpu.arrays import is_cupy_array
+from roicomp.trace.options import integer
+from roicomp.trace.pytorch import is_torch_tensor
+from roicomp.trace.scope import ACTIVE
+from roicomp.trace.sizes import Dim, Size
+from roicomp.trace.tracing import Tensor, Trace
+
+
+def checked_size(value: Any, name: str, limit: int) -> Size:
+    return value if isinstance(value, Dim) else integer(value, name, 0, limit)
+
+
+@lru_cache(maxsize=256)
+def _empty(*sizes: int) -> np.ndarray:
+    return np.empty((*sizes, 0), np.uint8)
+
+
+def size_operand(sizes: Sequence[Size], like: Any) -> Any:
+    """An empty array of shape [*sizes, 0] to pass beside `like`, or None where the sizes are compiled in."""
+    if trace := ACTIVE.get():
+        on_host = all([type(x) in (np.ndarray, float) or getattr(x, "is_cpu", False) for x in trace.values])
+        return _empty(*sizes) if on_host and Dim not in map(type, sizes) else None
+    if is_torch_tensor(like):
+        return like.new_empty((*sizes, 0)) if like.is_cpu else None
+    return None if is_cupy_array(like) else _empty(*sizes)
+
+
+def size_tensor(trace: Trace, operand: Any, sizes: Sequence[Size]) -> Tensor:
+    """What `size_operand` gave, in the trace."""
+    return trace.full(0, (*sizes, 0), "uint8") if operand is None else trace.tensor(operand, "size")
