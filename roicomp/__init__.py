@@ -7,7 +7,7 @@ from roicomp.runtime import installation as _installation  # noqa: F401
 
 # isort: split
 # That import comes first, since it notes the state of the files that the others are loaded from.
-from roicomp import migrations  # noqa: F401
+from roicomp import migrations, plugins  # noqa: F401
 from roicomp import ops as frontend  # noqa: F401
 from roicomp.errors import (
     ArgumentError,

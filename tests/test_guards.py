@@ -22,7 +22,7 @@ import roicomp as rc
 import roicomp_dialects
 from roicomp import extend
 from roicomp.lowering.geometry import GEOMETRIES
-from roicomp.runtime import cache
+from roicomp.runtime import cache, launch_cache
 from roicomp.trace import execution
 from tests.support import SIZE, assert_close, noise, random_corners
 
@@ -80,7 +80,7 @@ def restart(tmp_path, monkeypatch):
     def forget():
         for memo in (cache._environment, cache._slot, execution.kernel_for):
             memo.cache_clear()
-        execution._launches.clear()
+        launch_cache._launches.clear()
 
     monkeypatch.setenv("ROICOMP_CACHE_DIR", str(tmp_path / "cache"))
     forget()

@@ -25,17 +25,10 @@ MAY_IMPORT = {
     "trace": "errors runtime graph reference lowering gpu schedules compiler",
     "ops": "errors runtime graph trace",
     "extend": "ir reference lowering ops",
-    "torch": "errors runtime graph reference lowering gpu schedules compiler trace ops",
+    "torch": "errors runtime graph schedules trace ops",
     "workbench": "errors runtime graph ir reference lowering passes backend gpu schedules compiler trace",
 }
 """From the bottom up. The back end sees no schedule, and the interpreter shares nothing with the lowering."""
-
-PENDING = {
-    ("trace", "torch"),
-    ("compiler", "trace"),
-    ("ops", "gpu"),
-    ("workbench", "torch"),
-}
 
 
 def imports_of(place):
@@ -55,7 +48,7 @@ def importing(place, *prefixes):
 
 
 def test_every_package_has_a_place_above_those_that_it_imports():
-    entry_points = {"__init__", "migrations", "universe"}
+    entry_points = {"__init__", "migrations", "plugins", "universe"}
     assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")} == {
         *MAY_IMPORT,
         *entry_points,
@@ -66,7 +59,7 @@ def test_every_package_has_a_place_above_those_that_it_imports():
 
 @pytest.mark.parametrize("name", MAY_IMPORT)
 def test_imports_run_one_way(name):
-    allowed = [name, *MAY_IMPORT[name].split(), *(b for a, b in PENDING if a == name)]
+    allowed = [name, *MAY_IMPORT[name].split()]
     found = importing(PACKAGE / name, "roicomp.")
     assert found or name == "errors", "the search for imports is broken"
     assert found == importing(PACKAGE / name, *(f"roicomp.{part}." for part in allowed))

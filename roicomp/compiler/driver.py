@@ -30,10 +30,10 @@ from roicomp.passes.base import STAGES, lowerings_to
 from roicomp.passes.finish import finish
 from roicomp.runtime.abi import Binary
 from roicomp.runtime.cache import load_kernel
+from roicomp.runtime.kernel import Kernel
 from roicomp.schedules.defaults import default_schedule, tensor_schedule
 from roicomp.schedules.gpu import gpu_schedule, gpu_tensor_schedule
 from roicomp.schedules.schedule import Schedule, is_ours
-from roicomp.trace.parsed import ParsedKernel
 from roicomp_dialects.declarations.size_classes import VARIANTS
 
 TEXT_STAGES = (*STAGES, "llvm", "asm")
@@ -176,8 +176,8 @@ class Lowered:
             raise ArgumentError(
                 f"this machine cannot run {self.target.name} code; export it, or use target='cpu'"
             )
-        kernel = load_kernel(f"{self.target.name} {self.module}", self.binary)
-        return self.wrap(CudaKernel(kernel) if self.target.is_gpu else kernel)
+        kind = CudaKernel if self.target.is_gpu else Kernel
+        return self.wrap(load_kernel(f"{self.target.name} {self.module}", self.binary, kind))
 
     def report(self, path: str | os.PathLike[str] | None = None) -> str | Path:
         """One HTML page that steps through the passes. Writes it and gives the path, or gives the text."""
@@ -212,6 +212,6 @@ def parse(
     `variant` chooses the default for "dense" work or for a few "sparse" boxes. Errors call the text `name`.
     """
     text_source = Source(text, name)
-    lowered = Lowered(text_source.parse(), schedule, target, variant, ParsedKernel, text_source)
+    lowered = Lowered(text_source.parse(), schedule, target, variant, text=text_source)
     lowered.generator  # noqa: B018  (so that bad text fails here, not at some later call)
     return lowered

@@ -40,8 +40,9 @@ def _api() -> Any:
 class Device:
     """A GPU in its primary context, which PyTorch and CuPy use too."""
 
-    def __init__(self, number: int):
+    def __init__(self, name: str):
         self.api = api = _api()
+        number = int(name.removeprefix("cuda:"))
         self.number, handle = number, _checked(api, f"find device {number}", api.cuDeviceGet(number))
         major, minor = (
             _checked(api, f"describe device {number}", api.cuDeviceGetAttribute(attribute, handle))

@@ -4,14 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.ops.sampling import SamplingCall
+from roicomp.runtime.adapters import adapter_of
 from roicomp.runtime.arrays import FLOATS
 from roicomp.trace.movement import as_tensor, pinned
 from roicomp.trace.options import integer, scalar
-from roicomp.trace.pytorch import is_symbolic, is_torch_tensor, torch_calls
+from roicomp.trace.pytorch import is_symbolic
 from roicomp.trace.sizes import Dim, as_size, show, static
 from roicomp.trace.tracing import Trace
 
@@ -48,10 +47,7 @@ class Backward(SamplingCall):
                     f"input_shape must describe an array that fits in memory, got {input_shape}"
                 )
             # An array with no elements takes N, H and W to the kernel as run-time values.
-            if is_torch_tensor(grad):
-                carrier = torch_calls().shape_only(shape, grad)
-            else:
-                carrier = np.empty((*shape, 0), np.uint8)
+            carrier = adapter_of(grad).shape_only(shape, grad)
         scale = scalar(spatial_scale, "spatial_scale", -math.inf)
         operands = {"grad": grad, "input_shape": carrier, "spatial_scale": scale}
         return self.apply(operands, boxes, batch_index, (traced, *options), padded, channels_last, out)

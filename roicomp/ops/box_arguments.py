@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from roicomp.errors import ArgumentError
-from roicomp.gpu.arrays import is_cupy_array, join_cupy_images
-from roicomp.runtime.arrays import as_array, is_ready
+from roicomp.runtime.adapters import adapter_for, adapter_of
+from roicomp.runtime.arrays import is_ready
 from roicomp.trace.movement import as_tensor, concatenate, holds_traced, pinned, reshaped, sliced
-from roicomp.trace.pytorch import concrete, is_torch_tensor, torch_calls
+from roicomp.trace.pytorch import concrete, is_torch_tensor
 from roicomp.trace.scope import trace_of
 from roicomp.trace.sizes import agree, example, examples, shapes_agree, show, static
 from roicomp.trace.tracing import Tensor, Trace
@@ -45,7 +45,7 @@ def join_images(images: Sequence[Any], columns: int) -> tuple[Any, Any]:
         if trace:
             part: Any = as_tensor(trace, given, name)
         else:
-            part = given if is_torch_tensor(given) or is_cupy_array(given) else as_array(given, name)
+            part = adapter_of(given).accept(given, name)
         if len(part.shape) == 2 and agree(concrete(part.shape[1]), columns):
             parts[image] = part
         elif examples(part.shape) != [0]:
@@ -57,16 +57,9 @@ def join_images(images: Sequence[Any], columns: int) -> tuple[Any, Any]:
 
 
 def _join_tables(parts: dict[int, Any], columns: int) -> tuple[Any, Any]:
-    tables = list(parts.values())
-    if not tables:
+    if not parts:
         return np.empty((0, columns), np.float32), np.empty(0, np.int64)
-    if {*map(type, tables)} != {np.ndarray}:
-        return (
-            torch_calls().join_images(parts) if any(map(is_torch_tensor, tables)) else join_cupy_images(parts)
-        )
-    if len({table.dtype for table in tables}) > 1:
-        tables = [table.astype(np.float64) for table in tables]
-    return np.concatenate(tables), np.array(list(parts)).repeat([*map(len, tables)])
+    return adapter_for(parts.values()).join_images(parts)
 
 
 def per_box(trace: Trace, value: Any, name: str, boxes: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.gpu.arrays import is_cupy_array
 from roicomp.ops.box_arguments import is_list_of_images, join_images, per_box, split_boxes
 from roicomp.ops.types import Array, ArrayLike, ArrayT, OutputSize, Scalar
+from roicomp.runtime.adapters import adapter_of
 from roicomp.runtime.arrays import FLOATS, stored_as
 from roicomp.trace.execution import call_op
 from roicomp.trace.fingerprints import version_of
@@ -55,10 +55,8 @@ class SamplingCall:
                 boxes, indices = join_images(boxes, columns)
                 batch_index = indices if batch_index is None else batch_index
             operands["boxes"], operands["batch_index"] = boxes, batch_index
-        if out is not None and (isinstance(out, np.ndarray) or is_cupy_array(out)):
-            channels_last = out.ndim == 4 and not out.flags.c_contiguous and out.strides[1] == out.itemsize
-        elif out is not None and is_torch_tensor(out):
-            channels_last = out.ndim == 4 and not out.is_contiguous() and bool(out.stride(1) == 1)
+        if getattr(out, "ndim", None) is not None:
+            channels_last = out.ndim == 4 and adapter_of(out).is_channels_last(out)
         return call_op(self, operands, (padded, channels_last, *options), out)
 
     def __call__(

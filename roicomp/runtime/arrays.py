@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,8 @@ LAYOUTS = ("contiguous", "channels_last", "strided_rows", "strided_channels", "s
 """From the most specific to the least. The last three fix only which axis, if any, has unit stride."""
 
 CHANNELS_LAST = (0, 2, 3, 1)
+HOST = "cpu"
+"""The device of arrays in host memory. Those on a GPU have one such as "cuda:0"."""
 
 DTYPE_NAMES = {np.dtype(name): name for name in DTYPES if name != "bfloat16"}
 """The native types, as `dtype.name` takes microseconds. bfloat16 joins when an array first has it."""
@@ -61,9 +63,20 @@ class Spec:
         return f"{self.dtype}[{sizes}]" + ("" if self.layout == "contiguous" else f" {self.layout}")
 
 
-def require_shape(shape: tuple[int, ...], spec: Spec, name: str) -> None:
-    if len(shape) != len(spec.shape) or any(size not in (None, n) for size, n in zip(spec.shape, shape)):
-        raise ArgumentError(f"{name} must be {spec}, got shape {shape}")
+class ArrayInfo(NamedTuple):
+    """An array of any library, as the launcher sees it. Strides count elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    device: str
+
+
+def byte_range(array: ArrayInfo) -> tuple[int, int]:
+    """Where the array's memory starts and ends, from the address of its first element."""
+    size = numpy_dtype(array.dtype).itemsize
+    reaches = [(n - 1) * stride * size for n, stride in zip(array.shape, array.strides)]
+    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + size
 
 
 def is_ready(value: Any) -> bool:
@@ -93,7 +106,17 @@ def as_array(value: Any, name: str) -> np.ndarray:
 
 
 def element_strides(array: np.ndarray) -> tuple[int, ...]:
-    return tuple(stride // array.itemsize for stride in array.strides)
+    size = array.itemsize
+    return tuple([stride // size for stride in array.strides])
+
+
+def dense_strides(shape: Sequence[int], layout: str) -> tuple[int, ...]:
+    """Of a contiguous or channels-last array. Those of an empty one are as PyTorch has them."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(CHANNELS_LAST if layout == "channels_last" else range(len(shape))):
+        strides[axis] = step
+        step *= shape[axis] if layout == "channels_last" else max(shape[axis], 1)
+    return tuple(strides)
 
 
 def has_layout(shape: Sequence[int], strides: Sequence[int], layout: str) -> bool:

@@ -99,8 +99,8 @@ def _slot(key: str) -> list[Kernel]:
     return []
 
 
-def load_kernel(key: str, build: Callable[[], Binary]) -> Kernel:
-    """The host's kernel for a key that covers the program and its schedule."""
+def load_kernel(key: str, build: Callable[[], Binary], kind: type[Kernel] = Kernel) -> Kernel:
+    """The kernel for a key that covers the program, its schedule and its target."""
     with compiling:
         loaded = _slot(key)
         if not loaded:
@@ -111,5 +111,5 @@ def load_kernel(key: str, build: Callable[[], Binary]) -> Kernel:
                 binary = build()
                 if path and installation.is_unchanged():  # building imports the compiler
                     _write(path, binary)
-            loaded.append(Kernel(binary))
+            loaded.append(kind(binary))
         return loaded[0]

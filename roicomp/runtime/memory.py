@@ -26,8 +26,12 @@ class Block:
 
 
 # A deque's operations are atomic, so this needs no lock, which a finaliser or a fork could find held.
+# Iterating over it is not, so loops take a copy.
 _idle: deque[Block] = deque(maxlen=MOST_IDLE_BLOCKS)
 _size_of = attrgetter("size")
+
+POOLS: list[Any] = [_idle]
+"""What `release_memory` empties. A library whose arrays need memory of its own adds its pool."""
 
 
 def block_size(least: int) -> int:
@@ -46,7 +50,7 @@ def take(size: int) -> Block:
     if last.size == size:
         return last
     _idle.append(last)
-    for block in tuple(_idle)[::-1]:
+    for block in reversed(_idle.copy()):
         if block.size == size:
             try:
                 _idle.remove(block)
@@ -62,15 +66,16 @@ def give_back(block: Block) -> None:
     _idle.append(block)
     if block.size > SMALLEST_BLOCK:
         try:
-            while sum(map(_size_of, tuple(_idle))) > MOST_IDLE_BYTES:
+            while sum(map(_size_of, _idle.copy())) > MOST_IDLE_BYTES:
                 _idle.popleft()
         except IndexError:  # another thread was first
             pass
 
 
 def release_memory() -> None:
-    """Free the idle blocks that roicomp keeps for later calls: at most 512 MiB."""
-    _idle.clear()
+    """Free the memory that roicomp keeps for later calls: at most 512 MiB, and as much again for tensors."""
+    for pool in POOLS:
+        pool.clear()
 
 
 class _Lease:
@@ -104,7 +109,3 @@ def allocator(shape: Sequence[int], dtype: np.dtype[Any], layout: str) -> Callab
     if size < SMALLEST_BLOCK:
         return partial(np.empty, shape, dtype)
     return lambda: np.ndarray(shape, dtype, leased(size))
-
-
-def empty(shape: Sequence[int], dtype: np.dtype[Any], layout: str) -> np.ndarray:
-    return allocator(shape, dtype, layout)()

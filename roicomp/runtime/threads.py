@@ -12,6 +12,8 @@ from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.runtime.cpus import usable_cpus
 
 MAX_THREADS = 1024
+ALL_OR_ONE = False
+"""Whether a call that is worth sharing should take every thread, however little each would get."""
 
 _count = min(usable_cpus(), MAX_THREADS)
 # Not a ThreadPoolExecutor: Ctrl-C inside its submit() can leave a lock held, and every later call would hang.

@@ -23,9 +23,10 @@ from torch.autograd import forward_ad
 from roicomp.errors import GradientError
 from roicomp.graph.saving import can_save
 from roicomp.torch.encoding import decode, encode
+from roicomp.torch.execute import Values, empty_results, execute
 from roicomp.torch.gradients import gradient_program, saving_program, unread_maps
-from roicomp.torch.program import Program, Values
 from roicomp.torch.tensors import DEVICES, describe, shape_only
+from roicomp.trace.execution import Program
 from roicomp.trace.pytorch import eager
 
 Compute = Callable[[Program, Values], Sequence[Tensor]]
@@ -48,13 +49,16 @@ def are_ordinary(keys: torch._C.DispatchKeySet) -> bool:
     return verdict
 
 
-def is_direct(values: Values) -> bool:
-    """Whether the tensors simply hold their values, and no mode, tracer or transform waits to see the op."""
+def is_watched() -> bool:
+    """Whether a mode, tracer or transform waits to see the op."""
     if _len_torch_dispatch_stack() or _is_torch_function_mode_enabled():
-        return False
-    if _are_functorch_transforms_active() or _is_tracing():
-        return False
-    return all([are_ordinary(_dispatch_keys(x)) for x in values if type(x) is not float])
+        return True
+    return _are_functorch_transforms_active() or _is_tracing()
+
+
+def is_direct(values: Values) -> bool:
+    """Whether the tensors simply hold their values, and the op may go round PyTorch's dispatcher."""
+    return not is_watched() and all([are_ordinary(_dispatch_keys(x)) for x in values if type(x) is not float])
 
 
 def needs_autograd(values: Values) -> bool:
@@ -65,7 +69,7 @@ def needs_autograd(values: Values) -> bool:
 
 def run(program: Program, values: Values) -> Sequence[Tensor]:
     if is_direct(values):
-        return _with_autograd(Program.execute, program, values)
+        return _with_autograd(execute, program, values)
     if _are_functorch_transforms_active():
         # `apply` passes torch function modes by, and `dynamo.py` has one that must see each tensor.
         return _Transformable.apply(run, program, *[x if type(x) is float else x.view_as(x) for x in values])
@@ -94,11 +98,6 @@ def _run_batched(program: Program, values: Values) -> Sequence[Tensor]:
             results = _run_rows(program, given, [0 if count else None for count in counts], max(counts))
             return [torch._add_batch_dim(y, 0, level) for y in results]
     raise GradientError("a batch of gradients must hold at least one")
-
-
-def run_with_autograd(program: Program, values: Values) -> Sequence[Tensor]:
-    """`run`, for values that are known to be direct and to need autograd."""
-    return _Differentiable.apply(Program.execute, program, *values)
 
 
 def _with_autograd(compute: Compute, program: Program, values: Values) -> Sequence[Tensor]:
@@ -210,5 +209,5 @@ _library.define(
 )
 _library.impl("run", _op_kernel(_op_autograd), "Autograd")
 for _key in DEVICES.values():
-    _library.impl("run", _op_kernel(Program.execute), _key)
-torch.library.register_fake("roicomp::run", _op_kernel(Program.empty_results), lib=_library)
+    _library.impl("run", _op_kernel(execute), _key)
+torch.library.register_fake("roicomp::run", _op_kernel(empty_results), lib=_library)

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from roicomp.errors import ArgumentError
 from roicomp.graph.graph import Exact, Graph, Node
-from roicomp.torch.program import Program, program_for
+from roicomp.trace.execution import Program, program_for
 
 FORMAT = 1
 

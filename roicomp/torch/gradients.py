@@ -7,7 +7,7 @@ from typing import Any
 from roicomp.graph.graph import Exact, Graph, Node, as_argument
 from roicomp.graph.saving import with_restores, with_saves, worth_saving
 from roicomp.runtime.arrays import result_layout
-from roicomp.torch.program import Program, program_for
+from roicomp.trace.execution import Program, program_for
 
 
 def _ignores_maps(node: Node, saved: bool) -> bool:

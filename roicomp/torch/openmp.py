@@ -10,11 +10,15 @@ import torch
 
 from roicomp.runtime import threads
 
+ALL_OR_ONE = True
+"""OpenMP ends the threads that a smaller region leaves out, and must then start them again."""
+get_num_threads = torch.get_num_threads
+
 _FORKED_WITHOUT_EXEC = 0x40
 """Linux's PF_FORKNOEXEC, in the flags of /proc/self/stat."""
 
 
-def _find_team() -> Any:
+def _find_openmp() -> Any:
     """The function that starts a parallel region, or None where that is missing or not safe."""
     try:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
@@ -25,16 +29,16 @@ def _find_team() -> Any:
     if flags & _FORKED_WITHOUT_EXEC or not torch.backends.openmp.is_available():
         return None
     start.argtypes, start.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
-    os.register_at_fork(after_in_child=_forget_team)
+    os.register_at_fork(after_in_child=_forget_openmp)
     return start
 
 
-def _forget_team() -> None:
+def _forget_openmp() -> None:
     global _start_region
     _start_region = None
 
 
-_start_region = _find_team()
+_start_region = _find_openmp()
 
 
 def run_shared(entry: Callable[[Any], None], call: Any, count: int, memory: list[Any]) -> None:

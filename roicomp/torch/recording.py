@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from roicomp.errors import TraceError
-from roicomp.torch.calls import launch_for
+from roicomp.torch.adapter import run_in_pytorch
 from roicomp.trace import tracing
-from roicomp.trace.execution import Results
+from roicomp.trace.execution import Results, program_for
 from roicomp.trace.functions import Compiled
 from roicomp.trace.sizes import Dim
 
@@ -120,7 +120,7 @@ class Recording:
     steps: list[Any]
     """Each a PyTorch function and its arguments."""
     program: tuple[Any, ...]
-    """The graph, schedule, engine and kernel, as `launch_for` takes them."""
+    """The graph, schedule, engine and kernel, as `program_for` takes them."""
     operands: list[Slot | Constant]
     out: Slot | Constant
     results: Results = field(compare=False)
@@ -137,10 +137,9 @@ class Recording:
         for func, call in self.steps:
             args, kwargs = tree_map_only((Slot, Constant), look_up, call)
             results += [x for x in tree_leaves(func(*args, **kwargs)) if isinstance(x, Tensor)]
-        graph, schedule, interpreted, kernel = self.program
-        launch = launch_for(graph, schedule, interpreted, kernel, None)
+        operands, out = map(look_up, self.operands), look_up(self.out)
         returned: list[Tensor] = []
-        _form(self.results.restore(launch(*map(look_up, self.operands), out=look_up(self.out))), returned)
+        _form(self.results.restore(run_in_pytorch(program_for(*self.program), *operands, out=out)), returned)
         return returned
 
 

@@ -10,18 +10,19 @@ from torch import Tensor
 
 from roicomp.errors import ArgumentTypeError, TraceError
 from roicomp.runtime.arrays import (
-    DTYPE_NAMES,
     DTYPES,
     as_array,
     layout_for,
     numpy_dtype,
+    stored_as,
 )
 
 DEVICES = {"cpu": "CPU", "cuda": "CUDA"}
 """The device types that have kernels, each with its dispatch key."""
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
-ELEMENTS = {dtype: name for name, dtype in TORCH_DTYPES.items()} | {torch.bool: "uint8"}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()} | {torch.bool: "bool"}
+ELEMENTS = {dtype: stored_as(name) for dtype, name in DTYPE_NAMES.items()}
 
 _layout_for = lru_cache(maxsize=1024)(layout_for)
 
@@ -35,8 +36,7 @@ def _examples(sizes: Sequence[Any], unknown: int | None) -> tuple[Any, ...]:
     return tuple([unknown if n is None else n for n in hints])
 
 
-def describe(tensor: Tensor, name: str) -> tuple[tuple[Any, ...], str, str]:
-    """A tensor's shape, element type and most specific layout. This refuses what kernels cannot read."""
+def require_readable(tensor: Tensor, name: str) -> None:
     if torch.jit.is_tracing():
         raise TraceError("torch.jit.trace cannot record roicomp's ops; use torch.export or torch.compile")
     if not tensor.is_cpu and tensor.device.type not in DEVICES and not tensor.is_meta:
@@ -45,14 +45,15 @@ def describe(tensor: Tensor, name: str) -> tuple[tuple[Any, ...], str, str]:
         raise ArgumentTypeError(f"{name} must be a dense tensor, got a sparse, nested or opaque one")
     if tensor.dtype not in ELEMENTS:
         raise ArgumentTypeError(f"{name} must hold one of {', '.join(DTYPES)}; got {tensor.dtype}")
+
+
+def describe(tensor: Tensor, name: str) -> tuple[tuple[Any, ...], str, str]:
+    """A tensor's shape, element type and most specific layout."""
+    require_readable(tensor, name)
     shape, strides, element = tuple(tensor.shape), tensor.stride(), ELEMENTS[tensor.dtype]
     if {*map(type, shape + strides)} <= {int}:
         return shape, element, _layout_for(shape, strides)
     return _examples(shape, unknown=None), element, layout_for(_examples(shape, 2), _examples(strides, 2))
-
-
-def memory_format(layout: str) -> torch.memory_format:
-    return torch.channels_last if "channels" in layout else torch.contiguous_format
 
 
 def to_tensor(value: Any, name: str) -> Tensor:
@@ -62,7 +63,7 @@ def to_tensor(value: Any, name: str) -> Tensor:
     array = as_array(value, name)
     if not array.flags.writeable or min(array.strides, default=0) < 0:
         array = array.copy("K")
-    if DTYPE_NAMES[array.dtype] == "bfloat16":
+    if array.dtype.kind == "V":  # bfloat16
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -75,9 +76,3 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 def shape_only(shape: Sequence[Any], like: Tensor) -> Tensor:
     """A tensor with no elements, which takes a shape to a kernel."""
     return like.new_empty((*shape, 0), dtype=torch.uint8)
-
-
-def overlap(a: Tensor, b: Tensor) -> bool:
-    """Whether the tensors' storages share memory."""
-    x, y = a.untyped_storage(), b.untyped_storage()
-    return x.data_ptr() < y.data_ptr() + y.nbytes() and y.data_ptr() < x.data_ptr() + x.nbytes()

@@ -1,34 +1,31 @@
-"""From a trace to its results: finding or compiling its kernel, and remembering how to launch it."""
+"""From a trace to its results: finding or compiling its kernel, and launching it."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
-from functools import cache, lru_cache, partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from roicomp.errors import ArgumentTypeError
-from roicomp.gpu.arrays import is_cupy_array, place_of
-from roicomp.graph.graph import Graph
-from roicomp.graph.workload import Shapes, variant_for
-from roicomp.runtime.arrays import DTYPE_NAMES, Spec, as_array
+from roicomp.graph.graph import Graph, TensorKey
+from roicomp.graph.workload import Shapes, value_types, variant_for
+from roicomp.runtime.adapters import Runner, adapter_for, adapter_of
+from roicomp.runtime.arrays import HOST, Spec, as_array
+from roicomp.runtime.checks import check_arguments
+from roicomp.runtime.launch_cache import cached, recall, remember, signatures_of
 from roicomp.runtime.locking import compiling
 from roicomp.trace.fingerprints import fingerprint, keep_version, version_of
-from roicomp.trace.pytorch import concrete, is_torch_tensor, torch_calls
+from roicomp.trace.pytorch import concrete
 from roicomp.trace.scope import ACTIVE, trace_error, trace_of
 from roicomp.trace.sizes import Dim
 from roicomp.trace.tracer import new_trace
-from roicomp.trace.tracing import Tensor, Trace, host_array, is_number, to_float
+from roicomp.trace.tracing import Tensor, Trace, is_number, to_float
 from roicomp.trace.trees import flatten, unflatten
 
 if TYPE_CHECKING:
     from roicomp.compiler.driver import Lowered
-
-MAX_LAUNCHES = 4096
-_launches: dict[Hashable, Any] = {}
-recall = _launches.get
-
-Launch = Callable[..., Sequence[Any]]
-"""`launch(*values)` gives a graph's results. That of an op or a kernel also takes `out=`."""
+    from roicomp.runtime.kernel import Kernel
+    from roicomp.schedules.schedule import Schedule
 
 
 def is_array(value: Any) -> bool:
@@ -54,9 +51,17 @@ def lower(graph: Graph, variant: str, schedule: Any = None, **options: Any) -> "
 
 
 @lru_cache(maxsize=1024)
-def kernel_for(graph: Graph, variant: str, schedule: Any, target: str = "cpu") -> Any:
-    with compiling:
-        subjects = [node.op for node in graph.nodes if isinstance(node.op, type)]
+def kernel_for(graph: Graph, variant: str, schedule: "Schedule | None", device: str) -> "Kernel":
+    with compiling:  # these imports load LLVM, and a fork must not catch it half imported
+        from roicomp.runtime.cache import load_kernel
+        from roicomp.runtime.kernel import Kernel
+
+        target, kind = "cpu", Kernel
+        if device != HOST:
+            from roicomp.gpu.launch import CudaKernel, find_device
+
+            target, kind = find_device(device).target, CudaKernel
+        subjects: list[Any] = [node.op for node in graph.nodes if isinstance(node.op, type)]
         if subjects := subjects if schedule is None else [*subjects, schedule]:
             # A version means nothing to another process, so on disk the IR is the key.
             versions = list(map(version_of, subjects))
@@ -64,82 +69,73 @@ def kernel_for(graph: Graph, variant: str, schedule: Any, target: str = "cpu") -
             for subject, version in zip(subjects, versions):
                 keep_version(subject, version)
             return kernel
-        from roicomp.runtime.cache import load_kernel
-
-        kernel = load_kernel(
-            f"{target} {variant} {graph!r}", lambda: lower(graph, variant, target=target).binary()
-        )
-        return kernel if target == "cpu" else _cuda().CudaKernel(kernel)
+        key = f"{target} {variant} {graph!r}"
+        return load_kernel(key, lambda: lower(graph, variant, target=target).binary(), kind)
 
 
-@cache
-def _cuda() -> Any:
-    with compiling:  # this loads LLVM, and a fork must not catch it half imported
-        from roicomp.gpu import launch as cuda
+class Program:
+    """A graph, and how to run it. Every op, jit function and gradient is one, on any library's arrays.
 
-    return cuda
+    `kernel` is given for a function that was lowered by hand. Otherwise each call's sizes choose one.
+    """
 
+    def __init__(
+        self,
+        graph: Graph,
+        schedule: "Schedule | None" = None,
+        interpreted: bool = False,
+        kernel: "Kernel | None" = None,
+    ):
+        self.graph, self.schedule, self.interpreted, self.kernel = graph, schedule, interpreted, kernel
+        self.names = [name for name, _ in graph.arguments]
+        self.inputs = [key and _spec(key) for _, key in graph.arguments]
 
-def signatures_of(values: Collection[Any]) -> tuple[Any, ...] | None:
-    """What a launch is prepared for: shapes, strides, types and devices. None if a value needs converting."""
-    forms: list[Any] = []
-    for x in values:
-        kind = type(x)
-        if kind is np.ndarray:
-            if x.dtype not in DTYPE_NAMES or not x.flags.aligned:
-                return None
-            forms.append((x.shape, x.strides, x.dtype))
-        elif kind is float or x is None:
-            forms.append(kind)
-        elif is_torch_tensor(x):
-            return torch_calls().signatures_of(values)
-        elif is_cupy_array(x) and x.dtype in DTYPE_NAMES:
-            forms.append((x.shape, x.strides, x.dtype, place_of(x)))
-        else:
-            return None
-    return tuple(forms)
+    @cached_property
+    def outputs(self) -> list[TensorKey]:
+        types = value_types(self.graph)
+        return [types[id] for id in self.graph.outputs]
 
+    def check(self, values: Sequence[Any]) -> str:
+        """Gives the call's device. An exported program can meet other arrays than it was traced with."""
+        return check_arguments(self.names, self.inputs, values)[1]
 
-def remember(key: Hashable, launch: Any) -> Any:
-    """Keep a launch, or what leads to one, for calls that repeat this one."""
-    if len(_launches) >= MAX_LAUNCHES:
-        _launches.clear()  # one step, so it needs no lock; the kernels stay
-    _launches[key] = launch
-    return launch
+    def dispatch(self, examples: Sequence[Any]) -> Runner:
+        """How to run on values like these, so that their framework sees the call."""
+        if any([isinstance(value, Spec) for value in examples]):
+            raise ArgumentTypeError("a Spec holds no data, so only .lower() takes one; pass an array")
+        return adapter_for(examples).dispatch(self, examples) if self.graph.outputs else lambda *_: ()
 
+    def bind(self, examples: Sequence[Any]) -> Runner:
+        """How to run on values like these, which hold data, below any framework."""
+        if self.interpreted:
+            return self.interpret
+        if self.kernel:
+            return self.kernel.bind(examples)
+        device, variant = self.check(examples), variant_for(self.graph, shapes_of(examples))
+        return kernel_for(self.graph, variant, self.schedule, device).bind(examples)
 
-def _interpret(graph: Graph, *values: Any) -> Sequence[Any]:
-    from roicomp.lowering.to_roi import build_module
-    from roicomp.reference import evaluate
+    def interpret(self, *values: Any) -> Sequence[np.ndarray]:
+        from roicomp.lowering.to_roi import build_module
+        from roicomp.reference import evaluate
 
-    arrays = [x if type(x) is float else as_array(x, "an interpreted argument") for x in values]
-    return evaluate(build_module(graph), *arrays)
-
-
-def launch_for(graph: Graph, trace: Trace, interpreted: bool = False, schedule: Any = None) -> Launch:
-    """For values with the forms of those that the graph was traced with."""
-    values = trace.values
-    forms = signatures_of(values)
-    key = (graph, schedule, interpreted, forms)
-    launch = None if forms is None else recall(key)
-    if launch:
-        return launch
-    if any([isinstance(value, Spec) for value in values]):
-        raise ArgumentTypeError("a Spec holds no data, so only .lower() takes one; pass an array")
-    if not graph.outputs:
-        launch = _no_results
-    elif trace.on_torch:
-        launch = torch_calls().launch_for(graph, schedule, interpreted, None, values if forms else None)
-    elif interpreted:
-        launch = partial(_interpret, graph)
-    else:
-        variant = variant_for(graph, shapes_of(values))
-        launch = kernel_for(graph, variant, schedule, _cuda().target_for(values)).bind(*values)
-    return launch if forms is None else remember(key, launch)
+        arrays = [x if type(x) is float else as_array(x, "an interpreted argument") for x in values]
+        return evaluate(build_module(self.graph), *arrays)
 
 
-def _no_results(*_: Any) -> Sequence[Any]:
-    return ()
+def _spec(key: TensorKey) -> Spec:
+    shape, element, layout = key
+    return Spec([size if type(size) is int else None for size in shape], element, layout)
+
+
+program_for = lru_cache(maxsize=1024)(Program)
+"""One program for each graph, so that its launches and gradients are prepared once."""
+
+
+def runner_for(
+    graph: Graph, trace: Trace, interpreted: bool = False, schedule: "Schedule | None" = None
+) -> Runner:
+    """For values with the signatures of those that the graph was traced with."""
+    return cached(program_for(graph, schedule, interpreted).dispatch, trace.values)
 
 
 class Results:
@@ -181,27 +177,27 @@ class Results:
 
 def _as_plain(array: Any, tensor: Tensor) -> Any:
     if tensor.element == "bool":
-        array = array != 0 if is_torch_tensor(array) else array.view(np.bool_)
+        array = adapter_of(array).as_bool(array)
     if not isinstance(array, np.ndarray):  # reading a number would break PyTorch's graph, or wait for a GPU
         return array
     return array.item() if tensor.weak else array[()] if tensor.kind == "scalar" else array
 
 
-def host_operand(value: Any, name: str) -> Any:
+def _to_operand(value: Any, name: str) -> Any:
     """An eager op's operand as a float or an array that kernels can read."""
-    if value is None or type(value) is float or is_torch_tensor(value):
+    if value is None or type(value) is float:
         return value
     if isinstance(value, (Tensor, Dim)):
         trace_of(value)
     value = concrete(value)
-    return to_float(value) if is_number(value) else host_array(value, name)
+    return to_float(value) if is_number(value) else adapter_of(value).accept(value, name)
 
 
-def _prepare_op(body: Callable[..., Any], operands: dict[str, Any], options: tuple[Any, ...]) -> Launch:
+def _prepare_op(body: Callable[..., Any], operands: dict[str, Any], options: tuple[Any, ...]) -> Runner:
     with new_trace() as trace:
         traced = {name: x if x is None else trace.argument(x, name) for name, x in operands.items()}
         returned = body(trace, traced, *options)
-    return launch_for(trace.graph(returned if type(returned) is tuple else (returned,)), trace)
+    return runner_for(trace.graph(returned if type(returned) is tuple else (returned,)), trace)
 
 
 def call_op(
@@ -217,14 +213,14 @@ def call_op(
         if out is not None:
             raise trace_error("out= cannot be traced; return the result instead")
         return body(trace, operands, *options)
-    forms = signatures_of(operands.values())
-    if forms is None:
-        operands = {name: host_operand(x, name) for name, x in operands.items()}
-        forms = signatures_of(operands.values())
-    if forms is None:
-        launch = _prepare_op(body, operands, options)
+    signatures = signatures_of(operands.values())
+    if signatures is None:
+        operands = {name: _to_operand(x, name) for name, x in operands.items()}
+        signatures = signatures_of(operands.values())
+    if signatures is None:
+        runner = _prepare_op(body, operands, options)
     else:
-        key = (body, fingerprint(options), forms)
-        launch = recall(key) or remember(key, _prepare_op(body, operands, options))
-    arrays = launch(*[x for x in operands.values() if x is not None], out=out)
+        key = (body, fingerprint(options), signatures)
+        runner = recall(key) or remember(key, _prepare_op(body, operands, options))
+    arrays = runner(*[x for x in operands.values() if x is not None], out=out)
     return arrays[0] if len(arrays) == 1 else tuple(arrays)

@@ -1,6 +1,5 @@
 """`jit` and `interpret`: functions that are traced, and then run as one graph."""
 
-import operator
 import sys
 from collections.abc import Callable
 from functools import partial, reduce, update_wrapper
@@ -10,21 +9,14 @@ from typing import TYPE_CHECKING, Any, Literal
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.graph.graph import Graph
 from roicomp.graph.workload import variant_for
-from roicomp.runtime.arrays import is_ready
+from roicomp.runtime.adapters import adapter_of
+from roicomp.runtime.launch_cache import cached, recall, signatures_of
+from roicomp.trace import pytorch
 from roicomp.trace.aliasing import as_view
 from roicomp.trace.arguments import Arguments, Substitution, parameter_names, trace_arguments
-from roicomp.trace.execution import (
-    MAX_LAUNCHES,
-    Launch,
-    Results,
-    is_array,
-    launch_for,
-    lower,
-    shapes_of,
-    signatures_of,
-)
+from roicomp.trace.execution import Results, is_array, lower, program_for, runner_for, shapes_of
 from roicomp.trace.fingerprints import version_of
-from roicomp.trace.pytorch import dynamo_is_tracing, is_torch_tensor, opaque, torch_calls
+from roicomp.trace.pytorch import dynamo_is_tracing, opaque
 from roicomp.trace.scope import ACTIVE
 from roicomp.trace.tracer import new_trace
 from roicomp.trace.tracing import Tensor, Trace, check_again, is_bool
@@ -84,8 +76,8 @@ class Function:
             return self._inline(outer, args, kwargs)
         trace, results = self._trace(args, kwargs)
         interpreted = trace.interpreted if self.engine == "inherit" else self.engine == "interpret"
-        launch = launch_for(trace.graph(results.tensors), trace, interpreted, self.schedule)
-        return results.restore(launch(*trace.values))
+        runner = runner_for(trace.graph(results.tensors), trace, interpreted, self.schedule)
+        return results.restore(runner(*trace.values))
 
     def lower(
         self, /, *args: Any, schedule: "Schedule | None" = None, target: str = "cpu", **kwargs: Any
@@ -106,9 +98,7 @@ class Function:
         if instance is None:
             return self
         if dynamo_is_tracing():
-            from roicomp.torch.dynamo import record_method
-
-            return partial(record_method, self, instance)
+            return partial(pytorch.load_dynamo().record_method, self, instance)
         bound = object.__new__(Function)
         bound.function = MethodType(self.function, instance)
         bound.engine, bound.schedule = self.engine, self.schedule
@@ -164,7 +154,7 @@ class Compiled:
         self._checks = trace.checks
         types = [type and type[1] for _, type in trace.arguments[: arguments.run_time_count]]
         self._bytes = {k: element for k, element in enumerate(types) if element in ("bool", "uint8")}
-        self._launches: dict[Any, Launch] = {}
+        self._dispatch = program_for(graph, None, False, kernel).dispatch
 
     def _values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return self._arguments.run_time_values(args, kwargs) + self.hidden
@@ -190,37 +180,24 @@ class Compiled:
         values = self._values(args, kwargs)
         if self._checks:
             self._check_floats(values)
+        if self._bytes:
+            self._check_bools(values)
         target = out if out is None or self._results.tensors[0].element != "bool" else _as_bytes(out)
-        key = signatures_of(values)
-        if launch := self._launches.get(key):
-            return self._results.restore(launch(*values, out=target), out)
-        self._check_bools(values)
-        if any(map(is_torch_tensor, values)):
-            launch = torch_calls().launch_for(self._graph, None, False, self.kernel, values if key else None)
-        elif all([type(x) is float or is_ready(x) for x in values]) and hasattr(self.kernel, "checked"):
-            given, values = values, self.kernel.checked(values)
-            launch = self.kernel.bind(*values)
-            if not all(map(operator.is_, given, values)):  # the launch is for converted copies
-                key = None
-        else:
-            arrays = self.kernel(*values, out=target)
-            return self._results.restore(arrays if isinstance(arrays, tuple) else (arrays,), out)
-        if key:
-            if len(self._launches) >= MAX_LAUNCHES:
-                self._launches.clear()
-            self._launches[key] = launch
-        return self._results.restore(launch(*values, out=target), out)
+        runner = recall((self._dispatch, signatures_of(values)))
+        if runner is None:
+            values = self.kernel.arguments(values)
+            runner = cached(self._dispatch, values)
+        return self._results.restore(runner(*values, out=target), out)
 
     def workspace_size(self, /, *args: Any, **kwargs: Any) -> int:
         """The bytes of scratch memory that a call with these arguments uses."""
-        values = [x.detach() if is_torch_tensor(x) else x for x in self._values(args, kwargs)]
-        return self.kernel.workspace_size(*values)
+        return self.kernel.workspace_size(*self._values(args, kwargs))
 
 
 def _as_bytes(out: Any) -> Any:
     if not is_bool(out):
         raise ArgumentTypeError(f"out must hold bool, got {getattr(out, 'dtype', type(out).__name__)}")
-    return out.view(sys.modules["torch"].uint8 if is_torch_tensor(out) else "uint8")
+    return adapter_of(out).as_bytes(out)
 
 
 def jit(function: Callable[..., Any] | None = None, /, *, schedule: "Schedule | None" = None) -> Any:

@@ -8,10 +8,12 @@ import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError, GradientError
 from roicomp.graph.saving import can_save, with_restores, with_saves, worth_saving
+from roicomp.runtime.adapters import Runner
 from roicomp.runtime.arrays import FLOATS
+from roicomp.runtime.launch_cache import recall, remember, signatures_of
 from roicomp.trace.aliasing import as_view
 from roicomp.trace.arguments import Substitution, is_run_time, parameter_names, trace_arguments
-from roicomp.trace.execution import Launch, Results, launch_for, recall, remember, shapes_of, signatures_of
+from roicomp.trace.execution import Results, runner_for, shapes_of
 from roicomp.trace.functions import Function, require_callable, unshared
 from roicomp.trace.movement import as_tensor, cast, dense_layout
 from roicomp.trace.options import integer
@@ -132,7 +134,7 @@ class _Forward:
         self.trace, graph = trace, trace.graph(self.results.tensors)
         on_host = all(type(x) in (np.ndarray, float) for x in trace.values) and not trace.interpreted
         self.saves = worth_saving(graph) if on_host and can_save(shapes_of(trace.values)) else {}
-        self.launch = launch_for(with_saves(graph, self.saves, shared=False)[0], trace, trace.interpreted)
+        self.launch = runner_for(with_saves(graph, self.saves, shared=False)[0], trace, trace.interpreted)
         # What the graph does not say: which leaves of the arguments and the result are its values.
         self.form = repr((argnums, is_traced, map_leaves(_is_traced, output)))
 
@@ -162,7 +164,7 @@ class _Forward:
                 remember(key, (launch, gradients))
         return gradients.restore(launch(*values))
 
-    def _trace_pull(self, cotangent: Any) -> tuple[Launch, Results, list[Any]]:
+    def _trace_pull(self, cotangent: Any) -> tuple[Runner, Results, list[Any]]:
         with self.trace.fork() as fork:
             (cotangent,) = trace_arguments(fork, ["cotangent"], (cotangent,), {}, shared=False)[0]
             gradients = Results(fork, self.traced_pull(cotangent))
@@ -170,7 +172,7 @@ class _Forward:
         if self.saved:
             graph = with_restores(graph, self.saves)
             fork.values += self.saved
-        return launch_for(graph, fork, fork.interpreted), gradients, fork.values
+        return runner_for(graph, fork, fork.interpreted), gradients, fork.values
 
 
 def _is_traced(leaf: Any, _: str) -> bool:

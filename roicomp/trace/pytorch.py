@@ -2,22 +2,18 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache, wraps
-from importlib import import_module
+from functools import wraps
 from typing import Any, TypeVar
 
 Entry = TypeVar("Entry", bound=Callable[..., Any])
+
+load_dynamo: Callable[[], Any] = NotImplemented
+"""Gives the module that records calls under torch.compile. `plugins.py` sets it."""
 
 
 def is_torch_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
-
-
-@cache
-def torch_calls() -> Any:
-    """Quicker than an import statement, which would be a tenth of a small call."""
-    return import_module("roicomp.torch.calls")
 
 
 def is_symbolic(value: Any) -> bool:
@@ -51,9 +47,8 @@ def _hidden(function: Entry, recordable: bool) -> Entry:
     @wraps(function)
     def entry(*args: Any, **kwargs: Any) -> Any:
         if dynamo_is_tracing():
-            from roicomp.torch.dynamo import call_eagerly, record_call
-
-            return (record_call if recordable else call_eagerly)(function, args, kwargs)
+            dynamo = load_dynamo()
+            return (dynamo.record_call if recordable else dynamo.call_eagerly)(function, args, kwargs)
         return function(*args, **kwargs)
 
     return entry  # type: ignore[return-value]

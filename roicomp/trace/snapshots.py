@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from roicomp.trace.pytorch import is_torch_tensor, torch_calls
+from roicomp.runtime.adapters import adapter_of
 
 SMALL_BYTES = 2**17
 """A larger argument is compared at `SAMPLES` elements, since copying it would take longer than its kernel."""
@@ -38,9 +38,7 @@ def _read(array: Any, whole: bool) -> tuple[Any, np.ndarray | None]:
     """What describes the array, and the elements to compare. Those on a GPU would need a synchronisation."""
     state = None
     if type(array) is not np.ndarray:
-        if not is_torch_tensor(array):
-            return None, None
-        state, array = torch_calls().state_of(array, whole)
+        state, array = adapter_of(array).state(array, whole)
         if array is None:
             return state, None
     state = state, array.shape, array.dtype

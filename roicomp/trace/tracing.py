@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 
 from roicomp.errors import ArgumentError, TraceError
-from roicomp.gpu.arrays import is_cupy_array
 from roicomp.graph.graph import FOLD, Exact, Graph, Node, TensorKey
-from roicomp.runtime.arrays import DTYPE_NAMES, DTYPES, FLOATS, Spec, as_array, is_ready, layout_of, stored_as
-from roicomp.trace.pytorch import is_torch_tensor, torch_calls
+from roicomp.runtime.adapters import adapter_of
+from roicomp.runtime.arrays import DTYPE_NAMES, FLOATS, Spec, is_ready, layout_of, stored_as
+from roicomp.trace.pytorch import is_torch_tensor
 from roicomp.trace.scope import ACTIVE, trace_error, trace_of
 from roicomp.trace.sizes import Dim, Shape, Size
 from roicomp.trace.snapshots import Snapshot
@@ -66,16 +66,6 @@ def is_bool(array: Any) -> bool:
     return dtype.kind == "b" if isinstance(dtype, np.dtype) else str(dtype) == "torch.bool"
 
 
-def host_array(value: Any, name: str) -> np.ndarray:
-    """Every array that is neither plain NumPy nor a PyTorch tensor enters here, traced or not."""
-    if is_cupy_array(value) and is_bool(value):
-        value = value.view(np.uint8)
-    if is_cupy_array(value) and value.dtype.name in DTYPES:
-        DTYPE_NAMES[value.dtype] = value.dtype.name
-        return value
-    return as_array(value, name)
-
-
 def is_number(value: Any) -> bool:
     """Whether the value is no tensor yet and has no type of its own. NumPy's floats do have one."""
     if isinstance(value, Tensor):
@@ -129,7 +119,7 @@ class Trace:
         if position not in self.snapshots:
             return True
         snapshot, (name, type) = self.snapshots[position][0], self.arguments[position]
-        if snapshot.matches(now if now is snapshot.array else host_array(now, name)):
+        if snapshot.matches(now if now is snapshot.array else adapter_of(now).accept(now, name)):
             return True
         if position in self.exposed or not isinstance(snapshot.array, np.ndarray):
             what = f"the argument {name}" if not snapshot.whole else "a closed-over array"
@@ -163,12 +153,14 @@ class Trace:
             given, kind = value, "array"
             if is_ready(value):
                 sizes, element, layout = value.shape, DTYPE_NAMES[value.dtype], layout_of(value)
-            elif is_torch_tensor(value):
-                self.on_torch, kind = True, "torch"
-                sizes, element, layout = torch_calls().describe(value, name)
             else:
-                value, kind = host_array(value, name), "scalar" if isinstance(value, np.generic) else kind
-                sizes, element, layout = value.shape, DTYPE_NAMES[value.dtype], layout_of(value)
+                adapter = adapter_of(value)
+                kind = (
+                    "torch" if is_torch_tensor(value) else "scalar" if isinstance(value, np.generic) else kind
+                )
+                self.on_torch |= kind == "torch"
+                value = adapter.accept(value, name)
+                sizes, element, layout = adapter.describe(value, name)
                 given = given if hasattr(given, "dtype") or element != "uint8" else np.asarray(given)
             element = "bool" if element == "uint8" and is_bool(given) else element
             shape = [Dim(owner, (position, axis), size) for axis, size in enumerate(sizes)]

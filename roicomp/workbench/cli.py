@@ -77,12 +77,13 @@ def _run(args: argparse.Namespace) -> None:
         raise ArgumentError(f"{kernel!r} takes {len(kernel.inputs)} inputs, got {len(args.inputs)}")
     if args.output and not len(set(args.output)) == len(args.output) == len(kernel.outputs):
         raise ArgumentError(f"{kernel!r} needs a different -o for each of its {len(kernel.outputs)} results")
-    values = kernel.checked(list(map(npy.load, args.inputs, kernel.signature.names, kernel.inputs)))
+    values = kernel.arguments(list(map(npy.load, args.inputs, kernel.signature.names, kernel.inputs)))
+    launch = kernel.bind(values)
     if args.check:
         if (stage := stage_of(lowered.source)) != "roi":
             raise ArgumentError(f"--check needs roi text for the interpreter, but {args.file} holds {stage}")
         print(verify_workload(Workload(lowered.source, values, args.variant), lowered.schedule))
-    results = kernel.bind(*values)(*values)
+    results = launch(*values)
     write_files({path: npy.to_bytes(result) for path, result in zip(args.output, results)})
     for k, result in enumerate(results):
         content = f" in {args.output[k]}" if args.output else f"\n{result}"

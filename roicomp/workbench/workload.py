@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -10,18 +11,16 @@ from xdsl.dialects.builtin import ModuleOp
 
 from roicomp.compiler.driver import Lowered
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.gpu.arrays import place_of
 from roicomp.graph.workload import variant_for
 from roicomp.lowering.to_roi import build_module
 from roicomp.runtime import memory
-from roicomp.runtime.arrays import Spec
+from roicomp.runtime.adapters import adapter_of
+from roicomp.runtime.arrays import HOST, Spec
 from roicomp.runtime.kernel import Kernel
-from roicomp.runtime.threads import get_num_threads
 from roicomp.schedules.schedule import Schedule
 from roicomp.trace.arguments import parameter_names, trace_arguments
 from roicomp.trace.execution import Results, shapes_of
 from roicomp.trace.functions import Function, require_callable
-from roicomp.trace.pytorch import is_torch_tensor
 from roicomp.trace.tracer import new_trace
 
 POISON = 0x7F
@@ -52,32 +51,29 @@ class Workload:
 
     def bind(self, kernel: Kernel) -> Callable[[], Any]:
         """A call with none of the costs that schedules share: tracing and checking arguments."""
-        values = kernel.checked(self.values)
-        launch = kernel.bind(*values)
+        launch = kernel.bind(values := kernel.arguments(self.values))
         return lambda: launch(*values)
 
     def results(self, kernel: Kernel) -> list[np.ndarray]:
         """Recycled memory may hold the right answer from an earlier call, and hide a missing store."""
-        values = kernel.checked(self.values)
-        launch = kernel.bind(*values)
+        launch = kernel.bind(values := kernel.arguments(self.values))
         memory.release_memory()
-        results = [memory.empty(*result) for result in launch.results]
-        for result in results:
-            result.ravel("K").view(np.uint8)[:] = POISON
-        addresses = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in (*values, *results)]
-        launch.execute(addresses, (values, results), get_num_threads())
-        return results
+        launch.allocators = [partial(_poisoned, allocate) for allocate in launch.allocators]
+        return launch(*values)
+
+
+def _poisoned(allocate: Callable[[], np.ndarray]) -> np.ndarray:
+    result = allocate()
+    result.ravel("K").view(np.uint8)[:] = POISON
+    return result
 
 
 def _on_host(value: Any, name: str) -> Any:
     """A tensor becomes a NumPy view, so parameters and bfloat16 work too."""
-    if place_of(value) or (is_torch_tensor(value) and value.is_meta):
+    adapter = adapter_of(value)
+    if adapter.device(value) != HOST:
         raise ArgumentTypeError(f"verify, benchmark and tune are for CPUs, so {name} must be in host memory")
-    if not is_torch_tensor(value):
-        return value
-    from roicomp.torch.tensors import to_numpy
-
-    return to_numpy(value.resolve_neg())
+    return value if type(value) is float else adapter.to_numpy(value, name)
 
 
 def own_schedule(function: Any) -> Schedule | None:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from roicomp.runtime import memory
+from roicomp.runtime import launch_cache, memory
 from roicomp.runtime.arrays import CHANNELS_LAST
 
 GUARD = 256 * mmap.PAGESIZE
@@ -73,6 +73,8 @@ class Guards:
 
     def install(self, monkeypatch):
         """Kernels then take their results and their workspace, at its exact size, from here."""
+        monkeypatch.setattr(launch_cache, "remember", lambda key, launch: launch)
+        launch_cache._launches.clear()
         monkeypatch.setattr(memory, "allocator", lambda *type: partial(self.empty, *type))
         monkeypatch.setattr(memory, "block_size", lambda size: size)
         monkeypatch.setattr(

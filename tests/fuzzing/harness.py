@@ -10,7 +10,7 @@ import roicomp as rc
 from roicomp.backend.targets import TARGETS, find_target
 from roicomp.ir.dsl import arithmetic_type
 from roicomp.reference import evaluate
-from roicomp.runtime import kernel, threads
+from roicomp.runtime import launch, threads
 from roicomp.runtime.arrays import LAYOUTS
 from roicomp_dialects.declarations.size_classes import VARIANTS
 from roicomp_dialects.roi.box_ops import PoolOp
@@ -47,7 +47,7 @@ class Trial:
         self.rng, self.program, self.monkeypatch = rng, program, monkeypatch
         self.guards, self.notes = Guards(rng), [program.source]
         self.guards.install(monkeypatch)
-        monkeypatch.setattr(kernel, "SHARED_ELEMENTS", 1)
+        monkeypatch.setattr(launch, "SHARED_ELEMENTS", 1)
         named = [name for name in PRECISIONS if name == program.dtype or f"'{name}'" in program.source]
         self.precision = PRECISIONS[named[0] if named else "float32"]
 

@@ -12,7 +12,7 @@ import pytest
 
 from roicomp.gpu import driver as cuda_driver
 from roicomp.gpu.ptx import CudaGenerator
-from roicomp.runtime import cache
+from roicomp.runtime import cache, launch_cache
 from roicomp.trace import execution
 from tests.gpu import simulator
 
@@ -174,7 +174,7 @@ def mock_cupy(driver):
 def forget_devices():
     for cached in (cuda_driver._api, cuda_driver.find_device, execution.kernel_for, cache._slot):
         cached.cache_clear()
-    execution._launches.clear()
+    launch_cache._launches.clear()
 
 
 def install(monkeypatch):
@@ -193,6 +193,7 @@ def install(monkeypatch):
     monkeypatch.setattr(cuda_driver, "import_module", lambda name: driver)
     monkeypatch.setenv("ROICOMP_CACHE_DIR", CACHE.name)
     monkeypatch.setitem(sys.modules, "cupy", driver.cupy)
+    sys.modules.pop("roicomp.gpu.cupy", None)  # it holds another test's mock
     forget_devices()
     yield driver
     forget_devices()

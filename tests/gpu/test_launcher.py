@@ -14,10 +14,8 @@ import numpy as np
 import pytest
 
 import roicomp as rc
-from roicomp.gpu import arrays as cuda_arrays
 from roicomp.gpu import driver as cuda_driver
 from roicomp.gpu.driver import CudaError
-from roicomp.gpu.launch import target_for
 from tests.gpu import mocks
 from tests.support import assert_close, in_layout, interpreted, noise, random_corners
 
@@ -88,7 +86,7 @@ def test_a_thread_with_no_context(driver, cupy):
 @pytest.mark.parametrize(("capability", "target"), [((7, 5), 75), ((8, 7), 86), ((12, 0), 90)])
 def test_the_target_follows_the_capability(driver, cupy, capability, target):
     driver.capabilities[0] = capability
-    assert target_for([1.0, cupy.asarray(X)]) == f"cuda:sm_{target}"
+    assert cuda_driver.find_device("cuda:0").target == f"cuda:sm_{target}"
 
 
 def test_forms_of_boxes_and_backward(driver, cupy):
@@ -113,7 +111,7 @@ def test_out(cupy):
         assert_close(out.get(), expected)
     assert scaled.lower(X, 1.0, target="cuda:sm_90").compile()(x, 2.0, out=x) is x and cupy.copies == 2
     np.testing.assert_array_equal(x.get(), X * 2)
-    with pytest.raises(rc.ArgumentTypeError, match="out must hold float32"):
+    with pytest.raises(rc.ArgumentTypeError, match="out must be a CuPy array"):
         align(x, boxes, out=expected)
     with pytest.raises(rc.ArgumentError, match="out must have shape"):
         align(x, boxes, out=x)
@@ -141,10 +139,9 @@ def test_mixed_places(driver, cupy):
 def test_a_compiled_kernel_checks_its_arguments(driver, cupy):
     kernel = scaled.lower(X, 1.0, target="cuda:sm_90").compile()
     bad = {
-        "x in host memory": X,
+        "arrays are in host memory": X,
         "got float64": cupy.asarray(X.astype("float64")),
         "got shape": cupy.asarray(X[:, :2].copy()),
-        "contiguous layout": cupy.asarray(in_layout(X, "strided")),
     }
     for message, x in bad.items():
         with pytest.raises(rc.Error, match=message):
@@ -153,6 +150,7 @@ def test_a_compiled_kernel_checks_its_arguments(driver, cupy):
     with pytest.raises(rc.ArgumentError, match="must agree, got 3 and 4"):
         add(cupy.empty(3, "float32"), cupy.empty(4, "float32"))
     assert driver.launches == []
+    np.testing.assert_array_equal(kernel(cupy.asarray(in_layout(X, "strided")), 2.0).get(), X * 2)
 
 
 @pytest.mark.parametrize(
@@ -188,6 +186,7 @@ from types import SimpleNamespace as Fake
 
 class Device:
     id = 1
+    __init__ = lambda *_: None
     __enter__ = __exit__ = lambda *_: None
 
 class Array:
@@ -199,7 +198,8 @@ class Array:
             setattr(self, name, getattr(host, name))
         self.device, self.data = Device(), Fake(ptr=256)
 
-sys.modules["cupy"] = Fake(ndarray=Array, empty=Array, cuda=Fake(get_current_stream=lambda: Fake(ptr=77)))
+cuda = Fake(Device=Device, get_current_stream=lambda: Fake(ptr=77))
+sys.modules["cupy"] = Fake(ndarray=Array, empty=Array, cuda=cuda)
 try:
     rc.jit(lambda x: -x)(Array((300,)))
 except rc.Error as error:
@@ -241,13 +241,16 @@ def torch(driver, monkeypatch):
     """PyTorch, with its CPU tensors passing for those of device 1."""
     torch = pytest.importorskip("torch")
 
+    from roicomp.torch.adapter import TORCH, allocator
+
     def address(x):
         storage = x.untyped_storage()
         driver.allocate(storage, storage.data_ptr(), storage.nbytes(), 1)
         return x.data_ptr()
 
-    monkeypatch.setattr(cuda_arrays.Torch, "device", lambda x: 1)
-    monkeypatch.setattr(cuda_arrays.Torch, "address", address)
+    monkeypatch.setattr(TORCH, "device", lambda x: "cuda:1")
+    monkeypatch.setattr(TORCH, "allocator", lambda *type: allocator(*type[:3], "cpu"))
+    monkeypatch.setattr(TORCH, "address", address)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 77, raising=False)
     return torch
 

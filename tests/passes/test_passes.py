@@ -172,7 +172,7 @@ LEGAL = {
 @pytest.fixture
 def three_threads(monkeypatch):
     """Even for calls as small as these."""
-    monkeypatch.setattr("roicomp.runtime.kernel.SHARED_ELEMENTS", 1)
+    monkeypatch.setattr("roicomp.runtime.launch.SHARED_ELEMENTS", 1)
     before = rc.get_num_threads()
     rc.set_num_threads(3)
     yield

@@ -111,6 +111,8 @@ def test_a_process_can_exit_while_helpers_are_at_work():
     def body():
         from roicomp.runtime import threads
 
+        run_shared = threads.run_shared
+
         def interrupted(entry, call, count, memory):
             def all_but_the_caller(call):
                 if threading.current_thread() is threading.main_thread():
@@ -118,11 +120,12 @@ def test_a_process_can_exit_while_helpers_are_at_work():
                     sys.exit()
                 entry(call)
 
-            threads.run_shared(all_but_the_caller, call, count, memory)
+            run_shared(all_but_the_caller, call, count, memory)
 
-        x = np.ones(2**25, "float32")
-        launch, y = rc.jit(rc.relu).lower(x).compile().kernel.bind(x), np.empty_like(x)
-        launch.execute([x.ctypes.data, y.ctypes.data], [x, y], 4, interrupted)
+        threads.run_shared = interrupted
+        rc.set_num_threads(4)
+        rc.relu(np.ones(2**25, "float32"))
+        raise AssertionError("the call was not shared")
 
     assert in_child(body) == ""
 

@@ -136,7 +136,7 @@ def test_changed_boxes_are_noticed():
 def test_large_results_behave_as_tensors():
     x, boxes = sample(requires_grad=True)
     y = align(x, boxes.repeat(8000, 1))
-    assert y.untyped_storage().nbytes() == y.nbytes >= rct.memory.LARGE_BYTES
+    assert y.untyped_storage().nbytes() == y.nbytes >= rct.allocator.HUGE_PAGE_BYTES
     y.relu_().sum().backward()
     close(y.detach().resize_(2 * len(y), *y.shape[1:])[: len(boxes)], align(x, boxes).relu())
 
@@ -219,7 +219,7 @@ def freed(x):
         (lambda x, b: align(freed(x), b), "no memory"),
         (lambda x, b: align(x, b, out=np.empty((3, 8, 2, 3), "f")), "out must be a tensor"),
         (lambda x, b: align(x, b, out=torch.empty(3, 8, 2, 2)), "out must have shape"),
-        (lambda x, b: align(x, b, out=torch.empty(3, 8, 2, 3).double()), "out must hold torch.float32"),
+        (lambda x, b: align(x, b, out=torch.empty(3, 8, 2, 3).double()), "out must hold float32"),
         (lambda x, b: align(x, b, out=torch.empty(1, 8, 2, 3).expand(3, 8, 2, 3)), "each element"),
         (lambda x, b: align(x.requires_grad_(), b, out=torch.empty(3, 8, 2, 3)), "autograd"),
         (lambda x, b: torch.jit.trace(align, (x, b)), "torch.export"),

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import roicomp as rc
+from roicomp.runtime.launch import Launch
 from tests.torch.test_ops import BOXES, close, rct, sample, torch
 
 torchvision = pytest.importorskip("torchvision")
@@ -26,13 +27,13 @@ MODULES = {
 @pytest.fixture
 def launches(monkeypatch):
     """The argument types of each kernel of ours that ran."""
-    seen, execute = [], rc.runtime.kernel.Launch.execute
+    seen, execute = [], Launch.execute
 
     def noted(launch, *args):
         seen.append([(spec.dtype, spec.layout) for spec in launch.kernel.inputs if spec])
         execute(launch, *args)
 
-    monkeypatch.setattr(rc.runtime.kernel.Launch, "execute", noted)
+    monkeypatch.setattr(Launch, "execute", noted)
     yield seen
     rct.unpatch()
 

@@ -16,7 +16,7 @@ from xdsl.passes import ModulePass
 
 import roicomp as rc
 from roicomp import extend
-from roicomp.trace import execution
+from roicomp.runtime import launch_cache
 from tests.support import assert_close
 
 X = np.array([1, 2, 3], "float32")
@@ -117,9 +117,9 @@ def test_a_repeat_keeps_no_array_alive():
 
 
 def test_the_launches_are_bounded(monkeypatch):
-    monkeypatch.setattr(execution, "MAX_LAUNCHES", 8)
+    monkeypatch.setattr(launch_cache, "MAX_LAUNCHES", 8)
     assert [len(rc.jit(scaled)(np.ones(n, "float32"))) for n in range(20)] == list(range(20))
-    assert len(execution._launches) <= 8
+    assert len(launch_cache._launches) <= 8
 
 
 def corner_op():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import roicomp as rc
+from roicomp.runtime import launch_cache
 from roicomp.trace import execution
 from tests.support import (
     SPATIAL_OPS,
@@ -27,7 +28,7 @@ def graphs(monkeypatch):
         seen.append({node.op for node in graph.nodes})
         return kernel_for(graph, *rest)
 
-    execution._launches.clear()
+    launch_cache._launches.clear()
     monkeypatch.setattr(execution, "kernel_for", record)
     return seen
 

@@ -1,0 +1,33 @@
+"""The array libraries that roicomp knows. Each one's support is imported when its arrays first arrive.
+
+The packages below know only `Adapter`, so this is the one place that names those above them.
+"""
+
+from types import ModuleType
+
+from roicomp.runtime.adapters import LIBRARIES, Adapter
+from roicomp.trace import pytorch
+
+
+def _torch() -> Adapter:
+    from roicomp.torch.adapter import TORCH
+
+    return TORCH
+
+
+def _cupy() -> Adapter:
+    from roicomp.gpu.cupy import CUPY
+
+    return CUPY
+
+
+def _dynamo() -> ModuleType:
+    """torch.compile reads this function's bytecode. It follows an import statement, and no other way."""
+    import roicomp.torch.dynamo as dynamo
+
+    return dynamo
+
+
+LIBRARIES["torch", "Tensor"] = _torch
+LIBRARIES["cupy", "ndarray"] = _cupy
+pytorch.load_dynamo = _dynamo

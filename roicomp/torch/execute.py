@@ -1,0 +1,42 @@
+"""What a program does once autograd and PyTorch's transforms have seen it: on real tensors, or on fakes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roicomp.graph.graph import FOLD
+from roicomp.graph.workload import shape_reader
+from roicomp.runtime.launch_cache import cached
+from roicomp.torch.tensors import TORCH_DTYPES, to_numpy, to_tensor
+from roicomp.trace.execution import Program, shapes_of
+
+Values = Sequence[Any]
+"""A program's arguments, in order: tensors and Python floats."""
+
+_SYMBOLIC_FOLD = FOLD | {
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    "div": lambda a, b: torch.sym_max(a, 0) // b - torch.sym_max(-a, 0) // b,
+}
+_FORMATS = {"channels_last": torch.channels_last}
+
+
+def execute(program: Program, values: Values) -> Sequence[Tensor]:
+    if not program.interpreted:
+        return cached(program.bind, values)(*values)
+    results = empty_results(program, values)
+    arrays = program.interpret(*[x if type(x) is float else to_numpy(x) for x in values])
+    return [y.copy_(to_tensor(array, "result")) for y, array in zip(results, arrays)]
+
+
+def empty_results(program: Program, values: Values) -> list[Tensor]:
+    """Results of the right types, for tensors that may have no data, and symbolic sizes."""
+    device, shape_of = program.check(values), shape_reader(program.graph, shapes_of(values), _SYMBOLIC_FOLD)
+    return [
+        torch.empty(
+            shape_of(key), dtype=TORCH_DTYPES[key[1]], device=device, memory_format=_FORMATS.get(key[2])
+        )
+        for key in program.outputs
+    ]
