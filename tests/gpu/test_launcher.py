@@ -141,7 +141,7 @@ def test_a_compiled_kernel_checks_its_arguments(driver, cupy):
     bad = {
         "arrays are in host memory": X,
         "got float64": cupy.asarray(X.astype("float64")),
-        "got shape": cupy.asarray(X[:, :2].copy()),
+        "got shape": cupy.asarray(X[0].copy()),
     }
     for message, x in bad.items():
         with pytest.raises(rc.Error, match=message):

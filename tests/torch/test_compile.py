@@ -309,7 +309,7 @@ def test_a_custom_program_is_kept_only_by_bounded_caches():
         kernel(torch.ones(2))
     text = calls.arguments[0][0]
     program = weakref.ref(rct.encoding.decode(text))
-    for cache in (rct.encoding.encode, rct.encoding.decode, rct.program.program_for):
+    for cache in (rct.encoding.encode, rct.encoding.decode, rct.encoding.program_for):
         cache.cache_clear()
     del kernel
     gc.collect()
