@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import roicomp as rc
+from roicomp.runtime import launch_cache
 from tests.torch.test_ops import SHAPE, align, close, head, rct, sample, torch
 
 
@@ -311,6 +312,7 @@ def test_a_custom_program_is_kept_only_by_bounded_caches():
     program = weakref.ref(rct.encoding.decode(text))
     for cache in (rct.encoding.encode, rct.encoding.decode, rct.encoding.program_for):
         cache.cache_clear()
+    launch_cache._launches.clear()
     del kernel
     gc.collect()
     assert program() is None
