@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from roicomp.gpu.arrays import is_cupy_array
+from roicomp.runtime.adapters import adapter_of
+from roicomp.runtime.arrays import HOST
 from roicomp.trace.options import integer
 from roicomp.trace.pytorch import is_torch_tensor
 from roicomp.trace.scope import ACTIVE
@@ -33,7 +34,7 @@ def size_operand(sizes: Sequence[Size], like: Any) -> Any:
         return _empty(*sizes) if on_host and Dim not in map(type, sizes) else None
     if is_torch_tensor(like):
         return like.new_empty((*sizes, 0)) if like.is_cpu else None
-    return None if is_cupy_array(like) else _empty(*sizes)
+    return _empty(*sizes) if adapter_of(like).device(like) == HOST else None
 
 
 def size_tensor(trace: Trace, operand: Any, sizes: Sequence[Size]) -> Tensor:
