@@ -21,7 +21,7 @@ MOST_STRIPS = 256
 
 
 class Footprints:
-    """Emits two nests. Places and sizes are (image, row, column), and intervals include both ends.
+    """Two nests build it. Places and sizes are (image, row, column), and intervals include both ends.
 
     `reach` gives the interval that each row and column of bins taps, and `windows` that of each box.
     `masks` gives, for each strip, the set of boxes whose windows touch it.

@@ -70,17 +70,17 @@ class GpuMap(NestPass):
                     remedy = "Apply own-output first" if kind == "accumulate" else "Use a loop outside it"
                     self.refuse(f"along {axis} of {nest.option('label')}, {simd.LOOP_KINDS[kind]}. {remedy}")
         if self.blocks or reduces:
-            grid = self.spread(nest, self.blocks) if self.blocks else _one_block(nest)
+            grid = self.share_among_blocks(nest, self.blocks) if self.blocks else _one_block(nest)
             share = self.share_reductions if reduces else self.share_loops
             share(grid)
         else:
-            grid = self.cut(self.spread(nest, self.threads))
+            grid = self.cut(self.share_among_blocks(nest, self.threads))
         grid.attributes["threads"] = to_attribute(self.size)
         cooperate(grid, self.refuse)
         if shared_bytes(grid) > MAX_SHARED_BYTES:
             self.refuse(f"scratch must have a fixed size, at most {MAX_SHARED_BYTES} bytes. Shrink the tiles")
 
-    def spread(self, nest: simd.NestOp, axes: tuple[str, ...]) -> simd.ParallelOp:
+    def share_among_blocks(self, nest: simd.NestOp, axes: tuple[str, ...]) -> simd.ParallelOp:
         try:
             Parallelize(axes).rewrite(nest)
         except ScheduleError as error:

@@ -20,7 +20,7 @@ from roicomp.passes.chains import run_chain
 from roicomp.passes.results import take_over_results
 from roicomp_dialects import simd
 
-Winners = dict[SSAValue, Buffer | None]
+Argmaxes = dict[SSAValue, Buffer | None]
 """For each result of a bin's search for its maximum, a table of it by [r, c, p, q]. None if it is unused."""
 
 
@@ -59,10 +59,10 @@ class OwnOutput(NestPass):
         if not _covers_channels(scatter):
             self.refuse("the parallel loops must visit each channel of the map once, in order")
         with building(nest):
-            winners = _find_winners(scatter)
+            argmaxes = _find_argmaxes(scatter)
             strips = Strips(scatter, (self.rows, self.columns))
         with building(chain[0]):
-            _sum_tiles(strips, winners, self.channels)
+            _sum_tiles(strips, argmaxes, self.channels)
         replace(chain[0])
         make_labels_unique(list(function_around(nest).body.ops))
 
@@ -80,7 +80,7 @@ def _covers_channels(scatter: Scatter) -> bool:
     return in_order and math.prod(sizes) == (scatter.map.shape[0] or 0)
 
 
-def _find_winners(scatter: Scatter) -> Winners:
+def _find_argmaxes(scatter: Scatter) -> Argmaxes:
     """A maximum searches its whole bin. Do that once, not in each tile that the bin touches."""
     outer = scatter.chain[:4]
     sizes = [scatter.value(each.ub, {}) for each in outer]
@@ -96,7 +96,7 @@ def _find_winners(scatter: Scatter) -> Winners:
     return {result: tables.get(result) for result in found}
 
 
-def _sum_tiles(strips: Strips, winners: Winners, width: int) -> None:
+def _sum_tiles(strips: Strips, argmaxes: Argmaxes, width: int) -> None:
     scatter, zero = strips.scatter, constant(0)
     results, channels = take_over_results(scatter.nest, scatter.image), scatter.map.shape[0] or 0
     with (
@@ -115,7 +115,7 @@ def _sum_tiles(strips: Strips, winners: Winners, width: int) -> None:
         tile = Buffer.allocate("tile", scatter.map.element, sides, (1, 2, 0))
         emit(simd.ClearOp.make(buffer=tile.ssa))
         with loop("c_i", "parallel", sizes[0]) as c_i:
-            _Plane(strips, winners, tile, c_i, (y_o, x_o)).add_boxes(n, starts[0] + c_i)
+            _Plane(strips, argmaxes, tile, c_i, (y_o, x_o)).add_boxes(n, starts[0] + c_i)
         source, target = tile.view([zero] * 3, sizes, [1] * 3), result.view(starts, sizes, [1] * 3)
         emit(simd.CopyOp.make(source=source.ssa, to=target.ssa))
 
@@ -123,8 +123,8 @@ def _sum_tiles(strips: Strips, winners: Winners, width: int) -> None:
 class _Plane:
     """Channel `c_i` of the tile that lies `at` a row and a column of tiles."""
 
-    def __init__(self, strips: Strips, winners: Winners, tile: Buffer, c_i: Value, at: tuple[Value, Value]):
-        self.strips, self.scatter, self.winners = strips, strips.scatter, winners
+    def __init__(self, strips: Strips, argmaxes: Argmaxes, tile: Buffer, c_i: Value, at: tuple[Value, Value]):
+        self.strips, self.scatter, self.argmaxes = strips, strips.scatter, argmaxes
         self.tile, self.c_i, self.at = tile, c_i, at
 
     def add_boxes(self, image: Value, channel: Value) -> None:
@@ -144,7 +144,7 @@ class _Plane:
         scatter = self.scatter
         if not loops:
             bin = [Value(mapping[index_of(each)]) for each in scatter.chain[:4]]
-            for result, table in self.winners.items():
+            for result, table in self.argmaxes.items():
                 mapping[result] = (table[bin] if table else constant(0, result.type)).ssa
             run_chain(scatter.chain, mapping)
             return

@@ -57,7 +57,7 @@ class Scatter:
 
 
 class Strips:
-    """Emits two nests. `spans` lists each box's bins in each strip, and `masks` each strip's boxes.
+    """Tile binning: `spans` lists each box's bins in each strip, and `masks` each strip's boxes.
 
     Both tables hold the rows of tiles, then the columns. `masks` goes on with the boxes of each image.
     """

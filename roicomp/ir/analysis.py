@@ -87,12 +87,12 @@ def upper_bound(value: SSAValue) -> int | None:
 
 
 def count_images(image: simd.ImageOp) -> Value:
-    """How many there are to choose from, over all levels of a pyramid."""
+    """The number of images, over all levels of a pyramid."""
     return Buffer(image.batches[0]).size(0) * len(image.batches)
 
 
 def largest_size(buffer: Buffer, axis: int) -> Value:
-    """A bound on an axis that holds for the whole call."""
+    """A bound on an axis's size that holds for the whole call: of an image, over all levels."""
     if isinstance(image := buffer.ssa.owner, simd.ImageOp):
         return reduce(maximum, (Buffer(batch).size(axis + 1) for batch in image.batches))
     return buffer.size(axis)

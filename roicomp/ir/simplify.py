@@ -1,4 +1,4 @@
-"""Clean-up that lets lowerings and passes write each value where they need it: hoist, merge, delete."""
+"""LICM, CSE and DCE in one, so that lowerings and passes can write each value where they need it."""
 
 from functools import cache
 
@@ -76,7 +76,7 @@ def delete_unread_plans(function: func.FuncOp) -> None:
 
 
 def _hoist(loop: Operation) -> None:
-    """Loads move too: an index that is defined outside a loop is in bounds there."""
+    """Loop-invariant code motion. Loads move too: an index from outside a loop is in bounds there."""
     body, written = loop.regions[0].block, written_in(loop)
     inside: set[SSAValue] = set(body.args)
     assert loop.parent is not None
@@ -89,7 +89,7 @@ def _hoist(loop: Operation) -> None:
 
 
 def _merge(block: Block, outer: dict[object, Operation], written: set[SSAValue] | None) -> None:
-    """Reuse equal values. Unlike xDSL's cse, this merges loads past stores to other buffers."""
+    """Common subexpression elimination. Unlike xDSL's cse, it merges loads past stores to other buffers."""
     known = dict(outer)
     for op in block.ops:
         for region in op.regions:

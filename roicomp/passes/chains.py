@@ -1,4 +1,4 @@
-"""Loops that lie directly inside one another, which a pass may reorder or merge."""
+"""Perfect nests: loops that lie directly inside one another, which a pass may reorder or merge."""
 
 from collections.abc import Sequence
 from itertools import pairwise

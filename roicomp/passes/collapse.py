@@ -41,7 +41,7 @@ class Collapse(TapsPass):
 
 
 class _EqualSizes:
-    """What the function's checks establish."""
+    """The sizes that the function's checks require to be equal, as a union-find."""
 
     def __init__(self, function: func.FuncOp):
         self.parents: dict[object, object] = {}

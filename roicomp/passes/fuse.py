@@ -55,7 +55,7 @@ def gathers(op: Operation) -> bool:
 
 
 def _moves_data(producer: taps.MapOp) -> bool:
-    """Or has one value throughout."""
+    """Whether a map only reads and casts, or is a constant."""
     uniform = not any(index.uses for index in producer.body.block.args) and len(walk(producer)) < 32
     return (uniform and not any(isinstance(op, taps.ReadOp) for op in walk(producer))) or all(
         isinstance(op, taps.ReadOp | taps.YieldOp | simd.CastOp | arith.ConstantOp)

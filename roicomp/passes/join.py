@@ -37,7 +37,7 @@ class Join(NestPass):
         return len(self.group(nest)) > 1
 
     def select(self, nests: list[simd.NestOp]) -> list[simd.NestOp]:
-        """Of a row of nests that join, only the last."""
+        """The last nest of each run that joins, since the others move into it."""
         matched = super().select(nests)
         return [nest for nest in matched if not any(nest in self.group(other)[:-1] for other in matched)]
 

@@ -1,4 +1,4 @@
-"""Widen a loop body so that it runs several iterations at once, one in each lane."""
+"""Outer-loop vectorisation: widen a loop's body so that each lane runs an iteration."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn

@@ -14,7 +14,7 @@ from roicomp.ir.roles import axis_of
 from roicomp_dialects import simd
 
 TAP_BLOCK = 1024
-"""Taps of a flat region are all equal, so their rounding errors add up rather than cancel."""
+"""The taps in one partial sum. It is small since, on a flat region, rounding errors all have one sign."""
 
 
 def block_long_sums(nest: simd.NestOp) -> None:

@@ -176,7 +176,7 @@ class Pack(NestPass):
 
 
 def _conversions(access: Access) -> list[Operation]:
-    """The ops that consume a load, or the one that feeds a store."""
+    """The users of a load, or the op that feeds a store: the places where a cast may be."""
     if isinstance(access, memref.LoadOp):
         return [use.operation for use in access.res.uses]
     return [access.value.owner] if isinstance(access.value.owner, Operation) else [access]

@@ -114,7 +114,7 @@ def _fetch_beside(access: simd.AccessOp, loop: scf.ForOp, buffer: SSAValue) -> N
 
 
 def _in_next_iteration(loop: scf.ForOp, values: list[SSAValue]) -> list[SSAValue]:
-    """Past the last one lies what usually comes next in memory, but no table may be read there."""
+    """The values for the next iteration. The last one looks past the end, unless that would read a table."""
     following = Value(index_of(loop)) + 1
     if any(isinstance(op, LOADS) for op in sources_of(values, loop)):
         following = minimum(following, Value(loop.ub) - 1)

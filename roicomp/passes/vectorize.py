@@ -22,7 +22,7 @@ def power_of_two_above(count: int) -> int:
 
 
 def lane_mask(active: Value | None, lanes: int) -> Value | None:
-    """The first `active` lanes. None, for a whole vector, needs no mask."""
+    """A mask of the first `active` lanes, or None if `active` is None: a whole vector."""
     return None if active is None else iota(lanes) < active
 
 
