@@ -6,6 +6,8 @@ MAX_LEVELS = 16
 MAX_POINTS = 64
 """Of one attention head on one level."""
 MAX_CANONICAL_LEVEL = 64
+MAX_STEP = 2**31 - 1
+"""Of a slice."""
 
 MAX_TRACED_OPS = 4096
 MAX_PROGRAM_OPS = 8 * MAX_TRACED_OPS

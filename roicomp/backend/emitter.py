@@ -44,12 +44,13 @@ def _extreme(comparison: str) -> Callable[..., Any]:
 FORMULAS: dict[str, Callable[..., Any]] = {
     **{f"arith.{name}f": _method(f"f{name}") for name in ("add", "sub", "mul", "div", "neg")},
     **{f"arith.{name}i": _method(name) for name in ("add", "sub", "mul", "xor", "shl")},
-    **{f"math.{name}": _intrinsic(name) for name in ("floor", "ceil", "sqrt")},
+    **{f"math.{name}": _intrinsic(name) for name in ("floor", "ceil", "sqrt", "sin", "cos")},
     "arith.andi": _method("and_"),
     "arith.ori": _method("or_"),
     "arith.shrsi": _method("ashr"),
     "arith.shrui": _method("lshr"),
     "arith.divsi": _divide,
+    "arith.divui": _method("udiv"),
     "arith.minsi": _intrinsic("smin"),
     "arith.maxsi": _intrinsic("smax"),
     "arith.minnumf": _intrinsic("minnum"),
@@ -58,6 +59,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "arith.maximumf": _extreme(">"),
     "arith.select": _method("select"),
     "math.absf": _intrinsic("fabs"),
+    "math.powf": _intrinsic("pow"),
     "simd.muladd": _intrinsic("fmuladd"),
     "simd.select": _method("select"),
 }

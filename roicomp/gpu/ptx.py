@@ -32,6 +32,9 @@ MAX_PARAMETER_BYTES = 4096
 RESIDENT_THREADS = 1024
 """On one multiprocessor, at least. Left alone, ptxas spends registers until too few hide memory's latency."""
 
+LIBRARY_CALLS = {"math.sin": "a sine", "math.cos": "a cosine", "math.powf": "this power"}
+"""On a CPU these call the C library."""
+
 
 def _grid_of(nest: simd.NestOp) -> tuple[simd.ParallelOp | None, int]:
     """A nest's blocks, and the threads of each. One thread runs a nest that has not been mapped."""
@@ -144,6 +147,11 @@ class NestKernel(EntryPoint):
 
     def simd_barrier(self, op: Any) -> None:
         call(self.builder, INTRINSICS["barrier"], VOID, [I32(0)])
+
+    def emit(self, op: Any) -> None:
+        if op.name in LIBRARY_CALLS:
+            raise ArgumentError(f"a GPU kernel cannot compute {LIBRARY_CALLS[op.name]}; pass that in instead")
+        super().emit(op)
 
     def simd_require(self, op: Any, *operands: Any) -> None:
         """The host has checked the sizes, and a check on data cannot raise from here."""

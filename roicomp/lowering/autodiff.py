@@ -1,7 +1,8 @@
 """Reverse-mode differentiation of `roi` IR: one rule for each op, each emitting more `roi` ops."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial, reduce
+from dataclasses import dataclass
+from functools import partial, reduce, singledispatch
 from typing import Any
 
 from xdsl.dialects.builtin import TensorType, UnrealizedConversionCastOp, f32, f64
@@ -9,6 +10,9 @@ from xdsl.ir import Operation, SSAValue
 
 from roicomp.errors import GradientError
 from roicomp.lowering.roi_builder import Builder, Shape, Size, dense_layout
+from roicomp_dialects.declarations import tensor_ops as declared
+from roicomp_dialects.declarations.base import Options
+from roicomp_dialects.declarations.tensor import ElementwiseDef
 from roicomp_dialects.elements import FLOATS
 from roicomp_dialects.roi import tensor_ops as roi
 from roicomp_dialects.roi.box_ops import BoxOp
@@ -18,41 +22,47 @@ from roicomp_dialects.syntax import element_of, shape_of
 Gradients = Iterable[tuple[SSAValue, SSAValue | str]]
 """For each operand that the result varies with: its gradient, or words for the gradient that is missing."""
 
-Rule = Callable[..., Gradients]
-"""Takes the builder, the op and a cotangent for each float result. Gradients that go unused are dropped."""
+
+@singledispatch
+def _gradients(op: Operation, b: Builder, *cotangents: SSAValue) -> Gradients:
+    """An op's rule, given a cotangent for each float result. Gradients that go unused are dropped."""
+    return [(x, "a gradient") for x in op.operands]
 
 
-def _elementwise(b: Builder, op: Any, g: SSAValue) -> Gradients:
-    y = op.result
+def _operator(definition: ElementwiseDef, order: int = 1) -> Callable[..., "_Term"]:
+    return lambda *inputs: definition(*inputs[::order])
 
-    def apply(op_class: type[roi.ElementwiseOp], *operands: Any, **attributes: Any) -> SSAValue:
-        values = [b.number(x, y) if isinstance(x, float) else x for x in operands]
-        return b.emit(
-            op_class, b.like(y), **{"input" if len(values) == 1 else "inputs": values}, **attributes
+
+@dataclass(frozen=True)
+class _Term:
+    """A value in the `gradient` of an elementwise op's declaration. It is like that op's `result`."""
+
+    b: Builder
+    result: SSAValue
+    ssa: SSAValue
+
+    def apply(self, definition: ElementwiseDef, inputs: Sequence[Any], options: Options) -> "_Term":
+        b, y = self.b, self.result
+        values = [b.number(x, y) if isinstance(x, float) else x.ssa for x in inputs]
+        return _Term(
+            b, y, b.emit(roi.CLASSES[definition], b.like(y), **{definition.group: values}, **options)
         )
 
-    neg, sub, mul, div = (partial(apply, c) for c in (roi.NegOp, roi.SubOp, roi.MulOp, roi.DivOp))
+    __neg__, __add__, __sub__ = map(_operator, (declared.NEG, declared.ADD, declared.SUB))
+    __mul__, __truediv__, __rsub__ = (
+        _operator(declared.MUL),
+        _operator(declared.DIV),
+        _operator(declared.SUB, -1),
+    )
 
-    def split(p: Any, q: Any, predicate: str = "gt") -> list[SSAValue]:
-        """g where `p predicate q` holds, and g where it does not."""
-        return [apply(roi.SelectOp, p, q, *sides, predicate=predicate) for sides in ((g, 0.0), (0.0, g))]
 
-    slopes: dict[type, Callable[..., Sequence[SSAValue | None]]] = {
-        roi.NegOp: lambda x: [neg(g)],
-        roi.ExpOp: lambda x: [mul(g, y)],
-        roi.SqrtOp: lambda x: [div(g, mul(y, 2.0))],
-        roi.ReluOp: lambda x: split(x, 0.0)[:1],
-        roi.SigmoidOp: lambda x: [mul(g, mul(y, sub(1.0, y)))],
-        roi.AddOp: lambda p, q: [g, g],
-        roi.SubOp: lambda p, q: [g, neg(g)],
-        roi.MulOp: lambda p, q: [mul(g, q), mul(g, p)],
-        roi.DivOp: lambda p, q: [div(g, q), neg(mul(div(g, q), y))],
-        roi.MinimumOp: lambda p, q: split(p, q)[::-1],  # the first operand wins a tie
-        roi.MaximumOp: lambda p, q: split(q, p)[::-1],
-        roi.SelectOp: lambda p, q, *_: [None, None, *split(p, q, op.option("predicate"))],
-    }
-    pairs = zip(op.operands, slopes[type(op)](*op.operands))
-    return [(x, _sum_to(b, gradient, x)) for x, gradient in pairs if gradient is not None]
+@_gradients.register(roi.ElementwiseOp)
+def _elementwise(op: Any, b: Builder, g: SSAValue) -> Gradients:
+    if op.definition.gradient is None:
+        return []
+    terms = [_Term(b, op.result, x) for x in (g, op.result, *op.operands)]
+    pairs = zip(op.operands, op.definition.gradient(*terms, **op.options))
+    return [(x, _sum_to(b, gradient.ssa, x)) for x, gradient in pairs if gradient is not None]
 
 
 def _sum_to(b: Builder, g: SSAValue, x: SSAValue) -> SSAValue:
@@ -64,7 +74,8 @@ def _sum_to(b: Builder, g: SSAValue, x: SSAValue) -> SSAValue:
     return b.emit(roi.SumOp, (kept, element_of(g), "contiguous"), input=g, axes=axes)
 
 
-def _reduction(b: Builder, op: Any, g: SSAValue) -> Gradients:
+@_gradients.register(roi.ReductionOp)
+def _reduction(op: Any, b: Builder, g: SSAValue) -> Gradients:
     x, axes = op.input, op.option("axes")
     shape: Shape = b.shapes[x]
     if isinstance(op, roi.MeanOp):
@@ -80,17 +91,20 @@ def _reduction(b: Builder, op: Any, g: SSAValue) -> Gradients:
     return [(x, b.emit(roi.BroadcastOp, b.like(x), input=g))]
 
 
-def _reshape(b: Builder, op: roi.ReshapeOp, g: SSAValue) -> Gradients:
+@_gradients.register(roi.ReshapeOp)
+def _reshape(op: Any, b: Builder, g: SSAValue) -> Gradients:
     return [(op.input, b.emit(roi.ReshapeOp, (b.shapes[op.input], element_of(g), "contiguous"), input=g))]
 
 
-def _transpose(b: Builder, op: roi.TransposeOp, g: SSAValue) -> Gradients:
+@_gradients.register(roi.TransposeOp)
+def _transpose(op: Any, b: Builder, g: SSAValue) -> Gradients:
     axes = op.option("axes")
     inverse = [axes.index(axis) for axis in range(len(axes))]
     return [(op.input, b.emit(roi.TransposeOp, b.like(op.input), input=g, axes=inverse))]
 
 
-def _concatenate(b: Builder, op: roi.ConcatenateOp, g: SSAValue) -> Gradients:
+@_gradients.register(roi.ConcatenateOp)
+def _concatenate(op: Any, b: Builder, g: SSAValue) -> Gradients:
     axis = op.option("axis")
     start: Size = 0
     for part in op.inputs:
@@ -98,10 +112,26 @@ def _concatenate(b: Builder, op: roi.ConcatenateOp, g: SSAValue) -> Gradients:
         start = b.combine("add", start, b.shapes[part][axis])
 
 
-def _strided(b: Builder, op: roi.StridedOp, g: SSAValue) -> Gradients:
+@_gradients.register(roi.SliceOp)
+@_gradients.register(roi.UnsliceOp)
+def _strided(op: Any, b: Builder, g: SSAValue) -> Gradients:
     transposed = roi.UnsliceOp if isinstance(op, roi.SliceOp) else roi.SliceOp
     parts = {"input": g, "start": op.start, "axis": op.option("axis"), "step": op.option("step")}
     return [(op.input, b.emit(transposed, b.like(op.input), **parts))]
+
+
+@_gradients.register(roi.TakeOp)
+@_gradients.register(roi.IndexAddOp)
+def _indexed(op: Any, b: Builder, g: SSAValue) -> Gradients:
+    x, *indices = op.inputs
+    transposed = roi.IndexAddOp if isinstance(op, roi.TakeOp) else roi.TakeOp
+    return [(x, b.emit(transposed, b.like(x), inputs=[g, *indices]))]
+
+
+_gradients.register(UnrealizedConversionCastOp, lambda op, b, g: [(op.operands[0], g)])
+_gradients.register(roi.CastOp, lambda op, b, g: [(op.input, b.cast(g, element_of(op.input)))])
+_gradients.register(roi.BroadcastOp, lambda op, b, g: [(op.input, _sum_to(b, g, op.input))])
+_gradients.register(roi.FirstMaxOp, lambda op, b, g: [])
 
 
 def _form(b: Builder, op: Any, like: Sequence[SSAValue], **changes: Any) -> Sequence[SSAValue]:
@@ -109,7 +139,8 @@ def _form(b: Builder, op: Any, like: Sequence[SSAValue], **changes: Any) -> Sequ
     return b.emit_changed(op, list(map(b.like, like)), saved=b.saved.get(op.results[0]), **changes)
 
 
-def _sampling_op(b: Builder, op: BoxOp, *cotangents: SSAValue) -> Gradients:
+@_gradients.register(BoxOp)
+def _sampling_op(op: BoxOp, b: Builder, *cotangents: SSAValue) -> Gradients:
     geometry, scalar = op.geometry_operands(), op.definition.scalar
     if op.form == "geometry" or (op.form == "maps" and not op.is_linear()):
         # An argmax stays put under a small change of the maps, so a maximum's gradient is flat in them.
@@ -136,29 +167,13 @@ def _sampling_op(b: Builder, op: BoxOp, *cotangents: SSAValue) -> Gradients:
             yield x, f"a gradient for its {name}, with these options"
 
 
-def _spatial_op(b: Builder, op: SpatialOp, g: SSAValue, *_: SSAValue) -> Gradients:
+@_gradients.register(SpatialOp)
+def _spatial_op(op: SpatialOp, b: Builder, g: SSAValue, *_: SSAValue) -> Gradients:
     if op.cotangent is not None:
         yield from ((x, "this second derivative") for x in op.operands)
         return
     for name, x in (("input", op.input), ("temperature", op.temperature)):
         yield x, _form(b, op, [x], cotangent=g, wrt=name)[0]
-
-
-_RULES: dict[type, Rule] = {
-    UnrealizedConversionCastOp: lambda b, op, g: [(op.operands[0], g)],
-    roi.CastOp: lambda b, op, g: [(op.input, b.cast(g, element_of(op.input)))],
-    roi.ElementwiseOp: _elementwise,
-    roi.FirstMaxOp: lambda b, op, g: [],
-    roi.AxesOp: _reduction,
-    roi.BroadcastOp: lambda b, op, g: [(op.input, _sum_to(b, g, op.input))],
-    roi.ReshapeOp: _reshape,
-    roi.TransposeOp: _transpose,
-    roi.ConcatenateOp: _concatenate,
-    roi.StridedOp: _strided,
-    BoxOp: _sampling_op,
-    SpatialOp: _spatial_op,
-}
-"""An op takes the rule of its nearest base class."""
 
 
 def _float_results(op: Operation) -> list[SSAValue]:
@@ -187,8 +202,8 @@ def differentiate(
         results = _float_results(op)
         if not any(y in totals for y in results):
             continue
-        rule = next(_RULES[base] for base in type(op).__mro__ if base in _RULES)
-        for x, gradient in rule(b, op, *(totals[y] if y in totals else b.zeros(b.like(y)) for y in results)):
+        seeds = [totals[y] if y in totals else b.zeros(b.like(y)) for y in results]
+        for x, gradient in _gradients(op, b, *seeds):
             if x not in varying:
                 continue
             if isinstance(gradient, str):

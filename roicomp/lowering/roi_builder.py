@@ -57,10 +57,10 @@ class Builder:
 
     def emit_many(self, op_class: type[Op], results: Sequence[Result], **parts: Any) -> Sequence[SSAValue]:
         """Add an op. Index operands that repeat the result's shape are filled in."""
-        shape = results[0][0]
-        if issubclass(op_class, tensor_ops.SizedOp):
+        shape, groups = results[0][0], dict(op_class.get_irdl_definition().operands)
+        if "sizes" in groups:
             parts["sizes"] = [size for size in shape if not isinstance(size, int)]
-        if issubclass(op_class, tensor_ops.StridedOp):
+        if "size" in groups:
             parts["size"] = self.index(shape[parts["axis"]])
         types = [tensor_type(element, static_shape(shape), layout) for shape, element, layout in results]
         op = op_class.make(types, **parts)

@@ -25,7 +25,7 @@ from roicomp.ir.dsl import (
 from roicomp.ir.elementary import LOG2_E, exp2_of_negative
 from roicomp.ir.roles import CHUNK, FIELD, IMAGE, PIXEL
 from roicomp.ir.tensors import Tensor, generate, generate_many, same_size
-from roicomp_dialects.roi.spatial_ops import SoftArgmaxOp, SpatialOp
+from roicomp_dialects.roi.spatial_ops import SpatialOp
 from roicomp_dialects.roi.types import layout_of
 from roicomp_dialects.syntax import element_of
 
@@ -56,7 +56,7 @@ class SpatialLowering:
         self.cotangent, self.saved = (None if x is None else tensors[x] for x in (op.cotangent, op.saved))
         self.shape, self.float = tensors[op.input].sizes, arithmetic_type(element_of(op.input))
         self.maps, (height, width) = self.shape[:2], self.shape[2:]
-        self.argmax, self.softmax = isinstance(op, SoftArgmaxOp), op.option("softmax") is not False
+        self.argmax, self.softmax = op.definition.gives_positions, op.option("softmax") is not False
         self.limits = np.finfo(np.float64 if self.float == f64 else np.float32)
         self.check_sizes()
         # A check keeps its loop serial, so it has a nest and an axis that no schedule is meant for.

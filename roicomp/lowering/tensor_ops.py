@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import reduce
 from typing import Any
 
@@ -10,6 +11,8 @@ from xdsl.dialects.builtin import Signedness, f64, i1, i64
 from xdsl.ir import SSAValue
 
 from roicomp.ir import dsl
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import (
     Value,
     arithmetic_type,
@@ -19,35 +22,20 @@ from roicomp.ir.dsl import (
     flatten,
     fori_loop,
     is_nan,
+    loop,
     product,
     require,
     unflatten,
     where,
 )
-from roicomp.ir.elementary import exp
-from roicomp.ir.tensors import Tensor, generate, generate_many, same_size
+from roicomp.ir.tensors import Tensor, generate, generate_many, same_size, serial
+from roicomp.lowering.formulas import FLOAT_FORMULAS, INT64_MIN, INTEGER_FORMULAS, UINT64_FORMULAS
 from roicomp_dialects.elements import ELEMENT_TYPES, FLOATS
 from roicomp_dialects.roi import tensor_ops as roi
 from roicomp_dialects.roi.types import layout_of
 from roicomp_dialects.syntax import element_of, shape_of
 
-FORMULAS: dict[type[roi.TensorOp], Callable[..., Value]] = {
-    roi.NegOp: operator.neg,
-    roi.ExpOp: exp,
-    roi.SqrtOp: dsl.sqrt,
-    roi.ReluOp: lambda x: dsl.maximum(x, 0),
-    roi.SigmoidOp: lambda x: 1 / (1 + exp(-x)),
-    roi.AddOp: operator.add,
-    roi.SubOp: operator.sub,
-    roi.MulOp: operator.mul,
-    roi.DivOp: operator.truediv,
-    roi.MinimumOp: lambda a, b: where(is_nan(b), b, dsl.minimum(a, b)),
-    roi.MaximumOp: dsl.maximum_or_nan,
-}
-INTEGER_FORMULAS = FORMULAS | {roi.MinimumOp: dsl.minimum, roi.MaximumOp: dsl.maximum}
-ORDERED = (roi.ReluOp, roi.MinimumOp, roi.MaximumOp, roi.MaxOp)
-INT64_MIN = -(2**63)
-PREDICATES = {"gt": operator.gt, "ge": operator.ge, "eq": Value.equals}
+UINT64 = ELEMENT_TYPES["uint64"]
 
 
 def convert(value: Value, element: Any) -> Value:
@@ -61,45 +49,25 @@ def convert(value: Value, element: Any) -> Value:
     return where(wide >= beyond, 2**bits - 1, fitted)
 
 
+def widened(value: Value) -> Value:
+    """In the type of arithmetic. That of integers is i64, which LLVM narrows again where it can."""
+    return value.to(arithmetic_type(value.type) if value.is_float else i64)
+
+
 class TensorLowering:
+    """An op that is not elementwise is lowered by the method of its name."""
+
     def __init__(self, op: roi.TensorOp, tensors: dict[SSAValue, Tensor]):
-        self.op, self.result = op, op.results[0]
+        self.op, self.result, self.name = op, op.results[0], op.name.removeprefix("roi.")
         self.inputs = [tensors[operand] for operand in op.operands if operand in tensors]
         self.element = element_of(self.result)
         self.wide = arithmetic_type(self.element) if self.element in FLOATS else i64
 
     def lower(self) -> Tensor:
-        rules: dict[type, Callable[[], Tensor]] = {
-            roi.FullOp: self.full,
-            roi.CastOp: self.cast,
-            roi.ElementwiseOp: self.elementwise,
-            roi.SumOp: self.sum,
-            roi.MeanOp: self.sum,
-            roi.MaxOp: self.max,
-            roi.FirstMaxOp: self.first_max,
-            roi.BroadcastOp: self.broadcast,
-            roi.ReshapeOp: self.reshape,
-            roi.TransposeOp: self.transpose,
-            roi.ConcatenateOp: self.concatenate,
-            roi.SliceOp: self.slice,
-            roi.UnsliceOp: self.unslice,
-        }
-        return next(rules[base] for base in type(self.op).__mro__ if base in rules)()
-
-    def widen(self, value: Value) -> Value:
-        """To the type of arithmetic. That of integers is i64, which LLVM narrows again where it can."""
-        return self.reordered(value.to(self.wide))
-
-    def narrow(self, value: Value) -> Value:
-        return self.reordered(value).to(self.element)
-
-    def reordered(self, value: Value) -> Value:
-        """Comparisons are signed. With its top bit flipped, a uint64 compares as it should."""
-        flips = self.element == ELEMENT_TYPES["uint64"] and isinstance(self.op, ORDERED)
-        return value ^ INT64_MIN if flips else value
+        return self.elementwise() if isinstance(self.op, roi.ElementwiseOp) else getattr(self, self.name)()
 
     def map(self, sizes: Sequence[Value], element: Callable[..., Value]) -> Tensor:
-        return generate(self.op.name.removeprefix("roi."), sizes, element, layout=layout_of(self.result))
+        return generate(self.name, sizes, element, layout=layout_of(self.result))
 
     def given_sizes(self) -> list[Value]:
         dynamic = iter(self.op.operand_groups()["sizes"])
@@ -114,10 +82,13 @@ class TensorLowering:
     def cast(self) -> Tensor:
         return self.map(self.inputs[0].sizes, lambda *at: convert(self.inputs[0][at], self.element))
 
-    def broadcast_sizes(self, sizes: Sequence[Value | None]) -> list[Value]:
-        """Merge the operands' sizes into `sizes`."""
-        merged = list(sizes)
-        for operand, tensor in zip(self.op.operands, self.inputs):
+    def iota(self) -> Tensor:
+        return self.map(self.given_sizes(), lambda k: k.to(self.element))
+
+    def broadcast_sizes(self, first: int = 0, sizes: Sequence[Value] | None = None) -> list[Value]:
+        """Merge the sizes of the inputs from the `first` on, with each other and with any `sizes`."""
+        merged: list[Value | None] = list(sizes or [None] * len(self.inputs[first].sizes))
+        for operand, tensor in zip(self.op.operands[first:], self.inputs[first:]):
             for axis, (static, size) in enumerate(zip(shape_of(operand), tensor.sizes)):
                 if static != 1:
                     other = merged[axis]
@@ -125,28 +96,27 @@ class TensorLowering:
                     merged[axis] = size if other is None else same_size(other, size, what)
         return [constant(1) if size is None else size for size in merged]
 
-    def broadcast_reads(self, at: Sequence[Value]) -> list[Value]:
-        whole = shape_of(self.result)
+    def broadcast_reads(self, at: Sequence[Value], sizes: Sequence[Value], first: int = 0) -> list[Value]:
         return [
-            tensor[[0 if size == 1 != full else k for size, full, k in zip(shape_of(operand), whole, at)]]
-            for operand, tensor in zip(self.op.operands, self.inputs)
+            tensor[[0 if n == 1 != size.known else k for n, size, k in zip(shape_of(operand), sizes, at)]]
+            for operand, tensor in zip(self.op.operands[first:], self.inputs[first:])
         ]
 
     def elementwise(self) -> Tensor:
-        def select(a: Value, b: Value, x: Value, y: Value) -> Value:
-            return where(PREDICATES[self.op.option("predicate")](a, b), x, y)
+        sizes, source = self.broadcast_sizes(), self.inputs[0].element
+        table = (
+            FLOAT_FORMULAS if source in FLOATS else UINT64_FORMULAS if source == UINT64 else INTEGER_FORMULAS
+        )
+        formula = table[self.op.definition]
 
         def element(*at: Value) -> Value:
-            operands = list(map(self.widen, self.broadcast_reads(at)))
-            if isinstance(self.op, roi.ReluOp) and self.element not in FLOATS:
-                return self.narrow(dsl.maximum(operands[0], self.widen(constant(0, i64))))
-            formulas = FORMULAS if self.element in FLOATS else INTEGER_FORMULAS
-            return self.narrow(formulas.get(type(self.op), select)(*operands))
+            return formula(*map(widened, self.broadcast_reads(at, sizes)), **self.op.options).to(self.element)
 
-        return self.map(self.broadcast_sizes([None] * len(shape_of(self.result))), element)
+        return self.map(sizes, element)
 
     def broadcast(self) -> Tensor:
-        return self.map(self.broadcast_sizes(self.given_sizes()), lambda *at: self.broadcast_reads(at)[0])
+        sizes = self.broadcast_sizes(sizes=self.given_sizes())
+        return self.map(sizes, lambda *at: self.broadcast_reads(at, sizes)[0])
 
     def kept(self, values: Sequence[Value]) -> list[Value]:
         """The entries of the axes that a reduction keeps."""
@@ -160,7 +130,7 @@ class TensorLowering:
         indices = list(at)
         for axis, position in zip(self.op.option("axes"), inner):
             indices.insert(axis, position)
-        return self.widen(self.inputs[0][indices])
+        return widened(self.inputs[0][indices])
 
     def sum(self) -> Tensor:
         sizes, type = self.reduced(), self.wide
@@ -178,6 +148,8 @@ class TensorLowering:
             return value.to(self.element)
 
         return self.map(self.kept(self.inputs[0].sizes), element)
+
+    mean = sum
 
     def scan(
         self, kind: str, initial: list[Value], step: Callable[..., list[Value]], *inner: Value
@@ -200,10 +172,14 @@ class TensorLowering:
     def max(self) -> Tensor:
         require(product(self.reduced()) > 0, "max: an axis with no elements has no maximum")
 
+        def signed(value: Value) -> Value:
+            """With its top bit flipped, a uint64 compares as it should."""
+            return value ^ INT64_MIN if self.element == UINT64 else value
+
         def element(*at: Value) -> Value:
             larger = dsl.maximum_or_nan if self.element in FLOATS else dsl.maximum
-            (best,) = self.scan("reduce", [self.lowest()], lambda k, b: [larger(b, self.term(at, k))])
-            return self.narrow(best)
+            (best,) = self.scan("reduce", [self.lowest()], lambda k, b: [larger(b, signed(self.term(at, k)))])
+            return signed(best).to(self.element)
 
         return self.map(self.kept(self.inputs[0].sizes), element)
 
@@ -305,6 +281,67 @@ class TensorLowering:
             )[0]
 
         return self.map(self.along_axis(source.sizes, size), element)
+
+    def checked_indices(self, lengths: Sequence[Value]) -> tuple[list[Value], Callable[..., Any]]:
+        """The sizes that the indices broadcast to, and a function from a place there to their positions.
+
+        Those are always on their axes. It also says whether the indices were.
+        """
+        sizes = self.broadcast_sizes(1)
+        for indices, length in zip(self.inputs[1:], lengths):
+            require((length > 0) | product(sizes).equals(0), "an axis of size 0 cannot be indexed")
+            _check_indices(indices, length, product(sizes) > 0)
+
+        def positions(at: Sequence[Value]) -> tuple[list[Value], Value]:
+            given = [index.to(INDEX) for index in self.broadcast_reads(at, sizes, 1)]
+            wrapped = [where(k < 0, k + n, k) for k, n in zip(given, lengths)]
+            safe = [dsl.clamp(k, 0, n - 1) for k, n in zip(wrapped, lengths)]
+            return safe, reduce(operator.and_, map(Value.equals, safe, wrapped))
+
+        return sizes, positions
+
+    def take(self) -> Tensor:
+        source, count = self.inputs[0], len(self.inputs) - 1
+        sizes, positions = self.checked_indices(source.sizes)
+
+        def element(*at: Value) -> Value:
+            """A GPU cannot raise, so there a bad index gives NaN, or 0 among integers."""
+            place, valid = positions(at)
+            return where(
+                valid, source[[*place, *at[len(sizes) :]]], math.nan if self.element in FLOATS else 0
+            )
+
+        return self.map([*sizes, *source.sizes[count:]], element)
+
+    def index_add(self) -> Tensor:
+        """Indices may repeat, so it adds in their order, and in float64 since they may do so often."""
+        part, whole, count = self.inputs[0], self.given_sizes(), len(self.inputs) - 1
+        sizes, positions = self.checked_indices(whole)
+        for size, expected in zip(part.sizes, [*sizes, *whole[count:]]):
+            same_size(size, expected, "roi.index_add: the sizes of the values and of their places")
+
+        def add(sums: Buffer) -> None:
+            with loop("e", "parallel", product(whole)) as e:
+                sums.reshaped([product(whole)])[e] = constant(0, f64)
+            with ExitStack() as loops:
+                at = [loops.enter_context(loop(f"d{k}", "ordered", n)) for k, n in enumerate(part.sizes)]
+                place = [*positions(at)[0], *at[len(sizes) :]]
+                sums[place] = sums[place] + part[at].to(f64)
+
+        sums = serial(self.name, f64, whole, add)
+        return self.map(whole, lambda *at: sums[at].to(self.element))
+
+
+def _check_indices(indices: Tensor, length: Value, used: Value) -> None:
+    """A check keeps its loop serial, so it has a nest of its own."""
+
+    def check(*at: Value) -> list[Value]:
+        index, limit = indices[at].to(f64), length.to(f64)
+        message = "index {0} is outside an axis of size {1}"
+        require(((index >= -limit) & (index < limit)) | ~used, message, index, length)
+        return []
+
+    generate_many("check", indices.sizes, check)
 
 
 def _same(a: Value, b: Value) -> bool:

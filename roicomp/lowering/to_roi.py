@@ -8,6 +8,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import IndexType, ModuleOp, UnrealizedConversionCastOp, f64
 from xdsl.ir import Attribute, Block, BlockArgument, Region, SSAValue
 from xdsl.transforms.common_subexpression_elimination import cse
+from xdsl.transforms.dead_code_elimination import dce
 from xdsl.utils.exceptions import VerifyException
 
 from roicomp.errors import ArgumentError
@@ -88,7 +89,8 @@ class _Translator(Builder):
         op: Any = y.owner
         if len(op.results) > 1:
             return op.results[1]
-        asked = {"argmax": True} if "argmax" in op.attributes else {}
+        flag = op.definition.residual_flag
+        asked = {flag: True} if flag else {}
         same, saved = self.emit_changed(op, [self.like(y), result], **asked)
         self.block.insert_op_before(self.block.detach_op(same.owner), op)  # type: ignore[arg-type]
         y.replace_all_uses_with(same)
@@ -102,9 +104,7 @@ def _clean_up(module: ModuleOp, block: Block) -> None:
         if isinstance(op, UnrealizedConversionCastOp):
             op.results[0].replace_all_uses_with(op.operands[0])
     cse(module)
-    for op in reversed(list(block.ops)):
-        if op.results and not any(result.first_use for result in op.results):
-            block.erase_op(op)
+    dce(module)
 
 
 def _copy_shared_results(block: Block, end: func.ReturnOp) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
-from xdsl.dialects import arith, math, memref, scf
+from xdsl.dialects import arith, memref, scf
 from xdsl.dialects.builtin import VectorType
 from xdsl.ir import Block, Operation, SSAValue
 
@@ -22,9 +22,6 @@ LANEWISE = (
     simd.CastOp,
     simd.MulAddOp,
     simd.UnboundedOp,
-    math.FloorOp,
-    math.AbsFOp,
-    math.SqrtOp,
 )
 
 
@@ -112,7 +109,7 @@ class Lanes:
             return self.unchanged(op)
         if isinstance(op, simd.WithinOp | simd.CasesOp):
             return [self.vector(op.value)]
-        if not (isinstance(op, LANEWISE) or op.dialect_name() == "arith"):
+        if not (isinstance(op, LANEWISE) or op.dialect_name() in ("arith", "math")):
             self.refuse(f'{op.name} differs along {axis_of(self.loop)}. Vectorize the channels, "c"')
         operands = list(map(self.vector, op.operands))
         if isinstance(op, simd.SelectOp) and op.operands[0] not in self.varying:

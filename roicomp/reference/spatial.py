@@ -4,7 +4,7 @@ import numpy as np
 
 from roicomp.errors import ArgumentError
 from roicomp.reference.values import check_shape, geometry_type
-from roicomp_dialects.roi.spatial_ops import SoftArgmaxOp, SpatialOp
+from roicomp_dialects.roi.spatial_ops import SpatialOp
 
 
 def evaluate(
@@ -15,7 +15,7 @@ def evaluate(
     t = temperature.astype(geometry_type(input)).astype(np.float64)[:, None, None]
     _check_temperature(t.ravel(), np.finfo(geometry_type(input)))
     domain = (1, 2, 3) if op.option("joint") else (2, 3)
-    grid = _grid(op, *x.shape[2:]) if isinstance(op, SoftArgmaxOp) else None
+    grid = _grid(op, *x.shape[2:]) if op.definition.gives_positions else None
     softmax = grid is None or op.option("softmax")
 
     weights = x / t
@@ -49,7 +49,7 @@ def _check_temperature(temperature: np.ndarray, limits: np.finfo) -> None:
             )
 
 
-def _grid(op: SoftArgmaxOp, height: int, width: int) -> np.ndarray:
+def _grid(op: SpatialOp, height: int, width: int) -> np.ndarray:
     """[2, H, W]: each pixel's position, in the op's order."""
     axes = [np.linspace(-1, 1, n) if op.option("normalized") else np.arange(n) for n in (height, width)]
     y, x = np.meshgrid(*axes, indexing="ij")

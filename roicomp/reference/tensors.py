@@ -8,62 +8,72 @@ import numpy as np
 
 from roicomp.errors import ArgumentError, IRError
 from roicomp.reference.values import check_shape
+from roicomp_dialects.declarations import tensor_ops as declared
 from roicomp_dialects.roi import tensor_ops as ops
 from roicomp_dialects.syntax import shape_of
 
-_ELEMENTWISE: dict[type[ops.TensorOp], Callable[..., np.ndarray]] = {
-    ops.NegOp: np.negative,
-    ops.ExpOp: np.exp,
-    ops.SqrtOp: np.sqrt,
-    ops.ReluOp: lambda x: np.maximum(x, 0),
-    ops.SigmoidOp: lambda x: 1 / (1 + np.exp(-x)),
-    ops.AddOp: np.add,
-    ops.SubOp: np.subtract,
-    ops.MulOp: np.multiply,
-    ops.DivOp: np.divide,
-    ops.MinimumOp: np.minimum,
-    ops.MaximumOp: np.maximum,
-}
 _PREDICATES = {"gt": np.greater, "ge": np.greater_equal, "eq": np.equal}
+_WITHOUT_UFUNC: dict[Any, Callable[..., np.ndarray]] = {
+    declared.RELU: lambda x: np.maximum(x, 0),
+    declared.SIGMOID: lambda x: 1 / (1 + np.exp(-x)),
+    declared.SELECT: lambda a, b, x, y, predicate: np.where(_PREDICATES[predicate](a, b), x, y),
+}
 
 
 def evaluate(op: ops.TensorOp, *operands: Any) -> Any:
-    first, *rest = operands
     match op:
+        case ops.ElementwiseOp():
+            function = _WITHOUT_UFUNC.get(op.definition) or getattr(np, op.definition.ufunc)
+            _check_broadcast(op, operands)
+            return function(*map(_widened, operands), **op.options)
+        case ops.ReductionOp():
+            return _reduce(op, _widened(operands[0]))
         case ops.DimOp():
-            return first.shape[op.option("axis")]
+            return operands[0].shape[op.option("axis")]
         case ops.CastOp():
-            return first
+            return operands[0]
+        case ops.IotaOp():
+            return np.arange(*_result_shape(op, operands))
         case ops.TransposeOp():
-            return first.transpose(op.option("axes"))
+            return operands[0].transpose(op.option("axes"))
         case ops.ConcatenateOp():
             return _concatenate(operands, op.option("axis"))
-        case ops.SizedOp():
-            return _resize(op, first, _result_shape(op, rest))
-        case ops.StridedOp():
+        case ops.FullOp() | ops.BroadcastOp() | ops.ReshapeOp():
+            return _resize(op, operands[0], _result_shape(op, operands[1:]))
+        case ops.SliceOp() | ops.UnsliceOp():
             return _slice(op, *operands)
-        case ops.AxesOp():
-            return _reduce(op, _widened(first))
-        case ops.SelectOp():
-            a, b, x, y = _broadcast(op, operands)
-            return np.where(_PREDICATES[op.option("predicate")](a, b), x, y)
-    if type(op) not in _ELEMENTWISE:
-        raise IRError(f"the interpreter has no reference for {op.name}")
-    return _ELEMENTWISE[type(op)](*_broadcast(op, operands))
+        case ops.TakeOp():
+            return operands[0][_indices(op, operands[1:], operands[0].shape)]
+        case ops.IndexAddOp():
+            part, *indices = operands[: len(op.inputs)]
+            whole = np.zeros(_result_shape(op, operands[len(op.inputs) :]))
+            place = _indices(op, indices, whole.shape)
+            check_shape(part, whole[place].shape, "the values to add")
+            np.add.at(whole, place, _widened(part))
+            return whole
+    raise IRError(f"the interpreter has no reference for {op.name}")
+
+
+def _indices(op: ops.TensorOp, indices: Sequence[np.ndarray], shape: tuple[int, ...]) -> tuple[Any, ...]:
+    _check_broadcast(op, indices, first=1)
+    indices = np.broadcast_arrays(*indices)
+    for index, length in zip(indices, shape):
+        if (bad := index[(index < -length) | (index >= length)]).size:
+            raise ArgumentError(f"index {bad[0]} is outside an axis of size {length}")
+    return tuple(index.astype(np.int64) for index in indices)
 
 
 def _widened(array: np.ndarray) -> np.ndarray:
     return array if array.dtype.kind in "iu" else array.astype(np.float64)
 
 
-def _broadcast(op: ops.TensorOp, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+def _check_broadcast(op: ops.TensorOp, arrays: Sequence[np.ndarray], first: int = 0) -> None:
     """Unlike in NumPy, a dynamic size that turns out to be 1 does not stretch."""
-    for axis in range(operands[0].ndim):
-        sizes = {a.shape[axis] for a, value in zip(operands, op.operands) if shape_of(value)[axis] != 1}
+    for axis in range(arrays[0].ndim):
+        sizes = {a.shape[axis] for a, value in zip(arrays, op.operands[first:]) if shape_of(value)[axis] != 1}
         if len(sizes) > 1:
-            shapes = " and ".join(str(list(array.shape)) for array in operands)
+            shapes = " and ".join(str(list(array.shape)) for array in arrays)
             raise ArgumentError(f"the operands of {op.name} must agree on axis {axis}, got shapes {shapes}")
-    return list(map(_widened, operands))
 
 
 def _concatenate(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
@@ -73,7 +83,7 @@ def _concatenate(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
     return np.concatenate(parts, axis)
 
 
-def _result_shape(op: ops.SizedOp, dynamic_sizes: Sequence[int]) -> tuple[int, ...]:
+def _result_shape(op: ops.TensorOp, dynamic_sizes: Sequence[int]) -> tuple[int, ...]:
     sizes = iter(dynamic_sizes)
     shape = tuple(next(sizes) if size is None else size for size in shape_of(op.results[0]))
     if any(size < 0 for size in shape):
@@ -81,7 +91,7 @@ def _result_shape(op: ops.SizedOp, dynamic_sizes: Sequence[int]) -> tuple[int, .
     return shape
 
 
-def _resize(op: ops.SizedOp, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _resize(op: ops.TensorOp, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     if isinstance(op, ops.ReshapeOp):
         if value.size != math.prod(shape):
             raise ArgumentError(f"cannot reshape {list(value.shape)} to {list(shape)}: the sizes differ")
@@ -92,7 +102,7 @@ def _resize(op: ops.SizedOp, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     return np.broadcast_to(value, shape)
 
 
-def _slice(op: ops.StridedOp, array: np.ndarray, start: int, size: int) -> np.ndarray:
+def _slice(op: ops.TensorOp, array: np.ndarray, start: int, size: int) -> np.ndarray:
     axis, step = op.option("axis"), op.option("step")
     part, whole = (size, array.shape[axis]) if isinstance(op, ops.SliceOp) else (array.shape[axis], size)
     last = start + (part - 1) * step
@@ -108,7 +118,7 @@ def _slice(op: ops.StridedOp, array: np.ndarray, start: int, size: int) -> np.nd
     return result
 
 
-def _reduce(op: ops.AxesOp, array: np.ndarray) -> np.ndarray:
+def _reduce(op: ops.TensorOp, array: np.ndarray) -> np.ndarray:
     axes = op.option("axes")
     count = math.prod(array.shape[axis] for axis in axes)
     if isinstance(op, ops.SumOp):

@@ -78,9 +78,9 @@ def test_errors_name_the_line(text, old, new, reason, line_end):
 
 
 def test_the_back_end_names_the_line(lowered):
-    text = lowered.as_text("loops").replace("arith.subf", "math.powf")
-    line, _ = position(text, "math.powf")
-    with pytest.raises(rc.IRError, match=rf"^<text>:{line}:\d+: cannot compile math.powf"):
+    text = lowered.as_text("loops").replace("arith.subf", "math.atan2")
+    line, _ = position(text, "math.atan2")
+    with pytest.raises(rc.IRError, match=rf"^<text>:{line}:\d+: cannot compile math.atan2"):
         rc.parse(text)
 
 

@@ -8,8 +8,6 @@ from xdsl.dialects.builtin import (
     I64,
     BoolAttr,
     DenseArrayBase,
-    FloatAttr,
-    IntegerAttr,
     StringAttr,
     TensorType,
     f32,
@@ -17,8 +15,6 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
-    attr_def,
-    irdl_op_definition,
     opt_attr_def,
     opt_operand_def,
     var_operand_def,
@@ -26,24 +22,17 @@ from xdsl.irdl import (
 )
 
 from roicomp_dialects.declarations import OPS, sampling_ops
-from roicomp_dialects.declarations.base import Choice, Flag, Integer, Integers, Option, Options, Real, resolve
+from roicomp_dialects.declarations.base import Option, resolve
 from roicomp_dialects.declarations.sampling import COMBINERS, SamplingDef
 from roicomp_dialects.elements import DTYPE_NAMES, ELEMENT_TYPES, FLOATS, UINT8
 from roicomp_dialects.limits import MAX_BINS, MAX_LEVELS
-from roicomp_dialects.roi.tensor_ops import TensorOp
+from roicomp_dialects.roi.tensor_ops import TensorOp, declared_class
 from roicomp_dialects.roi.types import check_shape
 from roicomp_dialects.syntax import Shape, check, element_of, shape_of
 
 GEOMETRIES: dict[type["BoxOp"], Any] = {}
 """Each op's geometry class, from `geometry_of`. It is kept here since it may state the op's combiner."""
 
-_ATTRIBUTE_TYPES: dict[type, Any] = {
-    Flag: BoolAttr,
-    Choice: StringAttr,
-    Integer: IntegerAttr[I64],
-    Integers: DenseArrayBase[I64],
-    Real: FloatAttr,
-}
 _FORMS = {None: "forward", "maps": "maps", "geometry": "geometry", "boxes": "geometry"}
 
 
@@ -88,10 +77,6 @@ class BoxOp(TensorOp):
     @property
     def definition(self) -> SamplingDef:
         return self.declaration()
-
-    @property
-    def options(self) -> Options:
-        return {name: self.option(name) for name in self.attributes}
 
     @property
     def form(self) -> str:
@@ -141,9 +126,7 @@ class BoxOp(TensorOp):
         """Check the attributes that a subclass adds."""
 
     def verify_op(self) -> None:
-        for option in self.definition.options:
-            wanted = option.violation(self.option(option.name))
-            check(wanted is None, f"{option.name} must be {wanted}")
+        self.check_options(self.definition)
         self._verify_maps()
         self._verify_boxes()
         self._verify_sizes()
@@ -254,10 +237,7 @@ def op_class(op: SamplingDef | type[BoxOp]) -> type[BoxOp]:
     """The class of a declared op. A class stands for itself."""
     if isinstance(op, type):
         return op
-    members = {option.name: attr_def(_ATTRIBUTE_TYPES.get(type(option), Attribute)) for option in op.options}
-    members |= {"name": op.name, "declaration": classmethod(lambda cls: op), "__module__": __name__}
-    name = op.name.rpartition(".")[2].title().replace("_", "") + "Op"
-    return irdl_op_definition(type(BoxOp)(name, (BoxOp,), members))  # type: ignore[misc]
+    return declared_class(op, BoxOp, declaration=classmethod(lambda cls: op))
 
 
 SAMPLING_OPS = [op_class(op) for op in OPS.values() if isinstance(op, SamplingDef)]

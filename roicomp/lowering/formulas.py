@@ -1,0 +1,171 @@
+"""What each elementwise op computes, on float32, float64 or 64-bit integers."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import arith
+from xdsl.dialects import math as math_ops
+from xdsl.dialects.builtin import f32, f64, i32, i64
+
+from roicomp.ir import dsl
+from roicomp.ir.builder import INDEX
+from roicomp.ir.dsl import Value, bitcast, constant, fori_loop, is_nan, muladd, result_of, where
+from roicomp.ir.elementary import LOG2_E, exp
+from roicomp_dialects.declarations import tensor_ops as ops
+from roicomp_dialects.declarations.tensor import ElementwiseDef
+
+INT64_MIN = -(2**63)
+
+Formula = Callable[..., Value]
+
+
+def _limits(x: Value) -> np.finfo:
+    return np.finfo(np.float32 if x.type == f32 else np.float64)
+
+
+def _series(x: Value, coefficient: Callable[[int], float], terms: tuple[int, int]) -> Value:
+    """The sum of coefficient(k) * x^k. `terms` has their number for float32 and for float64."""
+    count = terms[x.type != f32]
+    total = constant(coefficient(count - 1), x.type)
+    for k in reversed(range(count - 1)):
+        total = muladd(total, x, coefficient(k))
+    return total
+
+
+def _logarithm(x: Value, of_two: float, of_e: float) -> Value:
+    """With x = m * 2^n and m near 1, ln(m) = 2 atanh((m - 1) / (m + 1)). Exact at powers of 2."""
+    limits, integer = _limits(x), i32 if x.type == f32 else i64
+    subnormal = x < float(limits.smallest_normal)
+    bits = bitcast(where(subnormal, x * 2.0**limits.nmant, x), integer)
+    n = (bits - int(limits.dtype.type(math.sqrt(0.5)).view(f"i{limits.dtype.itemsize}"))) >> limits.nmant
+    m = bitcast(bits - (n << limits.nmant), x.type)
+    s = (m - 1) / (m + 1)
+    exponent = (n - where(subnormal, constant(limits.nmant, integer), 0)).to(i32).to(x.type)
+    y = muladd(exponent, of_two, s * _series(s * s, lambda k: 2 * of_e / (2 * k + 1), (5, 11)))
+    return where(x.equals(0), -math.inf, where(x < 0, math.nan, where(x < math.inf, y, x)))
+
+
+def _tanh(x: Value) -> Value:
+    """Near 0 it goes by the series of sinh, since 1 - exp(-2x) would cancel."""
+    e = exp(-abs(x))
+    near = x * _series(x * x, lambda k: 2 / math.factorial(2 * k + 1), (5, 9)) * e
+    return where(abs(x) < 0.75, near, where(x < 0, e * e - 1, 1 - e * e)) / (1 + e * e)
+
+
+def _rint(x: Value) -> Value:
+    """Adding 2^mantissa rounds to a whole number, with ties to the even one. A 0 keeps the sign of x."""
+    whole = 2.0 ** _limits(x).nmant
+    size = abs(x) + whole - whole
+    return where(abs(x) < whole, where(size.equals(0), x * 0, where(x < 0, -size, size)), x)
+
+
+def _library(op: Any) -> Formula:
+    """A call of the C library for each lane, where a polynomial would not hold over the whole range."""
+    return lambda *operands: result_of(op(*dsl.unwrap(operands)))
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    """C's fmod, which is exact: long division of the mantissas, ten bits at a time."""
+
+    def parts(x: Value) -> tuple[Value, Value]:
+        bits = bitcast(abs(x).to(f64), i64)
+        exponent = dsl.maximum(bits >> 52, 1)
+        return bits - ((exponent - 1) << 52), exponent
+
+    (dividend, high), (divisor, low) = parts(a), parts(b)
+    gap = dsl.maximum(high - low, 0)
+
+    def step(k: Value, rest: Value) -> list[Value]:
+        return [(rest << dsl.minimum(gap - k.to(i64) * 10, 10)) % divisor]
+
+    (rest,) = fori_loop("digit", "ordered", (gap // 10 + 1).to(INDEX), [dividend], step)
+    size = (rest.to(f64) * 2.0**-52 * bitcast(low << 52, f64)).to(a.type)
+    defined = (abs(a) < math.inf) & (abs(b) > 0)
+    return where(defined, where(abs(a) < abs(b), a, where(a < 0, -size, size)), math.nan)
+
+
+def _floored(remainder: Value, b: Value) -> Value:
+    """Whether a division that truncates must go one step further to round down."""
+    return remainder.differs(0) & ((remainder < 0) ^ (b < 0))
+
+
+def _float_mod(a: Value, b: Value) -> Value:
+    remainder = _remainder(a, b)
+    zero = where(b < 0, constant(-0.0, b.type), 0)
+    return where(remainder.equals(0), zero, where(_floored(remainder, b), remainder + b, remainder))
+
+
+def _float_floor_div(a: Value, b: Value) -> Value:
+    """As in Python, it goes by the exact remainder: 1 // 0.1 is 9."""
+    remainder = _remainder(a, b)
+    quotient = (a - remainder) / b - where(_floored(remainder, b), constant(1, b.type), 0)
+    nearest = where(quotient - quotient.floor() > 0.5, quotient.floor() + 1, quotient.floor())
+    return where(b.equals(0), a / b, where(quotient.equals(0), a / b * 0, nearest))
+
+
+def _integer_floor_div(a: Value, b: Value) -> Value:
+    return where(b.equals(0), 0, where(_floored(a % b, b), a // b - 1, a // b))
+
+
+def _unsigned_div(a: Value, b: Value) -> Value:
+    return where(b.equals(0), 0, result_of(arith.DivUIOp(a.ssa, where(b.equals(0), 1, b).ssa)))
+
+
+def _integer_mod(divide: Formula) -> Formula:
+    return lambda a, b: where(b.equals(0), 0, a - divide(a, b) * b)
+
+
+def _select(a: Value, b: Value, x: Value, y: Value, predicate: str) -> Value:
+    return where({"gt": operator.gt, "ge": operator.ge, "eq": Value.equals}[predicate](a, b), x, y)
+
+
+def _unsigned(extreme: Formula) -> Formula:
+    """Comparisons are signed. With its top bit flipped, a uint64 compares as it should."""
+    return lambda a, b: extreme(a ^ INT64_MIN, b ^ INT64_MIN) ^ INT64_MIN
+
+
+FLOAT_FORMULAS: dict[ElementwiseDef, Formula] = {
+    ops.EXP: exp,
+    ops.LOG: lambda x: _logarithm(x, math.log(2), 1),
+    ops.LOG2: lambda x: _logarithm(x, 1, LOG2_E),
+    ops.SQRT: dsl.sqrt,
+    ops.TANH: _tanh,
+    ops.SIN: _library(math_ops.SinOp),
+    ops.COS: _library(math_ops.CosOp),
+    ops.RINT: _rint,
+    ops.SIGMOID: lambda x: 1 / (1 + exp(-x)),
+    ops.RELU: lambda x: dsl.maximum(x, 0),
+    ops.NEG: operator.neg,
+    ops.FLOOR: Value.floor,
+    ops.ADD: operator.add,
+    ops.SUB: operator.sub,
+    ops.MUL: operator.mul,
+    ops.DIV: operator.truediv,
+    ops.FLOOR_DIV: _float_floor_div,
+    ops.MOD: _float_mod,
+    ops.POW: _library(math_ops.PowFOp),
+    ops.MINIMUM: lambda a, b: where(is_nan(b), b, dsl.minimum(a, b)),
+    ops.MAXIMUM: dsl.maximum_or_nan,
+    ops.SELECT: _select,
+}
+INTEGER_FORMULAS = FLOAT_FORMULAS | {
+    ops.FLOOR: lambda x: x,
+    ops.FLOOR_DIV: _integer_floor_div,
+    ops.MOD: _integer_mod(_integer_floor_div),
+    ops.MINIMUM: dsl.minimum,
+    ops.MAXIMUM: dsl.maximum,
+    ops.AND: operator.and_,
+    ops.OR: operator.or_,
+    ops.XOR: operator.xor,
+}
+UINT64_FORMULAS = INTEGER_FORMULAS | {
+    ops.RELU: lambda x: x,
+    ops.FLOOR_DIV: _unsigned_div,
+    ops.MOD: _integer_mod(_unsigned_div),
+    ops.MINIMUM: _unsigned(dsl.minimum),
+    ops.MAXIMUM: _unsigned(dsl.maximum),
+    ops.SELECT: lambda a, b, *values, predicate: _select(a ^ INT64_MIN, b ^ INT64_MIN, *values, predicate),
+}
