@@ -95,6 +95,32 @@ def _plain(x: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(x, np.float32)
 
 
+def onnx_session(
+    op: str, feed: dict[str, Any], attributes: dict[str, Any], threads: int, domain: str = ""
+) -> Any:
+    """For a model of one node, whose inputs are like those in `feed`."""
+    import onnx
+    import onnxruntime as ort
+
+    ort.disable_telemetry_events()
+    ort.set_default_logger_severity(3)
+    make = onnx.helper
+    inputs = [
+        make.make_tensor_value_info(name, make.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in feed.items()
+    ]
+    node = make.make_node(op, list(feed), ["y"], domain=domain, **attributes)
+    graph = make.make_graph(
+        [node], op, inputs, [make.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)]
+    )
+    model = make.make_model(
+        graph, opset_imports=[make.make_opsetid(domain, 1 if domain else 16)], ir_version=8
+    )
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
 def onnxruntime(p: Problem) -> Contender | None:
     if p.backward or not p.boxes or p.dtype == "float64":
         return None
@@ -116,26 +142,8 @@ def onnxruntime(p: Problem) -> Contender | None:
         others = [_plain(corners[:, [1, 0, 3, 2]]), batch.astype(np.int32), np.array(p.size, np.int32)]
     else:
         return None
-    import onnx
-    import onnxruntime as ort
-
-    ort.disable_telemetry_events()
-    ort.set_default_logger_severity(3)
-    make, feed = onnx.helper, {f"input{k}": array for k, array in enumerate(others)}
-    inputs = [
-        make.make_tensor_value_info(name, make.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-        for name, array in {"x": _plain(x), **feed}.items()
-    ]
-    node = make.make_node(op, ["x", *feed], ["y"], domain=domain, **attributes)
-    graph = make.make_graph(
-        [node], op, inputs, [make.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)]
-    )
-    model = make.make_model(
-        graph, opset_imports=[make.make_opsetid(domain, 1 if domain else 16)], ir_version=8
-    )
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = p.threads
-    session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    feed = {f"input{k}": array for k, array in enumerate(others)}
+    session = onnx_session(op, {"x": _plain(x), **feed}, attributes, p.threads, domain)
 
     def call() -> np.ndarray:
         return session.run(None, {"x": _plain(x), **feed})[0]
@@ -144,7 +152,7 @@ def onnxruntime(p: Problem) -> Contender | None:
 
 
 @cache
-def _openvino_core() -> Any:
+def openvino_core() -> Any:
     if next(iter(metadata.distributions(name="openvino-telemetry")), None):
         raise SystemExit(
             "openvino-telemetry is installed, so OpenVINO would report usage. It runs without it: "
@@ -160,7 +168,7 @@ def openvino(p: Problem, kernel_alone: bool = False) -> Contender | None:
     linear = p.op in ("roi_align", "roi_align_rotated") and p.mode == "avg"
     if p.backward or not p.boxes or p.dtype == "float64" or not (linear or p.op == "roi_pool"):
         return None
-    core = _openvino_core()
+    core = openvino_core()
     from openvino import Model
     from openvino import opset15 as ops
 

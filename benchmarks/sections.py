@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks import ablation, peers, processes
+from benchmarks import ablation, grids, peers, processes
 from benchmarks.compare import Case, Rival, Section, Settings, compare
 from benchmarks.ours import one_by_one, own, then_numpy
 from benchmarks.report import Row
@@ -192,6 +192,7 @@ SECTIONS = [
         "Tensors on two threads, straight after another torch op, against NumPy arrays at rest",
         both_ways(f"{HEADS} heatmap", [NUMPY], ON_TENSORS, interface="torch", after_torch_op=True, threads=2),
     ),
+    *grids.SECTIONS,
     Section(
         "start-up",
         "From the start of a process to its first result",
