@@ -133,4 +133,7 @@ def adapter_of(value: Any) -> Adapter:
 
 def adapter_for(values: Iterable[Any]) -> Adapter:
     """Of a call: NumPy's arrays may stand beside another library's, and the results are then that one's."""
-    return next((adapter for adapter in map(adapter_of, values) if adapter is not NUMPY), NUMPY)
+    for x in values:
+        if (adapter := adapter_of_type(type(x))) is not NUMPY:  # type: ignore[arg-type]
+            return adapter
+    return NUMPY

@@ -16,7 +16,7 @@ from roicomp.runtime.checks import check_out
 from roicomp.runtime.launch_cache import signatures_of
 from roicomp.torch import openmp, tensors
 from roicomp.torch.allocator import allocator
-from roicomp.torch.dispatch import are_ordinary, is_direct, is_watched, needs_autograd, run
+from roicomp.torch.dispatch import are_ordinary, is_direct, is_watched, needs_autograd, run, run_with_autograd
 from roicomp.torch.tensors import TORCH_DTYPES, to_tensor
 from roicomp.trace.execution import Program
 
@@ -59,14 +59,17 @@ class TorchAdapter(Adapter):
     def dispatch(self, program: Program, examples: Sequence[Any]) -> Runner:
         if program.interpreted or signatures_of(examples) is None:
             return partial(run_in_pytorch, program)
-        launch = None
+        launch, all_tensors = None, not any([type(x) is np.ndarray for x in examples])
 
         def runner(*values: Any, out: Any = None) -> Sequence[Tensor]:
             nonlocal launch
-            if is_watched() or needs_autograd(values):
-                return run_in_pytorch(program, *values, out=out)
-            launch = launch or program.bind(values)  # not before it is needed: autograd may run another
-            return launch(*values, out=out)
+            if not is_watched():
+                if not needs_autograd(values):
+                    launch = launch or program.bind(values)  # only now: autograd may run another kernel
+                    return launch(*values, out=out)
+                if all_tensors and out is None:
+                    return run_with_autograd(program, values)
+            return run_in_pytorch(program, *values, out=out)
 
         return runner
 

@@ -100,6 +100,11 @@ def _run_batched(program: Program, values: Values) -> Sequence[Tensor]:
     raise GradientError("a batch of gradients must hold at least one")
 
 
+def run_with_autograd(program: Program, values: Values) -> Sequence[Tensor]:
+    """`run`, for values that are known to be direct and to need autograd."""
+    return _Differentiable.apply(execute, program, *values)
+
+
 def _with_autograd(compute: Compute, program: Program, values: Values) -> Sequence[Tensor]:
     if needs_autograd(values):
         return _Differentiable.apply(compute, program, *values)

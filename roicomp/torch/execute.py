@@ -1,6 +1,7 @@
 """What a program does once autograd and PyTorch's transforms have seen it: on real tensors, or on fakes."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from roicomp.graph.graph import FOLD
 from roicomp.graph.workload import shape_reader
-from roicomp.runtime.launch_cache import cached
+from roicomp.runtime.arrays import Spec
+from roicomp.runtime.checks import check_arguments
+from roicomp.runtime.launch_cache import recall, remember
 from roicomp.torch.tensors import TORCH_DTYPES, to_numpy, to_tensor
 from roicomp.trace.execution import Program, shapes_of
 
@@ -23,9 +26,25 @@ _SYMBOLIC_FOLD = FOLD | {
 _FORMATS = {"channels_last": torch.channels_last}
 
 
+@lru_cache(maxsize=1024)
+def _inputs(program: Program) -> tuple[list[str], list[Spec | None]]:
+    names, keys = zip(*program.graph.arguments)
+    return [*names], [key and Spec([n if type(n) is int else None for n in key[0]], *key[1:]) for key in keys]
+
+
+def _check(program: Program, values: Values) -> str:
+    """Gives the call's device. An exported program can meet other tensors than it was traced with."""
+    return check_arguments(*_inputs(program), values)[1]
+
+
 def execute(program: Program, values: Values) -> Sequence[Tensor]:
     if not program.interpreted:
-        return cached(program.bind, values)(*values)
+        # These tensors are known to be ordinary, which is most of the cost of their signatures.
+        key = program, *[(x.shape, x.stride(), x.dtype, x.device) for x in values if type(x) is not float]
+        if (launch := recall(key)) is None:
+            _check(program, values)
+            launch = remember(key, program.bind(values))
+        return launch(*values)
     results = empty_results(program, values)
     arrays = program.interpret(*[x if type(x) is float else to_numpy(x) for x in values])
     return [y.copy_(to_tensor(array, "result")) for y, array in zip(results, arrays)]
@@ -33,7 +52,7 @@ def execute(program: Program, values: Values) -> Sequence[Tensor]:
 
 def empty_results(program: Program, values: Values) -> list[Tensor]:
     """Results of the right types, for tensors that may have no data, and symbolic sizes."""
-    device, shape_of = program.check(values), shape_reader(program.graph, shapes_of(values), _SYMBOLIC_FOLD)
+    device, shape_of = _check(program, values), shape_reader(program.graph, shapes_of(values), _SYMBOLIC_FOLD)
     return [
         torch.empty(
             shape_of(key), dtype=TORCH_DTYPES[key[1]], device=device, memory_format=_FORMATS.get(key[2])

@@ -11,7 +11,6 @@ from roicomp.graph.graph import Graph, TensorKey
 from roicomp.graph.workload import Shapes, value_types, variant_for
 from roicomp.runtime.adapters import Runner, adapter_for, adapter_of
 from roicomp.runtime.arrays import HOST, Spec, as_array
-from roicomp.runtime.checks import check_arguments
 from roicomp.runtime.launch_cache import cached, recall, remember, signatures_of
 from roicomp.runtime.locking import compiling
 from roicomp.trace.fingerprints import fingerprint, keep_version, version_of
@@ -87,17 +86,11 @@ class Program:
         kernel: "Kernel | None" = None,
     ):
         self.graph, self.schedule, self.interpreted, self.kernel = graph, schedule, interpreted, kernel
-        self.names = [name for name, _ in graph.arguments]
-        self.inputs = [key and _spec(key) for _, key in graph.arguments]
 
     @cached_property
     def outputs(self) -> list[TensorKey]:
         types = value_types(self.graph)
         return [types[id] for id in self.graph.outputs]
-
-    def check(self, values: Sequence[Any]) -> str:
-        """Gives the call's device. An exported program can meet other arrays than it was traced with."""
-        return check_arguments(self.names, self.inputs, values)[1]
 
     def dispatch(self, examples: Sequence[Any]) -> Runner:
         """How to run on values like these, so that their framework sees the call."""
@@ -111,7 +104,9 @@ class Program:
             return self.interpret
         if self.kernel:
             return self.kernel.bind(examples)
-        device, variant = self.check(examples), variant_for(self.graph, shapes_of(examples))
+        devices = [adapter_of(x).device(x) for x in examples]
+        device = next((each for each in devices if each != HOST), HOST)
+        variant = variant_for(self.graph, shapes_of(examples))
         return kernel_for(self.graph, variant, self.schedule, device).bind(examples)
 
     def interpret(self, *values: Any) -> Sequence[np.ndarray]:
@@ -120,11 +115,6 @@ class Program:
 
         arrays = [x if type(x) is float else as_array(x, "an interpreted argument") for x in values]
         return evaluate(build_module(self.graph), *arrays)
-
-
-def _spec(key: TensorKey) -> Spec:
-    shape, element, layout = key
-    return Spec([size if type(size) is int else None for size in shape], element, layout)
 
 
 program_for = lru_cache(maxsize=1024)(Program)

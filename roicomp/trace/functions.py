@@ -154,6 +154,8 @@ class Compiled:
         self._checks = trace.checks
         types = [type and type[1] for _, type in trace.arguments[: arguments.run_time_count]]
         self._bytes = {k: element for k, element in enumerate(types) if element in ("bool", "uint8")}
+        self._flat = arguments.nesting == (False, *[None] * arguments.run_time_count)
+        """Whether it takes only arrays and floats, by position. Signatures then say all about a call."""
         self._dispatch = program_for(graph, None, False, kernel).dispatch
 
     def _values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -177,7 +179,8 @@ class Compiled:
     @opaque
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """Run the kernel. `out` receives the first result."""
-        values = self._values(args, kwargs)
+        flat = self._flat and not kwargs and len(args) == len(self.inputs)
+        values = [*args, *self.hidden] if flat else self._values(args, kwargs)
         if self._checks:
             self._check_floats(values)
         if self._bytes:
@@ -185,7 +188,7 @@ class Compiled:
         target = out if out is None or self._results.tensors[0].element != "bool" else _as_bytes(out)
         runner = recall((self._dispatch, signatures_of(values)))
         if runner is None:
-            values = self.kernel.arguments(values)
+            values = self.kernel.arguments(self._values(args, kwargs))
             runner = cached(self._dispatch, values)
         return self._results.restore(runner(*values, out=target), out)
 
