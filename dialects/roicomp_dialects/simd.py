@@ -68,6 +68,7 @@ NEST_ROLES = {
     "gather": "applies a plan",
     "scatter": "applies a plan's transpose",
     "indexed_add": "adds each bin to one pixel",
+    "dots": "takes each tap's dot product with the cotangent, for the gradient of a geometry",
     "clear": "zeroes the sums that a scatter adds to",
     "round": "rounds those sums to the result's type",
     "copy": "changes a tensor's layout",

@@ -181,6 +181,60 @@ class SerialOp(Op):
         check(fits, "the body takes a buffer like the result")
 
 
+@irdl_op_definition
+class TabulateOp(DomainOp):
+    """Tensors whose elements the body sets with `write`, each once. `shapes` has the sizes of them all."""
+
+    name = "taps.tabulate"
+    shapes = var_operand_def(IndexType)
+    irdl_options = (AttrSizedOperandSegments(),)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        super().verify_()
+        check(
+            len(self.shapes) == sum(len(shape_of(t)) for t in self.outputs), "expected a size for each axis"
+        )
+
+
+@irdl_op_definition
+class WriteOp(Op):
+    """Set the element `at` of result number `output` of the enclosing `tabulate`."""
+
+    name = "taps.write"
+    value = operand_def()
+    at = var_operand_def(IndexType)
+    output = attr_def(IntegerAttr[I64])
+    traits = traits_def(MemoryWriteEffect())
+
+    def verify_(self) -> None:
+        around = self.parent_op()
+        while around is not None and not isinstance(around, TabulateOp):
+            around = around.parent_op()
+        results = around.results if around else ()
+        check(self.option("output") in range(len(results)), "must name a result of a taps.tabulate around it")
+        result = results[self.option("output")]
+        check(len(self.at) == len(shape_of(result)), "expected an index for each axis")
+        check(self.value.type == element_of(result), "the value must be the result's element")
+
+
+@irdl_op_definition
+class PixelOp(Op):
+    """The pixel `at` (row, column) of one `channel` of one `image`. Image b*N + n is `maps[b][n]`."""
+
+    name = "taps.pixel"
+    maps = var_operand_def(TensorType)
+    image = operand_def(IndexType)
+    channel = operand_def(IndexType)
+    at = var_operand_def(IndexType)
+    result = result_def()
+    irdl_options = (AttrSizedOperandSegments(),)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        check(self.maps and len(self.at) == 2, "expected maps, a row and a column")
+
+
 class ApplyOp(Op):
     """Applies the row of a matrix for bin `at` (the plans' row, p, q) to one `channel` of one `image`.
 

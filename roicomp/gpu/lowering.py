@@ -10,7 +10,7 @@ from roicomp.gpu.pixel_sums import PixelSums
 from roicomp.gpu.plans import BinLists
 from roicomp.ir.builder import known_int
 from roicomp.lowering.plans import InlinePlan, Plan, can_store
-from roicomp.lowering.to_loops import LoopLowering, LowerToLoops, allocate_gradients, is_box_gradient
+from roicomp.lowering.to_loops import LoopLowering, LowerToLoops, allocate_results, is_box_gradient
 from roicomp_dialects import taps
 from roicomp_dialects.syntax import shape_of
 
@@ -49,7 +49,7 @@ class _GpuLowering(LoopLowering):
         scatters = [inner for inner in op.body.ops if isinstance(inner, taps.ScatterOp)]
         if not (scatters and is_box_gradient(op)):
             raise ScheduleError("a GPU cannot scatter straight to saved winners. Leave out the saved operand")
-        results = allocate_gradients(op)
+        results = allocate_results(op)
         PixelSums(op, scatters[0], results).emit()
         return [buffer.ssa for buffer in results]
 

@@ -1,4 +1,4 @@
-"""Dual numbers: running a geometry on them gives the slope of its weights along one box coordinate."""
+"""Dual numbers: running a geometry on them gives the slope of its weights along one direction."""
 
 from typing import Any
 
@@ -10,6 +10,11 @@ from roicomp.ir.dsl import Value, constant, where
 def plain(number: Any) -> Any:
     """A number without its slope."""
     return number.value if isinstance(number, Dual) else number
+
+
+def slope_of(number: Any) -> Value | None:
+    """None for a number that does not vary."""
+    return number.slope if isinstance(number, Dual) else None
 
 
 class Dual:
@@ -41,15 +46,18 @@ class Dual:
         return Dual(value, self.slope.to(element)) if value.is_float else value
 
     def __add__(self, other: Any) -> "Dual":
-        other = self.lift(other)
+        if not isinstance(other, Dual):
+            return Dual(self.value + other, self.slope)
         return Dual(self.value + other.value, self.slope + other.slope)
 
     def __mul__(self, other: Any) -> "Dual":
-        other = self.lift(other)
+        if not isinstance(other, Dual):
+            return Dual(self.value * other, self.slope * other)
         return Dual(self.value * other.value, self.slope * other.value + self.value * other.slope)
 
     def __truediv__(self, other: Any) -> "Dual":
-        other = self.lift(other)
+        if not isinstance(other, Dual):
+            return Dual(self.value / other, self.slope / other)
         quotient = self.value / other.value
         return Dual(quotient, (self.slope - quotient * other.slope) / other.value)
 

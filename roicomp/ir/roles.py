@@ -30,7 +30,7 @@ class Axis(str):
         return Axis(f"{self}_{suffix}", self.role)
 
 
-BOX, CHANNEL = Axis("r", "box"), Axis("c", "channel")
+BOX, CHANNEL, GROUP = Axis("r", "box"), Axis("c", "channel"), Axis("g", "group")
 BIN_ROW, BIN_COLUMN = Axis("p", "bin_row"), Axis("q", "bin_column")
 TAP_ROW, TAP_COLUMN = Axis("i", "tap_row"), Axis("j", "tap_column")
 BIN_AXES = (BOX, CHANNEL, BIN_ROW, BIN_COLUMN)

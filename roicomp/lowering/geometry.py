@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from xdsl.dialects.builtin import i1
-from xdsl.ir import Attribute
+from xdsl.ir import Attribute, SSAValue
 
 from roicomp.errors import IRError
 from roicomp.ir.dsl import Value, constant, index, where
@@ -72,6 +72,7 @@ class Site:
     float: Attribute
     position: Mapping[str, Value]
     direction: Direction | None = None
+    seeds: list[SSAValue] = field(default_factory=list)
     valid: Value = field(default_factory=lambda: constant(True, i1))
 
     def seeded(self, number: Value, name: str, at: Sequence[Value | int]) -> Number:
@@ -81,7 +82,10 @@ class Site:
         same = constant(True, i1)
         for position, wanted in zip(at, self.direction[1]):
             same = same & index(position).equals(wanted)
-        return number if same.known == 0 else Dual(number, where(same, constant(1, self.float), 0))
+        if same.known == 0:
+            return number
+        self.seeds.append(where(same, constant(1, self.float), 0).ssa)
+        return Dual(number, Value(self.seeds[-1]))
 
 
 class Geometry:

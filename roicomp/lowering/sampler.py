@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import f64, i1, i32
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from roicomp.errors import IRError
-from roicomp.ir.builder import INDEX
+from roicomp.ir.builder import INDEX, inputs_of
 from roicomp.ir.dsl import Value, arithmetic_type, choose, constant, index, product, require, where
 from roicomp.ir.dual import Dual, plain
 from roicomp.ir.roles import PLAN_BOX
@@ -23,9 +23,8 @@ from roicomp.lowering.geometry import (
     Site,
     Span,
 )
+from roicomp.lowering.matrix_row import times
 from roicomp_dialects.roi.box_ops import GEOMETRIES, BoxOp
-
-BIN_NAMES = "PQ"
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,17 @@ class Placed:
     inside: Value
     valid: Value
     box: Box
+    seeds: list[SSAValue]
+    """The slopes that the dual numbers started from."""
+
+    def moves(self, values: Sequence[Value]) -> bool:
+        """Whether any of these depends on the direction, as the floor of a dual number does."""
+        pending, seen = [value.ssa for value in values], set()
+        while pending:
+            if (value := pending.pop()) not in seen:
+                seen.add(value)
+                pending.extend(inputs_of(value.owner) if isinstance(value.owner, Operation) else ())
+        return not seen.isdisjoint(self.seeds)
 
 
 class Sampler:
@@ -158,6 +168,10 @@ class Sampler:
         """The image that row r reads. Image n of level b is b*N + n."""
         return self._image[r].to(INDEX) if self.boxes else r
 
+    def channel(self, c: Value, p: Value, q: Value) -> Value:
+        """The maps' channel that an element of the result reads."""
+        return (c * self.sizes[2] + p) * self.sizes[3] + q if self.definition.channels == "bin" else c
+
     def fill(self, r: Value) -> Value:
         """The value of row r's empty bins."""
         return self._fill[r] if self.boxes else self._fill_of(self.box({"K": r}))
@@ -212,15 +226,15 @@ class Sampler:
         sample: Sequence[Value],
         direction: Direction | None = None,
     ) -> Placed:
-        """One sample along `axes`. `row` has the indices K and G."""
-        bins = {BIN_NAMES[axis]: position for axis, position in zip(axes, bin)}
+        """One sample along `axes`. `row` has the indices K and G, and `bin` is (p, q) or along `axes`."""
+        bins = dict(zip("PQ" if len(bin) == 2 else "PQ"[axes[0]], bin))
         box = self.box({**row, **bins, "S": sample[-1]}, direction)
         if isinstance(self.geometry, Points):
             found = self.geometry.at(box.coordinates, box.sizes, bin, sample)
             counts, pixels = found.count, [pixel for pixel, _ in found.taps]
         else:
             assert isinstance(self.geometry, Separable)
-            found = self.geometry.along(self._span(box, *axes), *bin, *sample)
+            found = self.geometry.along(self._span(box, *axes), bins["PQ"[axes[0]]], *sample)
             counts, pixels = [found.count], [[pixel] for pixel, _ in found.taps]
         return Placed(
             list(map(index, counts)),
@@ -229,6 +243,24 @@ class Sampler:
             found.inside if isinstance(found.inside, Value) else constant(found.inside, i1),
             self.geometry.site.valid,
             box,
+            self.geometry.site.seeds,
+        )
+
+    def place_on_map(
+        self, row: Mapping[str, Value], bin: Sequence[Value], sample: Sequence[Value], direction: Direction
+    ) -> Placed:
+        """One sample along both axes, whatever the kind of geometry."""
+        if isinstance(self.geometry, Points):
+            return self.place((0, 1), row, bin, sample, direction)
+        down, across = (self.place((k,), row, bin, sample[k : k + 1], direction) for k in (0, 1))
+        return Placed(
+            down.counts + across.counts,
+            [y + x for y in down.pixels for x in across.pixels],
+            [times(wy, wx) for wy in down.weights for wx in across.weights],
+            down.inside & across.inside,
+            down.valid & across.valid,
+            down.box,
+            down.seeds + across.seeds,
         )
 
     def _span(self, box: Box, axis: int) -> Span:

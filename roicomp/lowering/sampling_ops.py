@@ -13,7 +13,8 @@ from roicomp.ir.dsl import Value, choose, constant, fori_loop, maximum, muladd, 
 from roicomp.ir.dual import Dual
 from roicomp.ir.roles import BIN_AXES, BIN_COLUMN, BIN_ROW, declared
 from roicomp.ir.tensors import Tensor, generate, generate_many, index_block, sized_type
-from roicomp.lowering.geometry import Number
+from roicomp.lowering.geometry import Number, Points
+from roicomp.lowering.geometry_gradient import GeometryGradient
 from roicomp.lowering.sampler import Placed, Sampler
 from roicomp_dialects import taps
 from roicomp_dialects.roi.types import layout_of
@@ -27,6 +28,8 @@ class SamplingLowering(Sampler):
             case "maps":
                 return self.maps_gradient()
             case "geometry":
+                if isinstance(self.geometry, Points) or self.operands:
+                    return GeometryGradient(self).lower()
                 return [self.boxes_gradient()]
         return self.forward()
 
@@ -87,9 +90,8 @@ class SamplingLowering(Sampler):
 
     def matrix_row(self, plans: list[SSAValue], r: Value, c: Value, p: Value, q: Value) -> dict[str, Any]:
         """The operands that gather and scatter share."""
-        _, channels, rows, columns = self.sizes
-        channel = (c * rows + p) * columns + q if self.definition.channels == "bin" else c
-        row = r if self.groups.known == 1 else r * self.groups + c // (channels // self.groups)
+        channel = self.channel(c, p, q)
+        row = r if self.groups.known == 1 else r * self.groups + c // (self.sizes[1] // self.groups)
         return {
             "image": self.image(r).ssa,
             "channel": channel.ssa,

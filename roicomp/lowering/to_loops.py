@@ -139,6 +139,8 @@ class LoopLowering:
                     replace(op, [Value(Buffer(op.tensor).reshaped(sizes, memory_order(op.result)).ssa)])
                 case taps.MapOp():
                     replace(op, list(map(Value, self.map(op))))
+                case taps.TabulateOp():
+                    replace(op, list(map(Value, self.tabulate(op))))
                 case taps.AccumulateOp():
                     replace(op, list(map(Value, self.spread(op))))
                 case taps.SerialOp():
@@ -175,9 +177,24 @@ class LoopLowering:
         self.expand_rows(op.prev_op, ())
         return [buffer.ssa for buffer in buffers]
 
+    def tabulate(self, op: taps.TabulateOp) -> list[SSAValue]:
+        buffers = allocate_results(op)
+        with nest(op.option("label"), op.option("role")), ExitStack() as loops:
+            self.body(op, loops, range(len(op.sizes)), ["parallel"] * len(op.sizes))
+        assert op.prev_op is not None
+        for inner in walk(op.prev_op):
+            with building(inner):
+                if isinstance(inner, taps.WriteOp):
+                    buffers[inner.option("output")][list(map(Value, inner.at))] = Value(inner.value)
+                    replace(inner)
+                elif isinstance(inner, taps.PixelOp):
+                    at = list(map(Value, (inner.channel, *inner.at)))
+                    replace(inner, [Buffer.image(inner.maps, inner.image)[at].to(inner.result.type)])
+        return [buffer.ssa for buffer in buffers]
+
     def spread(self, op: taps.AccumulateOp) -> list[SSAValue]:
         """Sums go to float32 buffers, which a narrower result is rounded from."""
-        results, sums = allocate_gradients(op), []
+        results, sums = allocate_results(op), []
         for result, tensor in zip(results, op.results):
             wide = (
                 f64
@@ -238,11 +255,11 @@ def sampling_facts(op: taps.ApplyOp, plans: Sequence[Plan]) -> Sampling:
     )
 
 
-def allocate_gradients(op: taps.AccumulateOp) -> list[Buffer]:
-    shapes = [list(map(Value, op.shapes[k : k + 4])) for k in range(0, len(op.shapes), 4)]
+def allocate_results(op: taps.AccumulateOp | taps.TabulateOp) -> list[Buffer]:
+    sizes = map(Value, op.shapes)
     return [
-        Buffer.allocate("gradient", element_of(y), shape, memory_order(y))
-        for y, shape in zip(op.results, shapes)
+        Buffer.allocate("gradient", element_of(y), [next(sizes) for _ in shape_of(y)], memory_order(y))
+        for y in op.results
     ]
 
 
