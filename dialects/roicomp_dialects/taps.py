@@ -155,6 +155,9 @@ class AccumulateOp(DomainOp):
     irdl_options = (AttrSizedOperandSegments(),)
     traits = traits_def(Pure())
 
+    def disjoint_axes(self) -> list[int]:
+        return [k for k, axis in enumerate(self.option("axes") or ()) if axis in self.option("disjoint")]
+
     def verify_(self) -> None:
         super().verify_()
         check(len(self.shapes) == 4 * len(self.outputs), "expected four sizes for each result")
@@ -239,7 +242,8 @@ class ApplyOp(Op):
     """Applies the row of a matrix for bin `at` (the plans' row, p, q) to one `channel` of one `image`.
 
     `plans` are one for the rows and one for the columns, or one for both. Image b*N + n is `maps[b][n]`.
-    `channels` says whether they share their taps, as by default, or have them by "bin" or by "group".
+    `channels` says whether they share their taps, as by default, or have them by "bin" or by "group",
+    of which there are then `groups`.
     """
 
     image = operand_def(IndexType)
@@ -248,6 +252,7 @@ class ApplyOp(Op):
     at = var_operand_def(IndexType)
     combiner = attr_def(StringAttr)
     channels = opt_attr_def(StringAttr)
+    groups = opt_attr_def(IntegerAttr[I64])
     irdl_options = (AttrSizedOperandSegments(),)
 
     def verify_(self) -> None:

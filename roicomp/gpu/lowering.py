@@ -10,7 +10,7 @@ from roicomp.gpu.pixel_sums import PixelSums
 from roicomp.gpu.plans import BinLists
 from roicomp.ir.builder import known_int
 from roicomp.lowering.plans import InlinePlan, Plan, can_store
-from roicomp.lowering.to_loops import LoopLowering, LowerToLoops, allocate_results, is_box_gradient
+from roicomp.lowering.to_loops import LoopLowering, LowerToLoops, adds_own_bin, allocate_results, only_add
 from roicomp_dialects import taps
 from roicomp_dialects.syntax import shape_of
 
@@ -45,12 +45,16 @@ class _GpuLowering(LoopLowering):
             "a GPU cannot run sequential code, such as that of rc.nms. Move that step's arrays to the CPU"
         )
 
-    def spread(self, op: taps.AccumulateOp) -> list[SSAValue]:
-        scatters = [inner for inner in op.body.ops if isinstance(inner, taps.ScatterOp)]
-        if not (scatters and is_box_gradient(op)):
+    def accumulate(self, op: taps.AccumulateOp) -> list[SSAValue]:
+        scatter = only_add(op)
+        if not isinstance(scatter, taps.ScatterOp):
             raise ScheduleError("a GPU cannot scatter straight to saved winners. Leave out the saved operand")
+        if not adds_own_bin(op, scatter):
+            raise ScheduleError(
+                f"{op.option('label')}: CUDA has no gradient for this op's features yet. Run it on the CPU"
+            )
         results = allocate_results(op)
-        PixelSums(op, scatters[0], results).emit()
+        PixelSums(op, scatter, results).emit()
         return [buffer.ssa for buffer in results]
 
 

@@ -48,7 +48,7 @@ class PixelSums:
     def __init__(self, op: taps.AccumulateOp, scatter: taps.ScatterOp, results: Sequence[Buffer]):
         self.op, self.scatter, self.results = op, scatter, results
         self.sizes = list(map(Value, op.sizes))
-        self.disjoint = [k for k, axis in enumerate(op.option("axes")) if axis in op.option("disjoint")]
+        self.disjoint = [k for k in op.disjoint_axes() if k]
         self.plans = [InlinePlan(plan.owner) for plan in scatter.plans]  # type: ignore[arg-type]
         self.facts = sampling_facts(scatter, self.plans)
         self.zero = constant(0, arithmetic_type(results[0].element))

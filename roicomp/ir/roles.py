@@ -94,6 +94,10 @@ class Sampling:
     """A bin's samples down and across, with 0 for a number that is known only at run time."""
     taps: int = 1
     """Of one sample, in the plan that goes across."""
+    groups: int = 1
+    """Of channels, each with taps of its own."""
+    windowed: bool = True
+    """Whether the window of pixels that each box taps is known, and declared by `simd.within`."""
     searches: bool = False
     """Whether a scatter reads the features too, to find each bin's argmax again."""
 

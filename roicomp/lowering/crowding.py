@@ -29,8 +29,9 @@ from roicomp.ir.dsl import (
     when,
     where,
 )
+from roicomp.ir.rewriting import quotients
 from roicomp.ir.roles import Axis
-from roicomp.lowering.matrix_row import MatrixRow, add_weighted
+from roicomp.lowering.matrix_row import Add, MatrixRow, add_weighted
 from roicomp.lowering.plans import FAR, Plan, StoredPlan
 from roicomp_dialects import simd, taps
 
@@ -60,7 +61,7 @@ def fold_over(
 
 
 class Crowding:
-    """For a spread over (box, channel, row, column) with one scatter or deposit, and its `results`."""
+    """For an accumulate over (r, c, p, q) with one scatter or indexed add, and its `results`."""
 
     def __init__(self, op: taps.AccumulateOp, plans: dict[SSAValue, Plan], results: Sequence[Buffer]):
         (self.add,) = (
@@ -69,17 +70,23 @@ class Crowding:
         self.op, self.results, self.sizes = op, results, list(map(Value, op.sizes))
         self.image, self.channel = self.add.place()
         self.plans = [plans[plan] for plan in self.add.operand_groups().get("plans", ())]
-        self.disjoint = [k for k, axis in enumerate(op.option("axes")) if axis in op.option("disjoint")]
+        self.disjoint = [k for k in op.disjoint_axes() if k]
         self.summed = [k for k in range(1, len(self.sizes)) if k not in self.disjoint]
         self.images = results[0].size(0) * len(results)
         self.extent = [reduce(maximum, (result.size(axis) for result in results)) for axis in (2, 3)]
-        flat = self.extent[0].known == 1
-        self.region = (1, REGION**2) if flat else (REGION, REGION)
-        # Small cells bound more tightly, but should cost no more than the boxes do.
+        self.region = (1, REGION**2) if self.extent[0].known == 1 else (REGION, REGION)
+        self.cell_bits = self.choose_cells()
+        groups = self.add.option("groups") or 1
+        self.run = (self.sizes[1].known or LANES) // groups
+        """The channels of a group."""
+        # A vector stays within one group.
+        self.lanes = math.gcd(LANES, self.run if groups > 1 else 1 << max(self.run - 1, 0).bit_length())
+
+    def choose_cells(self) -> tuple[Value, Value]:
+        """The log2 of a cell's sides. Small cells bound tightly, but should cost no more than the boxes."""
         pixels, cells = self.images * product(self.extent), self.sizes[0] * CELLS_PER_BOX
         bits = sum((where(pixels > cells * 4**k, 1, 0) for k in range(LARGEST_CELL_BITS)), constant(0))
-        self.cell_bits = (constant(0), bits * 2) if flat else (bits, bits)
-        self.lanes = min(LANES, 1 << max((self.sizes[1].known or LANES) - 1, 0).bit_length())
+        return (constant(0), bits * 2) if self.extent[0].known == 1 else (bits, bits)
 
     def emit(self) -> None:
         body = Block()
@@ -111,7 +118,7 @@ class Crowding:
         return found
 
     def find_window(self, r: Value) -> None:
-        """Deposits have no plan that knows it."""
+        """Indexed adds have no plan that knows it."""
         assert isinstance(self.add, taps.IndexedAddOp)
         place = self.add.at[2:]
 
@@ -134,14 +141,17 @@ class Crowding:
     def most_terms(self) -> Value:
         """What any box can add to one pixel, from the shapes alone."""
         bins = product([self.sizes[axis] for axis in self.summed])
-        if all(isinstance(plan, StoredPlan) for plan in self.plans):
-            return bins
+        stored = all(isinstance(plan, StoredPlan) for plan in self.plans)
+        return bins if stored else bins * self.taps_per_bin()
+
+    def taps_per_bin(self) -> int:
+        """Those that receive a term, or more than any limit if their number varies."""
         samples = [plan.op.sample for plan in self.plans]
         counts = [known_int(count) for sample in samples for count in sample.counts]
         taps_of_sample = math.prod(len(sample.weights) or 1 for sample in samples)
         if self.add.option("combiner") != "sum":
-            return bins * taps_of_sample
-        return bins * (taps_of_sample * math.prod(MOST_TERMS if n is None else n for n in counts))
+            return taps_of_sample
+        return taps_of_sample * math.prod(MOST_TERMS if n is None else n for n in counts)
 
     def counted_terms(self, plan: Plan, r: Value, counters: Buffer, stamp: Value) -> Value:
         """The most taps with a weight that a box has on one pixel. Pixels far apart may share a counter.
@@ -254,20 +264,26 @@ class Crowding:
         ):
             sums[y, x, lane] = constant(0, f64)
         with loop("box", "accumulate", self.sizes[0]) as r, ExitStack() as inside:
-            meets = [maximum(a[0], b[0]) < minimum(a[1], b[1]) for a, b in zip(self.window(r), region)]
-            inside.enter_context(when(self.compute(self.image, {0: r}).equals(number) & meets[0] & meets[1]))
+            meets = self.meets(r, region)
+            in_image = self.compute(self.image, {0: r}).equals(number)
+            inside.enter_context(when(reduce(Value.__and__, meets, in_image)))
             bin = {k: inside.enter_context(loop("each", "accumulate", self.sizes[k])) for k in self.summed}
             lane = inside.enter_context(loop(LANE, "parallel", self.lanes))
             # Lanes past the last channel repeat it, so that vectors need no mask.
             channel = minimum(first + lane, self.sizes[1] - 1)
-            self.add_bin({**at, **bin, 0: r, 1: channel}, image, region, sums, lane)
+            group = quotients(self.op.body.block.args[1], at[1], self.lanes)
+            self.add_bin(self.mapping({**at, **bin, 0: r, 1: channel}) | group, image, region, sums, lane)
         with loop("channel", "parallel", minimum(self.sizes[1] - first, self.lanes)) as lane:
             channel = self.compute(self.channel, {**at, 1: first + lane})
             with loop("row", "parallel", bottom - top) as y, loop("column", "parallel", right - left) as x:
                 image[channel, top + y, left + x] = sums[y, x, lane]
 
+    def meets(self, r: Value, region: Sequence[Span]) -> list[Value]:
+        """Conditions that hold if a box taps the region."""
+        return [maximum(a[0], b[0]) < minimum(a[1], b[1]) for a, b in zip(self.window(r), region)]
+
     def add_bin(
-        self, at: dict[int, Value], image: Buffer, region: Sequence[Span], sums: Buffer, lane: Value
+        self, mapping: Mapping, image: Buffer, region: Sequence[Span], sums: Buffer, lane: Value
     ) -> None:
         def add(pixel: Sequence[Value], weight: Value | None, amount: Value) -> None:
             inside = [(k >= start) & (k < stop) for k, (start, stop) in zip(pixel, region)]
@@ -277,16 +293,20 @@ class Crowding:
                     sums[place], None if weight is None else weight.to(f64), amount.to(f64)
                 )
 
-        mapping = self.mapping(at)
+        self.visit_taps(mapping, image.size(2), add)
+
+    def visit_taps(self, mapping: Mapping, width: Value, add: Add, value: Value | None = None) -> None:
+        """Call `add` for each tap of one bin, with the bin's own cotangent or with `value`."""
         recompute(self.add.operands, self.op, mapping)
         operands = [mapping.get(operand, operand) for operand in self.add.operands]
         # A copy that is never inserted, since only its operands are wanted.
         copy = self.add.create(operands=operands, attributes=self.add.attributes)
+        value = Value(copy.value) if value is None else value
         if isinstance(copy, taps.IndexedAddOp):
-            add(list(map(Value, copy.at[2:])), None, Value(copy.value))
+            add(list(map(Value, copy.at[2:])), None, value)
         else:
             winner = None if copy.winner is None else Value(copy.winner)
-            MatrixRow(copy, self.plans).distribute(Value(copy.value), winner, image.size(2), add)
+            MatrixRow(copy, self.plans).distribute(value, winner, width, add)
         copy.drop_all_references()
 
 

@@ -99,6 +99,7 @@ class SamplingLowering(Sampler):
             "at": unwrap([row, p, q]),
             "combiner": self.op.combiner(),
             "channels": self.definition.channels,
+            "groups": self.groups.known if self.definition.channels == "group" else None,
         }
 
     def gather(
@@ -154,13 +155,15 @@ class SamplingLowering(Sampler):
             add(self.cotangent.widened(*at), *at)
             emit(taps.YieldOp.make())
         element = self.op.pooled_element()
+        disjoint = ["c", "p", "q"] if self.definition.channels == "bin" else ["c"]
+        disjoint = disjoint if self.boxes else ["r", *disjoint]
         op = taps.AccumulateOp.make(
             [sized_type(element, shape, layout_of(y)) for shape, y in zip(shapes, self.op.results)],
             sizes=unwrap(self.sizes),
             shapes=unwrap([size for shape in shapes for size in shape]),
             label=self.label("_grad"),
             **declared(BIN_AXES),
-            disjoint=["c", "p", "q"] if self.op.definition.channels == "bin" else ["c"],
+            disjoint=disjoint,
             body=Region(body),
         )
         return list(map(Tensor, emit(op), shapes))

@@ -1,4 +1,4 @@
-"""The second lowering: tensors become buffers, and each map, plan and spread a plain scalar nest."""
+"""The second lowering: tensors become buffers, and each map, plan and accumulate a plain scalar nest."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -22,6 +22,7 @@ from roicomp.ir.simplify import simplify
 from roicomp.lowering.crowding import Crowding
 from roicomp.lowering.matrix_row import MatrixRow
 from roicomp.lowering.plans import InlinePlan, Plan, StoredPlan, can_store
+from roicomp.lowering.sampled_crowding import SampledCrowding
 from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
 from roicomp_dialects.syntax import element_of, shape_of, terminator, to_attribute
@@ -142,7 +143,7 @@ class LoopLowering:
                 case taps.TabulateOp():
                     replace(op, list(map(Value, self.tabulate(op))))
                 case taps.AccumulateOp():
-                    replace(op, list(map(Value, self.spread(op))))
+                    replace(op, list(map(Value, self.accumulate(op))))
                 case taps.SerialOp():
                     replace(op, [Value(self.serial(op))])
 
@@ -192,15 +193,11 @@ class LoopLowering:
                     replace(inner, [Buffer.image(inner.maps, inner.image)[at].to(inner.result.type)])
         return [buffer.ssa for buffer in buffers]
 
-    def spread(self, op: taps.AccumulateOp) -> list[SSAValue]:
+    def accumulate(self, op: taps.AccumulateOp) -> list[SSAValue]:
         """Sums go to float32 buffers, which a narrower result is rounded from."""
-        results, sums = allocate_results(op), []
+        results, sums, crowding = allocate_results(op), [], None if self.wide else self.crowding_for(op)
         for result, tensor in zip(results, op.results):
-            wide = (
-                f64
-                if self.wide or not is_box_gradient(op) or self.lacks_windows(op)
-                else arithmetic_type(result.element)
-            )
+            wide = arithmetic_type(result.element) if crowding else f64
             own = wide == result.element
             sums.append(
                 result if own else Buffer.allocate("sums", wide, result.sizes(), memory_order(tensor))
@@ -213,13 +210,17 @@ class LoopLowering:
         for result, wide_result in zip(results, sums):
             if result is not wide_result:
                 _fill("round", result, wide_result)
-        if any(buffer.element != f64 for buffer in sums):
-            Crowding(op, self.plans, results).emit()
+        if crowding and any(buffer.element != f64 for buffer in sums):
+            crowding(op, self.plans, results).emit()
         return [buffer.ssa for buffer in results]
 
-    def lacks_windows(self, op: taps.AccumulateOp) -> bool:
-        scatters = [inner for inner in op.body.ops if isinstance(inner, taps.ScatterOp)]
-        return any(isinstance(self.plans[plan], InlinePlan) for each in scatters for plan in each.plans)
+    def crowding_for(self, op: taps.AccumulateOp) -> type[Crowding] | None:
+        """What keeps its float32 sums accurate. With None, it is summed in float64 throughout."""
+        add = only_add(op)
+        plans = [self.plans[plan] for plan in add.plans] if isinstance(add, taps.ScatterOp) else []
+        if add and adds_own_bin(op, add) and not any(isinstance(plan, InlinePlan) for plan in plans):
+            return Crowding
+        return SampledCrowding if plans and set(op.disjoint_axes()) <= {0, 1} else None
 
     def expand_rows(self, scope: Operation | None, sums: Sequence[SSAValue]) -> None:
         assert scope is not None
@@ -234,7 +235,7 @@ class LoopLowering:
 
     def expand(self, op: taps.ApplyOp | taps.IndexedAddOp, sums: Sequence[SSAValue]) -> list[Value]:
         if isinstance(op, taps.IndexedAddOp):
-            return _deposit(Buffer.image(sums, op.at[0]), list(map(Value, op.at[1:])), Value(op.value))
+            return _indexed_add(Buffer.image(sums, op.at[0]), list(map(Value, op.at[1:])), Value(op.value))
         row = MatrixRow(op, [self.plans[plan] for plan in op.plans])
         if isinstance(op, taps.GatherOp):
             return row.gather(Value(op.blank), argmax=len(op.results) == 2)
@@ -251,6 +252,8 @@ def sampling_facts(op: taps.ApplyOp, plans: Sequence[Plan]) -> Sampling:
         "stored" if all(stored) else "mixed" if any(stored) else "computed",
         tuple(known_int(count) or 0 for plan in plans for count in plan.op.sample.counts),
         taps=len(plans[-1].op.sample.weights) or 1,
+        groups=op.option("groups") or 1,
+        windowed=not any(isinstance(plan, InlinePlan) for plan in plans),
         searches=isinstance(op, taps.ScatterOp) and bool(op.maps),
     )
 
@@ -263,24 +266,29 @@ def allocate_results(op: taps.AccumulateOp | taps.TabulateOp) -> list[Buffer]:
     ]
 
 
-def is_box_gradient(op: taps.AccumulateOp) -> bool:
-    """Whether a spread has the form that `Crowding` can bound. Any other is summed in float64 throughout."""
+def only_add(op: taps.AccumulateOp) -> taps.ScatterOp | taps.IndexedAddOp | None:
+    """The one op that adds, if the axes are (r, c, p, q), r picks the image and disjoint axes the channel."""
     adds = [inner for inner in op.body.ops if isinstance(inner, taps.ScatterOp | taps.IndexedAddOp)]
     indices = op.body.block.args
-    own = [index for index, axis in zip(indices, op.option("axes") or ()) if axis in op.option("disjoint")]
-    if len(adds) != 1 or len(indices) != 4 or own[:1] != [indices[1]]:
-        return False
+    if len(adds) != 1 or len(indices) != 4 or 1 not in op.disjoint_axes():
+        return None
 
     def follows(value: SSAValue, allowed: Sequence[SSAValue]) -> bool:
         used = {value, *(v for source in sources_of([value], op) for v in inputs_of(source))}
         return used.intersection(indices) <= set(allowed)
 
     image, channel = adds[0].place()
-    own_bin = isinstance(adds[0], taps.IndexedAddOp) or tuple(adds[0].at) == (indices[0], *indices[2:])
-    return own_bin and follows(image, indices[:1]) and follows(channel, own)
+    own = [indices[axis] for axis in op.disjoint_axes() if axis]
+    return adds[0] if follows(image, indices[:1]) and follows(channel, own) else None
 
 
-def _deposit(image: Buffer, at: list[Value], value: Value) -> list[Value]:
+def adds_own_bin(op: taps.AccumulateOp, add: taps.ScatterOp | taps.IndexedAddOp) -> bool:
+    """Whether bin (p, q) of box r uses row r of its plans, at bins p and q."""
+    r, _, p, q = op.body.block.args
+    return isinstance(add, taps.IndexedAddOp) or tuple(add.at) == (r, p, q)
+
+
+def _indexed_add(image: Buffer, at: list[Value], value: Value) -> list[Value]:
     def add() -> list[Value]:
         image[at] = image[at] + value.to(image.element)
         return []

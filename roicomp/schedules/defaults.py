@@ -13,14 +13,20 @@ from roicomp.ir.roles import is_plan, is_sampling, role_of
 from roicomp.passes.collapse import Collapse
 from roicomp.passes.fuse import Fuse
 from roicomp.passes.inline import Inline
+from roicomp.passes.relayout import Relayout, planar_maps
 from roicomp.passes.unroll import Unroll
 from roicomp.passes.vectorize import power_of_two_above
-from roicomp.schedules import boxes, plain
+from roicomp.schedules import boxes, dots, groups, plain
 from roicomp.schedules.recipes import Nest, SamplingNest, Table, choose, passes_of
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import taps
+from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
+from roicomp_dialects.syntax import shape_of
 
-SAMPLING_RECIPES: Table[SamplingNest] = (*boxes.RECIPES,)
+SAMPLING_RECIPES: Table[SamplingNest] = (
+    *groups.RECIPES,
+    *boxes.RECIPES,
+)
 """For gathers and scatters, with the most particular conditions first."""
 
 MOST_UNROLLED = 3
@@ -34,6 +40,11 @@ def tensor_schedule(module: ModuleOp, variant: str) -> Iterator[ModulePass]:
         # Stored exponentials pay where a cache holds one map at a time, and no copy of the input exists yet.
         if role_of(op) == "exp" and (variant in ("tiny", "long") or _reads_a_copy(op)):
             yield Inline(op.option("label"))
+    for each in [op for op in function_of(module).body.ops if isinstance(op, taps.TabulateOp)]:
+        # Dot products want channels along memory, and all of them at once.
+        channels = [shape_of(level)[1] or 0 for level in planar_maps(each)]
+        if channels and channels[0] > FEW_CHANNELS and variant != "sparse":
+            yield Relayout(each.option("label"))
     yield Collapse()
 
 
@@ -51,7 +62,9 @@ def default_schedule(function: func.FuncOp, target: Target, variant: str) -> Ite
             passes = passes_of(choose(SAMPLING_RECIPES, sampling)(sampling), sampling)
         else:
             nest = Nest(op, target, variant)
-            passes = passes_of(choose(plain.RECIPES, nest)(nest), nest)
+            passes = passes_of(
+                choose(dots.RECIPES if nest.role == "dots" else plain.RECIPES, nest)(nest), nest
+            )
         yield from (each for each in passes if unrolls or not isinstance(each, Unroll))
     # Last, since a plan that was placed has moved into the nest that reads it.
     for op in nests_of(function):
