@@ -1,20 +1,15 @@
 """Add bicubic RoIAlign from outside the package. Its gradients, vectors and threads come for free."""
 
 import numpy as np
-from xdsl.irdl import irdl_op_definition
 
 import roicomp as rc
 from roicomp import extend
 
 SAMPLES = 2  # for each bin, along each axis
+BICUBIC = extend.SamplingDef("example.bicubic", samples=SAMPLES)
 
 
-@irdl_op_definition
-class BicubicOp(extend.BoxOp):
-    name = "example.bicubic"
-
-
-@extend.geometry_of(BicubicOp)
+@extend.geometry_of(BICUBIC)
 class Bicubic(extend.Separable):
     """For the compiler: the taps of sample u of bin p, along one axis. The border repeats outwards."""
 
@@ -29,7 +24,7 @@ class Bicubic(extend.Separable):
         return extend.Sample(SAMPLES, [(pixel, w / SAMPLES) for pixel, w in zip(pixels, catmull_rom)])
 
 
-@extend.reference_of(BicubicOp)
+@extend.reference_of(BICUBIC)
 def reference(box):
     """For the interpreter: all of one box's taps, in NumPy. Another formula, so the two check each other."""
 
@@ -49,7 +44,7 @@ def reference(box):
 
 @rc.jit
 def bicubic(features, boxes):
-    return extend.apply_box_op(BicubicOp, features, boxes, output_size=7, spatial_scale=0.25)
+    return extend.apply_box_op(BICUBIC, features, boxes, output_size=7, spatial_scale=0.25)
 
 
 rng = np.random.default_rng(0)

@@ -1,5 +1,7 @@
 """The limits of ops and graphs. This module imports no xDSL, so that a frontend can check them without it."""
 
+MAX_COORDINATE = 2**22
+"""In pixels. Beyond it, float32 cannot hold a position to half a pixel."""
 MAX_BINS = 16384
 MAX_SAMPLING_RATIO = 1024
 MAX_LEVELS = 16

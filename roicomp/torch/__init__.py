@@ -1,4 +1,4 @@
-"""PyTorch support: modules, and the patch for torchvision. The ops in `roicomp` itself take tensors.
+"""PyTorch support: modules, and the patch for other libraries. The ops in `roicomp` itself take tensors.
 
 Importing this registers `torch.ops.roicomp.run`, which exported programs need before they are loaded.
 """
@@ -14,7 +14,7 @@ from roicomp.torch.modules import (
     RoIPool,
     SpatialSoftArgmax,
 )
-from roicomp.torch.patching import is_patched, patch, unpatch
+from roicomp.torch.patching import is_patched, patch, patched, unpatch
 
 __all__ = [
     "MultiScaleRoIAlign",
@@ -27,5 +27,6 @@ __all__ = [
     "SpatialSoftArgmax",
     "is_patched",
     "patch",
+    "patched",
     "unpatch",
 ]

@@ -20,6 +20,8 @@ from roicomp.ops.spatial_ops import spatial_soft_argmax
 from roicomp.ops.types import OutputSize
 from roicomp.torch.pyramids import Boxes, pool_pyramid
 from roicomp.trace.options import constant, integer
+from roicomp_dialects.declarations import sampling_ops as declared
+from roicomp_dialects.declarations.sampling import SamplingDef
 
 
 def _temperature(log_temperature: Tensor) -> Tensor:
@@ -60,54 +62,57 @@ class _Options(nn.Module):
         )
 
 
-class RoIAlign(_Options):
+class _BoxModule(_Options):
+    """Its options are the output size, the scale, and as many of the op's declared ones as it is given."""
+
+    def __init__(self, definition: SamplingDef, *values: Any):
+        names = ("output_size", "spatial_scale", *(option.keyword for option in definition.options))
+        super().__init__(**dict(zip(names, values)))
+
+
+class RoIAlign(_BoxModule):
     """See `roicomp.roi_align`."""
 
     def __init__(
         self, output_size: OutputSize, spatial_scale: float, sampling_ratio: int, aligned: bool = False
     ):
-        super().__init__(
-            output_size=output_size,
-            spatial_scale=spatial_scale,
-            sampling_ratio=sampling_ratio,
-            aligned=aligned,
-        )
+        super().__init__(declared.ALIGN, output_size, spatial_scale, sampling_ratio, aligned)
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
         return roi_align(input, rois, **self.options())
 
 
-class RoIPool(_Options):
+class RoIPool(_BoxModule):
     """See `roicomp.roi_pool`."""
 
     def __init__(self, output_size: OutputSize, spatial_scale: float):
-        super().__init__(output_size=output_size, spatial_scale=spatial_scale)
+        super().__init__(declared.POOL, output_size, spatial_scale)
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
         return roi_pool(input, rois, **self.options())
 
 
-class PSRoIAlign(_Options):
+class PSRoIAlign(_BoxModule):
     """See `roicomp.ps_roi_align`."""
 
     def __init__(self, output_size: OutputSize, spatial_scale: float, sampling_ratio: int):
-        super().__init__(output_size=output_size, spatial_scale=spatial_scale, sampling_ratio=sampling_ratio)
+        super().__init__(declared.PS_ALIGN, output_size, spatial_scale, sampling_ratio)
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
         return ps_roi_align(input, rois, **self.options())
 
 
-class PSRoIPool(_Options):
+class PSRoIPool(_BoxModule):
     """See `roicomp.ps_roi_pool`."""
 
     def __init__(self, output_size: OutputSize, spatial_scale: float):
-        super().__init__(output_size=output_size, spatial_scale=spatial_scale)
+        super().__init__(declared.PS_POOL, output_size, spatial_scale)
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
         return ps_roi_pool(input, rois, **self.options())
 
 
-class RoIAlignRotated(_Options):
+class RoIAlignRotated(_BoxModule):
     """See `roicomp.roi_align_rotated`."""
 
     def __init__(
@@ -120,22 +125,18 @@ class RoIAlignRotated(_Options):
         clockwise: bool = False,
     ):
         super().__init__(
-            output_size=output_size,
-            spatial_scale=spatial_scale,
-            sampling_ratio=sampling_ratio,
-            aligned=aligned,
-            clockwise=clockwise,
+            declared.ALIGN_ROTATED, output_size, spatial_scale, sampling_ratio, aligned, clockwise
         )
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
         return roi_align_rotated(input, rois, **self.options())
 
 
-class PreciseRoIPool(_Options):
+class PreciseRoIPool(_BoxModule):
     """See `roicomp.precise_roi_pool`."""
 
     def __init__(self, output_size: OutputSize, spatial_scale: float):
-        super().__init__(output_size=output_size, spatial_scale=spatial_scale)
+        super().__init__(declared.PRECISE_POOL, output_size, spatial_scale)
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
         return precise_roi_pool(input, rois, **self.options())

@@ -12,8 +12,9 @@ from roicomp.ir.dsl import arithmetic_type
 from roicomp.reference import evaluate
 from roicomp.runtime import launch, threads
 from roicomp.runtime.arrays import LAYOUTS
+from roicomp_dialects.declarations.sampling_ops import POOL
 from roicomp_dialects.declarations.size_classes import VARIANTS
-from roicomp_dialects.roi.box_ops import PoolOp
+from roicomp_dialects.roi.box_ops import op_class
 from roicomp_dialects.roi.spatial_ops import SpatialOp
 from roicomp_dialects.roi.types import tensor_type
 from roicomp_dialects.syntax import SEGMENTS, element_of, shape_of
@@ -29,11 +30,11 @@ PRECISIONS = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 1e-5, "float64": 
 
 def use_saved_values(module):
     """Run a forward op before each gradient that can take what it saves."""
-    for op in [op for op in module.walk() if isinstance(op, PoolOp | SpatialOp) and op.cotangent]:
+    for op in [op for op in module.walk() if isinstance(op, op_class(POOL) | SpatialOp) and op.cotangent]:
         if op.option("softmax") is False:
             continue
         parts = op.operand_groups() | {k: v for k, v in op.attributes.items() if k != SEGMENTS}
-        if isinstance(op, PoolOp):
+        if isinstance(op, op_class(POOL)):
             saved, parts["argmax"] = tensor_type(i32, op.pooled_shape()), True
         else:
             saved = tensor_type(arithmetic_type(element_of(op.input)), op.saved_shape())
@@ -51,6 +52,9 @@ class Trial:
         named = [name for name in PRECISIONS if name == program.dtype or f"'{name}'" in program.source]
         self.precision = PRECISIONS[named[0] if named else "float32"]
 
+    def arguments(self, shape, count, **options):
+        return arguments(self.rng, self.program, shape, count, **options)
+
     @contextmanager
     def explained(self, *more):
         try:
@@ -62,7 +66,7 @@ class Trial:
     def compile(self, static=0.0, scheduled=False):
         """`static` is the probability that every size is fixed in the kernel."""
         rng, program = self.rng, self.program
-        values = arguments(rng, program, program.shape, program.boxes, wild=False)
+        values = self.arguments(program.shape, program.boxes, wild=False)
         # Arrays, not Specs, so that tracing can see which sizes broadcast.
         self.layout = pick(rng, *LAYOUTS[:2], *LAYOUTS)
         values[0] = self.guards.copy(values[0], self.layout)
@@ -91,7 +95,7 @@ class Trial:
 
     def check(self, shape, count, valid):
         """Unless the sizes are known to be `valid`, either side may refuse them."""
-        values = arguments(self.rng, self.program, shape, count, wild=self.rng.random() < 0.6)
+        values = self.arguments(shape, count, wild=self.rng.random() < 0.6)
         with self.explained(f"x {shape}, scale {values[-1]}, corners", values[1].tolist()):
             try:
                 actual, expected = (
@@ -109,7 +113,7 @@ class Trial:
     def check_vast_boxes(self):
         """Too slow for the interpreter. Other threads, strides and garbage must change no bit."""
         shape = random_shape(self.rng, self.program.shape[1])
-        values = arguments(self.rng, self.program, shape, pick(self.rng, 1, 4, 19), wild=True, reach=2**22)
+        values = self.arguments(shape, pick(self.rng, 1, 4, 19), wild=True, reach=2**22)
         with self.explained(f"x {shape}, scale {values[-1]}, corners", values[1].tolist()):
             first, second = ([y.tobytes() for y in self.run(values, count)] for count in (1, 4))
             assert first == second

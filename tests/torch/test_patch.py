@@ -280,7 +280,7 @@ def test_a_model_traced_by_fx_while_patched_pickles():
 
 
 def test_output_sizes_that_follow_the_data_warn_once(monkeypatch):
-    monkeypatch.setattr(rct.patching, "_output_sizes", set())
+    monkeypatch.setattr(rct.patches.vision._output_sizes, "seen", set())
     with rct.patch(), pytest.warns(RuntimeWarning, match="each new one costs a compile") as caught:
         for width in range(8):
             ops.roi_align(*sample(), (0, width))  # empty, so that the test compiles nothing

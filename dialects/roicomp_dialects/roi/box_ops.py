@@ -21,7 +21,7 @@ from xdsl.irdl import (
     var_result_def,
 )
 
-from roicomp_dialects.declarations import OPS, sampling_ops
+from roicomp_dialects.declarations import OPS
 from roicomp_dialects.declarations.base import Option, resolve
 from roicomp_dialects.declarations.sampling import COMBINERS, SamplingDef
 from roicomp_dialects.elements import DTYPE_NAMES, ELEMENT_TYPES, FLOATS, UINT8
@@ -241,12 +241,3 @@ def op_class(op: SamplingDef | type[BoxOp]) -> type[BoxOp]:
 
 
 SAMPLING_OPS = [op_class(op) for op in OPS.values() if isinstance(op, SamplingDef)]
-
-AlignOp: Any = op_class(sampling_ops.ALIGN)
-MultiscaleAlignOp: Any = op_class(sampling_ops.MULTISCALE_ALIGN)
-PsAlignOp: Any = op_class(sampling_ops.PS_ALIGN)
-AlignRotatedOp: Any = op_class(sampling_ops.ALIGN_ROTATED)
-PoolOp: Any = op_class(sampling_ops.POOL)
-PsPoolOp: Any = op_class(sampling_ops.PS_POOL)
-PrecisePoolOp: Any = op_class(sampling_ops.PRECISE_POOL)
-CropAndResizeOp: Any = op_class(sampling_ops.CROP_AND_RESIZE)

@@ -1,0 +1,196 @@
+"""Deformable attention in transformers, where each model has its own copy of one of three functions."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from roicomp.errors import ArgumentError, ArgumentTypeError
+from roicomp.ops.point_ops import deformable_attention
+from roicomp.torch.dispatch import is_direct, needs_autograd
+from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, disguised, gradients, is_being_saved
+from roicomp.trace.pytorch import eager
+
+Original = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""The library's own code, as a function of the value, the locations and the weights."""
+
+
+def _ours(value: Any, locations: Any, weights: Any, shapes: Any, num_points: Any, method: Any) -> Any:
+    return deformable_attention(value, shapes, locations, weights, num_points=num_points, method=method)
+
+
+class _Attention(torch.autograd.Function):
+    """Our op and its gradients. A gradient that may be differentiated again comes from the original."""
+
+    @staticmethod
+    def forward(ctx: Any, original: Original, options: tuple[Any, ...], *tensors: Tensor) -> Tensor:
+        ctx.original, ctx.options = original, options
+        ctx.save_for_backward(*tensors)
+        return _ours(*tensors, *options)
+
+    @staticmethod
+    @eager
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        if not torch.is_grad_enabled():
+            return None, None, *gradients(_ours, tensors, ctx.options, grad, needed)
+        # The views keep apart operands that were computed from each other.
+        views = [x.view_as(x) for x in tensors[:3]]
+        with torch.autocast("cpu", enabled=False):
+            y = ctx.original(*[x.to(torch.promote_types(x.dtype, grad.dtype)) for x in views])
+        wanted = [x for x, is_needed in zip(views, needed) if is_needed]
+        found = iter(torch.autograd.grad(y, wanted, grad, create_graph=True))
+        return None, None, *[next(found) if is_needed else None for is_needed in needed]
+
+
+def _takes(tensors: Sequence[Tensor]) -> bool:
+    if is_being_saved() or not all([isinstance(x, Tensor) for x in tensors]):
+        return False
+    if not all([x.device.type == "cpu" and x.dtype in FLOAT_DTYPES for x in tensors]):
+        return False
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return False
+    return torch.compiler.is_dynamo_compiling() or is_direct(tensors)
+
+
+def _attend(
+    original: Original, shapes: Any, *tensors: Tensor, num_points: Any = None, method: str = "default"
+) -> Tensor:
+    if not _takes(tensors):
+        return original(*tensors)
+    value, locations, weights = tensors
+    dtypes = [value.dtype, weights.dtype]
+    if method == "discrete":
+        locations = locations.detach()
+    elif torch.is_autocast_enabled("cpu"):
+        dtypes.append(torch.float32)  # autocast runs the original's grid_sample in that
+    value = value.to(reduce(torch.promote_types, dtypes))
+    operands = (
+        value,
+        locations,
+        weights,
+        shapes if isinstance(shapes, Tensor) else torch.tensor(shapes, device="cpu"),
+    )
+    if torch.compiler.is_dynamo_compiling():
+        return _ours(*operands, num_points, method)
+    try:
+        if needs_autograd(operands):
+            return _Attention.apply(original, (num_points, method), *operands)
+        return _ours(*operands, num_points, method)
+    except (ArgumentError, ArgumentTypeError):
+        pass  # the original takes more, or raises its own error
+    return original(*tensors)
+
+
+def _method_for(theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def forward(
+        self: Any,
+        value: Tensor,
+        value_spatial_shapes: Tensor,
+        value_spatial_shapes_list: Any,
+        level_start_index: Tensor,
+        sampling_locations: Tensor,
+        attention_weights: Tensor,
+        im2col_step: int,
+    ) -> Tensor:
+        def original(value: Tensor, *samples: Tensor) -> Tensor:
+            levels = value_spatial_shapes, value_spatial_shapes_list, level_start_index
+            return theirs(self, value, *levels, *samples, im2col_step)
+
+        return _attend(original, value_spatial_shapes_list, value, sampling_locations, attention_weights)
+
+    return forward
+
+
+def _function_for(theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def attention(
+        value: Tensor, value_spatial_shapes: Any, sampling_locations: Tensor, attention_weights: Tensor
+    ) -> Tensor:
+        def original(value: Tensor, *samples: Tensor) -> Tensor:
+            return theirs(value, value_spatial_shapes, *samples)
+
+        return _attend(original, value_spatial_shapes, value, sampling_locations, attention_weights)
+
+    return attention
+
+
+def _function_v2_for(theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def attention(
+        value: Tensor,
+        value_spatial_shapes: Any,
+        sampling_locations: Tensor,
+        attention_weights: Tensor,
+        num_points_list: list[int],
+        method: str = "default",
+    ) -> Tensor:
+        def original(value: Tensor, *samples: Tensor) -> Tensor:
+            return theirs(value, value_spatial_shapes, *samples, num_points_list, method)
+
+        tensors = value, sampling_locations, attention_weights
+        return _attend(original, value_spatial_shapes, *tensors, num_points=num_points_list, method=method)
+
+    return attention
+
+
+def _replacement(theirs: Any, make: Callable[..., Any]) -> Callable[..., Any] | None:
+    """None unless the library's function has the parameters that ours was written for."""
+
+    def parameters(function: Any) -> list[inspect.Parameter]:
+        return [
+            each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()
+        ]
+
+    ours = make(theirs)
+    return disguised(ours, theirs) if callable(theirs) and parameters(theirs) == parameters(ours) else None
+
+
+def _install_function(path: str, make: Callable[..., Any], changes: Changes, module: ModuleType) -> None:
+    owner_name, _, name = path.rpartition(".")
+    owner = getattr(module, owner_name, None) if owner_name else module
+    if ours := _replacement(getattr(owner, name, None), make):
+        changes.set(owner, name, ours)
+        changes.names.append(f"{module.__name__}.{path}")
+
+
+def _install_on_instances(class_name: str, changes: Changes, module: ModuleType) -> None:
+    """Each layer stores the function. A property of its class hides that, and leaves the layer as it is."""
+    name, theirs = "ms_deformable_attn_core", getattr(module, _V2, None)
+    if hasattr(module, class_name) and (ours := _replacement(theirs, _function_v2_for)):
+
+        def read(layer: Any) -> Any:
+            stored = layer.__dict__[name]
+            return ours if stored is theirs else stored
+
+        def write(layer: Any, function: Any) -> None:
+            layer.__dict__[name] = theirs if function is ours else function
+
+        changes.set(getattr(module, class_name), name, property(read, write))
+        changes.names.append(f"{module.__name__}.{class_name}.{name}")
+
+
+_V2 = "multi_scale_deformable_attention_v2"
+_IN_A_CLASS = partial(_install_function, "MultiScaleDeformableAttention.forward", _method_for)
+_IN_A_FUNCTION = partial(_install_function, "multi_scale_deformable_attention", _function_for)
+_MODELS = {
+    "d_fine": partial(_install_on_instances, "DFineMultiscaleDeformableAttention"),
+    "deformable_detr": _IN_A_CLASS,
+    "deimv2": partial(_install_on_instances, "Deimv2MultiscaleDeformableAttention"),
+    "grounding_dino": _IN_A_CLASS,
+    "lw_detr": _IN_A_CLASS,
+    "mask2former": _IN_A_FUNCTION,
+    "mm_grounding_dino": _IN_A_CLASS,
+    "omdet_turbo": _IN_A_CLASS,
+    "oneformer": _IN_A_FUNCTION,
+    "pp_doclayout_v2": _IN_A_CLASS,
+    "pp_doclayout_v3": _IN_A_CLASS,
+    "pp_doclayout_v4": _IN_A_CLASS,
+    "rf_detr": _IN_A_CLASS,
+    "rt_detr": _IN_A_CLASS,
+    "rt_detr_v2": partial(_install_function, _V2, _function_v2_for),
+}
+INSTALLERS = {f"transformers.models.{model}.modeling_{model}": each for model, each in _MODELS.items()}
