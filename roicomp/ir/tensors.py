@@ -44,9 +44,9 @@ class Tensor:
         """An element, in the type that arithmetic uses."""
         return self[at].to(arithmetic_type(self.element))
 
-    def reshaped(self, sizes: Sequence[Value]) -> "Tensor":
+    def reshaped(self, sizes: Sequence[Value], layout: str | None = None) -> "Tensor":
         """The same memory under another shape."""
-        type = sized_type(self.element, sizes, self.layout)
+        type = sized_type(self.element, sizes, layout or self.layout)
         return Tensor(
             emit(taps.ReshapeOp.make([type], tensor=self.ssa, sizes=unwrap(sizes)))[0], tuple(sizes)
         )

@@ -24,12 +24,8 @@ from roicomp.lowering.matrix_row import MatrixRow
 from roicomp.lowering.plans import InlinePlan, Plan, StoredPlan, can_store
 from roicomp.lowering.sampled_crowding import SampledCrowding
 from roicomp_dialects import simd, taps
-from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
+from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of, memory_order
 from roicomp_dialects.syntax import element_of, shape_of, terminator, to_attribute
-
-
-def memory_order(tensor: SSAValue) -> Sequence[int]:
-    return (0, 2, 3, 1) if layout_of(tensor) == "channels_last" else range(len(shape_of(tensor)))
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,8 @@ from roicomp_dialects.limits import MAX_PROGRAM_OPS
 from roicomp_dialects.roi.box_ops import BoxOp
 from roicomp_dialects.roi.nms import NmsOp
 from roicomp_dialects.roi.spatial_ops import SpatialOp
-from roicomp_dialects.roi.tensor_ops import DimOp, TensorOp
-from roicomp_dialects.roi.types import DENSE_LAYOUTS, check_tensor, layout_of
+from roicomp_dialects.roi.tensor_ops import DimOp, ReshapeOp, TensorOp, TransposeOp
+from roicomp_dialects.roi.types import DENSE_LAYOUTS, check_tensor, layout_of, memory_order
 from roicomp_dialects.syntax import SEGMENTS, shape_of, to_attribute
 
 
@@ -53,7 +53,7 @@ class LowerToTaps(ModulePass):
                 _lower(original, tensors)
             taken: set[SSAValue] = set()
             returned.operands = [
-                _own_buffer(tensors[result], result, taken).ssa for result in returned.operands
+                _own_buffer(_returned(result, tensors), result, taken).ssa for result in returned.operands
             ]
         for original in reversed(originals):
             function.body.block.erase_op(original)
@@ -101,7 +101,8 @@ def _lower(op: Operation, tensors: dict[SSAValue, Tensor]) -> None:
             op.result.replace_all_uses_with(tensors[op.input].sizes[op.option("axis")].ssa)
             return
         case BoxOp():
-            lowered = SamplingLowering(op, tensors).lower()
+            maps = {level: _viewed(level, tensors) for level in op.maps}
+            lowered = SamplingLowering(op, tensors | maps).lower()
         case SpatialOp():
             lowered = SpatialLowering(op, tensors).lower()
         case NmsOp():
@@ -127,6 +128,29 @@ def _lower(op: Operation, tensors: dict[SSAValue, Tensor]) -> None:
             for static, found in zip(shape_of(result), shape_of(tensor.ssa))
         ):
             tensors[result] = tensors[result].reshaped(sizes)
+
+
+def _origin(value: SSAValue) -> SSAValue:
+    """The tensor before any reshapes and transposes that leave each element where it is in memory."""
+    op = value.owner
+    if not isinstance(op, ReshapeOp | TransposeOp) or layout_of(op.input) not in DENSE_LAYOUTS:
+        return value
+    if isinstance(op, ReshapeOp):
+        stays = layout_of(op.input) == layout_of(value) == "contiguous"
+    else:
+        stays = [op.option("axes")[axis] for axis in memory_order(value)] == list(memory_order(op.input))
+    return _origin(op.input) if stays else value
+
+
+def _viewed(value: SSAValue, tensors: dict[SSAValue, Tensor]) -> Tensor:
+    """For a user that needs a tensor in memory: a view where that will do, since no copy could fuse."""
+    origin, tensor = _origin(value), tensors[value]
+    return tensor if origin is value else tensors[origin].reshaped(tensor.sizes, layout_of(value))
+
+
+def _returned(value: SSAValue, tensors: dict[SSAValue, Tensor]) -> Tensor:
+    is_gradient = isinstance(tensors[_origin(value)].ssa.owner, taps.AccumulateOp | taps.TabulateOp)
+    return _viewed(value, tensors) if is_gradient else tensors[value]
 
 
 def _own_buffer(tensor: Tensor, result: SSAValue, taken: set[SSAValue]) -> Tensor:

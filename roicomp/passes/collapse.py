@@ -12,10 +12,9 @@ from roicomp.ir.dsl import Value, constant
 from roicomp.ir.roles import kind_of
 from roicomp.ir.simplify import simplify
 from roicomp.ir.tensors import Tensor, sized_type
-from roicomp.lowering.to_loops import memory_order
 from roicomp.passes.base import TapsPass
 from roicomp_dialects import simd, taps
-from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
+from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of, memory_order
 from roicomp_dialects.syntax import element_of
 
 

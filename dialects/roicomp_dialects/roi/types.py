@@ -33,6 +33,11 @@ def layout_of(tensor: SSAValue[Any]) -> str:
     return "contiguous" if isinstance(encoding, NoneAttr) else from_attribute(encoding)
 
 
+def memory_order(tensor: SSAValue[Any]) -> Sequence[int]:
+    """A dense tensor's axes, outermost first."""
+    return (0, 2, 3, 1) if layout_of(tensor) == "channels_last" else range(len(shape_of(tensor)))
+
+
 def check_tensor(tensor: SSAValue[Any], layouts: Sequence[str] = LAYOUTS) -> None:
     shape, layout = shape_of(tensor), layout_of(tensor)
     check(element_of(tensor) in DTYPE_NAMES, f"{tensor.type} must hold one of {', '.join(ELEMENT_TYPES)}")
