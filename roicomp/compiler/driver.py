@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
@@ -39,8 +39,10 @@ from roicomp_dialects.declarations.size_classes import VARIANTS
 TEXT_STAGES = (*STAGES, "llvm", "asm")
 _LOWERS_FROM: dict[type, str] = {LowerToTaps: "roi", LowerToLoops: "taps"}
 
+KernelT = TypeVar("KernelT")
 
-class Lowered:
+
+class Lowered(Generic[KernelT]):
     """A program on its way to machine code.
 
     `wrap` adapts the kernel that `compile` returns. `text` is what the module was parsed from, if anything.
@@ -52,7 +54,7 @@ class Lowered:
         schedule: Schedule | None = None,
         target: str = "cpu",
         variant: str = "dense",
-        wrap: Callable[[Any], Any] = lambda kernel: kernel,
+        wrap: Callable[[Any], KernelT] = lambda kernel: kernel,
         text: Source | None = None,
     ):
         if not isinstance(schedule, Schedule | None):
@@ -170,7 +172,7 @@ class Lowered:
     def binary(self) -> Binary:
         return self.generator.binary()
 
-    def compile(self) -> Any:
+    def compile(self) -> KernelT:
         """A callable kernel. Its cache key is the scheduled IR, which covers edits and users' passes."""
         if not (self.target.runs_here or self.target.is_gpu):
             raise ArgumentError(
@@ -206,12 +208,12 @@ def parse(
     target: str = "cpu",
     variant: str = "dense",
     name: str = "<text>",
-) -> Lowered:
+) -> Lowered[Kernel]:
     """Resume from the text of any xDSL stage. `loops` text gets no default schedule: it has had one.
 
     `variant` chooses the default for "dense" work or for a few "sparse" boxes. Errors call the text `name`.
     """
     text_source = Source(text, name)
-    lowered = Lowered(text_source.parse(), schedule, target, variant, text=text_source)
+    lowered: Lowered[Kernel] = Lowered(text_source.parse(), schedule, target, variant, text=text_source)
     lowered.generator  # noqa: B018  (so that bad text fails here, not at some later call)
     return lowered

@@ -26,7 +26,8 @@ def check_arguments(
     names: Sequence[str], specs: Sequence[Spec | None], values: Sequence[Any]
 ) -> tuple[dict[int, ArrayInfo], str]:
     """Check types, shapes and devices. Gives each array's description by its position, and their device."""
-    arrays, places = {}, {}
+    arrays: dict[int, ArrayInfo] = {}
+    places: dict[tuple[str, str], str] = {}
     for position, (name, spec, x) in enumerate(zip(names, specs, values)):
         if spec is None:
             continue

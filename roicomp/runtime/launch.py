@@ -73,7 +73,7 @@ class Launch:
             sizes = (ctypes.c_int64 * offsets.size_words)()
             sizes[abi.THREADS] = count
             for k, words in offsets.input_shapes.items():
-                sizes[words], sizes[offsets.input_strides[k]] = self.arrays[k][:2]
+                sizes[words], sizes[offsets.input_strides[k]] = map(list, self.arrays[k][:2])
             if status := self.kernel.prepare(sizes):
                 self.fail(status, sizes)
             self.prepared[count] = sizes

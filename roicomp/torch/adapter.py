@@ -45,7 +45,7 @@ class TorchAdapter(Adapter):
         return HOST if x.is_cpu else str(x.device)
 
     address = staticmethod(Tensor.data_ptr)  # type: ignore[assignment]
-    allocator = staticmethod(allocator)  # type: ignore[assignment]
+    allocator = staticmethod(allocator)
 
     def copy(self, source: Tensor, target: Tensor) -> None:
         target.copy_(source)

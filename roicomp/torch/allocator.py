@@ -1,7 +1,10 @@
-"""Memory for results. It is PyTorch's own, so that they can be resized, shared and freed like any tensor.
+"""Memory for tensors. Fresh pages cost more than most ops, so that of large CPU tensors is recycled.
 
-Fresh pages cost more than most ops, so a pool keeps the storages of large results, and uses one again once
-nothing else refers to it.
+A result has PyTorch's own memory, so that it can be resized, shared and freed like any tensor. A pool keeps
+its storage, and uses it again once nothing else refers to it.
+
+Autograd adds a second gradient to the first in place only if nothing else holds that one's storage. So a
+gradient cannot come from the pool. It borrows a block of `runtime.memory`, and then cannot grow.
 """
 
 import ctypes
@@ -10,18 +13,22 @@ import mmap
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from roicomp.runtime import memory
-from roicomp.runtime.arrays import HOST, dense_strides
-from roicomp.torch.tensors import TORCH_DTYPES
+from roicomp.runtime.arrays import HOST, dense_strides, numpy_dtype
+from roicomp.torch.tensors import TORCH_DTYPES, to_tensor
 
 POOLED_BYTES = 2**20
 HUGE_PAGE_BYTES = 2**22
 """Huge pages cost a tenth as much as fresh small ones. This size is sure to span one."""
+
+gradients_may_grow = False
+"""Set by `patch()`, whose gradients must be all that torchvision's are. They get fresh pages."""
 
 if _HUGE_PAGES := getattr(mmap, "MADV_HUGEPAGE", None):
     _madvise = ctypes.CDLL(None).madvise
@@ -32,8 +39,9 @@ class _Pooled:
     """A storage of exactly its result's size, since torch.save writes a storage whole."""
 
     def __init__(self, size: int):
-        self.size, self.storage = size, _new_storage(size)
+        self.size, self.storage = size, torch.UntypedStorage(size, device=HOST)
         self.address, self.own_references = self.storage.data_ptr(), self.references()
+        _advise_huge_pages(self.address, size)
 
     def references(self) -> tuple[int, int]:
         """Every tensor, NumPy view and DLPack capsule adds to the first, and Python's names to the second."""
@@ -45,8 +53,11 @@ class _Pooled:
     def is_intact(self) -> bool:
         """False after `resize_`, `share_memory_` or `numpy()`. Asking for the address ends copy-on-write."""
         storage = self.storage
-        same = (storage.data_ptr(), storage.nbytes()) == (self.address, self.size)
-        return same and storage.resizable() and not (storage.is_shared() or weakref.getweakrefcount(storage))
+        if storage.nbytes() != self.size or not storage.resizable() or storage.is_shared():
+            return False
+        with suppress(RuntimeError):  # PyTorch fails on a copy-on-write storage that has been resized
+            return storage.data_ptr() == self.address and not weakref.getweakrefcount(storage)
+        return False
 
 
 _pool: dict[_Pooled, bool] = {}
@@ -62,9 +73,13 @@ def allocator(shape: Sequence[int], dtype: str, layout: str, device: str) -> Cal
     if device != HOST or size < POOLED_BYTES:
         return empty
 
+    borrow = memory.allocator(shape, numpy_dtype(dtype), layout)
+
     def allocate() -> Tensor:
-        # Autograd adds two gradients in place only if the first has its storage to itself.
-        if size > memory.MOST_IDLE_BYTES or torch._C._current_graph_task_id() >= 0:
+        is_gradient = torch._C._current_graph_task_id() >= 0
+        if is_gradient and not gradients_may_grow:
+            return to_tensor(borrow(), "a gradient")
+        if is_gradient or size > memory.MOST_IDLE_BYTES:
             result = empty()
             _advise_huge_pages(result.data_ptr(), size)
             return result
@@ -93,12 +108,6 @@ def _make_room(size: int) -> _Pooled:
         if total > memory.MOST_IDLE_BYTES or count > memory.MOST_IDLE_BLOCKS or entry.storage.is_shared():
             _pool.pop(entry, None)
     return _Pooled(size)
-
-
-def _new_storage(size: int) -> torch.UntypedStorage:
-    storage = torch.UntypedStorage(size, device=HOST)
-    _advise_huge_pages(storage.data_ptr(), size)
-    return storage
 
 
 def _advise_huge_pages(address: int, size: int) -> None:

@@ -6,6 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Self
 
+from roicomp.torch import allocator
 from roicomp.torch.patches import attention, detections, grid, vision
 from roicomp.torch.patches.base import Changes
 
@@ -73,6 +74,7 @@ def patch() -> Patch:
     if _changes is not None:
         return Patch(was_patched=True)
     with Changes() as changes:
+        changes.set(allocator, "gradients_may_grow", True)
         for name in filter(sys.modules.get, INSTALLERS):
             _install(changes, name)
         sys.meta_path.insert(0, hook := _ImportHook())

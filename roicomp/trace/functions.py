@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from functools import partial, reduce, update_wrapper
 from types import MethodType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.graph.graph import Graph
@@ -81,7 +81,7 @@ class Function:
 
     def lower(
         self, /, *args: Any, schedule: "Schedule | None" = None, target: str = "cpu", **kwargs: Any
-    ) -> "Lowered":
+    ) -> "Lowered[Compiled]":
         """Trace for these arguments, where a `Spec` may stand for an array, to inspect or compile."""
         arguments = Arguments(self.function, args, kwargs)
         trace, results = self._trace(args, kwargs, shared=False)
@@ -203,6 +203,10 @@ def _as_bytes(out: Any) -> Any:
     return adapter_of(out).as_bytes(out)
 
 
+@overload
+def jit(function: Callable[..., Any], /, *, schedule: "Schedule | None" = None) -> Function: ...
+@overload
+def jit(*, schedule: "Schedule | None" = None) -> Callable[[Callable[..., Any]], Function]: ...
 def jit(function: Callable[..., Any] | None = None, /, *, schedule: "Schedule | None" = None) -> Any:
     """Compile a function of arrays into one kernel: `@jit`, `@jit(schedule=s)` or `jit(f, schedule=s)`.
 

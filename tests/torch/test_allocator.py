@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -10,7 +11,8 @@ import roicomp as rc
 from roicomp.runtime import memory
 
 torch = pytest.importorskip("torch")
-allocator = pytest.importorskip("roicomp.torch.allocator")
+rct = pytest.importorskip("roicomp.torch")
+allocator = rct.allocator
 
 SIZE = allocator.POOLED_BYTES // 4
 
@@ -78,11 +80,20 @@ def test_a_dead_result_is_recycled_until_memory_is_released(ones):
     assert not allocator._pool and second.eq(1).all()
 
 
-@pytest.mark.parametrize(
-    "change", [lambda y: y.numpy(), lambda y: y.resize_(2 * SIZE), lambda y: y.untyped_storage().resize_(0)]
-)
+CHANGES = {
+    "numpy": lambda y: y.numpy(),
+    "grown": lambda y: y.resize_(2 * SIZE),
+    "freed": lambda y: y.untyped_storage().resize_(0),
+    "copy on write, then resized": lambda y: (
+        y._lazy_clone(),
+        y.untyped_storage().resize_(0).resize_(4 * SIZE),
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
 def test_what_was_done_to_one_result_does_not_reach_the_next(ones, change):
-    change(rc.relu(ones))
+    CHANGES[change](rc.relu(ones))
     y = rc.relu(ones)
     assert y.untyped_storage().nbytes() == y.nbytes and y.resize_(2 * SIZE)[:SIZE].eq(1).all()
 
@@ -96,9 +107,13 @@ def test_the_pool_is_bounded(ones, monkeypatch):
         assert len(allocator._pool) <= memory.MOST_IDLE_BLOCKS
 
 
-def test_autograd_adds_to_a_gradient_in_place(ones):
-    x = ones.requires_grad_()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("patched", [False, True])
+def test_autograd_adds_to_a_gradient_in_place(dtype, patched):
+    x = torch.ones(1, 2, 512, 512, dtype=dtype).to(memory_format=torch.channels_last).requires_grad_()
     loss = rc.relu(x).sum() + rc.relu(x).sum()
-    with torch.profiler.profile() as profile:
+    with rct.patch() if patched else nullcontext(), torch.profiler.profile() as profile:
         (gradient,) = torch.autograd.grad(loss, x)
     assert gradient.eq(2).all() and "aten::add" not in {event.name for event in profile.events()}
+    assert gradient.stride() == x.stride() and gradient.untyped_storage().nbytes() == x.nbytes
+    assert gradient.untyped_storage().resizable() == patched
