@@ -33,7 +33,7 @@ class Exact(str):
 
 class Node(NamedTuple):
     """One `roi` op, or a step of differentiation: "watch" copies a value, "pull" gives its gradient.
-    `saving.py` has two more. "version" only makes the graph differ when a user's op or pass does.
+    `vjp.py` has two more. "version" only makes the graph differ when a user's op or pass does.
 
     Value ~k is argument k. The values from 0 up are the nodes' results, in order.
     """
@@ -46,6 +46,10 @@ class Node(NamedTuple):
     """Index operands, other than those that the result's shape implies."""
     results: tuple[TensorKey, ...]
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: value.value if isinstance(value, Exact) else value for name, value in self.attributes}
+
 
 class Graph(NamedTuple):
     arguments: tuple[tuple[str, TensorKey | None], ...]
@@ -54,3 +58,9 @@ class Graph(NamedTuple):
     """Arithmetic on sizes: an operation and its operands."""
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
+
+
+def value_types(graph: Graph) -> list[Any]:
+    """The type of each value, indexed by its id: the arguments are at the end, where ~k finds them."""
+    results = [result for node in graph.nodes for result in node.results]
+    return results + [key for _, key in reversed(graph.arguments)]

@@ -4,20 +4,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from roicomp.graph.graph import FOLD, Graph, Node, SizeKey, TensorKey
+from roicomp.graph.graph import FOLD, Graph, Node, SizeKey, TensorKey, value_types
 from roicomp_dialects.declarations import definition_of
 from roicomp_dialects.declarations.base import resolve
 from roicomp_dialects.declarations.sampling import SamplingDef
-from roicomp_dialects.declarations.size_classes import OF_SOFTMAXES, SizeClasses, Sizes
+from roicomp_dialects.declarations.size_classes import SizeClasses, Sizes
 
 Shapes = Sequence[Sequence[Any]]
 """For each argument, its shape. A float has (), and a size that is not known is None."""
-
-
-def value_types(graph: Graph) -> list[Any]:
-    """The type of each value, indexed by its id: the arguments are at the end, where ~k finds them."""
-    results = [result for node in graph.nodes for result in node.results]
-    return results + [key for _, key in reversed(graph.arguments)]
 
 
 def shape_reader(
@@ -44,7 +38,7 @@ def _leading_ops(graph: Graph) -> list[tuple[Node, SizeClasses]]:
     """
     declared = [(node, definition_of(node.op)) for node in graph.nodes]
     sampling = [(node, op.size_classes) for node, op in declared if isinstance(op, SamplingDef)]
-    return sampling or [(node, OF_SOFTMAXES) for node in graph.nodes if "temperature" in dict(node.operands)]
+    return sampling or [(node, op.size_classes) for node, op in declared if op and op.size_classes]
 
 
 def variants_of(graph: Graph) -> list[str]:
@@ -62,7 +56,7 @@ def variant_for(graph: Graph, shapes: Shapes) -> str:
         operands = {name: [shape_of(types[id]) for id in ids] for name, ids in node.operands}
         if isinstance(op := definition_of(node.op), SamplingDef):
             (result,) = operands.get("cotangent") or [shape_of(node.results[0])]
-            sizes = Sizes(operands["maps"], result, resolve(op.samples, dict(node.attributes)))
+            sizes = Sizes(operands["maps"], result, resolve(op.samples, node.options))
         else:
             sizes = Sizes([[1, 1, *operands["input"][0][2:]]], operands["input"][0][2:])
         if not any(None in shape for shape in (*sizes.maps, sizes.result)) and math.prod(sizes.result) > most:

@@ -12,7 +12,7 @@ from xdsl.transforms.dead_code_elimination import dce
 from xdsl.utils.exceptions import VerifyException
 
 from roicomp.errors import ArgumentError
-from roicomp.graph.graph import Exact, Graph, Node, SizeKey, TensorKey
+from roicomp.graph.graph import Graph, Node, SizeKey, TensorKey
 from roicomp.lowering.roi_builder import Builder, Result, Size, dense_layout
 from roicomp_dialects.elements import ELEMENT_TYPES
 from roicomp_dialects.roi import ROI, tensor_ops
@@ -76,7 +76,7 @@ class _Translator(Builder):
             from roicomp.lowering.autodiff import differentiate
 
             return differentiate(self, **parts)
-        parts |= {name: value.value if isinstance(value, Exact) else value for name, value in node.attributes}
+        parts |= node.options
         parts |= {name: self.index(self.size(size)) for name, size in node.sizes}
         if node.op == "roi.full" and isinstance(parts["value"], float):
             parts["value"] = self.constant(parts["value"])

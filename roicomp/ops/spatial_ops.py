@@ -1,15 +1,22 @@
 """The public ops that normalise whole maps: spatial softmax and soft-argmax."""
 
-from typing import Any
+from typing import Any, Literal
 
 from roicomp.errors import ArgumentError
 from roicomp.ops.sampling import result_element
+from roicomp.ops.types import ArrayLike, ArrayT
 from roicomp.trace.execution import call_op
 from roicomp.trace.movement import as_tensor, cast, pinned, reshaped
-from roicomp.trace.options import choice, flag, scalar
+from roicomp.trace.options import checked, scalar
 from roicomp.trace.pytorch import opaque
 from roicomp.trace.sizes import Size, agree, example, examples, product, show
 from roicomp.trace.tracing import Tensor, Trace, is_number
+from roicomp_dialects.declarations.spatial_ops import (
+    SOFT_ARGMAX,
+    SPATIAL_SOFTMAX,
+    SpatialDef,
+    arithmetic_element,
+)
 
 
 def _per_field(trace: Trace, temperature: Any, fields: Size, element: str) -> Tensor:
@@ -33,7 +40,7 @@ def _per_field(trace: Trace, temperature: Any, fields: Size, element: str) -> Te
     return trace.emit("roi.broadcast", ((fields,), element, "contiguous"), input=reshaped(trace, t, (1,)))
 
 
-def _record(trace: Trace, operands: dict[str, Any], op: str, joint: Any, *options: Any) -> Tensor:
+def _record(trace: Trace, operands: dict[str, Any], op: SpatialDef, *options: Any) -> Tensor:
     x = as_tensor(trace, operands["input"], "input")
     if len(x.shape) < 3 or 0 in examples(x.shape[-2:]):
         raise ArgumentError(
@@ -43,42 +50,36 @@ def _record(trace: Trace, operands: dict[str, Any], op: str, joint: Any, *option
     if len(x.shape) == 4 and example(x.shape[1]) is not None:  # the schedule depends on the number of fields
         x = pinned(trace, x, 1, "input")
     *leading, fields, height, width = x.shape
-    wide = "float64" if element == "float64" else "float32"
+    wide = arithmetic_element(element)
     temperature = _per_field(trace, operands["temperature"], fields, wide)
-    attributes: list[tuple[str, Any]] = [("joint", flag(joint, "joint"))]
-    tail: tuple[Size, ...] = (fields, height, width)
-    maps = reshaped(trace, x, (product(leading), *tail))
-    if op == "roi.soft_argmax":
-        softmax, normalized, order = options
-        attributes += [("softmax", flag(softmax, "softmax")), ("normalized", flag(normalized, "normalized"))]
-        attributes += [("order", choice(order, "order", ("xy", "yx")))]
-        tail, element = (fields, 2), wide  # 16 bits cannot hold a position to a fraction of a pixel
-    result = ((maps.shape[0], *tail), element, "contiguous")
-    y = trace.emit(op, result, tuple(attributes), input=maps, temperature=temperature)
-    return reshaped(trace, y, (*leading, *tail))
+    attributes = tuple([(option.name, checked(option, value)) for option, value in zip(op.options, options)])
+    maps = reshaped(trace, x, (product(leading), fields, height, width))
+    result = (op.shape(maps.shape), wide if op.gives_positions else element, "contiguous")
+    y = trace.emit(op.name, result, attributes, input=maps, temperature=temperature)
+    return reshaped(trace, y, (*leading, *y.shape[1:]))
 
 
 @opaque
-def spatial_softmax(input: Any, temperature: Any = 1.0, *, joint: bool = False) -> Any:
+def spatial_softmax(input: ArrayT, temperature: float | ArrayLike = 1.0, *, joint: bool = False) -> ArrayT:
     """The softmax of `input / temperature` over each map: [..., F, H, W] to the same shape.
 
     `temperature` is positive: a number, or an array with one value or one for each of the F fields.
     `joint` normalises the F maps together. uint8 input gives float32.
     """
     operands = {"input": input, "temperature": scalar(temperature, "temperature", above=0)}
-    return call_op(_record, operands, ("roi.spatial_softmax", joint))
+    return call_op(_record, operands, (SPATIAL_SOFTMAX, joint))
 
 
 @opaque
 def spatial_soft_argmax(
-    input: Any,
-    temperature: Any = 1.0,
+    input: ArrayT,
+    temperature: float | ArrayLike = 1.0,
     *,
     joint: bool = False,
     softmax: bool = True,
     normalized: bool = True,
-    order: str = "xy",
-) -> Any:
+    order: Literal["xy", "yx"] = "xy",
+) -> ArrayT:
     """The expected position under `spatial_softmax`: [..., F, H, W] to [..., F, 2].
 
     Positions run from -1 to 1 across the map, or in pixels unless `normalized`; `order` is "xy" or "yx".
@@ -86,4 +87,4 @@ def spatial_soft_argmax(
     is float64.
     """
     operands = {"input": input, "temperature": scalar(temperature, "temperature", above=0)}
-    return call_op(_record, operands, ("roi.soft_argmax", joint, softmax, normalized, order))
+    return call_op(_record, operands, (SOFT_ARGMAX, joint, softmax, normalized, order))

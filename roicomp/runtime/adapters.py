@@ -83,6 +83,10 @@ class Adapter:
         """How to run a `Program` on such values. A framework's autograd and transforms take over here."""
         return program.bind(examples)
 
+    def records(self, values: Sequence[Any]) -> bool:
+        """Whether the framework may keep a call on these values, and run it again on other sizes."""
+        return False
+
     def untracked(self, x: Any) -> Any:
         """The array for a kernel that has no graph. It raises if the framework would need one."""
         return x

@@ -73,6 +73,9 @@ class TorchAdapter(Adapter):
 
         return runner
 
+    def records(self, values: Sequence[Any]) -> bool:
+        return is_watched() or signatures_of(values) is None
+
     def untracked(self, x: Tensor) -> Tensor:
         if needs_autograd([x]):
             raise GradientError("a kernel from rc.parse has no gradient; detach its arguments, or use rc.jit")

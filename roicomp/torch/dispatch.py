@@ -6,6 +6,7 @@ which would cost more than a small kernel.
 
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -21,12 +22,13 @@ from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from roicomp.errors import GradientError
-from roicomp.graph.saving import can_save
+from roicomp.graph.vjp import can_save
+from roicomp.runtime.arrays import result_layout
 from roicomp.torch.encoding import decode, encode
 from roicomp.torch.execute import Values, empty_results, execute
-from roicomp.torch.gradients import gradient_program, saving_program, unread_maps
 from roicomp.torch.tensors import DEVICES, describe, shape_only
 from roicomp.trace.execution import Program
+from roicomp.trace.gradients import SplitProgram
 from roicomp.trace.pytorch import eager
 
 Compute = Callable[[Program, Values], Sequence[Tensor]]
@@ -111,38 +113,48 @@ def _with_autograd(compute: Compute, program: Program, values: Values) -> Sequen
     return compute(program, values)
 
 
-def _save(ctx: Any, program: Program, values: Values, saved: Sequence[Tensor] = ()) -> None:
-    ctx.program, ctx.wanted = program, ctx.needs_input_grad[2:]
-    if unread := unread_maps(program, ctx.wanted, bool(saved)):
+@lru_cache(maxsize=1024)
+def _split_for(program: Program, wanted: tuple[bool, ...], save: bool) -> SplitProgram:
+    """Autograd notices a change to a saved result, so a residual may be one."""
+    return SplitProgram(program, tuple(~k for k, needed in enumerate(wanted) if needed), save, share=True)
+
+
+def _save(ctx: Any, split: SplitProgram, values: Values, results: Sequence[Tensor] = ()) -> None:
+    """As with torchvision, a model may free or change the maps that a gradient does not read."""
+    ctx.split = split
+    if unread := split.unread:
         values = [shape_only(x.shape, x) if k in unread else x for k, x in enumerate(values)]
-    tensors, ctx.numbers = _split(values)
-    ctx.save_for_backward(*tensors, *saved)
+    tensors, ctx.numbers = _by_type(values)
+    ctx.save_for_backward(*tensors, *split.residuals_in(results))
     ctx.set_materialize_grads(False)
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, compute: Compute, program: Program, *values: Any) -> tuple[Tensor, ...]:
-        saving, positions = saving_program(program, ctx.needs_input_grad[2:])
-        if positions and not may_save(_split(values)[0]):
-            saving, positions = program, []
-        results = compute(saving, values)
-        _save(ctx, program, values, [results[position] for position in positions])
+        split = _split_for(program, ctx.needs_input_grad[2:], True)
+        if split.forward is not program and not may_save(_by_type(values)[0]):
+            split = _split_for(program, ctx.needs_input_grad[2:], False)
+        results = compute(split.forward, values)
+        _save(ctx, split, values, results)
         return tuple(results[: len(program.outputs)])
 
     @staticmethod
     @eager
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
         """The gradient is a program too, so it has gradients of its own and can be compiled."""
-        layouts = tuple([None if g is None else _layout(g) for g in cotangents])
-        if not any(layouts):
-            return (None,) * (2 + len(ctx.wanted))
+        program, wanted = ctx.split.program, ctx.needs_input_grad[2:]
+        given = [g for g in cotangents if g is not None]
+        if not given:
+            return (None,) * (2 + len(wanted))
+        results = zip(program.graph.outputs, program.outputs, cotangents)
+        backward = ctx.split.backward(
+            tuple([(id, y[1], _layout(g)) for id, y, g in results if g is not None])
+        )
         tensors = ctx.saved_tensors
-        values = _join(ctx.program, tensors, ctx.numbers)
-        saved = tensors[len(values) - len(ctx.numbers) :]
-        program = gradient_program(ctx.program, ctx.wanted, layouts, bool(saved))
-        gradients = iter(run(program, [*values, *[g for g in cotangents if g is not None], *saved]))
-        return None, None, *[next(gradients) if wanted else None for wanted in ctx.wanted]
+        values = _join(program, tensors, ctx.numbers)
+        gradients = iter(run(backward, [*values, *given, *tensors[len(values) - len(ctx.numbers) :]]))
+        return None, None, *[next(gradients) if needed else None for needed in wanted]
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
@@ -158,7 +170,7 @@ class _Transformable(_Differentiable):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _save(ctx, inputs[1], inputs[2:])
+        _save(ctx, _split_for(inputs[1], ctx.needs_input_grad[2:], False), inputs[2:])
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], _: Compute, program: Program, *values: Any) -> Any:
@@ -174,10 +186,10 @@ def may_save(tensors: Sequence[Tensor]) -> bool:
 def _layout(g: Tensor) -> str:
     """`describe` is slow beside a small kernel, and most cotangents are plain."""
     plain = type(g) is Tensor and g.layout is torch.strided and g.is_contiguous()
-    return "contiguous" if plain else describe(g, "grad")[2]
+    return "contiguous" if plain else result_layout(describe(g, "grad")[2])
 
 
-def _split(values: Values) -> tuple[list[Tensor], list[float]]:
+def _by_type(values: Values) -> tuple[list[Tensor], list[float]]:
     return [x for x in values if type(x) is not float], [x for x in values if type(x) is float]
 
 
@@ -187,7 +199,7 @@ def _join(program: Program, tensors: Sequence[Tensor], numbers: Sequence[float])
 
 
 def _call_op(program: Program, values: Values) -> Sequence[Tensor]:
-    return torch.ops.roicomp.run.default(encode(program), *_split(values))
+    return torch.ops.roicomp.run.default(encode(program), *_by_type(values))
 
 
 def _call_op_below_autograd(program: Program, values: Values) -> Sequence[Tensor]:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from roicomp.errors import ArgumentTypeError
-from roicomp.graph.graph import Graph, TensorKey
-from roicomp.graph.workload import Shapes, value_types, variant_for
+from roicomp.graph.graph import Graph, TensorKey, value_types
+from roicomp.graph.workload import Shapes, variant_for
 from roicomp.runtime.adapters import Runner, adapter_for, adapter_of
 from roicomp.runtime.arrays import HOST, Spec, as_array
 from roicomp.runtime.launch_cache import cached, recall, remember, signatures_of

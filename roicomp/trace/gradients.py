@@ -1,28 +1,28 @@
 """`vjp` and `grad`. Tracing only notes what to differentiate; `autodiff` does it, on `roi` IR."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, update_wrapper
+from functools import cache, lru_cache, partial, update_wrapper
 from typing import Any
 
 import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError, GradientError
-from roicomp.graph.saving import can_save, with_restores, with_saves, worth_saving
-from roicomp.runtime.adapters import Runner
+from roicomp.graph.vjp import Cotangent, can_save, split_vjp
+from roicomp.runtime.adapters import adapter_of
 from roicomp.runtime.arrays import FLOATS
-from roicomp.runtime.launch_cache import recall, remember, signatures_of
+from roicomp.runtime.launch_cache import cached
 from roicomp.trace.aliasing import as_view
 from roicomp.trace.arguments import Substitution, is_run_time, parameter_names, trace_arguments
-from roicomp.trace.execution import Results, runner_for, shapes_of
+from roicomp.trace.execution import Program, Results, program_for, shapes_of
 from roicomp.trace.functions import Function, require_callable, unshared
 from roicomp.trace.movement import as_tensor, cast, dense_layout
 from roicomp.trace.options import integer
 from roicomp.trace.pytorch import eager
 from roicomp.trace.scope import ACTIVE, trace_of
-from roicomp.trace.sizes import shapes_agree, show
+from roicomp.trace.sizes import Shape, examples, shapes_agree, show
 from roicomp.trace.tracer import new_trace
 from roicomp.trace.tracing import Tensor, Trace
-from roicomp.trace.trees import map_leaves, outline
+from roicomp.trace.trees import map_leaves
 
 Argnums = int | Sequence[int] | None
 Pull = Callable[[Any], tuple[Any, ...]]
@@ -41,8 +41,8 @@ def _watch(trace: Trace, leaf: Any, name: str, required: bool) -> Tensor | None:
     return None
 
 
-def _seeds(trace: Trace, output: Any, cotangent: Any, name: str) -> list[tuple[Tensor, Tensor]]:
-    """Pair each float result with its cotangent."""
+def _seeds(output: Any, cotangent: Any, name: str = "cotangent") -> list[tuple[Tensor, Any, str]]:
+    """Each float result, with its cotangent and that one's name."""
     if cotangent is None:
         return []
     if isinstance(output, tuple | list | dict):
@@ -55,15 +55,13 @@ def _seeds(trace: Trace, output: Any, cotangent: Any, name: str) -> list[tuple[T
             raise ArgumentTypeError(
                 f"{name} must be a {type(output).__name__} like the result, with keys {keys}"
             )
-        return [
-            pair for key in keys for pair in _seeds(trace, output[key], cotangent[key], f"{name}[{key!r}]")
-        ]
-    if not isinstance(output, Tensor) or output.element not in FLOATS:
-        return []
-    y, g = trace.tensor(output), as_tensor(trace, cotangent, name)
-    if not shapes_agree(y.shape, g.shape):
-        raise ArgumentError(f"{name} must have the result's shape {show(y.shape)}, got {show(g.shape)}")
-    return [(y, cast(trace, g, y.element))]
+        return [seed for key in keys for seed in _seeds(output[key], cotangent[key], f"{name}[{key!r}]")]
+    varies = isinstance(output, Tensor) and output.element in FLOATS and output.number is None
+    return [(output, cotangent, name)] if varies else []
+
+
+def _wrong_shape(y: Tensor, shape: Shape, name: str) -> ArgumentError:
+    return ArgumentError(f"{name} must have the result's shape {show(y.shape)}, got {show(shape)}")
 
 
 def _traced_part(tree: Any) -> Any:
@@ -71,56 +69,79 @@ def _traced_part(tree: Any) -> Any:
     return map_leaves(lambda leaf, _: leaf.twin() if isinstance(leaf, Tensor) else None, tree)
 
 
-def _traced_vjp(
-    trace: Trace, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], argnums: Argnums
-) -> tuple[Any, Pull]:
-    given = range(len(args)) if argnums is None else argnums if isinstance(argnums, Sequence) else (argnums,)
-    chosen = [integer(k, f"argnums, with {len(args)} arguments,", -len(args), len(args) - 1) for k in given]
-    chosen = [k % len(args) for k in chosen]
-    args = list(args)
-    inputs: list[Tensor] = []
+class _TracedCall:
+    """A call of a function within a trace, whose arguments are watched."""
 
-    def watch(leaf: Any, name: str) -> Any:
-        copy = _watch(trace, leaf, name, required=argnums is not None)
-        if copy is None:
-            return leaf
-        inputs.append(copy.twin())
-        return copy
+    def __init__(
+        self,
+        trace: Trace,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        argnums: Argnums,
+    ):
+        count = len(args)
+        given = range(count) if argnums is None else argnums if isinstance(argnums, Sequence) else (argnums,)
+        chosen = [integer(k, f"argnums, with {count} arguments,", -count, count - 1) % count for k in given]
+        args = list(args)
+        inputs: list[Tensor] = []
 
-    substitute = Substitution(watch, shared=False)
-    for k in sorted(set(chosen)):
-        args[k] = substitute(args[k], f"argument {k}")
-    watched = [_traced_part(args[k]) for k in chosen]
-    output = map_leaves(unshared, function(*args, **kwargs))
-    substitute.check()
-    outputs = _traced_part(output)
+        def watch(leaf: Any, name: str) -> Any:
+            copy = _watch(trace, leaf, name, required=argnums is not None)
+            if copy is None:
+                return leaf
+            inputs.append(copy.twin())
+            return copy
 
-    def pull(cotangent: Any) -> tuple[Any, ...]:
-        gradients = {}
-        if inputs:
-            trace = trace_of(inputs[0])
-            seeds = _seeds(trace, outputs, cotangent, "cotangent")
-            operands = {
-                "inputs": inputs,
-                "outputs": [y for y, _ in seeds],
-                "cotangents": [g for _, g in seeds],
-            }
-            results = [(x.shape, x.element, dense_layout(x)) for x in inputs]
-            gradients = dict(zip([x.id for x in inputs], trace.emit_many("pull", results, (), (), operands)))
-        return tuple(
-            map_leaves(lambda x, _: None if x is None else gradients.get(x.id), tree) for tree in watched
+        substitute = Substitution(watch, shared=False)
+        for k in sorted(set(chosen)):
+            args[k] = substitute(args[k], f"argument {k}")
+        self.inputs, self._watched = inputs, tuple([_traced_part(args[k]) for k in chosen])
+        self.result = map_leaves(unshared, function(*args, **kwargs))
+        substitute.check()
+        self.outputs = _traced_part(self.result)
+
+    def nested(self, gradients: Sequence[Any]) -> tuple[Any, ...]:
+        """One gradient for each of `inputs`, nested like the arguments."""
+        by_id = {x.id: gradient for x, gradient in zip(self.inputs, gradients)}
+        return map_leaves(lambda x, _: None if x is None else by_id.get(x.id), self._watched)
+
+    def pull(self, cotangent: Any) -> tuple[Any, ...]:
+        if not self.inputs:
+            return self.nested(())
+        trace = trace_of(self.inputs[0])
+        operands: dict[str, Any] = {"inputs": self.inputs, "outputs": [], "cotangents": []}
+        for y, value, name in _seeds(self.outputs, cotangent):
+            g = as_tensor(trace, value, name)
+            if not shapes_agree(y.shape, g.shape):
+                raise _wrong_shape(y, g.shape, name)
+            operands["outputs"].append(trace.tensor(y))
+            operands["cotangents"].append(cast(trace, g, y.element))
+        results = [(x.shape, x.element, dense_layout(x)) for x in self.inputs]
+        return self.nested(trace.emit_many("pull", results, (), (), operands))
+
+
+class SplitProgram:
+    """The programs of a `Split`."""
+
+    def __init__(self, program: Program, inputs: tuple[int, ...], save: bool, share: bool = False):
+        # A schedule or a kernel fits only the graph as it is.
+        save = save and program.schedule is None and not (program.interpreted or program.kernel)
+        split = split_vjp(program.graph, inputs, save, share)
+        self.program, self.unread, self._positions = program, split.unread, list(split.residuals.values())
+        self.forward = program_for(split.forward, None, False) if split.residuals else program
+        self.backward: Callable[[tuple[Cotangent, ...]], Program] = cache(
+            lambda cotangents: program_for(split.backward(cotangents), None, program.interpreted)
         )
 
-    return output, pull
+    def residuals_in(self, results: Sequence[Any]) -> list[Any]:
+        return [results[position] for position in self._positions]
 
 
-@eager
-def _call_eagerly(pull: Pull, cotangent: Any) -> tuple[Any, ...]:
-    """Quicker than wrapping each `pull`."""
-    return pull(cotangent)
+_split_program = lru_cache(maxsize=1024)(SplitProgram)
 
 
-class _Forward:
+class _EagerCall:
     """A call of `vjp` outside any trace. It runs at once, and keeps what its pulls need."""
 
     def __init__(
@@ -128,20 +149,18 @@ class _Forward:
     ):
         with new_trace() as trace:
             args, kwargs = trace_arguments(trace, parameter_names(function), args, kwargs)
-            is_traced = map_leaves(_is_traced, args)
-            output, self.traced_pull = _traced_vjp(trace, function, args, kwargs, argnums)
-            self.results = Results(trace, output)
-        self.trace, graph = trace, trace.graph(self.results.tensors)
-        on_host = all(type(x) in (np.ndarray, float) for x in trace.values) and not trace.interpreted
-        self.saves = worth_saving(graph) if on_host and can_save(shapes_of(trace.values)) else {}
-        self.launch = runner_for(with_saves(graph, self.saves, shared=False)[0], trace, trace.interpreted)
-        # What the graph does not say: which leaves of the arguments and the result are its values.
-        self.form = repr((argnums, is_traced, map_leaves(_is_traced, output)))
+            self.call = _TracedCall(trace, function, args, kwargs, argnums)
+            self.results = Results(trace, self.call.result)
+        program = program_for(trace.graph(self.results.tensors), None, trace.interpreted)
+        on_host = all([type(x) in (np.ndarray, float) for x in trace.values])
+        inputs = tuple([x.id for x in self.call.inputs])
+        self.trace = trace
+        self.split = _split_program(program, inputs, on_host and can_save(shapes_of(trace.values)))
 
     def run(self) -> Any:
-        arrays, count = self.launch(*self.trace.values), len(self.results.tensors)
-        self.saved = arrays[count:]
-        return self.results.restore(arrays[:count])
+        arrays = cached(self.split.forward.dispatch, self.trace.values)(*self.trace.values)
+        self.residuals = self.split.residuals_in(arrays)
+        return self.results.restore(arrays[: len(self.results.tensors)])
 
     def require_unchanged(self) -> None:
         for position, (snapshot, _) in self.trace.snapshots.items():
@@ -150,33 +169,24 @@ class _Forward:
                 raise GradientError(f"{what} has changed since vjp ran, and pull reads it again; pass a copy")
 
     def pull(self, cotangent: Any) -> tuple[Any, ...]:
-        """No code of the user's runs here, so calls of one form can share a trace."""
-        leaves: list[Any] = []
-        nesting = outline(cotangent, leaves)
-        forms = signatures_of([*self.trace.values, *leaves])
-        key = (self.launch, self.form, nesting, forms)
-        if forms is not None and (known := recall(key)):
-            launch, gradients = known
-            values = [*self.trace.values, *[x for x in leaves if x is not None], *self.saved]
-        else:
-            launch, gradients, values = self._trace_pull(cotangent)
-            if forms is not None:
-                remember(key, (launch, gradients))
-        return gradients.restore(launch(*values))
-
-    def _trace_pull(self, cotangent: Any) -> tuple[Runner, Results, list[Any]]:
-        with self.trace.fork() as fork:
-            (cotangent,) = trace_arguments(fork, ["cotangent"], (cotangent,), {}, shared=False)[0]
-            gradients = Results(fork, self.traced_pull(cotangent))
-        graph = fork.graph(gradients.tensors)
-        if self.saved:
-            graph = with_restores(graph, self.saves)
-            fork.values += self.saved
-        return runner_for(graph, fork, fork.interpreted), gradients, fork.values
+        if not self.call.inputs:
+            return self.call.nested(())
+        values, cotangents = list(self.trace.values), []
+        for y, value, name in _seeds(self.call.outputs, cotangent):
+            adapter = adapter_of(value)
+            values.append(adapter.accept(value, name))
+            shape, element, layout = adapter.describe(values[-1], name)
+            if list(shape) != examples(y.shape):
+                raise _wrong_shape(y, shape, name)
+            cotangents.append((y.id, element, layout))
+        values += self.residuals
+        return self.call.nested(cached(self.split.backward(tuple(cotangents)).dispatch, values)(*values))
 
 
-def _is_traced(leaf: Any, _: str) -> bool:
-    return isinstance(leaf, Tensor)
+@eager
+def _call_eagerly(pull: Pull, cotangent: Any) -> tuple[Any, ...]:
+    """Quicker than wrapping each `pull`."""
+    return pull(cotangent)
 
 
 @eager
@@ -193,8 +203,9 @@ def vjp(
     require_callable(function)
     outer = ACTIVE.get()
     if outer is not None:
-        return _traced_vjp(outer, function, args, kwargs, argnums)
-    forward = _Forward(function, args, kwargs, argnums)
+        call = _TracedCall(outer, function, args, kwargs, argnums)
+        return call.result, call.pull
+    forward = _EagerCall(function, args, kwargs, argnums)
 
     def pull(cotangent: Any) -> tuple[Any, ...]:
         forward.require_unchanged()
@@ -217,12 +228,13 @@ class Gradient:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         trace = ACTIVE.get()
         assert trace is not None
-        output, pull = _traced_vjp(trace, self.function, args, kwargs, self.argnums)
+        call = _TracedCall(trace, self.function, args, kwargs, self.argnums)
+        output = call.result
         if not isinstance(output, Tensor) or output.shape or output.element not in FLOATS:
             raise GradientError(
                 f"grad needs a function that returns one float, got {output!r}; sum it or use vjp"
             )
-        gradients = pull(1.0)
+        gradients = call.pull(1.0)
         return gradients if isinstance(self.argnums, Sequence | None) else gradients[0]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from roicomp.errors import ArgumentError, TraceError
 from roicomp.graph.graph import FOLD, Exact, Graph, Node, TensorKey
-from roicomp.runtime.adapters import adapter_of
+from roicomp.runtime.adapters import adapter_for, adapter_of
 from roicomp.runtime.arrays import DTYPE_NAMES, FLOATS, Spec, is_ready, layout_of, stored_as
 from roicomp.trace.pytorch import is_torch_tensor
 from roicomp.trace.scope import ACTIVE, trace_error, trace_of
@@ -133,13 +133,6 @@ class Trace:
         self.arguments[position] = name, (*type[:2], layout_of(snapshot.copy))
         return False
 
-    def fork(self) -> "Trace":
-        """A trace that goes on from here, and leaves this one as it is."""
-        fork = Trace(self.tensor_class)
-        vars(fork).update({k: v.copy() if isinstance(v, list | dict) else v for k, v in vars(self).items()})
-        fork.captured, fork.snapshots, fork.on_exit = {}, {}, []
-        return fork
-
     def argument(self, value: Any, name: str) -> Tensor:
         """Add a kernel argument: a Python float, a Spec, or an array of any kind."""
         position, owner = len(self.arguments), self.owner
@@ -260,7 +253,7 @@ class Trace:
 
     def graph(self, outputs: Sequence[Tensor]) -> Graph:
         """Types are read only now, since a later op may have pinned a size that an earlier one used."""
-        if self.on_torch:  # PyTorch may record the graph, and run it on other sizes
+        if self.sizes_read and adapter_for(self.values).records(self.values):
             self.pin_sizes_read()
         table = []
         for size, operation, a, b in self.sizes:

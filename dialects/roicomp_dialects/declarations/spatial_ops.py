@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from roicomp_dialects.declarations.base import Choice, Flag, OpDef, Options
+from roicomp_dialects.declarations.size_classes import OF_SOFTMAXES, SizeClasses
 from roicomp_dialects.declarations.tensor import Shape
 
 
@@ -22,6 +23,7 @@ class SpatialDef(OpDef):
     """The residual's shape, from the result's. It has the type of the op's arithmetic."""
     gives_positions: bool = False
     """Then the result has that type too: 16 bits cannot hold a position to a fraction of a pixel."""
+    size_classes: SizeClasses = OF_SOFTMAXES
 
     def residual(self, options: Options, shape: Sequence[Any], element: str) -> tuple[Shape, str] | None:
         saved = self.saves(options, tuple(shape))
