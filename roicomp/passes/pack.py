@@ -229,7 +229,10 @@ def _take_over_gradient(
 ) -> Buffer | None:
     """If each pixel of a gradient lies in one tile, the image of the result to copy that tile to."""
     chosen = image.ssa.owner
-    once = all(kind_of(loop) == "parallel" for loop in loops_around(scope)) and extents[1:] == [WHOLE, WHOLE]
+    whole = all(
+        extent == WHOLE or extent.count == size == 1 for extent, size in zip(extents[1:], image.shape[1:])
+    )
+    once = whole and all(kind_of(loop) == "parallel" for loop in loops_around(scope))
     if not (isinstance(chosen, simd.ImageOp) and once and all(map(scope.is_ancestor, map_stores(nest)))):
         return None
     return Buffer.image(take_over_results(nest, chosen), chosen.index)

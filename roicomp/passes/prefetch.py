@@ -1,10 +1,11 @@
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from xdsl.dialects import memref, scf
 from xdsl.ir import SSAValue
 
+from roicomp.backend.targets import INTERLEAVED
 from roicomp.ir import dsl
 from roicomp.ir.analysis import (
     defined_in,
@@ -37,6 +38,7 @@ class Prefetch(NestPass):
     Vectors that are loaded or stored in place are each fetched beside their access. Where several loops
     `over` go through whole arrays in turn, the one with most arithmetic fetches for them all.
     With `rows`, each load from a map inside `at` instead fetches the pixels that many rows further down.
+    `apart` is for vectors that lie far from each other, which need every line that they may straddle.
     """
 
     name = "roi-prefetch"
@@ -48,6 +50,7 @@ class Prefetch(NestPass):
     at: str = "r"
     over: str = "p"
     rows: int | None = None
+    apart: bool = field(default=False, kw_only=True)
 
     def check_options(self) -> None:
         self.check_range("rows", 1, 1024)
@@ -60,7 +63,9 @@ class Prefetch(NestPass):
             return False
         loop = self.only_loop(nest, self.at)
         return bool(
-            _map_loads(loop) if self.rows else self.tiles(loop) or _vector_accesses(loop) or _bin_loads(loop)
+            _map_loads(loop)
+            if self.rows
+            else self.tiles(loop) or _vector_accesses(loop, self.apart) or _bin_loads(loop)
         )
 
     def tiles(self, loop: scf.ForOp) -> list[tuple[scf.ForOp, SSAValue]]:
@@ -94,7 +99,7 @@ class Prefetch(NestPass):
         for bins in _bin_loads(loop):
             with building(bins):
                 Buffer(bins.memref).prefetch(list(map(Value, _in_next_iteration(loop, list(bins.indices)))))
-        accesses = _vector_accesses(loop)
+        accesses = _vector_accesses(loop, self.apart)
         turns = [inner for inner in self.loops(loop, self.over) if any(map(inner.is_ancestor, accesses))]
         if len(turns) > 1 and not any(is_image(access.buffer) for access in accesses):
             busiest = max(turns, key=lambda inner: len(walk(inner)))
@@ -103,13 +108,14 @@ class Prefetch(NestPass):
                 _fetch_beside(guide, loop, buffer)
         else:
             for access in accesses:
-                _fetch_beside(access, loop, access.buffer)
+                _fetch_beside(access, loop, access.buffer, self.apart)
 
 
-def _fetch_beside(access: simd.AccessOp, loop: scf.ForOp, buffer: SSAValue) -> None:
+def _fetch_beside(access: simd.AccessOp, loop: scf.ForOp, buffer: SSAValue, apart: bool = False) -> None:
     with building(access):
         at = list(map(Value, _in_next_iteration(loop, list(access.at))))
-        for lane in range(0, access.lanes, _per_line(buffer)):
+        lanes = range(0, access.lanes, _per_line(buffer) // (_spacing(access) or 1))
+        for lane in (*lanes, access.lanes) if apart else lanes:
             Buffer(buffer).prefetch([v + lane * step for v, step in zip(at, access.option("steps"))])
 
 
@@ -161,17 +167,22 @@ def _follows(buffer: SSAValue, at: Sequence[SSAValue], loop: scf.ForOp) -> bool:
     return not any(depends_on(each.operands, position, loop) for each in tables)
 
 
-def _vector_accesses(loop: scf.ForOp) -> list[simd.AccessOp]:
+def _vector_accesses(loop: scf.ForOp, interleaved: bool) -> list[simd.AccessOp]:
     """Accesses along memory to large arrays, as opposed to those with a value for each box and channel."""
 
     def fits(op: simd.AccessOp) -> bool:
-        steps = zip(Buffer(op.buffer).strides, op.option("steps"))
-        run = [(stride, step) for stride, step in steps if step] == [(1, 1)]
+        run = _spacing(op) == 1 or (interleaved and _spacing(op) in INTERLEAVED)
         per_box = _roles(op.at, loop) <= {"image", "box", "channel"}
         large = is_image(op.buffer) or not (per_box or is_scratch(op.buffer))
         return run and large and not any(map(simd.lanes_of, op.at)) and _follows(op.buffer, op.at, loop)
 
     return [op for op in walk(loop) if isinstance(op, simd.AccessOp) and fits(op)]
+
+
+def _spacing(access: simd.AccessOp) -> int | None:
+    """The distance between lanes, if they are neighbours along one axis whose stride is known."""
+    moving = [pair for pair in zip(Buffer(access.buffer).strides, access.option("steps")) if pair[1]]
+    return moving[0][0] if len(moving) == 1 and moving[0][1] == 1 else None
 
 
 def _span(view: SSAValue) -> int:

@@ -53,7 +53,8 @@ def in_three_steps(nest: Nest) -> Schedule:
     schedule = schedule.precompute(*(f"{axis}_dots" for axis in axes), inner=f"{vector}_dots")
     for axis in (f"{vector}_dots_taps", vector):
         schedule = schedule.vectorize(axis, _lanes(nest, along))
-    return _with_vector_dots(nest, schedule).parallelize(*shared)
+    schedule = _with_vector_dots(nest, schedule)
+    return (schedule.prefetch(runs, apart=True) if "g" in shared and group else schedule).parallelize(*shared)
 
 
 def _with_vector_dots(nest: Nest, schedule: Schedule) -> Schedule:

@@ -3,35 +3,40 @@
 from roicomp.ir.analysis import loops_around
 from roicomp.ir.roles import axis_of, role_of
 from roicomp.passes.vectorize import power_of_two_above
+from roicomp.schedules.boxes import STREAM_MEGABYTES
 from roicomp.schedules.recipes import SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule
 
-TAP_ROLES = ("tap_row", "tap_column")
 BINS_AT_ONCE = 8
 
 
-def _tabulated(nest: SamplingNest, *outer: str, maps_at: str | None = None) -> Schedule:
-    depth, samples = nest.channels // nest.facts.groups, nest.facts.samples[-1]
-    bins = ["p_i", *(axis for axis in nest.outer if axis.role == "bin_column")]
-    taps = [axis_of(loop) for loop in reversed(loops_around(nest.taps[0])) if role_of(loop) in TAP_ROLES]
-    schedule = Schedule().tile("c", depth).tile("p", BINS_AT_ONCE).interchange(*outer, *bins, "c_i")
-    schedule = schedule.pack("maps", at=maps_at) if maps_at else schedule
-    schedule = schedule.precompute(*bins, *taps)
-    schedule = schedule.vectorize("j_taps", min(power_of_two_above(samples), nest.lanes))
-    schedule = schedule.vectorize(
-        "c_i", min(power_of_two_above(depth), nest.lanes * nest.target.registers // 4)
-    )
-    return schedule.then(optional(Schedule().expand_copies(nest.lanes)))
-
-
 def packed_groups(nest: SamplingNest) -> Schedule:
-    return _tabulated(nest, "r", "c_o", "p_o", maps_at="c_o").parallelize("r", "c_o")
+    """Copy one group's channels together. In place they would use few of the cache's sets."""
+    schedule = _through_tables(nest, "r", "c_o", "p_o", maps_at="c_o")
+    # A group has only a few lines of each bin's operands, too far apart for the hardware to fetch ahead.
+    ahead = Schedule().prefetch("p_o", apart=True).stream(STREAM_MEGABYTES).expand_copies(nest.lanes)
+    return schedule.then(optional(ahead)).parallelize("r", "c_o")
 
 
 def groups_in_place(nest: SamplingNest) -> Schedule:
+    """For too few bins to repay a copy."""
     if nest.scatters:
-        return _tabulated(nest, "r", "c_o", "p_o").parallelize("r", "c_o")
-    return _tabulated(nest, "r", "p_o", "c_o").parallelize("r", "p_o")
+        return _through_tables(nest, "r", "c_o", "p_o").parallelize("r", "c_o")
+    return _through_tables(nest, "r", "p_o", "c_o").parallelize("r", "p_o")
+
+
+def _through_tables(nest: SamplingNest, *outer: str, maps_at: str | None = None) -> Schedule:
+    """For a few bins: list their taps with samples in lanes, then visit those with channels in lanes."""
+    depth, samples = nest.channels // nest.facts.groups, nest.facts.samples[-1]
+    bins = ["p_i", *(axis for axis in nest.outer if axis.role == "bin_column")]
+    around = reversed(loops_around(nest.taps[0]))
+    taps = [axis_of(loop) for loop in around if role_of(loop) in ("tap_row", "tap_column")]
+    schedule = Schedule().tile("c", depth).tile("p", BINS_AT_ONCE).interchange(*outer, *bins, "c_i")
+    schedule = schedule.pack("maps", at=maps_at) if maps_at else schedule
+    schedule = schedule.precompute(*bins, *taps).vectorize(
+        "j_taps", min(power_of_two_above(samples), nest.lanes)
+    )
+    return schedule.vectorize("c_i", min(power_of_two_above(depth), nest.lanes * nest.target.registers // 4))
 
 
 def _grouped(nest: SamplingNest) -> bool:
