@@ -7,29 +7,33 @@ from types import ModuleType
 from typing import Any, Self
 
 from roicomp.torch import allocator
-from roicomp.torch.patches import attention, detections, grid, vision
+from roicomp.torch.patches import attention, attention_layers, detections, grid, vision
 from roicomp.torch.patches.base import Changes
 
-INSTALLERS: dict[str, list[Callable[[Changes, ModuleType], None]]] = {
-    "torch": [grid.install],
-    "torchvision": [vision.install, detections.install],
-    **{name: [install] for name, install in attention.INSTALLERS.items()},
-}
-"""By the name of the module that they wait for."""
+INSTALLERS: list[tuple[str, Callable[[Changes, ModuleType], None]]] = [
+    ("torch", grid.install),
+    ("torchvision", vision.install),
+    ("torchvision", detections.install),
+    *attention.INSTALLERS,
+    *attention_layers.INSTALLERS,
+]
+"""Each with the name of the module that it waits for."""
 
+_MODULES = dict(INSTALLERS).keys()
 _changes: Changes | None = None
 
 
 def _install(changes: Changes, name: str) -> None:
-    for install in INSTALLERS[name]:
-        install(changes, sys.modules[name])
+    for module, install in INSTALLERS:
+        if module == name:
+            install(changes, sys.modules[name])
 
 
 class _ImportHook:
     """A finder that leaves the finding to the others, and wraps the loader that they choose."""
 
     def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if name in INSTALLERS else ():
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if name in _MODULES else ():
             if (spec := finder.find_spec(name, *where)) is not None:
                 spec.loader = spec.loader and _PatchingLoader(spec.loader)  # type: ignore[assignment]
                 return spec
@@ -75,7 +79,7 @@ def patch() -> Patch:
         return Patch(was_patched=True)
     with Changes() as changes:
         changes.set(allocator, "gradients_may_grow", True)
-        for name in filter(sys.modules.get, INSTALLERS):
+        for name in filter(sys.modules.get, _MODULES):
             _install(changes, name)
         sys.meta_path.insert(0, hook := _ImportHook())
         changes.callback(sys.meta_path.remove, hook)

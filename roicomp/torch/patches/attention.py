@@ -13,8 +13,9 @@ from torch.autograd import forward_ad
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.ops.point_ops import deformable_attention
 from roicomp.torch.dispatch import is_direct, needs_autograd
-from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, disguised, gradients, is_being_saved
+from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, disguised, gradients, is_being_saved, is_within
 from roicomp.trace.pytorch import eager
+from roicomp_dialects.limits import MAX_COORDINATE
 
 Original = Callable[[Tensor, Tensor, Tensor], Tensor]
 """The library's own code, as a function of the value, the locations and the weights."""
@@ -74,10 +75,12 @@ def _attend(
         value,
         locations,
         weights,
-        shapes if isinstance(shapes, Tensor) else torch.tensor(shapes, device="cpu"),
+        shapes.clone() if isinstance(shapes, Tensor) else torch.tensor(shapes, device="cpu"),
     )
     if torch.compiler.is_dynamo_compiling():
         return _ours(*operands, num_points, method)
+    if method == "discrete" and not is_within(locations, MAX_COORDINATE / 2 / max(value.shape[1], 1)):
+        return original(*tensors)  # it reads a border pixel where we give NaN
     try:
         if needs_autograd(operands):
             return _Attention.apply(original, (num_points, method), *operands)
@@ -142,7 +145,8 @@ def _replacement(theirs: Any, make: Callable[..., Any]) -> Callable[..., Any] | 
 
     def parameters(function: Any) -> list[inspect.Parameter]:
         return [
-            each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()
+            each.replace(annotation=each.empty)
+            for each in inspect.signature(function, follow_wrapped=False).parameters.values()
         ]
 
     ours = make(theirs)
@@ -193,4 +197,4 @@ _MODELS = {
     "rt_detr": _IN_A_CLASS,
     "rt_detr_v2": partial(_install_function, _V2, _function_v2_for),
 }
-INSTALLERS = {f"transformers.models.{model}.modeling_{model}": each for model, each in _MODELS.items()}
+INSTALLERS = [(f"transformers.models.{model}.modeling_{model}", each) for model, each in _MODELS.items()]

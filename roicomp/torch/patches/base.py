@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from roicomp.runtime.arrays import FLOATS
+from roicomp.torch.dispatch import is_direct
 from roicomp.torch.tensors import TORCH_DTYPES
 from roicomp.trace.execution import call_op
 from roicomp.trace.gradients import vjp
@@ -53,6 +54,20 @@ def disguised(function: Callable[..., Any], original: Callable[..., Any]) -> Cal
     update_wrapper(function, original, updated=())
     vars(function)["__prepare_scriptable__"] = lambda: original
     return function
+
+
+def are_plain(*tensors: Any) -> bool:
+    """Whether these are CPU tensors that no tracer, compiler or transform is watching."""
+    if torch.compiler.is_compiling() or not all([isinstance(x, Tensor) and x.is_cpu for x in tensors]):
+        return False
+    return is_direct(tensors)
+
+
+def is_within(coordinates: Tensor, limit: float) -> bool:
+    """False for NaN too."""
+    return not coordinates.numel() or all(
+        [abs(end.item()) <= limit for end in coordinates.detach().aminmax()]
+    )
 
 
 def is_being_saved() -> bool:

@@ -8,22 +8,14 @@ import torch
 from torch import Tensor
 
 from roicomp.ops.nms import nms
-from roicomp.torch.dispatch import is_direct
-from roicomp.torch.patches.base import Changes, disguised
+from roicomp.torch.patches.base import Changes, are_plain, disguised
 
 LEAST_BOXES = 128
 """torchvision finishes with fewer before we have paid for our overhead."""
 
 
-def _are_plain(*tensors: Any) -> bool:
-    """Whether these are CPU tensors that no tracer, compiler or transform is watching."""
-    if torch.compiler.is_compiling() or not all([isinstance(x, Tensor) and x.is_cpu for x in tensors]):
-        return False
-    return is_direct(tensors)
-
-
 def _suppresses(boxes: Tensor, threshold: Any, *columns: Tensor) -> bool:
-    if boxes.numel() < 4 * LEAST_BOXES or not _are_plain(boxes, *columns):
+    if not are_plain(boxes, *columns) or boxes.numel() < 4 * LEAST_BOXES:
         return False
     if boxes.dtype not in (torch.float32, torch.float64) or columns[0].dtype != boxes.dtype:
         return False
@@ -41,7 +33,7 @@ def _nms(
 
 def _batched_nms_for(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-        if _are_plain(boxes) and _suppresses(boxes, iou_threshold, scores, idxs):
+        if _suppresses(boxes, iou_threshold, scores, idxs):
             return nms(boxes.detach(), scores.detach(), float(iou_threshold), classes=idxs.detach())
         return original(boxes, scores, idxs, iou_threshold)
 

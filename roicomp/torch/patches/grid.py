@@ -10,7 +10,7 @@ from torch import Tensor
 from roicomp.errors import ArgumentError
 from roicomp.ops import point_ops
 from roicomp.torch.dispatch import is_direct
-from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, CompileCounter, gradients
+from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, CompileCounter, gradients, is_within
 from roicomp_dialects.limits import MAX_COORDINATE
 
 MODES, PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
@@ -30,12 +30,10 @@ def _takes(x: Tensor, grid: Tensor, mode: int, padding: int) -> bool:
         return False
     if not (0 <= mode < len(MODES) and 0 <= padding < len(PADDINGS)):
         return False
-    if PADDINGS[padding] != "zeros" or MODES[mode] == "nearest":
-        # Here PyTorch gives a number for a coordinate that is NaN or huge, where we give NaN.
-        low, high = grid.detach().aminmax()
-        limit = MAX_COORDINATE / max(*x.shape[2:], 1)
-        if not -limit <= low.item() <= high.item() <= limit:
-            return False
+    # With other options, PyTorch gives a number for a coordinate that is NaN or huge, where we give NaN.
+    agrees_anywhere = PADDINGS[padding] == "zeros" and MODES[mode] != "nearest"
+    if not (agrees_anywhere or is_within(grid, MAX_COORDINATE / max(*x.shape[2:], 1) / 2)):
+        return False
     _channel_counts.note(x.shape[1])
     return True
 
