@@ -148,8 +148,8 @@ class EntryPoint(Emitter):
 
 
 class Prepare(EntryPoint):
-    def __init__(self, module: Any, info: KernelInfo, target: Target):
-        super().__init__(module, abi.PREPARE, I64, info, target)
+    def __init__(self, module: Any, info: KernelInfo, target: Target, name: str = abi.PREPARE):
+        super().__init__(module, name, I64, info, target)
         builder, sizes = self.builder, self.argument
         self.bind_arguments(sizes)
         for op in info.function.body.block.ops:
@@ -176,8 +176,8 @@ class Prepare(EntryPoint):
 
 
 class Run(EntryPoint):
-    def __init__(self, module: Any, info: KernelInfo, target: Target):
-        super().__init__(module, abi.RUN, VOID, info, target)
+    def __init__(self, module: Any, info: KernelInfo, target: Target, name: str = abi.RUN):
+        super().__init__(module, name, VOID, info, target)
         block = self.argument
         words = self.read_inputs(block, abi.FIRST_ARGUMENT)
         self.bind_arguments(self.read(block, abi.SIZES, POINTER), words)

@@ -7,16 +7,18 @@ from importlib.resources import files
 from string import Template
 
 from roicomp.backend.codegen import CodeGenerator
+from roicomp.backend.linker import link
 from roicomp.errors import ArgumentError
 from roicomp.runtime import abi
 from roicomp.runtime.arrays import CHANNELS_LAST, Spec
 
+LIBRARY_SUFFIXES = (".so", ".dylib", ".dll")
 C_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t"}
 UNIT_AXES = {"strided_rows": -1, "strided_channels": 1}
 
 
-def export(generator: CodeGenerator, name: str) -> dict[str, bytes]:
-    """The contents of the files, by their suffixes."""
+def export(generator: CodeGenerator, name: str, suffix: str) -> dict[str, bytes]:
+    """The contents of the files, by their suffixes: the header, and an object file or a shared library."""
     if not isinstance(name, str) or not re.fullmatch(r"(?!roicomp)[A-Za-z][A-Za-z0-9_]*", name):
         raise ArgumentError(
             "name must be ASCII letters, digits and _, starting with a letter and not with 'roicomp';"
@@ -41,7 +43,9 @@ def export(generator: CodeGenerator, name: str) -> dict[str, bytes]:
         checks="\n    ".join(parts.checks),
         arguments="\n    ".join(parts.arguments),
     )
-    return {".o": code, ".h": header.encode()}
+    if suffix in LIBRARY_SUFFIXES:
+        code = link([code], target, f"#define ROICOMP_{name}_API\n{header}".encode())
+    return {suffix: code, ".h": header.encode()}
 
 
 class _Header:

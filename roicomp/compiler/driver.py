@@ -2,21 +2,24 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
 from roicomp.backend.codegen import CodeGenerator
-from roicomp.backend.export import export
+from roicomp.backend.export import LIBRARY_SUFFIXES, export
 from roicomp.backend.targets import find_target
+from roicomp.backend.variants import VariantsGenerator
 from roicomp.compiler import report
 from roicomp.compiler.files import dump, write_files
 from roicomp.compiler.steps import Step
+from roicomp.compiler.variants import chooser
 from roicomp.errors import ArgumentError, ArgumentTypeError, IRError, ScheduleError
 from roicomp.gpu.blank_bad_boxes import BlankBadBoxes, blanks_bad_boxes
 from roicomp.gpu.launch import CudaKernel
@@ -46,6 +49,7 @@ class Lowered(Generic[KernelT]):
     """A program on its way to machine code.
 
     `wrap` adapts the kernel that `compile` returns. `text` is what the module was parsed from, if anything.
+    With `all_variants` it shows `variant`, and its machine code holds every variant that a call could need.
     """
 
     def __init__(
@@ -56,6 +60,7 @@ class Lowered(Generic[KernelT]):
         variant: str = "dense",
         wrap: Callable[[Any], KernelT] = lambda kernel: kernel,
         text: Source | None = None,
+        all_variants: bool = False,
     ):
         if not isinstance(schedule, Schedule | None):
             raise ArgumentTypeError(f"schedule must be an rc.Schedule or None, got {schedule!r}")
@@ -66,6 +71,10 @@ class Lowered(Generic[KernelT]):
         applied: list[ModulePass] = []
         with self._blamed():
             verify(module, "the program")
+            self._chooser, self.variants = module, [variant]
+            if all_variants and schedule is None and stage_of(module) == "roi" and not self.target.is_gpu:
+                self._chooser, self.variants = chooser(module)
+                self.variant = variant if variant in self.variants else self.variants[0]
         # A fault in a user's pass is none of the text's.
         with self._blamed() if all(map(is_ours, schedule or ())) else nullcontext():
             self.module = module.clone()
@@ -144,10 +153,31 @@ class Lowered(Generic[KernelT]):
         return self.generate()
 
     def generate(self) -> CodeGenerator:
-        module = self.module.clone()
         with self._blamed():
-            finish(module, self.target.is_gpu)
-            return (CudaGenerator if self.target.is_gpu else CodeGenerator)(function_of(module), self.target)
+            return (CudaGenerator if self.target.is_gpu else CodeGenerator)(self._finished(), self.target)
+
+    def _finished(self) -> FuncOp:
+        module = self.module.clone()
+        finish(module, self.target.is_gpu)
+        return function_of(module)
+
+    @cached_property
+    def _carried(self) -> dict[str, "Lowered[Any]"]:
+        """The variants in the machine code. One that is scheduled like the first needs no code of its own."""
+        lowered = {
+            name: self if name == self.variant else Lowered(self.source, None, self.target.name, name)
+            for name in self.variants
+        }
+        first, *others = self.variants
+        same = [name for name in others if lowered[name].schedule == lowered[first].schedule]
+        return {name: each for name, each in lowered.items() if name not in same}
+
+    def _whole_generator(self) -> CodeGenerator:
+        if len(self._carried) == 1:
+            return self.generator
+        functions = {VARIANTS.index(name): each._finished() for name, each in self._carried.items()}
+        choose = Lowered(self._chooser, Schedule(), self.target.name)._finished()
+        return VariantsGenerator(functions, choose, self.target)
 
     def as_text(self, stage: str = "loops") -> str:
         """The program at the end of a stage: "roi", "taps", "loops" (after the schedule), "llvm" or "asm"."""
@@ -169,8 +199,9 @@ class Lowered(Generic[KernelT]):
         """An outline of the scheduled loops."""
         return outline(function_of(self.module))
 
-    def binary(self) -> Binary:
-        return self.generator.binary()
+    def binary(self, symbols: Mapping[str, str] | None = None) -> Binary:
+        """The machine code. `symbols` renames its entry points."""
+        return self._whole_generator().binary(symbols)
 
     def compile(self) -> KernelT:
         """A callable kernel. Its cache key is the scheduled IR, which covers edits and users' passes."""
@@ -179,7 +210,9 @@ class Lowered(Generic[KernelT]):
                 f"this machine cannot run {self.target.name} code; export it, or use target='cpu'"
             )
         kind = CudaKernel if self.target.is_gpu else Kernel
-        return self.wrap(load_kernel(f"{self.target.name} {self.module}", self.binary, kind))
+        key = " ".join([self.target.name, *(str(each.module) for each in self._carried.values())])
+        key += f"{self._chooser} {[*self._carried]}" if len(self._carried) > 1 else ""
+        return self.wrap(load_kernel(key, self.binary, kind))
 
     def report(self, path: str | os.PathLike[str] | None = None) -> str | Path:
         """One HTML page that steps through the passes. Writes it and gives the path, or gives the text."""
@@ -194,10 +227,14 @@ class Lowered(Generic[KernelT]):
         return f"<Lowered for {self.target.name}, {len(self.schedule.passes)} passes>"
 
     def export(self, path: str | os.PathLike[str], name: str | None = None) -> list[Path]:
-        """Write `path`.o and `path`.h for a C program. C names start with `name`, by default the file's."""
+        """Write `path`.o and `path`.h for a C program. C names start with `name`, by default the file's.
+
+        A path that ends in .so, .dylib or .dll gets a shared library in place of the object file.
+        """
         path = Path(path)
-        stem = path.stem if path.suffix in (".o", ".h") else path.name
-        files = export(self.generator, stem if name is None else name)
+        stem = path.stem if path.suffix in (".o", ".h", *LIBRARY_SUFFIXES) else path.name
+        suffix = path.suffix if path.suffix in LIBRARY_SUFFIXES else ".o"
+        files = export(self._whole_generator(), stem if name is None else name, suffix)
         return write_files({path.parent / (stem + suffix): data for suffix, data in files.items()})
 
 
@@ -206,14 +243,22 @@ def parse(
     *,
     schedule: Schedule | None = None,
     target: str = "cpu",
-    variant: str = "dense",
+    variant: str | None = None,
     name: str = "<text>",
 ) -> Lowered[Kernel]:
     """Resume from the text of any xDSL stage. `loops` text gets no default schedule: it has had one.
 
-    `variant` chooses the default for "dense" work or for a few "sparse" boxes. Errors call the text `name`.
+    `variant` fixes which default schedule it gets. Otherwise a kernel from `roi` text chooses by each call's
+    sizes, and other text is "dense". Errors call the text `name`.
     """
     text_source = Source(text, name)
-    lowered: Lowered[Kernel] = Lowered(text_source.parse(), schedule, target, variant, text=text_source)
+    lowered: Lowered[Kernel] = Lowered(
+        text_source.parse(),
+        schedule,
+        target,
+        "dense" if variant is None else variant,
+        text=text_source,
+        all_variants=variant is None,
+    )
     lowered.generator  # noqa: B018  (so that bad text fails here, not at some later call)
     return lowered

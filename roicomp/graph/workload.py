@@ -1,15 +1,15 @@
 """A graph's sizes in one call, and the variant of its kernel that suits them."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from roicomp.graph.graph import FOLD, Graph, Node, SizeKey, TensorKey, value_types
 from roicomp_dialects.declarations import definition_of
 from roicomp_dialects.declarations.base import resolve
 from roicomp_dialects.declarations.sampling import SamplingDef
-from roicomp_dialects.declarations.size_classes import SizeClasses, Sizes
+from roicomp_dialects.declarations.size_classes import VARIANTS, Sizes, choose_variant
 
+Op = TypeVar("Op")
 Shapes = Sequence[Sequence[Any]]
 """For each argument, its shape. A float has (), and a size that is not known is None."""
 
@@ -31,35 +31,44 @@ def shape_reader(
     return lambda key: list(map(size, key[0]))
 
 
-def _leading_ops(graph: Graph) -> list[tuple[Node, SizeClasses]]:
-    """The ops that may choose the variant: the sampling ops, or failing those any that have size classes.
+def leading_ops(declared: Sequence[tuple[Op, Any]]) -> list[tuple[Op, Any]]:
+    """Of ops with their definitions, those that may choose the variant:
+    the sampling ops, or failing those any that have size classes.
 
     The others stay "dense". So a graph has at most three variants, however many ops it has.
     """
-    declared = [(node, definition_of(node.op)) for node in graph.nodes]
-    sampling = [(node, op.size_classes) for node, op in declared if isinstance(op, SamplingDef)]
-    return sampling or [(node, op.size_classes) for node, op in declared if op and op.size_classes]
+    sampling = [(op, definition) for op, definition in declared if isinstance(definition, SamplingDef)]
+    return sampling or [
+        (op, definition) for op, definition in declared if definition and definition.size_classes
+    ]
+
+
+def _leading_nodes(graph: Graph) -> list[tuple[Node, Any]]:
+    return leading_ops([(node, definition_of(node.op)) for node in graph.nodes])
+
+
+def sizes_of(definition: Any, options: Any, maps: Shapes, result: Sequence[Any]) -> Sizes:
+    """What a leading op's size classes go by. The `result` of a gradient is its cotangent."""
+    if isinstance(definition, SamplingDef):
+        return Sizes(maps, result, resolve(definition.samples, options))
+    return Sizes([[1, 1, *maps[0][2:]]], maps[0][2:])
 
 
 def variants_of(graph: Graph) -> list[str]:
     """All that `variant_for` can give."""
-    return list(
-        dict.fromkeys(["dense", *(name for _, classes in _leading_ops(graph) for name, _ in classes)])
-    )
+    names = [name for _, definition in _leading_nodes(graph) for name, _ in definition.size_classes]
+    return list(dict.fromkeys(["dense", *names]))
 
 
 def variant_for(graph: Graph, shapes: Shapes) -> str:
-    """The size class of the op that has the most work."""
+    """The size class of the op that has the most work, of those whose sizes are known."""
     types, shape_of = value_types(graph), shape_reader(graph, shapes)
-    most, variant = -1, "dense"
-    for node, classes in _leading_ops(graph):
-        operands = {name: [shape_of(types[id]) for id in ids] for name, ids in node.operands}
-        if isinstance(op := definition_of(node.op), SamplingDef):
-            (result,) = operands.get("cotangent") or [shape_of(node.results[0])]
-            sizes = Sizes(operands["maps"], result, resolve(op.samples, node.options))
-        else:
-            sizes = Sizes([[1, 1, *operands["input"][0][2:]]], operands["input"][0][2:])
-        if not any(None in shape for shape in (*sizes.maps, sizes.result)) and math.prod(sizes.result) > most:
-            most = math.prod(sizes.result)
-            variant = next((name for name, holds in classes if holds(sizes)), "dense")
-    return variant
+    known = []
+    for node, definition in _leading_nodes(graph):
+        operands = dict(node.operands)
+        maps = [shape_of(types[id]) for id in operands.get("maps") or operands["input"]]
+        result = types[operands["cotangent"][0]] if operands.get("cotangent") else node.results[0]
+        sizes = sizes_of(definition, node.options, maps, shape_of(result))
+        if not any([None in shape for shape in (*sizes.maps, sizes.result)]):
+            known.append((definition.size_classes, sizes))
+    return VARIANTS[choose_variant(known)]

@@ -3,7 +3,7 @@
 `prepare(sizes)` checks the inputs' sizes, writes those of the results and the workspace, and gives a status.
 
     sizes: threads, 3 failure values, workspace bytes; each array input's sizes, then its strides in
-           elements; each result's sizes
+           elements; each result's sizes; in a kernel that has variants, the one that `prepare` chose
 
 `run(call)` does the work. Up to `threads` threads may call it on one block, and any number can finish it.
 
@@ -43,6 +43,7 @@ class Signature:
     messages: tuple[str, ...]
     nests: int
     parallel: bool
+    has_variants: bool = False
 
     @cached_property
     def offsets(self) -> "Offsets":
@@ -66,6 +67,7 @@ class Offsets:
         for k, rank in ranks.items():
             self.input_shapes[k], self.input_strides[k] = self._reserve(rank), self._reserve(rank)
         self.result_shapes = [self._reserve(len(spec.shape)) for spec in signature.outputs]
+        self.variant = self._reserve(signature.has_variants).start
 
         self.first_result = FIRST_ARGUMENT + len(signature.inputs)
         self.first_counter = self.first_result + len(signature.outputs)

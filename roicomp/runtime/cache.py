@@ -2,10 +2,11 @@
 
 import hashlib
 import os
-import tempfile
+import stat
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import llvmlite
@@ -60,10 +61,24 @@ def _checksum(path: Path, data: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + data).digest()
 
 
+def _is_trusted(status: os.stat_result) -> bool:
+    """Entries are executed, so only this user's count, and those that none but root can have written.
+
+    Windows reports no owner. There the folder's permissions decide, and the default one is private.
+    """
+    if not hasattr(os, "getuid") or status.st_uid == os.getuid():
+        return True
+    return status.st_uid == 0 and stat.S_ISREG(status.st_mode) and not status.st_mode & 0o022
+
+
+def _is_for_all_users() -> bool:
+    """Root fills a folder that it has named for others too, as when it builds an image."""
+    return hasattr(os, "getuid") and os.getuid() == 0 and bool(os.environ.get("ROICOMP_CACHE_DIR"))
+
+
 def _read(path: Path) -> Binary | None:
     with suppress(OSError), path.open("rb") as file:
-        # Entries are executed, so those of other users are not trusted.
-        if not hasattr(os, "getuid") or os.fstat(file.fileno()).st_uid == os.getuid():
+        if _is_trusted(os.fstat(file.fileno())) and _is_trusted(path.lstat()):
             checksum, data = file.read(_DIGEST_SIZE), file.read()
             if checksum == _checksum(path, data):
                 return Binary.from_bytes(data)
@@ -73,14 +88,15 @@ def _read(path: Path) -> Binary | None:
 def _write(path: Path, binary: Binary) -> None:
     data = binary.to_bytes()
     with suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, temporary = tempfile.mkstemp(SUFFIX, dir=path.parent)
+        mode = 0o755 if _is_for_all_users() else 0o700
+        path.parent.mkdir(mode, parents=True, exist_ok=True)
+        temporary = path.with_name(uuid.uuid4().hex + SUFFIX)
         try:
-            with open(descriptor, "wb") as file:
+            with open(temporary, "xb", opener=partial(os.open, mode=mode & 0o666)) as file:
                 file.write(_checksum(path, data) + data)
             os.replace(temporary, path)
         finally:
-            Path(temporary).unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
         _trim()
 
 

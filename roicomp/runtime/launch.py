@@ -79,6 +79,11 @@ class Launch:
             self.prepared[count] = sizes
         return sizes
 
+    def variant(self) -> int | None:
+        """The one that the kernel has chosen, if it carries several."""
+        signature = self.kernel.signature
+        return self.sizes_for(1)[signature.offsets.variant] if signature.has_variants else None
+
     def fail(self, status: int, block: Any) -> None:
         values = struct.unpack_from("3d", block, 8 * abi.FAILURE_VALUES)
         raise ArgumentError(self.kernel.signature.failure(status, values))

@@ -92,7 +92,7 @@ class Function:
         graph = trace.graph(results.tensors)
         wrap = partial(Compiled, arguments, trace, results, graph)
         variant = variant_for(graph, shapes_of(trace.values))
-        return lower(graph, variant, schedule, target=target, wrap=wrap)
+        return lower(graph, variant, schedule, target=target, wrap=wrap, all_variants=True)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:

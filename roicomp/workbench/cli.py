@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from roicomp.backend.export import LIBRARY_SUFFIXES
 from roicomp.backend.targets import TARGETS
 from roicomp.compiler.driver import TEXT_STAGES, Lowered, parse
 from roicomp.compiler.files import write_files
@@ -31,6 +32,7 @@ SUFFIXES = {
     ".html": "report",
     ".o": "object",
     ".h": "object",
+    **dict.fromkeys(LIBRARY_SUFFIXES, "object"),
 }
 NEGATIVE_NUMBER = re.compile(r"-(\.?\d|inf)")
 """argparse takes -1e-3 for an option, unless a space comes first."""
@@ -82,7 +84,9 @@ def _run(args: argparse.Namespace) -> None:
     if args.check:
         if (stage := stage_of(lowered.source)) != "roi":
             raise ArgumentError(f"--check needs roi text for the interpreter, but {args.file} holds {stage}")
-        print(verify_workload(Workload(lowered.source, values, args.variant), lowered.schedule))
+        variant = lowered.variant if (chosen := launch.variant()) is None else VARIANTS[chosen]
+        schedule = None if args.passes is None else lowered.schedule
+        print(verify_workload(Workload(lowered.source, values, variant), schedule))
     results = launch(*values)
     write_files({path: npy.to_bytes(result) for path, result in zip(args.output, results)})
     for k, result in enumerate(results):
@@ -108,7 +112,7 @@ def _cache(args: argparse.Namespace) -> None:
 def _program_options(add: Callable[..., Any]) -> None:
     add("file", help="roi, taps or loops text; - for standard input")
     add("-p", "--passes", help="a pipeline in place of the default schedule; '' for the plain nest")
-    add("--variant", choices=VARIANTS, default="dense", help="which default schedule")
+    add("--variant", choices=VARIANTS, help="one default schedule, in place of all that suit roi text")
 
 
 def _compile_options(add: Callable[..., Any]) -> None:

@@ -1,5 +1,6 @@
 """Exported kernels, linked into C programs and compared with the interpreter."""
 
+import ctypes
 import platform
 import re
 import shutil
@@ -198,6 +199,31 @@ def test_the_header_is_cpp_too(tmp_path, pooling):
     pooling.export(tmp_path / "pool")
     body = "pool_call call = {}; if (pool_prepare(&call, 1)) puts(call.error);"
     assert b"in_x must be" in execute(tmp_path, ["pool"], body, "c++", flags=["-std=c++11"])
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs cc")
+def test_a_shared_library_serves_c_and_other_languages(tmp_path, pooling):
+    library, header = pooling.export(tmp_path / "libpool.so", "pool")
+    assert (library.name, header.name) == ("libpool.so", "libpool.h")
+    loaded, call = ctypes.CDLL(str(library)), ctypes.create_string_buffer(2**12)
+    assert loaded.pool_prepare(call, 1) == 1 and b"in_x must be float32" in call.raw
+    assert loaded.pool_start and loaded.pool_work and loaded.pool_finish and loaded.pool_run
+    library.rename(tmp_path / "libpool.o")  # `execute` links by this name, and the linker looks inside
+    body = """
+    float x[2] = {3, 5}, boxes[5] = {0, 0, 0, 1, 1}, y[2];
+    pool_call call = {.in_x = {x, {1, 2, 1, 1}, {2, 1, 1, 1}}, .in_boxes = {boxes, {1, 5}}, .out_0.data = y};
+    if (pool_prepare(&call, 1) || pool_run(&call, malloc(call.workspace_bytes))) return 1;
+    printf("%g %g", y[0], y[1]);
+    """
+    assert execute(tmp_path, ["libpool"], body, flags=[f"-Wl,-rpath,{tmp_path}"]) == b"3 5"
+
+
+@pytest.mark.parametrize(("compiler", "message"), [("no-such-cc", "set CC"), ("false", "could not link")])
+def test_a_missing_or_failing_compiler_writes_nothing(tmp_path, pooling, monkeypatch, compiler, message):
+    monkeypatch.setenv("CC", compiler)
+    with pytest.raises(rc.Error, match=message):
+        pooling.export(tmp_path / "pool.so")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("name", ["", "2x", "a-b", "é", "a\n", "x */", "roicomp_run", 3])

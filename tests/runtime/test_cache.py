@@ -1,8 +1,11 @@
 """The kernel cache on disk: private, bounded, shared among processes, and never a reason to fail."""
 
 import errno
+import multiprocessing
 import os
 import stat
+import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from roicomp.workbench.cli import main
 from tests.children import finish, start
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+as_root = pytest.mark.skipif(os.name != "posix" or os.geteuid() != 0, reason="needs root")
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +88,7 @@ def test_a_read_only_folder_is_still_read(compiles, monkeypatch):
         raise OSError(errno.EROFS, "Read-only file system")
 
     compiles("old")
-    monkeypatch.setattr(cache.tempfile, "mkstemp", refuse)
+    monkeypatch.setattr(cache.os, "open", refuse)
     assert [compiles("old"), compiles("new"), compiles("new")] == [False, True, True]
 
 
@@ -99,16 +103,53 @@ def test_a_write_that_finds_no_room_leaves_nothing(folder):
     assert list(folder.iterdir()) == []
 
 
-def test_the_cache_is_private(compiles, folder, monkeypatch):
+def modes_with_no_umask(compiles):
     previous = os.umask(0)
     try:
         compiles()
     finally:
         os.umask(previous)
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, *cache.entries())] == [0o700, 0o600]
-    someone_else = os.getuid() + 1
-    monkeypatch.setattr(os, "getuid", lambda: someone_else)
-    assert compiles()
+    return [stat.S_IMODE(path.stat().st_mode) for path in (cache.cache_directory(), *cache.entries())]
+
+
+def test_a_users_cache_is_private(compiles, monkeypatch):
+    monkeypatch.setattr(os, "getuid", lambda: 4321)
+    assert modes_with_no_umask(compiles) == [0o700, 0o600]
+    if os.geteuid() == 0:
+        os.chown(cache.entries()[0], 1234, -1)
+    assert compiles(), "the entry is another user's"
+
+
+@as_root
+def test_roots_default_cache_is_private(compiles, tmp_path, monkeypatch):
+    monkeypatch.delenv("ROICOMP_CACHE_DIR")
+    monkeypatch.setattr(cache.platformdirs, "user_cache_dir", lambda name: tmp_path / name)
+    assert modes_with_no_umask(compiles) == [0o700, 0o600]
+
+
+@as_root
+@pytest.mark.parametrize("change", [None, "writable", "linked"])
+def test_what_root_baked_serves_another_user(compiles, monkeypatch, change):
+    with tempfile.TemporaryDirectory() as image:
+        os.chmod(image, 0o755)
+        monkeypatch.setenv("ROICOMP_CACHE_DIR", f"{image}/cache")
+        assert modes_with_no_umask(compiles) == [0o755, 0o644]
+        (entry,) = cache.entries()
+        if change == "writable":
+            entry.chmod(0o664)
+        elif change == "linked":
+            entry.symlink_to(entry.rename(f"{image}/elsewhere"))
+            os.lchown(entry, 1234, -1)
+        monkeypatch.setattr(cache.installation, "is_unchanged", lambda: True)  # the source may be private
+
+        def as_nobody():
+            os.setuid(65534)
+            sys.exit([compiles(), compiles("new"), compiles("new")] != [change is not None, True, True])
+
+        child = multiprocessing.get_context("fork").Process(target=as_nobody)
+        child.start()
+        child.join()
+        assert child.exitcode == 0 and cache.entries() == [entry]
 
 
 def test_the_oldest_entries_make_room_and_other_files_stay(compiles, folder, monkeypatch):

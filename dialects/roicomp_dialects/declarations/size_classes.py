@@ -2,10 +2,14 @@
 
 A class depends on sizes alone, so never on the number of threads. Where none of an op's classes holds, or its
 sizes are not known, it is "dense".
+
+A kernel that carries its variants evaluates the conditions itself, so they never branch on a size. They use
++, -, *, <, >, &, `largest` and `smallest`, in which a comparison counts as 0 or 1.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from roicomp_dialects.limits import PADDING_BYTES
@@ -15,6 +19,18 @@ VARIANTS = ("dense", "sparse", "large", "tiny", "long")
 
 FEW_CHANNELS, VECTOR_CHANNELS = 4, 16
 TINY_MAP, CACHED_MAP = 24, 2**15
+
+
+def _select(condition: int, a: int, b: int) -> int:
+    return b + condition * (a - b)
+
+
+def largest(values: Iterable[int]) -> int:
+    return reduce(lambda a, b: _select(a > b, a, b), values)
+
+
+def smallest(values: Iterable[int]) -> int:
+    return reduce(lambda a, b: _select(a < b, a, b), values)
 
 
 class Sizes(NamedTuple):
@@ -33,11 +49,23 @@ class Sizes(NamedTuple):
 
     @property
     def largest_map(self) -> int:
-        return max(h * w for _, _, h, w in self.maps)
+        return largest(h * w for _, _, h, w in self.maps)
 
 
 SizeClasses = tuple[tuple[str, Callable[[Sizes], bool]], ...]
 """Names with their conditions. The first that holds is the op's class."""
+
+
+def choose_variant(ops: Iterable[tuple[SizeClasses, Sizes]]) -> int:
+    """The position in VARIANTS of the size class of the op that has the most work."""
+    most = variant = 0
+    for k, (classes, sizes) in enumerate(ops):
+        own, work = 0, math.prod(sizes.result)
+        for name, holds in reversed(classes):
+            own = _select(holds(sizes), VARIANTS.index(name), own)
+        is_most = k == 0 or work > most
+        most, variant = _select(is_most, work, most), _select(is_most, own, variant)
+    return variant
 
 
 def _too_few_boxes(sizes: Sizes) -> bool:
@@ -47,8 +75,9 @@ def _too_few_boxes(sizes: Sizes) -> bool:
     saved = 1000 + 2 * rows * columns if shares_taps else 32
     # A box cannot save more than it reads: a few pixels for each bin, and at most its image.
     read = (12 if channels <= FEW_CHANNELS else 24) * rows * columns
-    read += 20 if sizes.samples else 2 * max(side for shape in sizes.maps for side in shape[2:]) ** 2
-    return boxes * min(saved, read) < sizes.pixels
+    side = 0 if sizes.samples else largest(side for shape in sizes.maps for side in shape[2:])
+    read += 20 if sizes.samples else 2 * side * side
+    return boxes * smallest([saved, read]) < sizes.pixels
 
 
 def _too_large_to_pad(sizes: Sizes) -> bool:
