@@ -32,7 +32,7 @@ def untouched(*shape):
 
 
 def box_arguments(rng, tables):
-    sizes = np.exp(rng.uniform(4, 8.5, 2 + tables)).astype(int)
+    sizes = np.exp([*rng.uniform(5, 8, 2), *rng.uniform(2, 13, tables)]).astype(int)
     return untouched(1, 3, *sizes[:2]), *[untouched(count, 5) for count in sizes[2:]]
 
 
