@@ -100,7 +100,7 @@ class SamplingCall:
             results = [(maps[0].shape, cotangent.element, layout)]
         elif attributes.get(definition.residual_flag or ""):
             residual: Any = definition.residual(attributes, shape, element)
-            results.append((*residual, layout))
+            results.append((residual[0], residual[1], layout))
         trace.depend_on(self.version)
         op = self.external or definition.name
         outputs = trace.emit_many(op, results, tuple(attributes.items()), (), groups)
@@ -227,7 +227,7 @@ def apply_box_op(
     for name, needed in wanted.items():
         if needed != (given.get(name) is not None):
             raise ArgumentTypeError(f"{op.name} {'needs' if needed else 'takes no'} {name}")
-    operands = {"input": input}
+    operands: dict[str, Any] = {"input": input}
     if definition.scalar:
         operands["spatial_scale"] = scalar(spatial_scale, "spatial_scale", -math.inf)
     operands |= {name: given[name] for name in names}

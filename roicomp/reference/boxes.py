@@ -116,8 +116,8 @@ def evaluate(op: BoxOp, values: Mapping[SSAValue, np.ndarray]) -> Sequence[np.nd
         pooled[bad] = np.nan
         for row, _, _, box in rows:
             pooled[row] = _gather(box, reference.taps(box)) + reference.constant(box)
-            invalid = _invalid_samples(reference, box).any(axis=3).transpose(2, 0, 1)
-            pooled[row][invalid.repeat(shape[1] // box.groups, axis=0)] = np.nan
+            invalid = np.any(_invalid_samples(reference, box), axis=0)
+            pooled[row][np.repeat(invalid, shape[1] // box.groups, axis=0)] = np.nan
             if argmax.ndim:
                 for bins, (_, y, x), _ in _entries(box, reference.taps(box)):
                     argmax[row].flat[bins] = y * box.image.shape[2] + x
@@ -135,7 +135,7 @@ def evaluate(op: BoxOp, values: Mapping[SSAValue, np.ndarray]) -> Sequence[np.nd
     gradients = []
     for name, x in op.differentiable_operands().items():
         gradients.append(np.zeros(values[x].shape))
-        for row in np.flatnonzero(bad):
+        for row in np.flatnonzero(bad).tolist():
             _part(declared[name], gradients[-1], row)[...] = np.nan
         for row, _, _, box in rows:
             _add_gradient(
@@ -249,9 +249,9 @@ def _scatter(box: Box, taps: Iterable[Taps], cotangent: np.ndarray, gradient: np
 
 
 def _invalid_samples(reference: Reference, box: Box) -> np.ndarray:
-    """[P, Q, G, S], where S may be 1."""
+    """[S, G, P, Q], where S may be 1."""
     mask = reference.invalid(box) if reference.invalid else np.zeros(box.size, bool)
-    return mask if mask.ndim == 4 else mask[:, :, None, None].repeat(box.groups, axis=2)
+    return mask.transpose(3, 2, 0, 1) if mask.ndim == 4 else np.tile(mask, (1, box.groups, 1, 1))
 
 
 def _add_gradient(
@@ -260,8 +260,10 @@ def _add_gradient(
     """Each bin and group reads only its own elements of an operand, so one derivative serves them all."""
     axes = [axis for axis in operand.axes if axis != "K"]
     parallel = [axis for axis in axes if axis in ("G", "P", "Q")]
-    invalid = _invalid_samples(reference, box).transpose(3, 2, 0, 1)
-    choices = [[slice(None)] if axis in parallel else range(n) for axis, n in zip(axes, gradient.shape)]
+    invalid = _invalid_samples(reference, box)
+    choices: list[Any] = [
+        [slice(None)] if axis in parallel else range(n) for axis, n in zip(axes, gradient.shape)
+    ]
     for index in product(*choices):
         direction = np.zeros(gradient.shape)
         direction[index] = 1

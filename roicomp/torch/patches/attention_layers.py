@@ -89,7 +89,7 @@ its mask is true for padding rather than for pixels."""
 INSTALLERS = [
     (
         f"transformers.models.{model}.modeling_{model}",
-        partial(_install, f"{prefix}MultiscaleDeformableAttention", *facts),
+        partial(_install, f"{prefix}MultiscaleDeformableAttention", checksum, marks),
     )
-    for model, (prefix, *facts) in _LAYERS.items()
+    for model, (prefix, checksum, marks) in _LAYERS.items()
 ]
