@@ -269,18 +269,32 @@ class ReshapeOp(DenseOp):
 
 @irdl_op_definition
 class ViewOp(PureOp):
-    """A part of a buffer: element k of an axis is the source's offset + k*step."""
+    """A part of a buffer: element k of an axis is the source's offset + k*step.
+
+    With `axes`, axis k runs along the source's axis `axes[k]`, or along none if that is -1.
+    """
 
     name = "simd.view"
     source = operand_def(MemRefType)
     offsets = var_operand_def(IndexType)
     sizes = var_operand_def(IndexType)
     steps = attr_def(DenseArrayBase[I64])
+    axes = opt_attr_def(DenseArrayBase[I64])
     irdl_options = (AttrSizedOperandSegments(),)
 
+    @property
+    def source_axes(self) -> Sequence[int]:
+        return range(len(self.offsets)) if self.axes is None else self.option("axes")
+
     def verify_(self) -> None:
-        ranks = map(len, (self.offsets, self.sizes, self.option("steps"), shape_of(self.result)))
-        check(set(ranks) == {len(shape_of(self.source))}, "expected an offset, size and step for each axis")
+        check_view(self, self.source_axes)
+
+
+def check_view(op: Any, axes: Sequence[int]) -> None:
+    rank, ranks = len(shape_of(op.operands[0])), map(len, (op.sizes, op.option("steps"), shape_of(op.result)))
+    fits = len(op.offsets) == rank and set(ranks) == {len(axes)}
+    check(fits, "expected an offset, size and step for each axis")
+    check(all(-1 <= axis < rank for axis in axes), f"axes must be from -1 to {rank - 1}")
 
 
 @irdl_op_definition

@@ -9,6 +9,7 @@ import sys
 from xdsl.dialects.builtin import (
     I64,
     ArrayAttr,
+    DenseArrayBase,
     IndexType,
     IntegerAttr,
     MemRefType,
@@ -33,6 +34,7 @@ from xdsl.irdl import (
 )
 from xdsl.traits import IsTerminator, MemoryWriteEffect, NoTerminator, Pure, RecursiveMemoryEffect
 
+from roicomp_dialects.simd import check_view
 from roicomp_dialects.syntax import Op, check, element_of, ops_in, shape_of, terminator
 
 COMBINERS = ("sum", "max", "max_tap")
@@ -360,6 +362,24 @@ class ReshapeOp(Op):
 
     def verify_(self) -> None:
         check(len(self.sizes) == len(shape_of(self.result)), "expected a size for each axis")
+
+
+@irdl_op_definition
+class ViewOp(Op):
+    """A strided part of a tensor, with no copy. Its operands and attributes are those of `simd.view`."""
+
+    name = "taps.view"
+    tensor = operand_def(TensorType)
+    offsets = var_operand_def(IndexType)
+    sizes = var_operand_def(IndexType)
+    axes = attr_def(DenseArrayBase[I64])
+    steps = attr_def(DenseArrayBase[I64])
+    result = result_def(TensorType)
+    irdl_options = (AttrSizedOperandSegments(),)
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        check_view(self, self.option("axes"))
 
 
 TAPS = Dialect("taps", ops_in(sys.modules[__name__]), [PlanType])

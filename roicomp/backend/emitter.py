@@ -201,7 +201,8 @@ class Emitter:
 
     def simd_view(self, op: Any, source: MemRef, *operands: Any) -> MemRef:
         strides = [
-            self.builder.mul(stride, I64(step)) for stride, step in zip(source.strides, op.option("steps"))
+            I64(0) if axis < 0 else self.builder.mul(source.strides[axis], I64(step))
+            for axis, step in zip(op.source_axes, op.option("steps"))
         ]
         return self.described(
             op.result, self.accesses.address(source, self.get(op.offsets)), self.get(op.sizes), strides

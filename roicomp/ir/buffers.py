@@ -118,13 +118,18 @@ class Buffer:
     def prefetch(self, at: Sequence[Value]) -> None:
         emit(simd.PrefetchOp.make(buffer=self.ssa, at=unwrap(at)))
 
-    def view(self, offsets: Sequence[Value], sizes: Sequence[Value], steps: Sequence[int]) -> "Buffer":
-        strides = tuple(
-            None if stride is None else stride * step for stride, step in zip(self.strides, steps)
-        )
+    def view(
+        self,
+        offsets: Sequence[Value],
+        sizes: Sequence[Value],
+        steps: Sequence[int],
+        axes: Sequence[int] | None = None,
+    ) -> "Buffer":
+        strides = self.strides if axes is None else [None if k < 0 else self.strides[k] for k in axes]
+        strides = tuple(None if stride is None else stride * step for stride, step in zip(strides, steps))
         type = simd.buffer_type(self.element, tuple(size.known for size in sizes), strides)
         op = simd.ViewOp.make(
-            [type], source=self.ssa, offsets=unwrap(offsets), sizes=unwrap(sizes), steps=steps
+            [type], source=self.ssa, offsets=unwrap(offsets), sizes=unwrap(sizes), steps=steps, axes=axes
         )
         return Buffer(emit(op)[0])
 

@@ -111,6 +111,11 @@ def serial(label: str, element: Attribute, sizes: Sequence[Value], fill: Callabl
     return Tensor(emit(op)[0], tuple(sizes))
 
 
+def are_same(a: Value, b: Value) -> bool:
+    """Whether two sizes are known to be equal."""
+    return a.ssa is b.ssa or (a.known is not None and a.known == b.known)
+
+
 def same_size(a: Value, b: Value, what: str) -> Value:
     """Check two sizes against each other, at run time if need be, and give the more definite one."""
     require(a.equals(b), f"{what} must agree, got {{0}} and {{1}}", a, b)

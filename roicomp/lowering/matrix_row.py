@@ -11,7 +11,6 @@ from xdsl.ir import SSAValue
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.dsl import (
     Value,
-    arithmetic_type,
     beats,
     constant,
     fori_loop,
@@ -49,7 +48,7 @@ class MatrixRow:
         self.factored = self.stored and self.combiner == "sum"
         if maps := op.operand_groups()["maps"]:
             self.image = Buffer.image(maps, op.image)
-            self.float = arithmetic_type(self.image.element)
+            self.float = (op.value if isinstance(op, taps.ScatterOp) else op.results[0]).type
 
     def axis_tap(self, axis: int, k: Value) -> tuple[Value, Value | None]:
         found = self.plans[axis].taps(self.r, *self.bins[axis], k)

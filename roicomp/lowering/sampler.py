@@ -25,6 +25,7 @@ from roicomp.lowering.geometry import (
 )
 from roicomp.lowering.matrix_row import times
 from roicomp_dialects.roi.box_ops import GEOMETRIES, BoxOp
+from roicomp_dialects.syntax import element_of
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Sampler:
             None if operand is None else tensors[operand]
             for operand in (op.boxes, op.batch, op.levels, op.cotangent, op.saved)
         )
-        self.float = arithmetic_type(self.maps[0].element)
+        self.float = arithmetic_type(element_of(op.maps[0]))
         self.images = self.maps[0].sizes[0]
         self.named_sizes = self._named_sizes()
         self.groups = self.named_sizes["G"] if op.definition.channels == "group" else constant(1)

@@ -62,7 +62,11 @@ class SpatialLowering:
         # A check keeps its loop serial, so it has a nest and an axis that no schedule is meant for.
         generate_many("check", self.maps[1:], self.check_temperature, ["field"])
         self.rows_in_stretch, self.stretches = height, constant(1)
-        if self.argmax:
+        self.by_rows = tensors[op.input].layout == "strided_rows"
+        """Then a map is no single run of memory, but it can still be read where it lies."""
+        if self.by_rows:
+            self.rows_in_stretch, self.stretches = constant(1), height
+        elif self.argmax:
             by_rows = height * width >= where(width >= LONG_ROW, LARGE_MAP, HUGE_MAP)
             self.rows_in_stretch, self.stretches = where(by_rows, 1, height), where(by_rows, height, 1)
         self.sizes = [*self.maps, self.stretches, self.rows_in_stretch * width]
@@ -100,8 +104,11 @@ class SpatialLowering:
             same_size(size, expected, f"{name}: the sizes of the saved values and of the input")
 
     def in_stretches(self, tensor: Tensor) -> PerPixel:
-        dense = tensor if tensor.layout == self.layout else tensor.copied(self.layout)
-        return _reader(dense.reshaped(self.sizes))
+        if not self.by_rows:
+            tensor = (tensor if tensor.layout == self.layout else tensor.copied(self.layout)).reshaped(
+                self.sizes
+            )
+        return lambda *at: tensor[at].to(self.float)
 
     def lower(self) -> list[Tensor]:
         if self.cotangent is None:

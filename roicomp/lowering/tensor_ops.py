@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import reduce
+from itertools import takewhile
 from typing import Any
 
 from xdsl.dialects.builtin import Signedness, f64, i1, i64
@@ -28,7 +29,7 @@ from roicomp.ir.dsl import (
     unflatten,
     where,
 )
-from roicomp.ir.tensors import Tensor, generate, generate_many, same_size, serial
+from roicomp.ir.tensors import Tensor, are_same, generate, generate_many, same_size, serial
 from roicomp.lowering.formulas import FLOAT_FORMULAS, INT64_MIN, INTEGER_FORMULAS, UINT64_FORMULAS
 from roicomp_dialects.elements import ELEMENT_TYPES, FLOATS
 from roicomp_dialects.roi import tensor_ops as roi
@@ -205,20 +206,19 @@ class TensorLowering:
         source, sizes = self.inputs[0], self.given_sizes()
         old, new = ([size for size in shape if size.known != 1] for shape in (source.sizes, sizes))
         # In floats, so that no product wraps round.
-        before, after = (
-            reduce(operator.mul, (s.to(f64) for s in shape), constant(1, f64)) for shape in (old, new)
-        )
-        require(before.equals(after), "reshape: cannot turn {0} elements into {1}", before, after)
-        shared = 0
-        while shared < min(len(old), len(new)) and _same(old[shared], new[shared]):
-            shared += 1
-        if max(len(old), len(new)) > shared + 1 and source.layout == layout_of(self.result) == "contiguous":
+        counts = [reduce(operator.mul, (s.to(f64) for s in shape), constant(1, f64)) for shape in (old, new)]
+        require(Value.equals(*counts), "reshape: cannot turn {0} elements into {1}", *counts)
+        # Only the axes between those that stay, at the front and at the back, are merged or split.
+        front = _common_start(old, new)
+        back = _common_start(old[front:][::-1], new[front:][::-1])
+        before, after = old[front : len(old) - back], new[front : len(new) - back]
+        if max(len(before), len(after)) > 1 and source.layout == layout_of(self.result) == "contiguous":
             return source.reshaped(sizes)
 
         def element(*at: Value) -> Value:
             indices = [position for position, size in zip(at, sizes) if size.known != 1]
-            rest = unflatten(flatten(indices[shared:], new[shared:]), old[shared:])
-            positions = iter([*indices[:shared], *rest])
+            middle = unflatten(flatten(indices[front : len(new) - back], after), before)
+            positions = iter([*indices[:front], *middle, *indices[len(new) - back :]])
             return source[[0 if size.known == 1 else next(positions) for size in source.sizes]]
 
         return self.map(sizes, element)
@@ -332,6 +332,10 @@ class TensorLowering:
         return self.map(whole, lambda *at: sums[at].to(self.element))
 
 
+def _common_start(a: Sequence[Value], b: Sequence[Value]) -> int:
+    return len(list(takewhile(bool, map(are_same, a, b))))
+
+
 def _check_indices(indices: Tensor, length: Value, used: Value) -> None:
     """A check keeps its loop serial, so it has a nest of its own."""
 
@@ -342,7 +346,3 @@ def _check_indices(indices: Tensor, length: Value, used: Value) -> None:
         return []
 
     generate_many("check", indices.sizes, check)
-
-
-def _same(a: Value, b: Value) -> bool:
-    return a.ssa is b.ssa or (a.known is not None and a.known == b.known)

@@ -24,7 +24,7 @@ from roicomp.lowering.matrix_row import MatrixRow
 from roicomp.lowering.plans import InlinePlan, Plan, StoredPlan, can_store
 from roicomp.lowering.sampled_crowding import SampledCrowding
 from roicomp_dialects import simd, taps
-from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of, memory_order
+from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of, memory_order, unit_stride_axis
 from roicomp_dialects.syntax import element_of, shape_of, terminator, to_attribute
 
 
@@ -80,7 +80,7 @@ def _bufferize_arguments(function: func.FuncOp) -> None:
             layouts.append("scalar")
             continue
         shape, layout = shape_of(argument), layout_of(argument)
-        unit_axis = {"strided_rows": len(shape) - 1, "strided_channels": 1}.get(layout)
+        unit_axis = unit_stride_axis(layout, len(shape))
         strides = tuple(1 if axis == unit_axis else None for axis in range(len(shape)))
         if layout in DENSE_LAYOUTS:
             strides = simd.dense_strides(shape, memory_order(argument))
@@ -134,6 +134,10 @@ class LoopLowering:
                 case taps.ReshapeOp():
                     sizes = list(map(Value, op.sizes))
                     replace(op, [Value(Buffer(op.tensor).reshaped(sizes, memory_order(op.result)).ssa)])
+                case taps.ViewOp():
+                    offsets, sizes = (list(map(Value, group)) for group in (op.offsets, op.sizes))
+                    view = Buffer(op.tensor).view(offsets, sizes, op.option("steps"), op.option("axes"))
+                    replace(op, [Value(view.ssa)])
                 case taps.MapOp():
                     replace(op, list(map(Value, self.map(op))))
                 case taps.TabulateOp():

@@ -21,14 +21,15 @@ from roicomp.lowering.nms import lower_nms
 from roicomp.lowering.sampling_ops import SamplingLowering
 from roicomp.lowering.spatial_ops import SpatialLowering
 from roicomp.lowering.tensor_ops import TensorLowering
+from roicomp.lowering.views import in_place, maps_in_place, origin_of
 from roicomp_dialects import taps
 from roicomp_dialects.declarations.sizes import SIZE_OPS_IN_IR
 from roicomp_dialects.limits import MAX_PROGRAM_OPS
 from roicomp_dialects.roi.box_ops import BoxOp
 from roicomp_dialects.roi.nms import NmsOp
 from roicomp_dialects.roi.spatial_ops import SpatialOp
-from roicomp_dialects.roi.tensor_ops import DimOp, ReshapeOp, TensorOp, TransposeOp
-from roicomp_dialects.roi.types import DENSE_LAYOUTS, check_tensor, layout_of, memory_order
+from roicomp_dialects.roi.tensor_ops import DimOp, TensorOp
+from roicomp_dialects.roi.types import DENSE_LAYOUTS, check_tensor, layout_of
 from roicomp_dialects.syntax import SEGMENTS, shape_of, to_attribute
 
 
@@ -101,10 +102,10 @@ def _lower(op: Operation, tensors: dict[SSAValue, Tensor]) -> None:
             op.result.replace_all_uses_with(tensors[op.input].sizes[op.option("axis")].ssa)
             return
         case BoxOp():
-            maps = {level: _viewed(level, tensors) for level in op.maps}
+            maps = maps_in_place(op.maps, tensors)
             lowered = SamplingLowering(op, tensors | maps).lower()
         case SpatialOp():
-            lowered = SpatialLowering(op, tensors).lower()
+            lowered = SpatialLowering(op, tensors | maps_in_place([op.input], tensors)).lower()
         case NmsOp():
             lowered = [lower_nms(op, tensors)]
         case TensorOp():
@@ -130,27 +131,9 @@ def _lower(op: Operation, tensors: dict[SSAValue, Tensor]) -> None:
             tensors[result] = tensors[result].reshaped(sizes)
 
 
-def _origin(value: SSAValue) -> SSAValue:
-    """The tensor before any reshapes and transposes that leave each element where it is in memory."""
-    op = value.owner
-    if not isinstance(op, ReshapeOp | TransposeOp) or layout_of(op.input) not in DENSE_LAYOUTS:
-        return value
-    if isinstance(op, ReshapeOp):
-        stays = layout_of(op.input) == layout_of(value) == "contiguous"
-    else:
-        stays = [op.option("axes")[axis] for axis in memory_order(value)] == list(memory_order(op.input))
-    return _origin(op.input) if stays else value
-
-
-def _viewed(value: SSAValue, tensors: dict[SSAValue, Tensor]) -> Tensor:
-    """For a user that needs a tensor in memory: a view where that will do, since no copy could fuse."""
-    origin, tensor = _origin(value), tensors[value]
-    return tensor if origin is value else tensors[origin].reshaped(tensor.sizes, layout_of(value))
-
-
 def _returned(value: SSAValue, tensors: dict[SSAValue, Tensor]) -> Tensor:
-    is_gradient = isinstance(tensors[_origin(value)].ssa.owner, taps.AccumulateOp | taps.TabulateOp)
-    return _viewed(value, tensors) if is_gradient else tensors[value]
+    is_gradient = isinstance(tensors[origin_of(value)].ssa.owner, taps.AccumulateOp | taps.TabulateOp)
+    return in_place(value, tensors) if is_gradient else tensors[value]
 
 
 def _own_buffer(tensor: Tensor, result: SSAValue, taken: set[SSAValue]) -> Tensor:

@@ -64,7 +64,7 @@ class _EqualSizes:
 
 def _tensor(ssa: SSAValue) -> Tensor:
     producer = ssa.owner
-    if isinstance(producer, taps.MapOp | taps.ReshapeOp | taps.SerialOp):
+    if isinstance(producer, taps.MapOp | taps.ReshapeOp | taps.ViewOp | taps.SerialOp):
         return Tensor(ssa, tuple(map(Value, producer.sizes)))
     return Tensor.of_argument(ssa)
 

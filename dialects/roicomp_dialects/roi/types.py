@@ -38,6 +38,10 @@ def memory_order(tensor: SSAValue[Any]) -> Sequence[int]:
     return (0, 2, 3, 1) if layout_of(tensor) == "channels_last" else range(len(shape_of(tensor)))
 
 
+def unit_stride_axis(layout: str, rank: int) -> int | None:
+    return None if layout == "strided" else 1 if "channels" in layout else rank - 1
+
+
 def check_tensor(tensor: SSAValue[Any], layouts: Sequence[str] = LAYOUTS) -> None:
     shape, layout = shape_of(tensor), layout_of(tensor)
     check(element_of(tensor) in DTYPE_NAMES, f"{tensor.type} must hold one of {', '.join(ELEMENT_TYPES)}")
