@@ -357,12 +357,29 @@ class StoreOp(AccessOp):
 
 
 @irdl_op_definition
+class LoadRunsOp(Op):
+    """Each lane has its own place `at`. Result j holds the elements that lie j further on in memory."""
+
+    name = "simd.load_runs"
+    buffer = operand_def(MemRefType)
+    at = var_operand_def()
+    values = var_result_def(VectorType)
+    traits = traits_def(MemoryReadEffect())
+
+    def verify_(self) -> None:
+        check(len(self.at) == len(shape_of(self.buffer)), "expected an index for each axis")
+        check(len(set(self.result_types)) == 1, "expected one or more results of one type")
+        check(element_of(self.values[0]) == element_of(self.buffer), "they must hold the buffer's elements")
+        check({*map(lanes_of, self.at), None} == {None, lanes_of(self.values[0])}, "indices need their lanes")
+
+
+@irdl_op_definition
 class PrefetchOp(Op):
-    """Start to fetch a cache line. Any index is safe."""
+    """Start to fetch a cache line. Any index is safe. Of vector indices, the first and middle lanes count."""
 
     name = "simd.prefetch"
     buffer = operand_def(MemRefType)
-    at = var_operand_def(IndexType)
+    at = var_operand_def()
 
 
 @irdl_op_definition

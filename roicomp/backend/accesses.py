@@ -98,6 +98,38 @@ class Accesses:
             return self.look_up(base, offsets, type, mask)
         return self.gather(base, offsets, type, mask)
 
+    def load_runs(self, memory: MemRef, at: Sequence[Any], type: Any, length: int) -> list[Any]:
+        """A short load for each lane, then shuffles. A hardware gather for each element is slower."""
+        builder, lanes, size = self.builder, type.count, bytes_of(type.element)
+        offsets, base = self.lane_offsets(memory, at, [0] * len(at), lanes), self.address(memory, at)
+
+        def joined(start: Any, piece: Any, first: int, count: int) -> Any:
+            """The pieces of `count` lanes. Depth first, so that few wait in registers."""
+            if count == 1:
+                offset = builder.extract_element(offsets, I32(first))
+                return builder.load(
+                    builder.gep(start, [offset], source_etype=type.element), typ=piece, align=size
+                )
+            halves = [joined(start, piece, k, count // 2) for k in (first, first + count // 2)]
+            return shuffle(builder, *halves, range(count * piece.count))
+
+        vectors: list[Any] = []
+        while len(vectors) < length:
+            count = min(1 << (length - len(vectors)).bit_length() - 1, 16 // size)
+            start = builder.gep(base, [I64(len(vectors))], source_etype=type.element)
+            words = max(count * size // 8, 1)
+            piece = ir.VectorType(ir.IntType(8 * count * size // words), words)
+            runs = builder.bitcast(joined(start, piece, 0, lanes), ir.VectorType(type.element, lanes * count))
+            vectors += [shuffle(builder, runs, None, range(k, lanes * count, count)) for k in range(count)]
+        return vectors
+
+    def prefetch(self, memory: MemRef, at: Sequence[Any]) -> None:
+        read, into_level_one, data = I32(0), I32(3), I32(1)
+        for lane in {0, *(index.type.count // 2 for index in at if _is_vector(index))}:
+            place = [self.builder.extract_element(k, I32(lane)) if _is_vector(k) else k for k in at]
+            operands = [self.address(memory, place), read, into_level_one, data]
+            call(self.builder, "llvm.prefetch", VOID, operands, [POINTER])
+
     def spread(self, vector: Any, stride: int) -> Any:
         """The lanes `stride` apart, with zeros between."""
         lanes = vector.type.count

@@ -7,8 +7,8 @@ from llvmlite import ir
 from xdsl.ir import Block, Operation, SSAValue
 
 from roicomp.backend import numbers
-from roicomp.backend.accesses import VOID, Accesses, MemRef, known
-from roicomp.backend.numbers import I32, I64, POINTER, Conversions, bytes_of, constant, lanewise, llvm_type
+from roicomp.backend.accesses import Accesses, MemRef, known
+from roicomp.backend.numbers import I32, I64, Conversions, bytes_of, constant, lanewise, llvm_type
 from roicomp.backend.targets import Target
 from roicomp.errors import IRError
 from roicomp_dialects.simd import strides_of
@@ -236,11 +236,12 @@ class Emitter:
         type = llvm_type(op.result.type)
         return self.accesses.load(memory, self.get(op.at), op.option("steps"), type, self.values.get(op.mask))
 
+    def simd_load_runs(self, op: Any, memory: MemRef, *at: Any) -> list[Any]:
+        return self.accesses.load_runs(memory, at, llvm_type(op.values[0].type), len(op.values))
+
     def simd_store(self, op: Any, value: Any, memory: MemRef, *operands: Any) -> None:
         mask = self.values.get(op.mask)
         self.accesses.store(memory, self.get(op.at), op.option("steps"), value, mask, op.stream is not None)
 
     def simd_prefetch(self, op: Any, memory: MemRef, *at: Any) -> None:
-        read, into_level_one, data = I32(0), I32(3), I32(1)
-        operands = [self.accesses.address(memory, at), read, into_level_one, data]
-        numbers.call(self.builder, "llvm.prefetch", VOID, operands, [POINTER])
+        self.accesses.prefetch(memory, at)

@@ -12,7 +12,8 @@ from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import inputs_of, known_int, sources_of, walk
 from roicomp.ir.dsl import Value, constant, maximum
 from roicomp.ir.rewriting import replace
-from roicomp_dialects import simd
+from roicomp_dialects import simd, taps
+from roicomp_dialects.syntax import shape_of
 
 Access = memref.LoadOp | memref.StoreOp
 
@@ -131,6 +132,40 @@ class Linear:
         for term, coefficient in self.terms.items():
             total = total + Value(term) * coefficient
         return total
+
+
+class EqualSizes:
+    """The sizes that a function's checks require to be equal, as a union-find."""
+
+    def __init__(self, function: func.FuncOp):
+        self.parents: dict[object, object] = {}
+        for op in function.body.ops:
+            test = op.condition.owner if isinstance(op, simd.RequireOp) else None
+            if isinstance(test, simd.CompareOp) and test.option("predicate") == "eq":
+                self.join(*test.operands)
+
+    def join(self, a: SSAValue, b: SSAValue) -> None:
+        if self._root(a) != self._root(b):
+            self.parents[self._root(a)] = self._root(b)
+
+    def along(self, array: SSAValue, axis: int, size: SSAValue) -> bool:
+        """Whether an axis of a tensor or a buffer has this size."""
+        static, owner = shape_of(array)[axis], array.owner
+        sized = isinstance(owner, taps.MapOp | taps.ReshapeOp | simd.AllocOp | simd.ReshapeOp)
+        own = static if static is not None else owner.sizes[axis] if sized else (array, axis)
+        return self._root(own) == self._root(size)
+
+    def _root(self, key: object) -> object:
+        if isinstance(key, SSAValue):
+            if isinstance(dim := key.owner, taps.DimOp):
+                key = dim.tensor, dim.option("axis")
+            elif isinstance(dim, memref.DimOp):
+                key = dim.source, known_int(dim.index)
+            elif (known := known_int(key)) is not None:
+                key = known
+        while key in self.parents:
+            key = self.parents[key]
+        return key
 
 
 def redirect(access: Access, buffer: Buffer, at: Sequence[Value]) -> None:

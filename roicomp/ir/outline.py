@@ -36,7 +36,15 @@ def _shows(op: Operation) -> bool:
     if isinstance(op, memref.LoadOp):
         owner = op.memref.owner
         return isinstance(owner, simd.ImageOp) or (isinstance(owner, simd.AllocOp) and bool(owner.capacity))
-    shown = (memref.StoreOp, simd.AccessOp, simd.CopyOp, simd.ClearOp, simd.PrefetchOp, simd.TransposeOp)
+    shown = (
+        memref.StoreOp,
+        simd.AccessOp,
+        simd.LoadRunsOp,
+        simd.CopyOp,
+        simd.ClearOp,
+        simd.PrefetchOp,
+        simd.TransposeOp,
+    )
     if isinstance(op, simd.FallbackOp | simd.SpillOp):  # no schedule can change these
         return False
     return bool(op.regions) or isinstance(op, (*shown, simd.BarrierOp))
@@ -52,6 +60,8 @@ def _access(op: Operation) -> str:
             return f"copy {_name(op.source)} to {_name(op.to)}"
         case simd.TransposeOp():
             return f"transpose {len(op.rows)}x{len(op.rows)}"
+        case simd.LoadRunsOp():
+            return f"load {_name(op.buffer)}[{simd.lanes_of(op.values[0])} runs of {len(op.values)}]"
         case simd.BarrierOp():
             return "barrier"
         case memref.StoreOp():

@@ -10,7 +10,7 @@ from roicomp.ir.builder import inputs_of, walk
 from roicomp.ir.roles import is_plan
 from roicomp_dialects import simd, taps
 
-LOADS = (memref.LoadOp, simd.LoadOp)
+LOADS = (memref.LoadOp, simd.LoadOp, simd.LoadRunsOp)
 STRUCTURE = (scf.ForOp, scf.IfOp, scf.YieldOp, simd.NestOp, simd.ParallelOp, taps.MapOp)
 WRITES: dict[type, int] = {memref.StoreOp: 1, simd.StoreOp: 1, simd.CopyOp: 1, simd.ClearOp: 0}
 """Which operand each op writes."""

@@ -6,14 +6,14 @@ from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from roicomp.ir.analysis import defined_in, index_of, loops_in
+from roicomp.ir.analysis import EqualSizes, defined_in, index_of, loops_in
 from roicomp.ir.builder import building, known_int
 from roicomp.ir.dsl import Value, constant
 from roicomp.ir.roles import kind_of
 from roicomp.ir.simplify import simplify
 from roicomp.ir.tensors import Tensor, sized_type
 from roicomp.passes.base import TapsPass
-from roicomp_dialects import simd, taps
+from roicomp_dialects import taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of, memory_order
 from roicomp_dialects.syntax import element_of
 
@@ -31,35 +31,12 @@ class Collapse(TapsPass):
 
     def rewrite(self, function: func.FuncOp) -> None:
         simplify(function)
-        equal = _EqualSizes(function)
+        equal = EqualSizes(function)
         for each in [op for op in function.body.ops if isinstance(op, taps.MapOp) and op.results]:
             # Schedules steer sampling ops and softmaxes by their axes, so those that have roles stay.
             if not each.option("roles"):
                 _collapse_reductions(each, equal)
                 _collapse_axes(each, equal)
-
-
-class _EqualSizes:
-    """The sizes that the function's checks require to be equal, as a union-find."""
-
-    def __init__(self, function: func.FuncOp):
-        self.parents: dict[object, object] = {}
-        for op in function.body.ops:
-            test = op.condition.owner if isinstance(op, simd.RequireOp) else None
-            if isinstance(test, simd.CompareOp) and test.option("predicate") == "eq":
-                self.join(*test.operands)
-
-    def root(self, size: SSAValue) -> object:
-        key: object = size if known_int(size) is None else known_int(size)
-        if isinstance(dim := size.owner, taps.DimOp):
-            key = (dim.tensor, dim.option("axis"))
-        while key in self.parents:
-            key = self.parents[key]
-        return key
-
-    def join(self, a: SSAValue, b: SSAValue) -> None:
-        if self.root(a) != self.root(b):
-            self.parents[self.root(a)] = self.root(b)
 
 
 def _tensor(ssa: SSAValue) -> Tensor:
@@ -75,7 +52,7 @@ def _merged(sizes: Sequence[Value], outer: int, inner: int) -> list[Value]:
 
 
 def _merge(
-    scope: Operation, indices: Sequence[SSAValue], counts: Sequence[SSAValue], equal: _EqualSizes
+    scope: Operation, indices: Sequence[SSAValue], counts: Sequence[SSAValue], equal: EqualSizes
 ) -> Value | None:
     """If two indices only ever read neighbouring, whole axes, read through flat views. Gives their count."""
     reads = dict.fromkeys(use.operation for index in indices for use in index.uses)
@@ -94,18 +71,18 @@ def _merge(
 
 
 def _whole_axes(
-    read: Operation, indices: Sequence[SSAValue], counts: Sequence[SSAValue], equal: _EqualSizes
+    read: Operation, indices: Sequence[SSAValue], counts: Sequence[SSAValue], equal: EqualSizes
 ) -> Iterator[tuple[Operation, Tensor, tuple[int, int]]]:
     if not isinstance(read, taps.ReadOp) or layout_of(read.tensor) not in DENSE_LAYOUTS:
         return
     tensor = _tensor(read.tensor)
     for axes in pairwise(memory_order(read.tensor)):
         placed = [read.at[axis] for axis in axes] == list(indices) and sum(v in indices for v in read.at) == 2
-        if placed and all(equal.root(tensor.sizes[a].ssa) == equal.root(n) for a, n in zip(axes, counts)):
+        if placed and all(equal.along(read.tensor, a, n) for a, n in zip(axes, counts)):
             yield read, tensor, axes
 
 
-def _collapse_reductions(scope: taps.MapOp, equal: _EqualSizes) -> None:
+def _collapse_reductions(scope: taps.MapOp, equal: EqualSizes) -> None:
     for outer, inner in pairwise(loops_in(scope)):
         nested = inner.parent_op() is outer and kind_of(outer) == kind_of(inner) == "reduce"
         # A term outside the inner loop would be counted once, rather than once for each row.
@@ -122,7 +99,7 @@ def _collapse_reductions(scope: taps.MapOp, equal: _EqualSizes) -> None:
                 outer.operands[1], inner.operands[1] = constant(1).ssa, total.ssa
 
 
-def _collapse_axes(op: taps.MapOp, equal: _EqualSizes) -> None:
+def _collapse_axes(op: taps.MapOp, equal: EqualSizes) -> None:
     original = list(map(Value, op.sizes))
     for outer, inner in pairwise(memory_order(op.results[0])):
         indices = [op.body.block.args[outer], op.body.block.args[inner]]

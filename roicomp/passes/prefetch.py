@@ -19,13 +19,15 @@ from roicomp.ir.analysis import (
 )
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, recompute, sources_of, walk
-from roicomp.ir.dsl import Value, constant, minimum
+from roicomp.ir.dsl import Value, ceil_div, constant, minimum, product, where
 from roicomp.ir.roles import BIN_ROLES, role_of
 from roicomp.ir.simplify import LOADS
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 
 CACHE_LINE_BITS = 512
+CACHED_LINES = 2**13
+"""Half of a second-level cache."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Prefetch(NestPass):
     `over` go through whole arrays in turn, the one with most arithmetic fetches for them all.
     With `rows`, each load from a map inside `at` instead fetches the pixels that many rows further down.
     `apart` is for vectors that lie far from each other, which need every line that they may straddle.
+    With `image`, it is the next image that is fetched, whole, in shares along `over`, if the cache has room.
     """
 
     name = "roi-prefetch"
@@ -51,6 +54,7 @@ class Prefetch(NestPass):
     over: str = "p"
     rows: int | None = None
     apart: bool = field(default=False, kw_only=True)
+    image: bool = field(default=False, kw_only=True)
 
     def check_options(self) -> None:
         self.check_range("rows", 1, 1024)
@@ -62,6 +66,8 @@ class Prefetch(NestPass):
         if not super().matches(nest):
             return False
         loop = self.only_loop(nest, self.at)
+        if self.image:
+            return bool(_images(loop) and self.loops(loop, self.over))
         return bool(
             _map_loads(loop)
             if self.rows
@@ -81,6 +87,8 @@ class Prefetch(NestPass):
 
     def rewrite(self, nest: simd.NestOp) -> None:
         loop = self.only_loop(nest, self.at)
+        if self.image:
+            return _fetch_next_image(loop, self.only_loop(nest, self.over))
         if self.rows:
             for load in _map_loads(loop):
                 with building(load):
@@ -111,6 +119,26 @@ class Prefetch(NestPass):
                 _fetch_beside(access, loop, access.buffer, self.apart)
 
 
+def _images(loop: scf.ForOp) -> list[SSAValue]:
+    return [
+        op.result for op in loop.body.ops if isinstance(op, simd.ImageOp) and 1 in Buffer(op.result).strides
+    ]
+
+
+def _fetch_next_image(loop: scf.ForOp, inner: scf.ForOp) -> None:
+    assert inner.body.block.first_op is not None
+    for image in _images(loop):
+        with building(inner.body.block.first_op):
+            ahead, per_line = Buffer(*_in_next_iteration(loop, [image])), _per_line(image)
+            lines = ceil_div(product(ahead.sizes()), per_line)
+            wanted = (Value(index_of(loop)) + 1 < Value(loop.ub)) & (lines <= CACHED_LINES)
+            share = where(wanted, lines // Value(inner.ub) + 1, 0)
+            with dsl.loop("line", "parallel", share) as line:
+                at = [constant(0)] * len(ahead.shape)
+                at[ahead.strides.index(1)] = (Value(index_of(inner)) * share + line) * per_line
+                ahead.prefetch(at)
+
+
 def _fetch_beside(access: simd.AccessOp, loop: scf.ForOp, buffer: SSAValue, apart: bool = False) -> None:
     with building(access):
         at = list(map(Value, _in_next_iteration(loop, list(access.at))))
@@ -131,9 +159,12 @@ def _per_line(buffer: SSAValue) -> int:
     return CACHE_LINE_BITS // Buffer(buffer).element.bitwidth
 
 
-def _map_loads(loop: scf.ForOp) -> list[simd.LoadOp]:
-    loads = [op for op in walk(loop) if isinstance(op, simd.LoadOp) and is_image(op.buffer)]
-    return [load for load in loads if not any(map(simd.lanes_of, load.at))]
+def _map_loads(loop: scf.ForOp) -> list[simd.LoadOp | simd.LoadRunsOp]:
+    """Vectors along a map's rows, and of the runs that `coalesce` made, the last for each channel."""
+    ops = walk(loop)
+    loads = [op for op in ops if isinstance(op, simd.LoadOp) and is_image(op.buffer)]
+    runs = {(op.parent, op.at[0]): op for op in ops if isinstance(op, simd.LoadRunsOp)}
+    return [*(load for load in loads if not any(map(simd.lanes_of, load.at))), *runs.values()]
 
 
 def _bin_loads(loop: scf.ForOp) -> list[memref.LoadOp]:

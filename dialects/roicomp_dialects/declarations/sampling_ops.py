@@ -2,6 +2,7 @@
 
 from roicomp_dialects.declarations.base import Choice, Flag, Integer, Integers, Options, Real
 from roicomp_dialects.declarations.sampling import Operand, SamplingDef
+from roicomp_dialects.declarations.size_classes import OF_POINTS
 from roicomp_dialects.limits import MAX_CANONICAL_LEVEL, MAX_LEVELS, MAX_POINTS, MAX_SAMPLING_RATIO
 
 _RATIO = Integer("ratio", 0, MAX_SAMPLING_RATIO, saturates=True, argument="sampling_ratio")
@@ -81,6 +82,7 @@ GRID_SAMPLE = SamplingDef(
     has_size=False,
     scalar=None,
     samples=1,
+    size_classes=OF_POINTS,
 )
 """The grid holds (x, y), from -1 to 1 across the map."""
 

@@ -18,6 +18,8 @@ VARIANTS = ("dense", "sparse", "large", "tiny", "long")
 """A kernel's variant is one of these names. It is the size class of each of its ops that has such a class."""
 
 FEW_CHANNELS, VECTOR_CHANNELS = 4, 16
+PIXELS_PER_POINT = 6
+"""About how many pixels can be packed in the time that packing saves on one point."""
 TINY_MAP, CACHED_MAP = 24, 2**15
 
 
@@ -88,6 +90,10 @@ def _too_large_to_pad(sizes: Sizes) -> bool:
 
 
 OF_BOXES: SizeClasses = (("sparse", _too_few_boxes), ("large", _too_large_to_pad))
+
+OF_POINTS: SizeClasses = (
+    ("sparse", lambda sizes: PIXELS_PER_POINT * math.prod(sizes.result[2:]) < sizes.largest_map),
+)
 
 OF_SOFTMAXES: SizeClasses = (
     ("tiny", lambda sizes: sizes.largest_map < TINY_MAP),  # too small to fill vectors
