@@ -1,10 +1,13 @@
 """CPU recipes for gathers and scatters at points: a row for each image, with any number of bins."""
 
+from roicomp.ir.analysis import index_of
 from roicomp.ir.roles import BIN_AXES, axis_of, kind_of
 from roicomp.passes.merge import merges_freely
 from roicomp.passes.vectorize import power_of_two_above
+from roicomp.schedules.boxes import scalars
 from roicomp.schedules.recipes import Nest, SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule
+from roicomp_dialects import simd
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 
 RUN = 128
@@ -27,11 +30,12 @@ def in_runs(nest: Nest) -> tuple[Schedule, list[str]]:
 def across_points(nest: SamplingNest) -> Schedule:
     """Points in lanes. A few channels at a time share each vector's taps."""
     schedule, runs = in_runs(nest)
-    fetch = Schedule().coalesce().prefetch("q_o").prefetch("q_o", rows=ROWS_AHEAD)
+    fetch = Schedule().coalesce().prefetch("q_o", apart=True).prefetch("q_o", rows=ROWS_AHEAD)
     if nest.channels <= FEW_CHANNELS:
         outer = ["r", *runs]
         schedule = schedule.interchange(*outer, "q_i", "c").precompute("q_i").unroll("c")
-        fetch = fetch if nest.sparse else fetch.prefetch("r", runs[0], image=True)
+        if _has_own_image(nest) and len(runs) == 1 and not nest.sparse:
+            fetch = fetch.prefetch("r", "q_o", image=True)
     else:
         outer = ["r", "c_o", *runs]
         schedule = schedule.tile("c", PLANES).interchange(*outer, "q_i", "c_i").precompute("q_i")
@@ -82,6 +86,12 @@ def _at_points(nest: SamplingNest) -> bool:
     return not nest.facts.windowed
 
 
+def _has_own_image(nest: SamplingNest) -> bool:
+    """Whether row r samples image r, as opposed to being a box with a batch index."""
+    image, rows = nest.features.ssa.owner, nest.loop("box")
+    return isinstance(image, simd.ImageOp) and rows is not None and image.index is index_of(rows)
+
+
 def _is_plain(nest: SamplingNest) -> bool:
     """Whether the nest runs over just the elements of the op's own result."""
     return {axis.role for axis in nest.outer} == {axis.role for axis in BIN_AXES}
@@ -89,6 +99,8 @@ def _is_plain(nest: SamplingNest) -> bool:
 
 RECIPES: Table[SamplingNest] = (
     (lambda n: _at_points(n) and not _is_plain(n), fused_points),
+    (lambda n: _at_points(n) and not _has_own_image(n) and n.scatters, scalars),
+    (lambda n: _at_points(n) and not _has_own_image(n), across_points),
     (lambda n: _at_points(n) and n.scatters and n.channels == 1, plane_by_plane),
     (lambda n: _at_points(n) and not n.scatters and n.channels <= FEW_CHANNELS, across_points),
     (lambda n: _at_points(n) and n.maps_channels_last, across_channels),

@@ -1,0 +1,96 @@
+"""grid_sample's recipes against the interpreter: one kernel each, on maps and grids of awkward sizes."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import roicomp as rc
+from tests.fuzzing.guards import Guards
+from tests.support import assert_close, in_layout, noise
+
+SIZES = [
+    (2, 9, 37, 13, 23),
+    (1, 1, 1, 3, 5),
+    (3, 6, 1, 1, 17),
+    (2, 5, 2, 150, 1),
+    (1, 4, 3, 0, 4),
+    (2, 40, 50, 2, 3),
+]
+"""Images, the map's height and width, and the grid's."""
+
+CASES = [
+    (1, "float32", "contiguous", "dense", "bilinear", "zeros", False),
+    (3, "float32", "channels_last", "dense", "bilinear", "border", True),
+    (2, "bfloat16", "contiguous", "dense", "bicubic", "reflection", False),
+    (4, "float64", "strided", "dense", "nearest", "zeros", True),
+    (19, "float16", "contiguous", "dense", "bilinear", "reflection", True),
+    (11, "float32", "contiguous", "sparse", "bicubic", "zeros", False),
+    (70, "float32", "channels_last", "dense", "bilinear", "zeros", False),
+]
+
+
+def arguments(rng, channels, dtype, layout, images, height, width, rows, columns):
+    """A third of the points lie off the map, and a few are not finite or are huge."""
+    grid = rng.uniform(-1.3, 1.3, (images, rows, columns, 2)).astype(
+        "float64" if dtype == "float64" else "float32"
+    )
+    wild = rng.random(grid.shape) < 0.02
+    grid[wild] = rng.choice([np.nan, np.inf, -np.inf, 1e30, -3e9], wild.sum())
+    x = in_layout(noise(rng, (images, channels, height, width), dtype), layout)
+    return x, grid, noise(rng, (images, channels, rows, columns), dtype)
+
+
+def with_gradients(f):
+    def both(x, grid, cotangent):
+        y, pull = rc.vjp(f, x, grid)
+        return y, *pull(cotangent)
+
+    return both
+
+
+def kernel_for(f, values, variant):
+    """For any sizes."""
+    return rc.Lowered(rc.jit(f).lower(*values, schedule=rc.Schedule()).source, variant=variant).compile()
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
+def test_results_and_gradients(case, rng, monkeypatch):
+    channels, dtype, layout, variant, mode, padding, aligned = case
+    f = with_gradients(partial(rc.grid_sample, mode=mode, padding_mode=padding, align_corners=aligned))
+    kernel = kernel_for(f, arguments(rng, channels, dtype, layout, *SIZES[0]), variant)
+    guards = Guards(rng)
+    guards.install(monkeypatch)
+    for sizes in SIZES:
+        x, *rest = arguments(rng, channels, dtype, layout, *sizes)
+        for actual, expected in zip(kernel(guards.copy(x, layout), *rest), rc.interpret(f)(x, *rest)):
+            assert_close(actual, expected, slack=4, scale=1)
+
+
+@pytest.mark.parametrize("channels", [3, 17])
+def test_a_grid_that_is_a_view_of_a_flow_field(channels, rng):
+    x, flow = noise(rng, (2, channels, 9, 11)), rng.uniform(-1.1, 1.1, (2, 2, 7, 19)).astype("float32")
+    values = x, flow.transpose(0, 2, 3, 1), noise(rng, (2, channels, 7, 19))
+    f = with_gradients(rc.grid_sample)
+    for actual, expected in zip(rc.jit(f)(*values), rc.interpret(f)(*values)):
+        assert_close(actual, expected, slack=4)
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda y: rc.relu(y - np.arange(6, dtype="float32").reshape(6, 1, 1)).transpose(2, 0, 3, 1),
+        lambda y: y * np.arange(5, dtype="float32").reshape(5, 1),
+        lambda y: y.mean(axis=(2, 3)),
+        lambda y: y.max(axis=3),
+        lambda y: y[:, 2] + 1,
+    ],
+    ids=["transposed", "by row", "mean", "max", "one channel"],
+)
+def test_fused_readers(tail, rng):
+    values = noise(rng, (2, 6, 9, 11)), rng.uniform(-1.1, 1.1, (2, 5, 21, 2)).astype("float32")
+
+    def f(x, grid):
+        return tail(rc.grid_sample(x, grid))
+
+    assert_close(rc.jit(f)(*values), rc.interpret(f)(*values), slack=4)
