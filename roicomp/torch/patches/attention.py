@@ -71,12 +71,10 @@ def _attend(
     elif torch.is_autocast_enabled("cpu"):
         dtypes.append(torch.float32)  # autocast runs the original's grid_sample in that
     value = value.to(reduce(torch.promote_types, dtypes))
-    operands = (
-        value,
-        locations,
-        weights,
-        shapes.clone() if isinstance(shapes, Tensor) else torch.tensor(shapes, device="cpu"),
+    levels = (
+        shapes.clone() if isinstance(shapes, Tensor) else torch.tensor([*map(tuple, shapes)], device="cpu")
     )
+    operands = value, locations, weights, levels
     if torch.compiler.is_dynamo_compiling():
         return _ours(*operands, num_points, method)
     if method == "discrete" and not is_within(locations, MAX_COORDINATE / 2 / max(value.shape[1], 1)):
