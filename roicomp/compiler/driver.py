@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -24,25 +24,32 @@ from roicomp.errors import ArgumentError, ArgumentTypeError, IRError, ScheduleEr
 from roicomp.gpu.blank_bad_boxes import BlankBadBoxes, blanks_bad_boxes
 from roicomp.gpu.launch import CudaKernel
 from roicomp.gpu.ptx import CudaGenerator
+from roicomp.ir.locations import apply_with_notes
 from roicomp.ir.outline import outline
+from roicomp.ir.printing import to_text
 from roicomp.ir.program import function_of, stage_of
+from roicomp.ir.pseudocode import pseudocode
 from roicomp.ir.text import Source, make_context, verify
-from roicomp.lowering.to_loops import LowerToLoops
-from roicomp.lowering.to_taps import LowerToTaps
-from roicomp.passes.base import STAGES, lowerings_to
+from roicomp.passes.base import STAGES
 from roicomp.passes.finish import finish
 from roicomp.runtime.abi import Binary
 from roicomp.runtime.cache import load_kernel
 from roicomp.runtime.kernel import Kernel
-from roicomp.schedules.defaults import default_schedule, tensor_schedule
-from roicomp.schedules.gpu import gpu_schedule, gpu_tensor_schedule
+from roicomp.schedules.pipeline import Default, Pipeline, Planned
 from roicomp.schedules.schedule import Schedule, is_ours
 from roicomp_dialects.declarations.size_classes import VARIANTS
 
 TEXT_STAGES = (*STAGES, "llvm", "asm")
-_LOWERS_FROM: dict[type, str] = {LowerToTaps: "roi", LowerToLoops: "taps"}
 
 KernelT = TypeVar("KernelT")
+
+
+class _Applied(NamedTuple):
+    step: ModulePass
+    scheduled: bool
+    stage: str
+    """That of the program afterwards."""
+    seconds: float
 
 
 class Lowered(Generic[KernelT]):
@@ -67,8 +74,8 @@ class Lowered(Generic[KernelT]):
         if variant not in VARIANTS:
             raise ArgumentError(f"variant must be one of {', '.join(VARIANTS)}; got {variant!r}")
         self.source, self.target, self.variant, self.wrap = module, find_target(target), variant, wrap
-        self._requested, self._text = schedule, text
-        applied: list[ModulePass] = []
+        self._requested, self.text = schedule, text
+        self._applied: list[_Applied] = []
         with self._blamed():
             verify(module, "the program")
             self._chooser, self.variants = module, [variant]
@@ -78,74 +85,57 @@ class Lowered(Generic[KernelT]):
         # A fault in a user's pass is none of the text's.
         with self._blamed() if all(map(is_ours, schedule or ())) else nullcontext():
             self.module = module.clone()
-            for each, scheduled in self._passes(self.module):
-                self._apply(each, self.module)
-                applied += [each] * scheduled
-        self.schedule = Schedule(tuple(applied))
+            for each, scheduled in self._passes():
+                start = time.perf_counter()
+                each.apply(make_context(), self.module)
+                seconds = time.perf_counter() - start
+                if not is_ours(each):
+                    verify(self.module, f"after {each.name}, the program")
+                self._applied.append(_Applied(each, scheduled, stage_of(self.module), seconds))
+        self.schedule = Schedule(tuple(each.step for each in self._applied if each.scheduled))
         if folder := os.environ.get("ROICOMP_DUMP_DIR"):
             dump(self, Path(folder))
 
     def _blamed(self) -> AbstractContextManager[None]:
         innocent = () if self._requested is None else (ScheduleError,)
-        return self._text.blamed(*innocent) if self._text else nullcontext()
+        return self.text.blamed(*innocent) if self.text else nullcontext()
 
-    def _passes(self, module: ModuleOp) -> Iterator[tuple[ModulePass, bool]]:
-        """Each pass, once the one before has been applied, and whether it belongs to the schedule."""
-        default = self._requested is None and stage_of(module) != "loops"
-        if self.target.is_gpu and stage_of(module) == "roi":
-            yield BlankBadBoxes(), False
-        elif self.target.is_gpu and not blanks_bad_boxes(module):
+    def _passes(self) -> Iterator[Planned]:
+        """Each pass, once the one before has been applied."""
+        stage, pipeline = stage_of(self.module), Pipeline(self.module, self.target, self.variant)
+        if self.target.is_gpu and stage == "roi":
+            yield Planned(BlankBadBoxes(), scheduled=False)
+        elif self.target.is_gpu and not blanks_bad_boxes(self.module):
             raise IRError(
                 "this text was lowered for a CPU, whose checks a GPU cannot raise. Parse its roi text"
             )
-        if default:
-            first = (
-                gpu_tensor_schedule(module) if self.target.is_gpu else tensor_schedule(module, self.variant)
-            )
-            yield from self._staged(first, module)
-        yield from self._staged(self._for_loops(module) if default else self._requested or (), module)
+        if self._requested is not None:
+            yield from pipeline.of(self._requested.passes)
+        elif stage != "loops":
+            yield from pipeline.of([Default()])
+        yield from pipeline.lowerings("loops")
 
-    def _staged(self, passes: Iterable[ModulePass], module: ModuleOp) -> Iterator[tuple[ModulePass, bool]]:
-        """The passes, with the lowerings that they need, and then those that reach the loops stage."""
+    def _replayed(self, passes: Iterable[_Applied]) -> ModuleOp:
+        """Finding names and locations takes longer than the passes do, so they run again for a reader."""
+        module = self.source.clone()
         for each in passes:
-            stage = getattr(each, "stage", _LOWERS_FROM.get(type(each), "loops"))
-            if stage not in STAGES or STAGES.index(stage) < STAGES.index(stage_of(module)):
-                raise ScheduleError(
-                    f"{each.name} works on the {stage} stage, but the program is in {stage_of(module)}."
-                    " Put it earlier"
-                )
-            yield from self._lowerings(stage, module)
-            yield each, True
-        yield from self._lowerings("loops", module)
+            apply_with_notes(each.step, make_context(), module)
+        return module
 
-    def _lowerings(self, stage: str, module: ModuleOp) -> Iterator[tuple[ModulePass, bool]]:
-        for lowering in lowerings_to(stage, module):
-            wide = self.target.is_gpu and isinstance(lowering, LowerToLoops)
-            yield LowerToLoops(wide=True) if wide else lowering, False
-
-    def _for_loops(self, module: ModuleOp) -> Iterator[ModulePass]:
-        if self.target.is_gpu:
-            yield from gpu_schedule(function_of(module), self.target, self.variant)
-        else:
-            yield from default_schedule(function_of(module), self.target, self.variant)
-
-    def _apply(self, each: ModulePass, module: ModuleOp) -> None:
-        each.apply(make_context(), module)
-        if not is_ours(each):
-            verify(module, f"after {each.name}, the program")
+    @cached_property
+    def annotated(self) -> ModuleOp:
+        """`module`, with names and locations."""
+        return self._replayed(self._applied)
 
     @cached_property
     def steps(self) -> list[Step]:
-        """Printing the IR takes longer than most passes, so they are run again to record it."""
+        """Each pass and lowering, with the IR that it left."""
         module, steps = self.source.clone(), []
-        text = str(module)
-        for each, _ in self._passes(module):
-            start = time.perf_counter()
-            self._apply(each, module)
-            seconds = time.perf_counter() - start
-            stage = stage_of(module)
-            nest = outline(function_of(module)) if stage == "loops" else ""
-            steps.append(Step(str(each.spec()), stage, text, text := str(module), seconds, nest))
+        text = to_text(module)
+        for each in self._applied:
+            apply_with_notes(each.step, make_context(), module)
+            steps.append(Step.after(str(each.step.spec()), module, text, each.seconds))
+            text = steps[-1].ir
         return steps
 
     @cached_property
@@ -179,21 +169,29 @@ class Lowered(Generic[KernelT]):
         choose = Lowered(self._chooser, Schedule(), self.target.name)._finished()
         return VariantsGenerator(functions, choose, self.target)
 
-    def as_text(self, stage: str = "loops") -> str:
-        """The program at the end of a stage: "roi", "taps", "loops" (after the schedule), "llvm" or "asm"."""
+    def as_text(self, stage: str = "loops", *, nest: str | None = None, locations: bool = False) -> str:
+        """The program at the end of a stage: "roi", "taps", "loops" (after the schedule), "llvm" or "asm".
+
+        `nest` shows only the nest with that label, and what it uses. With `locations`, each op says which
+        line of Python it came from.
+        """
         available = TEXT_STAGES[STAGES.index(stage_of(self.source)) :]
         if stage not in available:
             raise ArgumentError(f"stage must be one of {', '.join(available)}; got {stage!r}")
         if stage not in STAGES:
+            if nest is not None or locations:
+                raise ArgumentError(f"nest= and locations= are for {', '.join(STAGES)}, not for {stage}")
             return str(self.generator.module) if stage == "llvm" else self.generator.assembly()
         if stage == "loops":
-            return str(self.module)
-        module = self.source.clone()
-        for each, scheduled in self._passes(module):
-            if not scheduled and stage_of(module) == stage:
-                break
-            self._apply(each, module)
-        return str(module)
+            return to_text(self.annotated, nest, locations)
+        # Text of the roi stage serves any target, so it has none of a GPU's preparations.
+        passes = [each for each in self._applied if each.scheduled or stage != "roi"]
+        earlier = [each for each in passes if STAGES.index(each.stage) <= STAGES.index(stage)]
+        return to_text(self._replayed(earlier), nest, locations)
+
+    def pseudocode(self, nest: str | None = None) -> str:
+        """The scheduled nests, or the one with this label, with infix arithmetic and named values."""
+        return "\n".join(map(str, pseudocode(self.annotated, nest)))
 
     def loop_nest(self) -> str:
         """An outline of the scheduled loops."""

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from roicomp.ir.printing import to_text
+
 if TYPE_CHECKING:
     from roicomp.compiler.driver import Lowered
 
@@ -30,7 +32,7 @@ def write_files(files: Mapping[Path, bytes]) -> list[Path]:
 
 def dump(lowered: "Lowered", folder: Path) -> None:
     """Save the IR after each pass, in a new folder inside `folder`."""
-    texts = {"00-input.mlir": str(lowered.source)}
+    texts = {"00-input.mlir": to_text(lowered.source)}
     for k, step in enumerate(lowered.steps, 1):
         name = re.sub(r"\W", "-", step.name.partition("{")[0])
         texts[f"{k:02}-{name}.mlir"] = step.ir

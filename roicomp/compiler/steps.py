@@ -5,6 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
+from xdsl.dialects.builtin import ModuleOp
+
+from roicomp.ir.outline import outline
+from roicomp.ir.printing import to_text
+from roicomp.ir.program import function_of, stage_of
+from roicomp.ir.pseudocode import Line, pseudocode
+
 Opcode = tuple[str, int, int, int, int]
 
 _VALUE = re.compile(r"%[\w$.-]+")
@@ -13,7 +20,7 @@ _OP_NAME = re.compile(r"\b[a-z]+\.\w+")
 
 @dataclass(frozen=True)
 class Step:
-    """One pass or lowering, with the IR before and after it, and an outline of any loops."""
+    """One pass or lowering, with the IR before and after it, and an outline and pseudocode of any loops."""
 
     name: str
     stage: str
@@ -21,6 +28,18 @@ class Step:
     ir: str
     seconds: float
     loop_nest: str = ""
+    lines: Sequence[Line] = ()
+    """Of its pseudocode."""
+
+    @classmethod
+    def after(cls, name: str, module: ModuleOp, before: str, seconds: float) -> "Step":
+        stage, function = stage_of(module), function_of(module)
+        views = (outline(function), pseudocode(module)) if stage == "loops" else ("", [])
+        return cls(name, stage, before, to_text(module), seconds, *views)
+
+    @property
+    def pseudocode(self) -> str:
+        return "\n".join(map(str, self.lines))
 
     @property
     def diff(self) -> str:

@@ -1,36 +1,72 @@
 """Where new ops go, and the folding that keeps them few."""
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from xdsl.dialects import arith
-from xdsl.dialects.builtin import FloatAttr, IndexType, IntegerAttr, i1
+from xdsl.dialects import arith, memref
+from xdsl.dialects.builtin import (
+    UNKNOWN_LOC,
+    Float32Type,
+    Float64Type,
+    FloatAttr,
+    IndexType,
+    IntegerAttr,
+    LocationAttr,
+    f32,
+    f64,
+    i1,
+)
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
-from roicomp_dialects import simd
+from roicomp_dialects import simd, taps
 from roicomp_dialects.declarations.sizes import SIZE_OPS_IN_IR
 
 INDEX = IndexType()
 
+FLOAT_RULES: dict[type, Callable[[float, float], float]] = {
+    arith.AddfOp: operator.add,
+    arith.SubfOp: operator.sub,
+    arith.MulfOp: operator.mul,
+    arith.DivfOp: operator.truediv,
+}
+
 Mapping = dict[SSAValue, SSAValue]
 
 _place: ContextVar[Block | Operation] = ContextVar("place")
+_origin: ContextVar[LocationAttr] = ContextVar("origin", default=UNKNOWN_LOC)
+ON_INSERT: ContextVar[Callable[[Operation, LocationAttr], None] | None] = ContextVar(
+    "on_insert", default=None
+)
+"""Sees each new op, with the location of the op that it is made for. `locations.py` sets it."""
 
 
 @contextmanager
 def building(place: Block | Operation) -> Iterator[None]:
-    """Emit at the end of a block, or just before an op."""
+    """Emit at the end of a block, or just before an op and with that op's location."""
     token = _place.set(place)
     try:
-        yield
+        with made_for(place):
+            yield
     finally:
         _place.reset(token)
 
 
+@contextmanager
+def made_for(op: Block | Operation) -> Iterator[None]:
+    """What is emitted meanwhile takes this op's location."""
+    token = _origin.set(op.location if isinstance(op, Operation) else _origin.get())
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
 def insert(op: Operation) -> None:
+    if observe := ON_INSERT.get():
+        observe(op, _origin.get())
     place = _place.get()
     if isinstance(place, Block):
         place.add_op(op)
@@ -68,21 +104,36 @@ def known_int(value: SSAValue) -> int | None:
     return None
 
 
-def _fold(op: Operation) -> SSAValue | int | None:
-    """Floats are left alone, since their rounding is part of each op's definition."""
+def known_number(value: SSAValue) -> float | None:
+    op = value.owner
+    if isinstance(op, arith.ConstantOp) and isinstance(attribute := op.properties["value"], FloatAttr):
+        return attribute.value.data
+    return known_int(value)
+
+
+def _fold(op: Operation) -> SSAValue | float | None:
+    """Floats fold only where the result is the same to the last bit: rounding is part of each op."""
     if isinstance(op, simd.SelectOp):
         condition, a, b = op.operands
         known = known_int(condition)
         return a if known or a is b else None if known is None else b
+    if type(op) is simd.CastOp and op.input.type in (f32, f64) and op.result.type in (f32, f64):
+        return _finite(known_number(op.input))
     if len(op.operands) != 2 or len(op.results) != 1:
         return None
     left, right = op.operands
+    if type(left.type) in (Float32Type, Float64Type):
+        return _fold_floats(op, known_number(left), known_number(right))
     a_known, b_known = known_int(left), known_int(right)
     if isinstance(op, simd.CompareOp) and left.type == INDEX:
         if left is right:
             a_known = b_known = 0
+        if b_known == 0 and op.option("predicate") == "ge" and type(left.owner) in (memref.DimOp, taps.DimOp):
+            return True
         compare = getattr(operator, op.option("predicate"))
         return None if None in (a_known, b_known) else int(compare(a_known, b_known))
+    if isinstance(op, arith.XOrIOp) and left.type == i1 and None not in (a_known, b_known):
+        return a_known != b_known
     if isinstance(op, arith.AndIOp | arith.OrIOp) and left.type == i1:
         for known, this, other in ((a_known, left, right), (b_known, right, left)):
             if known is not None:
@@ -101,6 +152,23 @@ def _fold(op: Operation) -> SSAValue | int | None:
     return left if b_known == rule.identity else None
 
 
+def _fold_floats(op: Operation, a: float | None, b: float | None) -> SSAValue | float | None:
+    if isinstance(op, arith.MulfOp) and 1 in (a, b):
+        return op.lhs if b == 1 else op.rhs
+    if a is None or b is None:
+        return None
+    if isinstance(op, simd.CompareOp):
+        return getattr(operator, op.option("predicate"))(a, b)
+    # Rounding a float64 result to float32 gives what float32 arithmetic would, for these four.
+    rule = FLOAT_RULES.get(type(op))
+    return None if rule is None or (rule is operator.truediv and b == 0) else _finite(rule(a, b))
+
+
+def _finite(number: float | None) -> float | None:
+    """In either float type."""
+    return number if number is not None and abs(number) < 1e38 else None
+
+
 def clone(ops: Iterable[Operation], mapping: Mapping) -> None:
     """Emit copies of the ops, replacing values by `mapping` and extending it. Ops in it are skipped."""
     for op in ops:
@@ -112,19 +180,25 @@ def clone(ops: Iterable[Operation], mapping: Mapping) -> None:
             properties=op.properties,
             attributes=op.attributes,
             regions=[_clone_region(region, mapping) for region in op.regions],
+            location=op.location,
         )
-        for old, new in zip(op.results, copy.results):
-            new.name_hint = old.name_hint
+        copy_names(op.results, copy.results)
         mapping.update(zip(op.results, emit(copy)))
+
+
+def copy_names(old: Iterable[SSAValue], new: Iterable[SSAValue]) -> None:
+    """To those of the new values that have none."""
+    for source, target in zip(old, new):
+        if source.name_hint and not target.name_hint:
+            target.name_hint = source.name_hint
 
 
 def _clone_region(region: Region, mapping: Mapping) -> Region:
     copy = Region()
     for block in region.blocks:
         body = Block(arg_types=block.arg_types)
-        for old, new in zip(block.args, body.args):
-            new.name_hint = old.name_hint
-            mapping[old] = new
+        copy_names(block.args, body.args)
+        mapping.update(zip(block.args, body.args))
         with building(body):
             clone(block.ops, mapping)
         copy.add_block(body)

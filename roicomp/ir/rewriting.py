@@ -7,7 +7,7 @@ from xdsl.dialects import arith, scf
 from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from roicomp.ir.builder import Mapping, building, clone, known_int, walk
+from roicomp.ir.builder import Mapping, building, clone, copy_names, known_int, walk
 from roicomp.ir.dsl import Value, branch, ceil_div, constant, fori_loop, minimum, splat, unwrap
 from roicomp.ir.roles import kind_of
 from roicomp_dialects import simd
@@ -33,6 +33,7 @@ def run_body(
     """Emit one iteration of a loop, and give the values that it carries on."""
     local = dict(mapping or {})
     local.update(zip(loop.body.block.args, unwrap([position, *carried])))
+    copy_names(loop.body.block.args, map(local.__getitem__, loop.body.block.args))
     end = terminator(loop.body)
     clone((op for op in loop.body.ops if op is not end), local)
     return [Value(local.get(value, value)) for value in end.operands]

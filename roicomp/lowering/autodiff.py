@@ -202,6 +202,7 @@ def differentiate(
         results = _float_results(op)
         if not any(y in totals for y in results):
             continue
+        b.location = op.location
         seeds = [totals[y] if y in totals else b.zeros(b.like(y)) for y in results]
         for x, gradient in _gradients(op, b, *seeds):
             if x not in varying:

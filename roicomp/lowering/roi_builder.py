@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from xdsl.dialects import arith
-from xdsl.dialects.builtin import FloatAttr, IndexType, IntegerAttr, f64
+from xdsl.dialects.builtin import UNKNOWN_LOC, FloatAttr, IndexType, IntegerAttr, f64
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from roicomp.runtime.arrays import result_layout
@@ -33,12 +33,13 @@ class Builder:
     """Every size comes from the arguments' sizes, so that asking for one never keeps an unused op alive."""
 
     def __init__(self, block: Block):
-        self.block = block
+        self.block, self.location = block, UNKNOWN_LOC
         self.shapes: dict[SSAValue, Shape] = {}
         self.saved: dict[SSAValue, SSAValue] = {}
         """By an op's first result, what an earlier run of that op saved for its gradient."""
 
     def append(self, op: Operation) -> SSAValue:
+        op.location = self.location
         self.block.add_op(op)
         return op.results[0]
 
@@ -64,7 +65,7 @@ class Builder:
             parts["size"] = self.index(shape[parts["axis"]])
         types = [tensor_type(element, static_shape(shape), layout) for shape, element, layout in results]
         op = op_class.make(types, **parts)
-        self.block.add_op(op)
+        self.append(op)
         self.shapes.update(zip(op.results, (shape for shape, _, _ in results)))
         return op.results
 

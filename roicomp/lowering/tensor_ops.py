@@ -207,7 +207,8 @@ class TensorLowering:
         old, new = ([size for size in shape if size.known != 1] for shape in (source.sizes, sizes))
         # In floats, so that no product wraps round.
         counts = [reduce(operator.mul, (s.to(f64) for s in shape), constant(1, f64)) for shape in (old, new)]
-        require(Value.equals(*counts), "reshape: cannot turn {0} elements into {1}", *counts)
+        if [size.ssa for size in old] != [size.ssa for size in new]:
+            require(Value.equals(*counts), "reshape: cannot turn {0} elements into {1}", *counts)
         # Only the axes between those that stay, at the front and at the back, are merged or split.
         front = _common_start(old, new)
         back = _common_start(old[front:][::-1], new[front:][::-1])

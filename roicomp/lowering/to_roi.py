@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import IndexType, ModuleOp, UnrealizedConversionCastOp, f64
+from xdsl.dialects.builtin import UNKNOWN_LOC, IndexType, ModuleOp, UnrealizedConversionCastOp, f64
 from xdsl.ir import Attribute, Block, BlockArgument, Region, SSAValue
 from xdsl.transforms.common_subexpression_elimination import cse
 from xdsl.transforms.dead_code_elimination import dce
@@ -13,6 +14,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from roicomp.errors import ArgumentError
 from roicomp.graph.graph import Graph, Node, SizeKey, TensorKey
+from roicomp.ir.locations import location
 from roicomp.lowering.roi_builder import Builder, Result, Size, dense_layout
 from roicomp_dialects.elements import ELEMENT_TYPES
 from roicomp_dialects.roi import ROI, tensor_ops
@@ -117,10 +119,11 @@ def _copy_shared_results(block: Block, end: func.ReturnOp) -> None:
             end.operands[position] = copy.result
 
 
-def build_module(graph: Graph) -> ModuleOp:
-    """A verified module with one function, @main."""
+def build_module(graph: Graph, lines: Sequence[tuple[str, int]] = ()) -> ModuleOp:
+    """A verified module with one function, @main. `lines` has the file and line that traced each node."""
     translator = _Translator(graph)
-    for node in graph.nodes:
+    for node, line in zip_longest(graph.nodes, lines):
+        translator.location = location(*line) if line else UNKNOWN_LOC
         translator.values += translator.translate(node)
     block = translator.block
     end = func.ReturnOp(*map(translator.value, graph.outputs))

@@ -12,7 +12,7 @@ from xdsl.utils.exceptions import VerifyException
 
 import roicomp.lowering.geometries  # noqa: F401  (registers the geometries)
 from roicomp.errors import IRError
-from roicomp.ir.builder import INDEX, building, clone
+from roicomp.ir.builder import INDEX, building, clone, made_for
 from roicomp.ir.dsl import constant
 from roicomp.ir.program import expect_stage, make_labels_unique
 from roicomp.ir.simplify import simplify
@@ -51,7 +51,8 @@ class LowerToTaps(ModulePass):
                 if isinstance(argument.type, TensorType):
                     tensors[argument] = Tensor.of_argument(argument)
             for original in originals:
-                _lower(original, tensors)
+                with made_for(original):
+                    _lower(original, tensors)
             taken: set[SSAValue] = set()
             returned.operands = [
                 _own_buffer(_returned(result, tensors), result, taken).ssa for result in returned.operands

@@ -9,7 +9,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from roicomp.ir.analysis import Access, Linear, accesses_in, index_of
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import Mapping, clone, known_int
+from roicomp.ir.builder import Mapping, clone, copy_names, known_int, made_for
 from roicomp.ir.dsl import Value, branch, constant, fori_loop, iota, result_of, splat, unwrap, where
 from roicomp.ir.roles import axis_of, kind_of
 from roicomp.ir.simplify import STRUCTURE, has_effects
@@ -92,7 +92,10 @@ class Lanes:
     def block(self, block: Block, mask: Value | None) -> Sequence[SSAValue]:
         *ops, end = block.ops
         for op in ops:
-            self.mapping.update(zip(op.results, unwrap(self.widen(op, mask))))
+            with made_for(op):
+                widened = unwrap(self.widen(op, mask))
+            copy_names(op.results, widened)
+            self.mapping.update(zip(op.results, widened))
         return end.operands
 
     def widen(self, op: Operation, mask: Value | None) -> Sequence[Value]:

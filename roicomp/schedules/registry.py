@@ -39,13 +39,14 @@ SCHEDULING = {
 """Each is a method of `Schedule`: roi-place-plan is `place_plan`."""
 
 PASSES = SCHEDULING | {
+    "roi-default": "schedules.pipeline:Default",
     "roi-to-taps": "lowering.to_taps:LowerToTaps",
     "roi-to-loops": "lowering.to_loops:LowerToLoops",
     "roi-blank-bad-boxes": "gpu.blank_bad_boxes:BlankBadBoxes",
     "roi-drop-checks": "gpu.drop_checks:DropChecks",
     "roi-to-gpu-loops": "gpu.lowering:LowerToGpuLoops",
 }
-"""With the lowerings, which a pipeline may name but the compiler adds by itself."""
+"""With the default schedule, and the lowerings, which a pipeline may name but the compiler adds by itself."""
 
 
 def find_pass(name: str) -> "type[ModulePass]":

@@ -20,6 +20,10 @@ def is_ours(each: ModulePass) -> bool:
     return type(each).__module__.startswith("roicomp.")
 
 
+def is_stock(each: ModulePass) -> bool:
+    return type(each).__module__.startswith("xdsl.")
+
+
 @dataclass(frozen=True, eq=False)
 class Schedule:
     """`Schedule()` is the plain scalar nest, and each method gives a schedule with one more pass.
@@ -31,7 +35,7 @@ class Schedule:
     passes: tuple[ModulePass, ...] = ()
 
     def then(self, *more: "ModulePass | Schedule") -> "Schedule":
-        """Add passes or schedules. A pass sees the loops stage, unless its `stage` names another."""
+        """Add passes or schedules. A pass of yours sees the loops stage, unless its `stage` names another."""
         added: list[ModulePass] = []
         for item in more:
             if not isinstance(item, ModulePass | Schedule):
@@ -43,6 +47,10 @@ class Schedule:
             if isinstance(each, NestPass):
                 each.check()
         return Schedule((*self.passes, *added))
+
+    def default(self) -> "Schedule":
+        """Add the default schedule, for the program as it stands after the passes so far."""
+        return self.then(find_pass("roi-default")())
 
     if TYPE_CHECKING:
 
@@ -65,7 +73,7 @@ class Schedule:
     @cached_property
     def _key(self) -> tuple[object, ...]:
         """Users' passes go by identity: a ModulePass that is no dataclass equals every other of its class."""
-        return tuple(each if is_ours(each) else id(each) for each in self.passes)
+        return tuple(each if is_ours(each) or is_stock(each) else id(each) for each in self.passes)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schedule) and self._key == other._key
@@ -119,6 +127,8 @@ for _name in SCHEDULING:
 
 def _call(each: ModulePass) -> str:
     """As Python code. The first option goes without its name, and so do sizes that follow it."""
+    if str(each.spec()) == "roi-default":
+        return ".default()"
     if each.name not in SCHEDULING or find_pass(each.name) is not type(each):
         return f".then({each!r})"
     arguments, positional = [], True

@@ -42,11 +42,13 @@ def shapes_of(values: Sequence[Any]) -> Shapes:
     return [getattr(value, "shape", ()) for value in values]
 
 
-def lower(graph: Graph, variant: str, schedule: Any = None, **options: Any) -> "Lowered":
+def lower(
+    graph: Graph, variant: str, schedule: Any = None, lines: Sequence[tuple[str, int]] = (), **options: Any
+) -> "Lowered":
     from roicomp.compiler.driver import Lowered  # xDSL is slow to import, and a warm call does without it
     from roicomp.lowering.to_roi import build_module
 
-    return Lowered(build_module(graph), schedule=schedule, variant=variant, **options)
+    return Lowered(build_module(graph, lines), schedule=schedule, variant=variant, **options)
 
 
 @lru_cache(maxsize=1024)

@@ -48,12 +48,14 @@ class Function:
         self._names: list[str] | None = None
 
     def _trace(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], shared: bool = True
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], lowering: bool = False
     ) -> tuple[Trace, Results]:
         with new_trace() as trace:
+            if lowering:
+                trace.lines = []
             if self.schedule is not None:
                 trace.depend_on(version_of(self.schedule))
-            args, kwargs = trace_arguments(trace, self._parameters(), args, kwargs, shared)
+            args, kwargs = trace_arguments(trace, self._parameters(), args, kwargs, shared=not lowering)
             return trace, Results(trace, self.function(*args, **kwargs))
 
     def _inline(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -84,7 +86,7 @@ class Function:
     ) -> "Lowered[Compiled]":
         """Trace for these arguments, where a `Spec` may stand for an array, to inspect or compile."""
         arguments = Arguments(self.function, args, kwargs)
-        trace, results = self._trace(args, kwargs, shared=False)
+        trace, results = self._trace(args, kwargs, lowering=True)
         if not results.tensors:
             raise ArgumentError("the function returns no array, so there is nothing to compile")
         schedule = self.schedule if schedule is None else _checked(schedule)
@@ -92,7 +94,7 @@ class Function:
         graph = trace.graph(results.tensors)
         wrap = partial(Compiled, arguments, trace, results, graph)
         variant = variant_for(graph, shapes_of(trace.values))
-        return lower(graph, variant, schedule, target=target, wrap=wrap, all_variants=True)
+        return lower(graph, variant, schedule, trace.lines or (), target=target, wrap=wrap, all_variants=True)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:

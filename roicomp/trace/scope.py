@@ -22,12 +22,16 @@ class Overwritten(NamedTuple):
     line: str
 
 
-def user_line() -> str:
+def user_place() -> tuple[str, int]:
     """The file and line of the innermost caller outside roicomp and NumPy."""
     frame: FrameType = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("roicomp", "numpy"):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def user_line() -> str:
+    return "{}:{}".format(*user_place())
 
 
 def trace_error(message: str, line: str | None = None) -> TraceError:

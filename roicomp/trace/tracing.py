@@ -10,7 +10,7 @@ from roicomp.graph.graph import FOLD, Exact, Graph, Node, TensorKey
 from roicomp.runtime.adapters import adapter_for, adapter_of
 from roicomp.runtime.arrays import DTYPE_NAMES, FLOATS, Spec, is_ready, layout_of, stored_as
 from roicomp.trace.pytorch import is_torch_tensor
-from roicomp.trace.scope import ACTIVE, trace_error, trace_of
+from roicomp.trace.scope import ACTIVE, trace_error, trace_of, user_place
 from roicomp.trace.sizes import Dim, Shape, Size
 from roicomp.trace.snapshots import Snapshot
 from roicomp_dialects.limits import MAX_TRACED_OPS
@@ -93,6 +93,8 @@ class Trace:
         self.sizes: list[tuple[Dim, str, Size, Size]] = []
         self.sizes_read: list[Dim] = []
         self.nodes: list[tuple[Any, ...]] = []
+        self.lines: list[tuple[str, int]] | None = None
+        """The user's file and line for each node. Only `lower` asks for them."""
         self.checks: list[Check] = []
         self.on_torch = False
         """Whether an argument is a PyTorch tensor, which makes the results tensors too."""
@@ -236,6 +238,8 @@ class Trace:
             tensors.append(self.tensor_class(self.owner, self.result_count, shape, element, layout, kind))
             self.result_count += 1
         self.nodes.append((op, tuple(groups), attributes, sizes, results))
+        if self.lines is not None:
+            self.lines.append(user_place())
         return tensors
 
     def depend_on(self, version: int | None) -> None:

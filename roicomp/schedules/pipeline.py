@@ -1,0 +1,114 @@
+"""From a schedule to the passes that run: the lowerings that each needs, and the default's own steps."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import NamedTuple
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from roicomp.backend.targets import Target, find_target
+from roicomp.errors import ScheduleError
+from roicomp.ir.program import function_of, stage_of
+from roicomp.ir.text import make_context
+from roicomp.lowering.to_loops import LowerToLoops
+from roicomp.lowering.to_taps import LowerToTaps
+from roicomp.passes.base import STAGES, lowerings_to
+from roicomp.schedules.defaults import default_schedule, tensor_schedule
+from roicomp.schedules.gpu import gpu_schedule, gpu_tensor_schedule
+from roicomp.schedules.schedule import is_stock
+from roicomp_dialects.declarations.size_classes import VARIANTS
+
+
+class Planned(NamedTuple):
+    step: ModulePass
+    scheduled: bool = True
+    """False for a lowering that the compiler added."""
+
+
+@dataclass(frozen=True)
+class Default(ModulePass):
+    """The default schedule for the program as it stands. It leaves alone what earlier passes have settled.
+
+    `target` and `variant` are for tools that know neither, such as `roicomp opt`.
+    """
+
+    name = "roi-default"
+
+    target: str | None = None
+    variant: str | None = None
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for each, _ in Pipeline(op, find_target("cpu"), "dense").of([self]):
+            each.apply(ctx, op)
+
+
+def stage_for(each: ModulePass) -> str | None:
+    """The stage that a pass works on. xDSL's own have none, and take the program as they find it."""
+    if isinstance(each, LowerToTaps | LowerToLoops):
+        return "roi" if isinstance(each, LowerToTaps) else "taps"
+    return getattr(each, "stage", None if is_stock(each) or isinstance(each, Default) else "loops")
+
+
+@dataclass
+class Pipeline:
+    """Its methods give passes for a module. Apply each before asking for the next."""
+
+    module: ModuleOp
+    target: Target
+    variant: str
+
+    def of(self, passes: Sequence[ModulePass]) -> Iterator[Planned]:
+        for k, each in enumerate(passes):
+            if isinstance(each, Default):
+                yield from self._aimed(each)._default(passes[k + 1 :])
+                return
+            if (stage := stage_for(each)) is not None:
+                if stage not in STAGES or STAGES.index(stage) < STAGES.index(stage_of(self.module)):
+                    raise ScheduleError(
+                        f"{each.name} works on the {stage} stage, but the program is in"
+                        f" {stage_of(self.module)}. Put it earlier"
+                    )
+                yield from self.lowerings(stage)
+            yield Planned(each)
+
+    def lowerings(self, stage: str) -> Iterator[Planned]:
+        for lowering in lowerings_to(stage, self.module):
+            wide = self.target.is_gpu and isinstance(lowering, LowerToLoops)
+            yield Planned(LowerToLoops(wide=True) if wide else lowering, False)
+
+    def _aimed(self, default: Default) -> "Pipeline":
+        if default.variant not in (None, *VARIANTS):
+            raise ScheduleError(f"{default.spec()}: variant must be one of {', '.join(VARIANTS)}")
+        target = find_target(default.target) if default.target else self.target
+        return Pipeline(self.module, target, default.variant or self.variant)
+
+    def _default(self, following: Sequence[ModulePass]) -> Iterator[Planned]:
+        """It has steps on two stages. Passes that follow it but need an earlier stage go in between."""
+        module, on_gpu = self.module, self.target.is_gpu
+        on_roi = list(takewhile(lambda each: stage_for(each) == "roi", following))
+        on_taps = list(takewhile(lambda each: stage_for(each) == "taps", following[len(on_roi) :]))
+        yield from self.of(on_roi)
+        untouched = stage_of(module) != "loops"
+        if untouched:
+            for each in gpu_tensor_schedule(module) if on_gpu else tensor_schedule(module, self.variant):
+                if isinstance(each, LowerToLoops):
+                    yield from self.of(on_taps)
+                    following, on_taps = following[len(on_taps) :], []
+                yield from self.of([each])
+        yield from self.of(on_taps)
+        yield from self.lowerings("loops")
+        steps = (gpu_schedule if on_gpu else default_schedule)(function_of(module), self.target, self.variant)
+        yield from map(Planned, steps if untouched else self._that_still_apply(steps))
+        yield from self.of(following[len(on_roi) + len(on_taps) :])
+
+    def _that_still_apply(self, steps: Iterable[ModulePass]) -> Iterator[ModulePass]:
+        """A recipe is for a plain nest, but earlier passes may have taken some of its steps, or others."""
+        for each in steps:
+            try:
+                each.apply_to_clone(make_context(), self.module)
+            except ScheduleError:
+                continue
+            yield each
