@@ -174,7 +174,7 @@ class _Writer:
                 condition, a = (self.text(operand, COMPARISON) for operand in operands[:2])
                 return Expression(f"{a} if {condition} else {self.text(operands[2])}", CHOICE)
             case simd.MulAddOp():
-                a, b, c = map(self.text, operands, (PRODUCT, UNARY, PRODUCT))
+                a, b, c = map(self.text, operands, (PRODUCT, UNARY, SUM))
                 return Expression(f"{c} + {a} * {b}", SUM)
             case simd.CastOp():
                 element = "int" if isinstance(element_of(op.result), IndexType) else element_of(op.result)

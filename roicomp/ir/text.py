@@ -30,7 +30,7 @@ DIALECTS = (
     TAPS,
     SIMD,
 )
-EXCERPT = 160
+EXCERPT = 200
 """The most characters of a line that an error quotes."""
 
 
