@@ -21,6 +21,12 @@ def _cupy() -> Adapter:
     return CUPY
 
 
+def _jax() -> Adapter:
+    from roicomp.jax.adapter import JAX
+
+    return JAX
+
+
 def _dynamo() -> ModuleType:
     """torch.compile reads this function's bytecode. It follows an import statement, and no other way."""
     import roicomp.torch.dynamo as dynamo
@@ -30,4 +36,5 @@ def _dynamo() -> ModuleType:
 
 LIBRARIES["torch", "Tensor"] = _torch
 LIBRARIES["cupy", "ndarray"] = _cupy
+LIBRARIES["jax", "Array"] = LIBRARIES["jax.core", "Tracer"] = _jax
 pytorch.load_dynamo = _dynamo

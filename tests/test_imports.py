@@ -26,6 +26,7 @@ MAY_IMPORT = {
     "ops": "errors runtime graph trace",
     "extend": "ir reference lowering ops",
     "torch": "errors runtime graph schedules trace ops",
+    "jax": "errors runtime graph trace",
     "workbench": "errors runtime graph ir reference lowering passes backend gpu schedules compiler trace",
 }
 """From the bottom up. The back end sees no schedule, and the interpreter shares nothing with the lowering."""

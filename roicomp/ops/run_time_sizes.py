@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from roicomp.runtime.adapters import adapter_of
-from roicomp.runtime.arrays import HOST
+from roicomp.runtime.arrays import HOST, Spec
 from roicomp.trace.options import integer
 from roicomp.trace.pytorch import is_torch_tensor
 from roicomp.trace.scope import ACTIVE
@@ -30,7 +30,7 @@ def _empty(*sizes: int) -> np.ndarray:
 def size_operand(sizes: Sequence[Size], like: Any) -> Any:
     """An empty array of shape [*sizes, 0] to pass beside `like`, or None where the sizes are compiled in."""
     if trace := ACTIVE.get():
-        on_host = all([type(x) in (np.ndarray, float) or getattr(x, "is_cpu", False) for x in trace.values])
+        on_host = all([type(x) is not Spec and adapter_of(x).device(x) == HOST for x in trace.values])
         return _empty(*sizes) if on_host and Dim not in map(type, sizes) else None
     if is_torch_tensor(like):
         return like.new_empty((*sizes, 0)) if like.is_cpu else None

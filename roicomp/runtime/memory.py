@@ -1,6 +1,8 @@
 """Memory for results and workspaces. Large blocks are recycled: fresh pages cost more than most ops."""
 
+import ctypes
 import math
+import mmap
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,6 +18,19 @@ SMALLEST_BLOCK = 2**17
 """The C allocator recycles anything smaller well enough."""
 MOST_IDLE_BYTES = 2**29
 MOST_IDLE_BLOCKS = 16
+HUGE_PAGE_BYTES = 2**22
+"""Memory of this size is sure to span a huge page."""
+
+if _HUGE_PAGES := getattr(mmap, "MADV_HUGEPAGE", None):
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def advise_huge_pages(address: int, size: int) -> None:
+    """For fresh memory of another library. Huge pages cost a tenth as much to fault in. NumPy asks itself."""
+    if _HUGE_PAGES and size >= HUGE_PAGE_BYTES:
+        before = -address % mmap.PAGESIZE
+        _madvise(address + before, size - before, _HUGE_PAGES)
 
 
 class Block:

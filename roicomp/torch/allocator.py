@@ -7,9 +7,7 @@ Autograd adds a second gradient to the first in place only if nothing else holds
 gradient cannot come from the pool. It borrows a block of `runtime.memory`, and then cannot grow.
 """
 
-import ctypes
 import math
-import mmap
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,15 +22,8 @@ from roicomp.runtime.arrays import HOST, dense_strides, numpy_dtype
 from roicomp.torch.tensors import TORCH_DTYPES, to_tensor
 
 POOLED_BYTES = 2**20
-HUGE_PAGE_BYTES = 2**22
-"""Huge pages cost a tenth as much as fresh small ones. This size is sure to span one."""
-
 gradients_may_grow = False
 """Set by `patch()`, whose gradients must be all that torchvision's are. They get fresh pages."""
-
-if _HUGE_PAGES := getattr(mmap, "MADV_HUGEPAGE", None):
-    _madvise = ctypes.CDLL(None).madvise
-    _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class _Pooled:
@@ -41,7 +32,7 @@ class _Pooled:
     def __init__(self, size: int):
         self.size, self.storage = size, torch.UntypedStorage(size, device=HOST)
         self.address, self.own_references = self.storage.data_ptr(), self.references()
-        _advise_huge_pages(self.address, size)
+        memory.advise_huge_pages(self.address, size)
 
     def references(self) -> tuple[int, int]:
         """Every tensor, NumPy view and DLPack capsule adds to the first, and Python's names to the second."""
@@ -81,7 +72,7 @@ def allocator(shape: Sequence[int], dtype: str, layout: str, device: str) -> Cal
             return to_tensor(borrow(), "a gradient")
         if is_gradient or size > memory.MOST_IDLE_BYTES:
             result = empty()
-            _advise_huge_pages(result.data_ptr(), size)
+            memory.advise_huge_pages(result.data_ptr(), size)
             return result
         entry = _claim(size) or _make_room(size)
         result = torch.empty(0, dtype=element, device=HOST).set_(entry.storage, 0, shape, strides)
@@ -108,9 +99,3 @@ def _make_room(size: int) -> _Pooled:
         if total > memory.MOST_IDLE_BYTES or count > memory.MOST_IDLE_BLOCKS or entry.storage.is_shared():
             _pool.pop(entry, None)
     return _Pooled(size)
-
-
-def _advise_huge_pages(address: int, size: int) -> None:
-    if _HUGE_PAGES and size >= HUGE_PAGE_BYTES:
-        before = -address % mmap.PAGESIZE
-        _madvise(address + before, size - before, _HUGE_PAGES)

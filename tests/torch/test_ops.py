@@ -136,7 +136,7 @@ def test_changed_boxes_are_noticed():
 def test_large_results_behave_as_tensors():
     x, boxes = sample(requires_grad=True)
     y = align(x, boxes.repeat(8000, 1))
-    assert y.untyped_storage().nbytes() == y.nbytes >= rct.allocator.HUGE_PAGE_BYTES
+    assert y.untyped_storage().nbytes() == y.nbytes >= rct.allocator.POOLED_BYTES
     y.relu_().sum().backward()
     close(y.detach().resize_(2 * len(y), *y.shape[1:])[: len(boxes)], align(x, boxes).relu())
 

@@ -1,0 +1,1 @@
+"""JAX support. There is nothing to import from here: the ops in `roicomp` itself take JAX arrays."""
