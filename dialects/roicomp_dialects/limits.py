@@ -8,6 +8,7 @@ MAX_LEVELS = 16
 MAX_POINTS = 64
 """Of one attention head on one level."""
 MAX_CANONICAL_LEVEL = 64
+MAX_RANK = 8
 MAX_STEP = 2**31 - 1
 """Of a slice."""
 

@@ -6,7 +6,7 @@ from roicomp.errors import ArgumentError
 from roicomp.ops.sampling import result_element
 from roicomp.ops.types import ArrayLike, ArrayT
 from roicomp.trace.execution import call_op
-from roicomp.trace.movement import as_tensor, cast, pinned, reshaped
+from roicomp.trace.movement import as_tensor, broadcast_to, cast, pinned, reshaped
 from roicomp.trace.options import checked, scalar
 from roicomp.trace.pytorch import opaque
 from roicomp.trace.sizes import Size, agree, example, examples, product, show
@@ -37,7 +37,7 @@ def _per_field(trace: Trace, temperature: Any, fields: Size, element: str) -> Te
         t = pinned(trace, t, k, "temperature", 1)
     if per_field:
         return reshaped(trace, t, (t.shape[axis],))
-    return trace.emit("roi.broadcast", ((fields,), element, "contiguous"), input=reshaped(trace, t, (1,)))
+    return broadcast_to(trace, reshaped(trace, t, (1,)), (fields,))
 
 
 def _record(trace: Trace, operands: dict[str, Any], op: SpatialDef, *options: Any) -> Tensor:

@@ -7,17 +7,24 @@ from typing import Any
 import numpy as np
 
 from roicomp.errors import ArgumentTypeError
-from roicomp.runtime.arrays import as_array
+from roicomp.ops.types import ArrayLike, ArrayT
+from roicomp.runtime.arrays import FLOATS, as_array
 from roicomp.trace import arithmetic, movement
 from roicomp.trace.execution import call_op
 from roicomp.trace.functions import jit
+from roicomp.trace.promotion import promote
 from roicomp.trace.pytorch import opaque
 from roicomp.trace.scope import ACTIVE
 from roicomp.trace.tracing import Tensor, Trace, is_bool
+from roicomp_dialects.declarations import tensor_ops as ops
+from roicomp_dialects.declarations.tensor import ElementwiseDef
 
 
-def _elementwise(trace: Trace, operands: dict[str, Any], op: str) -> Tensor:
-    return arithmetic.elementwise(trace, op, *operands.values())
+def _elementwise(trace: Trace, operands: dict[str, Any], op: ElementwiseDef) -> Tensor:
+    values = [arithmetic.as_operand(trace, x) for x in operands.values()]
+    if op.elements == "float" and isinstance(x := values[0], Tensor) and x.element not in FLOATS:
+        values[0] = movement.cast(trace, x, promote(x.element, "float32"))  # where NumPy would take float16
+    return arithmetic.elementwise(trace, op, *values)
 
 
 def _call(body: Callable[..., Tensor], operands: dict[str, Any], option: Any) -> Any:
@@ -53,43 +60,43 @@ def _concatenate(trace: Trace, operands: dict[str, Any], axis: Any) -> Tensor:
 
 
 @opaque
-def relu(x: Any) -> Any:
+def relu(x: ArrayT) -> ArrayT:
     """max(x, 0) of each element. NaN propagates, and the slope at 0 is 0."""
-    return _call(_elementwise, {"x": x}, "roi.relu")
+    return _call(_elementwise, {"x": x}, ops.RELU)
 
 
 @opaque
-def sigmoid(x: Any) -> Any:
+def sigmoid(x: ArrayT) -> ArrayT:
     """1 / (1 + exp(-x)) of each element."""
-    return _call(_elementwise, {"x": x}, "roi.sigmoid")
+    return _call(_elementwise, {"x": x}, ops.SIGMOID)
 
 
 @opaque
-def exp(x: Any) -> Any:
+def exp(x: ArrayT) -> ArrayT:
     """e to the power of each element."""
-    return _call(_elementwise, {"x": x}, "roi.exp")
+    return _call(_elementwise, {"x": x}, ops.EXP)
 
 
 @opaque
-def sqrt(x: Any) -> Any:
+def sqrt(x: ArrayT) -> ArrayT:
     """The square root of each element."""
-    return _call(_elementwise, {"x": x}, "roi.sqrt")
+    return _call(_elementwise, {"x": x}, ops.SQRT)
 
 
 @opaque
-def minimum(a: Any, b: Any) -> Any:
+def minimum(a: ArrayT | float, b: ArrayT | ArrayLike | float) -> ArrayT:
     """The smaller of each pair, with broadcasting. NaN propagates, and `a` gets the gradient of a tie."""
-    return _call(_elementwise, {"a": a, "b": b}, "roi.minimum")
+    return _call(_elementwise, {"a": a, "b": b}, ops.MINIMUM)
 
 
 @opaque
-def maximum(a: Any, b: Any) -> Any:
+def maximum(a: ArrayT | float, b: ArrayT | ArrayLike | float) -> ArrayT:
     """The larger of each pair, with broadcasting. NaN propagates, and `a` gets the gradient of a tie."""
-    return _call(_elementwise, {"a": a, "b": b}, "roi.maximum")
+    return _call(_elementwise, {"a": a, "b": b}, ops.MAXIMUM)
 
 
 @opaque
-def concatenate(arrays: Sequence[Any], axis: int = 0) -> Any:
+def concatenate(arrays: Sequence[ArrayT], axis: int = 0) -> ArrayT:
     """Join arrays whose shapes differ only along `axis`. Mixed types are promoted as in NumPy."""
     if not isinstance(arrays, list | tuple) or not arrays:
         raise ArgumentTypeError(f"arrays must be a list of one or more arrays, got {arrays!r}")

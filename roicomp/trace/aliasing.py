@@ -7,7 +7,8 @@ Other views of the same memory would not, so they are marked, and using one rais
 from collections.abc import Iterator
 from typing import Any
 
-from roicomp.trace.scope import Overwritten, trace_error, user_line
+from roicomp.trace.movement import copied
+from roicomp.trace.scope import Overwritten, trace_error, trace_of, user_line
 from roicomp.trace.tracing import Tensor, set_shape
 
 
@@ -19,6 +20,18 @@ def as_view(y: Tensor, x: Tensor, key: tuple[Any, ...] = ()) -> Tensor:
     if base.views is None:
         base.views = []
     base.views.append(y)
+    return y
+
+
+def as_new(y: Tensor, *operands: Any) -> Any:
+    """What an operator, ufunc or reduction gives: none of its operands, and in NumPy no 0-d array."""
+    for x in operands:
+        if y is x:
+            y = y.twin() if y.weak else copied(trace_of(y), y, y.element)
+        if isinstance(x, Tensor) and x.kind == "torch":
+            y.kind = "torch"
+    if y.kind != "torch":
+        y.kind = "array" if y.shape else "scalar"
     return y
 
 

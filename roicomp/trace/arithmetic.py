@@ -1,54 +1,39 @@
-"""Tracing elementwise ops and reductions, with NumPy's broadcasting."""
+"""Tracing elementwise ops, with NumPy's broadcasting and types."""
 
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from roicomp.errors import ArgumentError
 from roicomp.runtime.arrays import FLOATS
 from roicomp.trace import promotion
-from roicomp.trace.movement import as_tensor, axis_of, cast, copied, pinned, reshaped, typed_integer
-from roicomp.trace.options import flag
+from roicomp.trace.movement import as_tensor, broadcast, cast, copied, typed_integer
 from roicomp.trace.scope import trace_error
-from roicomp.trace.sizes import Dim, Shape, agree, example, pin, show, static
+from roicomp.trace.sizes import Dim, Shape, example, pin, static
 from roicomp.trace.tracing import Tensor, Trace, is_number
+from roicomp_dialects.declarations import tensor_ops as ops
+from roicomp_dialects.declarations.tensor import ElementwiseDef
 
 MAX_POWER = 64
+"""Up to this, a constant whole exponent becomes multiplications."""
 
-_GROUPS = {1: "input", 2: "inputs"}
 _HALVES = ("float16", "bfloat16")
-_ON_BOOLS = {"roi.add": "roi.maximum", "roi.sub": None, "roi.neg": None}
+_COMPARISONS = {
+    "gt": ("gt", 1, 1),
+    "ge": ("ge", 1, 1),
+    "eq": ("eq", 1, 1),
+    "lt": ("gt", -1, 1),
+    "le": ("ge", -1, 1),
+    "ne": ("eq", 1, -1),
+}
+"""As a select: its predicate, the order of what it compares, and the order of True and False."""
 
 
-def _stretches(x: Tensor, shape: Shape) -> bool:
-    return any(static(size) == 1 and static(whole) != 1 for size, whole in zip(x.shape, shape))
-
-
-def _broadcast(trace: Trace, a: Tensor, b: Tensor) -> tuple[list[Tensor], Shape]:
-    """Give two tensors one rank, and a static 1 wherever one of them must stretch."""
-    if a.shape is b.shape:
-        return [a, b], a.shape
-    rank = max(len(a.shape), len(b.shape))
-    pair = [reshaped(trace, x, (1,) * (rank - len(x.shape)) + x.shape) for x in (a, b)]
-    shape = []
-    for axis, (m, n) in enumerate(zip(pair[0].shape, pair[1].shape)):
-        if m is n or static(n) == 1:
-            shape.append(m)
-        elif static(m) == 1:
-            shape.append(n)
-        elif (example(m) == 1) != (example(n) == 1):
-            single = 0 if example(m) == 1 else 1
-            pair[single] = pinned(trace, pair[single], axis, "an operand")
-            shape.append(m if single else n)
-        elif agree(m, n):
-            shape.append(m if static(n) is None else n)
-        else:
-            raise ArgumentError(f"shapes {show(a.shape)} and {show(b.shape)} do not broadcast")
-    return pair, tuple(shape)
-
-
-def _operand(trace: Trace, value: Any) -> Any:
+def as_operand(trace: Trace, value: Any) -> Any:
     """A tensor, or else a number with no type of its own."""
+    if type(value) is float or type(value) is int:
+        return value
     if isinstance(value, (np.integer, np.bool_)) or (type(value) is Dim and value.element):
         return typed_integer(trace, value)
     if is_number(value):
@@ -62,23 +47,36 @@ def _operand(trace: Trace, value: Any) -> Any:
     return x
 
 
-def _element(op: str, operands: list[Any], by_torch: bool) -> str:
-    element = promotion.torch_element(operands) if by_torch else promotion.numpy_element(operands)
+def _common_element(operands: Sequence[Any], by_torch: bool) -> str:
+    return promotion.torch_element(operands) if by_torch else promotion.numpy_element(operands)
+
+
+@cache
+def _loop_element(ufunc: str, element: str) -> str | None:
+    """The type in which NumPy applies a ufunc to integers or bools, if it does."""
+    function = getattr(np, ufunc)
+    try:
+        return function.resolve_dtypes((np.dtype(element),) * function.nin + (None,))[0].name
+    except TypeError:
+        return None
+
+
+def _element(op: ElementwiseDef, operands: Sequence[Any], by_torch: bool) -> str:
+    found = element = _common_element(operands, by_torch)
     if element in FLOATS:
-        return element
-    if op == "roi.div":
-        return promotion.torch_float() if by_torch else "float64"
-    return promotion.promote(element, "float32") if op in ("roi.exp", "roi.sqrt", "roi.sigmoid") else element
+        found = None if op.elements == "integer" else element
+    elif by_torch and op.elements == "float":
+        found = promotion.torch_float()
+    elif op.ufunc:
+        found = _loop_element(op.ufunc, element)
+    if found is None:
+        raise trace_error(f"np.{op.ufunc} does not take {element}; convert it with astype first")
+    return found
 
 
-def _require_fit(number: Any, element: str) -> None:
+def _fits(number: Any, element: str) -> bool:
     value = example(number)
-    if (
-        element != "bool"
-        and value is not None
-        and not np.iinfo(element).min <= value <= np.iinfo(element).max
-    ):
-        raise trace_error(f"{value} does not fit in {element}; widen the array with astype first")
+    return element == "bool" or value is None or np.iinfo(element).min <= value <= np.iinfo(element).max
 
 
 def _repeats_sequence(a: Any, b: Any) -> bool:
@@ -86,76 +84,115 @@ def _repeats_sequence(a: Any, b: Any) -> bool:
     return isinstance(other, (list, tuple)) and not x.shape and x.element not in FLOATS
 
 
-def elementwise(trace: Trace, op: str, *values: Any, native: bool = False) -> Tensor:
-    """The unary or binary `roi` op of that name, on tensors, arrays and numbers.
+def elementwise(trace: Trace, op: ElementwiseDef, *values: Any, native: bool = False) -> Tensor:
+    """On tensors, arrays and numbers.
 
     A `native` op is an operator or a method: on tensors it has PyTorch's types, and on floats gives a float.
     """
-    operands = [_operand(trace, value) for value in values]
-    if native and op == "roi.mul" and _repeats_sequence(*values):
+    operands = [as_operand(trace, value) for value in values]
+    if native and op is ops.MUL and _repeats_sequence(*values):
         raise trace_error("a list or tuple times an integer scalar repeats it; make it an array first")
     by_torch = native and trace.on_torch and promotion.are_torch(operands)
     element = computed = _element(op, operands, by_torch)
-    if element == "bool":
-        if (on_bools := _ON_BOOLS.get(op, op)) is None:
-            raise trace_error("bools cannot be subtracted or negated; convert them with astype first")
-        op = on_bools
-    scales_half = by_torch and element in _HALVES and op in ("roi.mul", "roi.div")
+    if element == "bool" and op is ops.ADD:
+        op = ops.MAXIMUM
+    scales_half = by_torch and element in _HALVES and op in (ops.MUL, ops.DIV, ops.FLOOR_DIV)
     if scales_half and not all([isinstance(x, Tensor) and x.shape for x in operands]):
         computed = "float32"  # PyTorch does not round a scalar factor to 16 bits
-    y = _emit(trace, op, operands, computed)
+    y = _emit(trace, op, operands, [computed] * len(operands))
     y.weak = native and all([x.weak for x in operands if isinstance(x, Tensor)])
-    return cast(trace, y, element)
+    return y if computed is element else cast(trace, y, element)
 
 
-def _emit(trace: Trace, op: str, operands: list[Any], element: str) -> Tensor:
-    numbers = [not isinstance(x, Tensor) or x.number is not None for x in operands]
-    tensors = [cast(trace, x, element) for x, number in zip(operands, numbers) if not number]
-    shape = tensors[0].shape if tensors else ()
-    if len(tensors) == 2:
-        tensors, shape = _broadcast(trace, *tensors)
+def _stretches(x: Tensor, shape: Shape) -> bool:
+    return any(static(size) == 1 and static(whole) != 1 for size, whole in zip(x.shape, shape))
+
+
+def _emit(
+    trace: Trace, op: ElementwiseDef, operands: Sequence[Any], elements: Sequence[str], attributes: Any = ()
+) -> Tensor:
+    """Convert each operand to its element type, and broadcast them. The result has the type of the last."""
+    arrays = {
+        k: cast(trace, x, elements[k])
+        for k, x in enumerate(operands)
+        if isinstance(x, Tensor) and x.number is None
+    }
+    tensors, shape = broadcast(trace, list(arrays.values()))
     layout, inputs = "contiguous", []
-    for x, number in zip(operands, numbers):
-        if number:
-            if element not in FLOATS:
-                _require_fit(x, element)
-            x = trace.full(x, (1,) * len(shape), element)
-        else:
+    for k, x in enumerate(operands):
+        if k in arrays:
             x = tensors.pop(0)
             if x.layout == "channels_last" and not _stretches(x, shape):
                 layout = x.layout
+        elif elements[k] in FLOATS or _fits(x, elements[k]):
+            x = trace.full(x, (1,) * len(shape), elements[k])
+        else:
+            raise trace_error(
+                f"{example(x)} does not fit in {elements[k]}; widen the array with astype first"
+            )
         inputs.append(x)
-    return trace.emit_many(op, ((shape, element, layout),), (), (), {_GROUPS[len(inputs)]: inputs})[0]
+    return trace.emit_many(op.name, ((shape, elements[-1], layout),), attributes, (), {op.group: inputs})[0]
 
 
-def float_function(trace: Trace, op: str, value: Any) -> Tensor:
-    """NumPy's exp or sqrt, which give integers the smallest float type that holds them."""
-    x = as_tensor(trace, value)
-    return elementwise(
-        trace, op, cast(trace, x, promotion.promote(x.element, "float16")) if x.element not in FLOATS else x
-    )
+def _select(trace: Trace, predicate: str, pair: Sequence[Any], compared: str, *values: Any) -> Tensor:
+    """`values` are the two to choose from, and their element type."""
+    elements = (compared, compared, values[2], values[2])
+    return _emit(trace, ops.SELECT, (*pair, *values[:2]), elements, (("predicate", predicate),))
+
+
+def compare(trace: Trace, name: str, a: Any, b: Any, native: bool = False) -> Tensor:
+    """`name` is that of the function in `operator`."""
+    operands = [as_operand(trace, a), as_operand(trace, b)]
+    by_torch = native and trace.on_torch and promotion.are_torch(operands)
+    element = _common_element(operands, by_torch)
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    if element in FLOATS and len(tensors) == 2 and not any([x.element in FLOATS for x in tensors]):
+        raise trace_error("uint64 cannot be compared with a signed type; convert one with astype first")
+    beyond = (isinstance(x, Dim) or (type(x) is int and not _fits(x, element)) for x in operands)
+    if element not in (*FLOATS, "uint64") and not by_torch and any(beyond):
+        element = "int64"  # NumPy compares any int exactly
+    predicate, order, outcomes = _COMPARISONS[name]
+    return _select(trace, predicate, operands[::order], element, *(1, 0)[::outcomes], "bool")
+
+
+def where(trace: Trace, condition: Any, x: Any, y: Any) -> Tensor:
+    test, *values = (as_operand(trace, value) for value in (condition, x, y))
+    if all([type(value) in (bool, int, Dim) for value in values]):
+        element = "bool" if {*map(type, values)} == {bool} else "int64"
+    else:
+        element = promotion.numpy_element(values)
+    compared = test.element if isinstance(test, Tensor) else "float64"
+    return _select(trace, "eq", (test, 0), compared, *values[::-1], element)
+
+
+def invert(trace: Trace, x: Tensor) -> Tensor:
+    """It also reverses the order of any integers, with no overflow."""
+    ones = True if x.element == "bool" else int(np.iinfo(x.element).max) if x.element[0] == "u" else -1
+    return elementwise(trace, ops.XOR, x, ones)
 
 
 def absolute(trace: Trace, x: Tensor, native: bool = False) -> Tensor:
     if x.element == "bool" or x.element.startswith("uint"):
         return x
-    y = elementwise(
-        trace, "roi.maximum", x, elementwise(trace, "roi.sub", 0, x, native=native), native=native
-    )
-    return elementwise(trace, "roi.add", y, 0, native=native)  # the sum turns -0 into 0
+    y = elementwise(trace, ops.MAXIMUM, x, elementwise(trace, ops.SUB, 0, x, native=native), native=native)
+    return elementwise(trace, ops.ADD, y, 0, native=native)  # the sum turns -0 into 0
 
 
 def power(trace: Trace, base: Any, exponent: Any, native: bool = False) -> Tensor:
+    operands = [as_operand(trace, base), as_operand(trace, exponent)]
+    element = _common_element(operands, native and promotion.are_torch(operands))
     is_array = not isinstance(exponent, Tensor) and getattr(exponent, "shape", None) == ()
     number = exponent.item() if is_array else exponent
-    known = isinstance(number, int | float) and abs(number) <= MAX_POWER
-    if not known or (number % 1 and abs(number) != 0.5):
-        raise trace_error(f"** takes ±0.5 or a constant whole exponent within ±{MAX_POWER}, got {exponent!r}")
+    is_simple = isinstance(number, int | float) and abs(number) <= MAX_POWER
+    is_simple = is_simple and (number % 1 == 0 or abs(number) == 0.5)
+    if element in FLOATS and not is_simple:
+        return elementwise(trace, ops.POW, *operands, native=native)
     x = as_tensor(trace, base)
-    operands = [x, _operand(trace, exponent)]
-    element = _element("roi.mul", operands, native and promotion.are_torch(operands))
-    if x.element == "bool" or (element not in FLOATS and number < 0):
-        raise trace_error(f"{x.element} ** {number} cannot be traced; convert it to a float type first")
+    if x.element == "bool" or (element not in FLOATS and not (is_simple and number >= 0)):
+        raise trace_error(
+            f"only floats have powers, other than integers to a constant from 0 to {MAX_POWER}; "
+            "convert the base to a float type first"
+        )
     wide = cast(trace, x, "float32" if element in _HALVES else element)  # so that it is rounded once
     y = cast(trace, _power(trace, wide, number), element)
     if y is not x:
@@ -167,16 +204,16 @@ def power(trace: Trace, base: Any, exponent: Any, native: bool = False) -> Tenso
 
 def _power(trace: Trace, x: Tensor, exponent: float) -> Tensor:
     if exponent < 0:
-        return elementwise(trace, "roi.div", 1.0, _power(trace, x, -exponent))
+        return elementwise(trace, ops.DIV, 1.0, _power(trace, x, -exponent))
     if exponent == 0.5:
-        return elementwise(trace, "roi.sqrt", x)
+        return elementwise(trace, ops.SQRT, x)
     if exponent == 0:
         return trace.full(1, x.shape, x.element)
     if exponent == 1:
         return x
     half = _power(trace, x, exponent // 2)
-    square = elementwise(trace, "roi.mul", half, half)
-    return elementwise(trace, "roi.mul", square, x) if exponent % 2 else square
+    square = elementwise(trace, ops.MUL, half, half)
+    return elementwise(trace, ops.MUL, square, x) if exponent % 2 else square
 
 
 def clip(trace: Trace, value: Any, low: Any, high: Any, native: bool = False) -> Tensor:
@@ -186,34 +223,11 @@ def clip(trace: Trace, value: Any, low: Any, high: Any, native: bool = False) ->
         low = None if type(low) is int and low <= limits.min else low
         high = None if type(high) is int and high >= limits.max else high
     bounds = {
-        op: _operand(trace, b) for op, b in (("roi.maximum", low), ("roi.minimum", high)) if b is not None
+        op: as_operand(trace, b) for op, b in ((ops.MAXIMUM, low), (ops.MINIMUM, high)) if b is not None
     }
     operands = [x, *bounds.values()]
-    element = _element("roi.maximum", operands, native and promotion.are_torch(operands))
+    element = _common_element(operands, native and promotion.are_torch(operands))
     x = copied(trace, x, element) if x.weak and element == x.element else cast(trace, x, element)
     for op, bound in bounds.items():
-        x = _emit(trace, op, [x, bound], element)
+        x = _emit(trace, op, (x, bound), (element, element))
     return x
-
-
-def _reduced_element(op: str, x: Tensor) -> str:
-    if x.element in FLOATS or op == "roi.max":
-        return x.element
-    if op == "roi.mean":
-        return "float64"
-    return "uint64" if x.element.startswith("uint") and x.kind != "torch" else "int64"
-
-
-def reduction(trace: Trace, op: str, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
-    given = range(len(x.shape)) if axis is None else axis if isinstance(axis, tuple | list) else (axis,)
-    axes = tuple(sorted({axis_of(x, one) for one in given}))
-    if len(axes) != len(given):
-        raise ArgumentError(f"axis must name each axis at most once, got {axis}")
-    if op == "roi.max" and any(example(x.shape[one]) == 0 for one in axes):
-        raise ArgumentError(f"max over axes {axes} of shape {show(x.shape)} has no element to take")
-    x = cast(trace, x, _reduced_element(op, x))
-    kept = tuple([size for one, size in enumerate(x.shape) if one not in axes])
-    y = trace.emit(op, (kept, x.element, "contiguous"), (("axes", axes),), input=x) if axes else x
-    if flag(keepdims, "keepdims"):
-        return reshaped(trace, y, tuple([1 if one in axes else size for one, size in enumerate(x.shape)]))
-    return y

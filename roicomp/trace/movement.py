@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.runtime.arrays import FLOATS, result_layout
+from roicomp.runtime.arrays import result_layout
 from roicomp.trace.options import integer
 from roicomp.trace.promotion import common_element
 from roicomp.trace.scope import trace_error
@@ -20,16 +20,13 @@ from roicomp.trace.sizes import (
     combine,
     example,
     examples,
-    minus_one_if_negative,
     pin,
     product,
     show,
     static,
 )
 from roicomp.trace.tracing import Tensor, Trace
-
-MAX_STEP = 2**31 - 1
-MAX_BOUND = 2**61  # keeps sums of slice bounds within 64 bits
+from roicomp_dialects.declarations.tensor_ops import TRANSPOSE
 
 
 def dense_layout(x: Tensor) -> str:
@@ -64,10 +61,12 @@ def cast(trace: Trace, x: Tensor, element: str) -> Tensor:
     if x.element == element:
         return x
     if element == "bool":  # anything but 0 is true, NaN too
-        x = x if x.element in FLOATS else cast(trace, x, "float32")
-        zero, one = (trace.full(number, (1,) * len(x.shape), x.element) for number in (0, 1))
-        result = (x.shape, x.element, dense_layout(x))
-        x = trace.emit("roi.select", result, (("predicate", "eq"),), inputs=[x, zero, zero, one])
+        numbers = [
+            trace.full(n, (1,) * len(x.shape), each)
+            for n, each in ((0, x.element), (0, element), (1, element))
+        ]
+        result = (x.shape, element, dense_layout(x))
+        return trace.emit("roi.select", result, (("predicate", "eq"),), inputs=[x, *numbers])
     return copied(trace, x, element)
 
 
@@ -94,6 +93,46 @@ def pinned(trace: Trace, x: Tensor, axis: int, name: str, value: int | None = No
         )
     # Pinning what a computed size depends on would cost a kernel for each N or K; a reshape checks it.
     return x if pin(size, value) else reshaped(trace, x, with_size(x.shape, axis, value))
+
+
+def broadcast(trace: Trace, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Shape]:
+    """Give tensors one rank, and a static 1 wherever one of them must stretch. Also give their shape."""
+    first = tensors[0].shape if tensors else ()
+    if all([x.shape is first for x in tensors]):
+        return list(tensors), first
+    rank = max([len(x.shape) for x in tensors])
+    ranked = [reshaped(trace, x, (1,) * (rank - len(x.shape)) + x.shape) for x in tensors]
+    shape = []
+    for axis, sizes in enumerate(zip(*[x.shape for x in ranked])):
+        common: Size = 1
+        for size in [size for size in sizes if example(size) != 1] or sizes:
+            if static(common) != 1 and static(size) != 1 and not agree(common, size):
+                raise ArgumentError(f"shapes {' and '.join(show(x.shape) for x in tensors)} do not broadcast")
+            if static(common) == 1 or static(size) not in (None, 1):
+                common = size
+        for k, size in enumerate(sizes):
+            if example(size) == 1 != example(common):
+                ranked[k] = pinned(trace, ranked[k], axis, "an operand")
+        shape.append(common)
+    return ranked, tuple(shape)
+
+
+def broadcast_to(trace: Trace, x: Tensor, shape: Shape) -> Tensor:
+    ranked = reshaped(trace, x, (1,) * (len(shape) - len(x.shape)) + x.shape)
+    for axis, (size, whole) in enumerate(zip(ranked.shape, shape)):
+        if example(size) == 1 and size is not whole:
+            ranked = pinned(trace, ranked, axis, "an operand")
+    if len(x.shape) > len(shape) or not all(
+        static(a) == 1 or agree(a, b) for a, b in zip(ranked.shape, shape)
+    ):
+        raise ArgumentError(f"shape {show(x.shape)} does not broadcast to {show(shape)}")
+    return trace.emit("roi.broadcast", (shape, x.element, "contiguous"), input=ranked)
+
+
+def iota(trace: Trace, size: Size, trailing: int = 0) -> Tensor:
+    """The positions along an axis, which broadcast over `trailing` further axes."""
+    positions = trace.emit("roi.iota", ((size,), "int64", "contiguous"))
+    return reshaped(trace, positions, (size, *[1] * trailing))
 
 
 def _count(shape: Sequence[Size]) -> Size | None:
@@ -151,7 +190,7 @@ def transpose(trace: Trace, x: Tensor, axes: Sequence[Any] | None = None) -> Ten
         return x
     # NHWC to NCHW moves nothing if the result is channels-last.
     layout = "channels_last" if order == (0, 3, 1, 2) and x.layout == "contiguous" else "contiguous"
-    result = (tuple([x.shape[axis] for axis in order]), x.element, layout)
+    result = (TRANSPOSE.shape({"axes": order}, x.shape), x.element, layout)
     return trace.emit("roi.transpose", result, (("axes", order),), input=x)
 
 
@@ -175,11 +214,12 @@ def concatenate(trace: Trace, parts: Sequence[Any], axis: Any = 0) -> Tensor:
     )
 
 
-def _part(trace: Trace, value: Any) -> Tensor:
+def as_typed(trace: Trace, value: Any, name: str = "operand") -> Tensor:
     """Where NumPy makes an array of a Python number, the number has a type."""
-    if isinstance(value, (int, np.integer, Dim)):
+    if isinstance(value, (int, np.integer, np.bool_, Dim)):
         return typed_integer(trace, value)
-    return as_tensor(trace, value, "part")
+    x = as_tensor(trace, value, name)
+    return copied(trace, x, x.element) if x.weak else x
 
 
 def typed_integer(trace: Trace, value: Any) -> Tensor:
@@ -192,7 +232,7 @@ def typed_integer(trace: Trace, value: Any) -> Tensor:
 
 
 def stack(trace: Trace, parts: Sequence[Any], axis: Any = 0) -> Tensor:
-    tensors = [_part(trace, part) for part in parts]
+    tensors = [as_typed(trace, part, "part") for part in parts]
     rank = len(tensors[0].shape) + 1
     axis = integer(axis, "axis", -rank, rank - 1) % rank
     return concatenate(
@@ -204,68 +244,3 @@ def sliced(trace: Trace, x: Tensor, axis: int, start: Size, size: Size, step: in
     """For a range that is known to fit."""
     result = (with_size(x.shape, axis, size), x.element, dense_layout(x))
     return trace.emit("roi.slice", result, (("axis", axis), ("step", step)), (("start", start),), input=x)
-
-
-def _position(index: Any, length: Size) -> Size:
-    """Negative indices count from the end."""
-    if not isinstance(index, (int, Dim, Integral)) or isinstance(index, bool):
-        raise trace_error(
-            f"a traced tensor takes ints, slices of ints, None and ... as indices, got {type(index).__name__}"
-        )
-    index = as_size(index)
-    if isinstance(index, int):
-        index = max(-MAX_BOUND, min(index, MAX_BOUND))
-        return index + length if index < 0 else index
-    return index - length * minus_one_if_negative(index)
-
-
-def _slice(trace: Trace, x: Tensor, axis: int, index: slice) -> Tensor:
-    length = x.shape[axis]
-    step = 1 if index.step is None else integer(index.step, "a slice's step", -MAX_STEP, MAX_STEP)
-    if step == 0:
-        raise ArgumentError("a slice's step must not be 0")
-    if index.start is None and index.stop is None and abs(step) == 1:
-        return x if step == 1 else sliced(trace, x, axis, combine("max", length - 1, 0), length, step)
-    low, high = (0, length) if step > 0 else (-1, length - 1)
-
-    def bound(given: Any, default: Size) -> Size:
-        return (
-            default if given is None else combine("min", combine("max", _position(given, length), low), high)
-        )
-
-    if step > 0:
-        start = bound(index.start, low)
-        span = bound(index.stop, high) - start
-    else:
-        start = bound(index.start, high)
-        span = start - bound(index.stop, low)
-        start = combine("max", start, 0)
-    size = combine("div", combine("max", span + (abs(step) - 1), 0), abs(step))
-    return sliced(trace, x, axis, start, size, step)
-
-
-def index(trace: Trace, x: Tensor, key: Any) -> Tensor:
-    """NumPy's basic indexing."""
-    items = key if isinstance(key, tuple) else (key,)
-    dots = [position for position, item in enumerate(items) if item is ...]
-    spare = len(x.shape) - sum(item is not None and item is not ... for item in items)
-    if spare < 0 or len(dots) > 1:
-        raise ArgumentError(f"too many indices for a tensor of shape {show(x.shape)}")
-    at = dots[0] if dots else len(items)
-    shape: list[Size] = []
-    axis = 0
-    for item in (*items[:at], *[slice(None)] * spare, *items[at + 1 :]):
-        if item is None:
-            shape.append(1)
-            continue
-        if isinstance(item, slice):
-            x = _slice(trace, x, axis, item)
-            shape.append(x.shape[axis])
-        else:
-            start = _position(item, x.shape[axis])
-            position, length = example(start), example(x.shape[axis])
-            if position is not None and length is not None and not 0 <= position < length:
-                raise ArgumentError(f"index {item} is outside axis {axis}, which has size {length}")
-            x = sliced(trace, x, axis, start, 1)
-        axis += 1
-    return reshaped(trace, x, tuple(shape))

@@ -13,7 +13,17 @@ if TYPE_CHECKING:
 
 ACTIVE: "ContextVar[Trace | None]" = ContextVar("roicomp_trace", default=None)
 
-_REFLECTIONS = {"add": "__radd__", "sub": "__rsub__", "mul": "__rmul__", "div": "__rtruediv__"}
+_REFLECTIONS = {
+    **{name: f"__r{name}__" for name in ("add", "sub", "mul", "pow")},
+    **{f"__{name}__": f"__r{name}__" for name in ("and", "or", "xor", "floordiv")},
+    **{
+        a: f"__{b}__"
+        for a, b in zip(("lt", "le", "gt", "ge", "eq", "ne"), ("gt", "ge", "lt", "le", "eq", "ne"))
+    },
+    "div": "__rtruediv__",
+    "remainder": "__rmod__",
+}
+"""By the name under which PyTorch passes on an operator: the method of its right operand."""
 
 
 class Overwritten(NamedTuple):
@@ -51,6 +61,13 @@ def torch_operator(function: Any, args: Any, kwargs: Any) -> Any:
     if name in _REFLECTIONS and len(args) == 2 and not kwargs and is_torch_tensor(args[0]):
         return getattr(args[1], _REFLECTIONS[name])(args[0])
     raise trace_error(f"PyTorch's {name} cannot take a traced value; use operators and roicomp's functions")
+
+
+def current_trace() -> "Trace":
+    """For code that runs only while one is recording."""
+    trace = ACTIVE.get()
+    assert trace is not None
+    return trace
 
 
 def trace_of(value: Any) -> "Trace":

@@ -28,6 +28,7 @@ def _operators(exact: Callable[[Any, Any], Any] | None, real: Callable[[Any, Any
             return getattr(trace.tensor(other), f"__{'r' * (order == 1)}{real.__name__}__")(self)
         number = trace.tensor(self)
         number.weak, number.kind = not self.element, "scalar"
+        number.read = None if self.element else self.read
         return real(*(number, other)[::order])
 
     return (lambda self, other: apply(self, other, 1)), (lambda self, other: apply(self, other, -1))

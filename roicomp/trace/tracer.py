@@ -1,113 +1,113 @@
 """What a traced function gets for an array, with the part of NumPy that graphs can express."""
 
+import builtins
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
 
+from roicomp.errors import ArgumentError
 from roicomp.runtime.arrays import FLOATS, Spec, numpy_dtype
-from roicomp.trace import aliasing, arithmetic, movement, promotion
+from roicomp.trace import aliasing, arithmetic, indexing, movement, promotion, reductions
+from roicomp.trace.aliasing import as_new
+from roicomp.trace.numpy_functions import FUNCTIONS, INSTEAD
 from roicomp.trace.scope import torch_operator, trace_error, trace_of
-from roicomp.trace.sizes import Size, product, shapes_agree, show
+from roicomp.trace.sizes import Dim, Size, example, product, shapes_agree, show
 from roicomp.trace.tracing import Tensor, Trace
+from roicomp_dialects.declarations import tensor_ops as ops
 
-SUPPORTED = (
-    "Graphs have + - * / **, abs, clip, relu, sigmoid, exp, sqrt, minimum, maximum, astype, sum, mean, max, "
-    "copy, reshape, transpose, concatenate, stack and basic indexing"
-)
-
-_UFUNC_OPS = {
-    "add": "roi.add",
-    "subtract": "roi.sub",
-    "multiply": "roi.mul",
-    "divide": "roi.div",
-    "negative": "roi.neg",
-    "minimum": "roi.minimum",
-    "maximum": "roi.maximum",
+_REFLECTED = {
+    **{np.add: "radd", np.subtract: "rsub", np.multiply: "rmul", np.divide: "rtruediv", np.power: "rpow"},
+    **{np.floor_divide: "rfloordiv", np.remainder: "rmod"},
 }
-_OPERATOR_UFUNCS = ("add", "subtract", "multiply", "divide")
-_OTHER_UFUNCS: dict[str, Callable[..., Any]] = {
-    "power": arithmetic.power,
-    "square": lambda trace, x: arithmetic.power(trace, x, 2),
-    "absolute": lambda trace, x: arithmetic.absolute(trace, x._array()),
-    "exp": lambda trace, x: arithmetic.float_function(trace, "roi.exp", x),
-    "sqrt": lambda trace, x: arithmetic.float_function(trace, "roi.sqrt", x),
-}
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    np.sum: lambda trace, a, *args, **kwargs: a.sum(*args, **kwargs),
-    np.mean: lambda trace, a, *args, **kwargs: a.mean(*args, **kwargs),
-    np.max: lambda trace, a, *args, **kwargs: a._max(*args, **kwargs),
-    np.amax: lambda trace, a, *args, **kwargs: a._max(*args, **kwargs),
-    np.reshape: lambda trace, a, shape: a.reshape(shape),
-    np.transpose: lambda trace, a, axes=None: a.transpose(axes),
-    np.clip: lambda trace, a, a_min=None, a_max=None: _computed(arithmetic.clip(trace, a, a_min, a_max), a),
-    np.concatenate: lambda trace, arrays, axis=0: _joined(movement.concatenate(trace, arrays, axis)),
-    np.stack: lambda trace, arrays, axis=0: _joined(movement.stack(trace, arrays, axis)),
-    np.shape: lambda trace, a: a.shape,
-    np.ndim: lambda trace, a: a.ndim,
-}
+"""A NumPy scalar on the left of these operators leaves them to a PyTorch tensor on the right."""
 
 
 @cache
 def _takes(function: Any, count: int, keywords: tuple[str, ...]) -> bool:
     try:
-        inspect.signature(_FUNCTIONS[function]).bind(*[None] * (count + 1), **dict.fromkeys(keywords))
+        inspect.signature(FUNCTIONS[function]).bind(*[None] * count, **dict.fromkeys(keywords))
     except TypeError:
         return False
     return True
 
 
-def _unsupported(what: str) -> Exception:
-    return trace_error(f"{what} cannot be traced. {SUPPORTED}")
+@cache
+def _element_named(dtype: Any) -> str:
+    return Spec((), dtype).dtype
 
 
-def _refuse(what: str) -> Callable[..., NoReturn]:
+def _unsupported(what: str, name: str = "") -> Exception:
+    """`name` is that of the function or the method."""
+    remedy = INSTEAD.get(name, "call it outside the function, before it or on what it returns")
+    return trace_error(f"{what} cannot be traced: {remedy}")
+
+
+def _unsupported_options(what: str, keywords: Any, known: str) -> Exception:
+    given = ", ".join(f"{name}=" for name in keywords) or "so many arguments"
+    return trace_error(f"{what} cannot be traced with {given}: {known}. For another type, use astype")
+
+
+def _refuse(what: str, name: str) -> Callable[..., NoReturn]:
     def method(*_: Any) -> NoReturn:
-        raise _unsupported(what)
+        raise _unsupported(what, name)
 
     return method
 
 
-def _computed(y: Tensor, x: Any) -> Any:
-    """What an operator, ufunc or reduction of `x` gives: never `x` itself, and in NumPy no 0-d array."""
-    if y is x:
-        y = y.twin() if y.weak else movement.copied(trace_of(y), y, y.element)
-    if isinstance(x, Tensor) and x.kind == "torch":
-        y.kind = "torch"
-    elif y.kind != "torch":
-        y.kind = "array" if y.shape else "scalar"
-    return y
+def _reader(value: Any) -> Callable[[], Any] | None:
+    """For a number that Python may read."""
+    return (
+        value.read
+        if isinstance(value, (Tensor, Dim))
+        else (lambda: value)
+        if type(value) in (int, float)
+        else None
+    )
 
 
-def _joined(y: Tensor) -> Tensor:
-    y.kind = "array"  # NumPy's, also from tensors
-    return y
+def _operators(function: Callable[[Any, Any], Any], record: Callable[..., Tensor], *op: Any) -> Any:
+    """The methods of one of Python's binary operators: its own, its reflection and its in-place form."""
+
+    def apply(self: "Tracer", a: Any, b: Any) -> Any:
+        y = as_new(record(trace_of(self), *op, a, b, native=True), self)
+        if self.read and (left := _reader(a)) and (right := _reader(b)):
+            y.read = lambda: function(left(), right())
+        return y
+
+    return (
+        lambda self, other: apply(self, self, other),
+        lambda self, other: apply(self, other, self),
+        lambda self, other: self._assign(apply(self, self, other)),
+    )
 
 
-def _operators(op: str) -> tuple[Any, Any, Any]:
-    """A binary method, its reflection and its in-place form."""
-
+def _comparison(name: str) -> Callable[..., Any]:
     def method(self: "Tracer", other: Any) -> Any:
-        return _computed(arithmetic.elementwise(trace_of(self), op, self, other, native=True), self)
+        if self.read and (read := _reader(other)):
+            return getattr(operator, name)(self.read(), read())
+        if self.weak and (_reader(other) or getattr(other, "weak", False)):
+            self._no_data()  # Python's bool has arithmetic of its own
+        return as_new(arithmetic.compare(trace_of(self), name, self, other, native=True), self)
 
-    def reflected(self: "Tracer", other: Any) -> Any:
-        return _computed(arithmetic.elementwise(trace_of(self), op, other, self, native=True), self)
-
-    return method, reflected, lambda self, other: self._assign(method(self, other))
+    return method
 
 
-def _reduction(op: str) -> Callable[..., Any]:
+def _conversion(convert: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args, **named: convert(self.read(), *args, **named) if self.read else self._no_data()
+
+
+def _reduction(function: Callable[..., Tensor], name: str) -> Callable[..., Any]:
     def method(self: "Tracer", axis: Any = None, *others: Any, keepdims: bool = False, **named: Any) -> Any:
         if others or named:
-            raise _unsupported("a reduction with options other than axis and keepdims=")
-        if self.kind == "torch" and isinstance(axis, tuple | list) and not axis:
-            axis = None  # PyTorch takes no axes to mean all
-        if not self.shape and type(axis) is int and axis in (0, -1):
-            axis = None  # both libraries allow these for a scalar
-        return _computed(arithmetic.reduction(trace_of(self), op, self._array(), axis, keepdims), self)
+            raise _unsupported_options(f".{name}", named, "it takes axis and keepdims=")
+        if self.kind == "torch" and name in ("max", "min") and not isinstance(axis, tuple | list | None):
+            raise trace_error(f"PyTorch's {name}(dim) gives two results; use a{name}(dim) and arg{name}(dim)")
+        return self._reduce(function, axis, keepdims)
 
     return method
 
@@ -116,19 +116,17 @@ class Tracer(Tensor):
     """Has a shape and a type but no data. A size in `.shape` is an int, or a `Dim` if it is dynamic."""
 
     __slots__ = ()
-    shape: Any = property(vars(Tensor)["shape"].__get__, _refuse("assignment to .shape"))
+    shape: Any = property(vars(Tensor)["shape"].__get__, _refuse("assignment to .shape", "shape"))
 
     def _tensor(self) -> Tensor:
         return trace_of(self).tensor(self)
 
     def _array(self) -> Tensor:
-        """NumPy's functions give a Python float a type."""
-        x = self._tensor()
-        return movement.copied(trace_of(x), x, x.element) if x.weak else x
+        return movement.as_typed(trace_of(self), self)
 
     def _view(self, y: Tensor, key: tuple[Any, ...] = ()) -> Any:
         if self.weak or self.kind == "scalar":  # these cannot change, so NumPy copies them
-            return y if y is self else _computed(y, self)
+            return y if y is self else as_new(y, self)
         return aliasing.as_view(y, self, key)
 
     def _assign(self, y: Tensor) -> Any:
@@ -166,46 +164,74 @@ class Tracer(Tensor):
     def T(self) -> Any:
         return self.transpose()
 
-    __add__, __radd__, __iadd__ = _operators("roi.add")
-    __sub__, __rsub__, __isub__ = _operators("roi.sub")
-    __mul__, __rmul__, __imul__ = _operators("roi.mul")
-    __truediv__, __rtruediv__, __itruediv__ = _operators("roi.div")
-    sum, mean, _max = _reduction("roi.sum"), _reduction("roi.mean"), _reduction("roi.max")
+    __add__, __radd__, __iadd__ = _operators(operator.add, arithmetic.elementwise, ops.ADD)
+    __sub__, __rsub__, __isub__ = _operators(operator.sub, arithmetic.elementwise, ops.SUB)
+    __mul__, __rmul__, __imul__ = _operators(operator.mul, arithmetic.elementwise, ops.MUL)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(operator.truediv, arithmetic.elementwise, ops.DIV)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(
+        operator.floordiv, arithmetic.elementwise, ops.FLOOR_DIV
+    )
+    __mod__, __rmod__, __imod__ = _operators(operator.mod, arithmetic.elementwise, ops.MOD)
+    __and__, __rand__, __iand__ = _operators(operator.and_, arithmetic.elementwise, ops.AND)
+    __or__, __ror__, __ior__ = _operators(operator.or_, arithmetic.elementwise, ops.OR)
+    __xor__, __rxor__, __ixor__ = _operators(operator.xor, arithmetic.elementwise, ops.XOR)
+    __pow__, __rpow__, __ipow__ = _operators(operator.pow, arithmetic.power)
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_comparison, ("eq", "ne", "lt", "le", "gt", "ge"))
 
-    def max(self, axis: Any = None, *others: Any, **named: Any) -> Any:
-        if self.kind == "torch" and not isinstance(axis, tuple | list | None):
-            raise trace_error("PyTorch's max(dim) also gives indices, which cannot be traced; use amax(dim)")
-        return self._max(axis, *others, **named)
+    sum, mean = _reduction(reductions.total, "sum"), _reduction(reductions.mean, "mean")
+    max, min = _reduction(reductions.largest, "max"), _reduction(reductions.smallest, "min")
+    argmax, argmin = _reduction(reductions.argmax, "argmax"), _reduction(reductions.argmin, "argmin")
+    any, all = _reduction(reductions.any_true, "any"), _reduction(reductions.all_true, "all")
+
+    def _reduce(self, function: Callable[..., Tensor], axis: Any, keepdims: Any) -> Any:
+        is_logic = function in (reductions.any_true, reductions.all_true)
+        if self.kind == "torch" and isinstance(axis, tuple | list) and not axis and not is_logic:
+            axis = None  # PyTorch takes no axes to mean all
+        if not self.shape and type(axis) is int and axis in (0, -1):
+            axis = None  # both libraries allow these for a scalar
+        y = as_new(function(trace_of(self), self._array(), axis, keepdims), self)
+        return y.astype("uint8") if is_logic and (self.kind, self.element) == ("torch", "uint8") else y
 
     def amax(self, dim: Any = None, keepdim: bool = False) -> Any:
-        return self._max(dim, keepdims=keepdim)
+        return self._reduce(reductions.largest, dim, keepdim)
+
+    def amin(self, dim: Any = None, keepdim: bool = False) -> Any:
+        return self._reduce(reductions.smallest, dim, keepdim)
 
     def __neg__(self) -> Any:
-        return _computed(arithmetic.elementwise(trace_of(self), "roi.neg", self, native=True), self)
+        return as_new(arithmetic.elementwise(trace_of(self), ops.NEG, self, native=True), self)
+
+    def __invert__(self) -> Any:
+        return as_new(arithmetic.invert(trace_of(self), self), self)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
 
     def __pos__(self) -> Any:
         trace_of(self)
-        return self if self.kind == "torch" else _computed(self, self)
+        return self if self.kind == "torch" else as_new(self, self)
 
     def __abs__(self) -> Any:
-        return _computed(arithmetic.absolute(trace_of(self), self, native=True), self)
+        return as_new(arithmetic.absolute(trace_of(self), self, native=True), self)
 
-    def __pow__(self, exponent: Any) -> Any:
-        return _computed(arithmetic.power(trace_of(self), self, exponent, native=True), self)
-
-    def __ipow__(self, exponent: Any) -> Any:
-        return self._assign(self**exponent)
+    def round(self, decimals: int = 0) -> Any:
+        return np.round(self, decimals)
 
     def clip(self, min: Any = None, max: Any = None, *others: Any, **named: Any) -> Any:
         if others or named:
-            raise _unsupported("clip with options other than its bounds")
-        return _computed(arithmetic.clip(trace_of(self), self, min, max, native=True), self)
+            raise _unsupported_options(".clip", named, "it takes its two bounds")
+        return as_new(arithmetic.clip(trace_of(self), self, min, max, native=True), self)
 
-    def astype(self, dtype: Any, *others: Any, **named: Any) -> Any:
+    def astype(self, dtype: Any, *others: Any, copy: bool = True, **named: Any) -> Any:
         """Floats become integers by truncation, and saturate."""
         if others or named:
-            raise _unsupported("astype with options other than the type")
-        trace, x, element = trace_of(self), self._array(), Spec((), dtype).dtype
+            raise _unsupported_options(".astype", named, "it takes a type and copy=")
+        trace, x, element = trace_of(self), self._array(), _element_named(dtype)
+        if element == x.element and not copy:
+            return x
         y = movement.copied(trace, x, element) if element == x.element else movement.cast(trace, x, element)
         y.kind = "scalar" if self.weak else self.kind
         return y
@@ -221,29 +247,64 @@ class Tracer(Tensor):
     def reshape(self, *shape: Any, **named: Any) -> Any:
         """Whether this is a view depends on strides, so it counts as one."""
         if named:
-            raise _unsupported(f"reshape with {', '.join(named)}")
+            raise _unsupported_options(".reshape", named, "it takes a shape")
         return self._view(
             movement.reshape(trace_of(self), self._tensor(), shape[0] if len(shape) == 1 else shape)
         )
 
+    def ravel(self) -> Any:
+        return self.reshape(-1)
+
+    def flatten(self, *given: Any, start_dim: Any = 0, end_dim: Any = -1) -> Any:
+        if self.kind != "torch" or not self.shape:
+            if given not in ((), ("C",)):
+                raise _unsupported_options(".flatten", ["order"], "transpose the array first")
+            return self.reshape(-1) if self.kind == "torch" else self.reshape(-1).copy()
+        first, last = (movement.axis_of(self, k) for k in (*given, *(start_dim, end_dim)[len(given) :]))
+        return self.reshape(
+            *self.shape[:first], product(self.shape[first : last + 1]), *self.shape[last + 1 :]
+        )
+
+    def squeeze(self, axis: Any = None) -> Any:
+        given = range(self.ndim) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
+        trace, x = trace_of(self), self._tensor()
+        axes = [movement.axis_of(x, one) for one in (given if self.shape else ())]
+        if axis is None or self.kind == "torch":  # these leave a longer axis as it is
+            axes = [one for one in axes if self.shape[one] == 1]
+        for one in axes:
+            if example(self.shape[one]) not in (1, None):
+                raise ArgumentError(f"cannot squeeze axis {one} of {show(self.shape)}, whose size is not 1")
+            x = movement.pinned(trace, x, one, "squeeze", 1)
+        return self._view(
+            movement.reshaped(trace, x, tuple(n for k, n in enumerate(x.shape) if k not in axes))
+        )
+
+    def swapaxes(self, axis1: Any, axis2: Any) -> Any:
+        a, b = (movement.axis_of(self, axis) if self.shape else 0 for axis in (axis1, axis2))
+        return self.transpose([{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)])
+
     def transpose(self, *axes: Any) -> Any:
+        if self.kind == "torch" and len(axes) == 2 and self.shape:
+            return self.swapaxes(*axes)
         order = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list | None) else axes or None
-        if self.kind == "torch" and len(axes) == 2 and self.shape:  # PyTorch swaps the two
-            a, b = (movement.axis_of(self, axis) for axis in axes)
-            order = [{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)]
         return self._view(movement.transpose(trace_of(self), self._tensor(), order))
+
+    def take(self, indices: Any, axis: Any = None) -> Any:
+        return as_new(np.take(self, indices, axis), self)
 
     def __getitem__(self, key: Any) -> Any:
         key = key if isinstance(key, tuple) else (key,)
-        y = movement.index(trace_of(self), self._tensor(), key)
-        if not y.shape and self.kind != "torch":
-            if not any(item is ... for item in key):
-                return _computed(y, self)
-            if self.kind == "scalar":
-                y = self.copy()
-                y.kind = "array"
-                return y
-        return self._view(y, key)
+        y = indexing.index(trace_of(self), self._tensor(), key)
+        arrays = [item for item in key if not indexing.is_basic(item)]
+        if self.kind == "torch":  # it takes a tensor with no axes as an int
+            return as_new(y, self) if any(map(np.ndim, arrays)) else self._view(y, key)
+        if not y.shape and not any(item is ... for item in key):
+            return as_new(y, self)
+        if self.kind != "scalar" and all([getattr(item, "kind", None) == "scalar" for item in arrays]):
+            return self._view(y, key)
+        y = as_new(y, self)
+        y.kind = "array"
+        return y
 
     def __len__(self) -> int:
         if not self.shape:
@@ -254,22 +315,29 @@ class Tracer(Tensor):
         return iter([self[row] for row in range(len(self))])
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        trace, name = trace_of(self), ufunc.__name__
-        if method != "__call__" or options:
-            raise _unsupported(f"np.{name} with {', '.join(options) or method}")
-        if name in _UFUNC_OPS:
-            # A NumPy scalar on the left of an operator leaves it to a tensor on the right.
-            native = self.kind == "torch" and name in _OPERATOR_UFUNCS and isinstance(inputs[0], np.generic)
-            return _computed(arithmetic.elementwise(trace, _UFUNC_OPS[name], *inputs, native=native), self)
-        if name in _OTHER_UFUNCS:
-            return _computed(_OTHER_UFUNCS[name](trace, *inputs), self)
-        raise _unsupported(f"np.{name}")
+        trace_of(self)
+        name = ufunc.__name__
+        what = f"np.{name}" if getattr(np, name, None) is ufunc else name
+        if method != "__call__" or ufunc not in FUNCTIONS:
+            raise (
+                _unsupported(what, name) if method == "__call__" else _unsupported(f"{what}.{method}", method)
+            )
+        if options:
+            raise _unsupported_options(what, options, "assign its result, as in `y = y + x` for `y += x`")
+        if self.kind == "torch" and ufunc in _REFLECTED and isinstance(inputs[0], np.generic):
+            return getattr(self, f"__{_REFLECTED[ufunc]}__")(inputs[0])
+        y = FUNCTIONS[ufunc](*inputs)
+        return y if type(y) is tuple or self.kind != "torch" else as_new(y, self)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        trace = trace_of(self)
-        if function not in _FUNCTIONS or not _takes(function, len(args), tuple(kwargs)):
-            raise _unsupported(f"np.{function.__name__}" + (f" with {', '.join(kwargs)}" if kwargs else ""))
-        return _FUNCTIONS[function](trace, *args, **kwargs)
+        trace_of(self)
+        if function in FUNCTIONS and _takes(function, len(args), tuple(kwargs)):
+            return FUNCTIONS[function](*args, **kwargs)
+        what = f"{function.__module__.replace('numpy', 'np')}.{function.__name__}"
+        if function not in FUNCTIONS:
+            raise _unsupported(what, function.__name__)
+        known = inspect.signature(FUNCTIONS[function]).parameters
+        raise _unsupported_options(what, kwargs.keys() - known.keys(), f"it takes {', '.join(known)}")
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -279,29 +347,28 @@ class Tracer(Tensor):
         plain = sys.modules["torch"].Tensor if self.kind == "torch" else float if self.weak else np.ndarray
         if name.startswith("_") or not (hasattr(plain, name) or hasattr(np.ndarray, name)):
             raise AttributeError(f"a traced tensor has no attribute {name!r}")
-        raise _unsupported(f".{name}")
+        if self.kind != "torch" and getattr(np, name, None) in FUNCTIONS:
+            return partial(getattr(np, name), self)
+        raise _unsupported(f".{name}", name)
 
-    def _no_data(self, *_: Any, **__: Any) -> NoReturn:
+    def _no_data(self, *_: Any) -> NoReturn:
         trace_of(self)
         raise trace_error(
-            "a traced value has no data, so Python cannot branch on it, compare it or convert it. "
-            "Use rc.minimum, rc.maximum or rc.relu, or decide outside the function and pass an int or a bool"
+            "a traced value has no data, so Python cannot branch on it or convert it. Choose with np.where, "
+            "or decide outside the function and pass an int or a bool. For np.array([a, b]) write "
+            "np.stack([a, b]), for np.ascontiguousarray(x) write x.copy(), and to index a plain array "
+            "with traced indices write np.asarray(table, like=indices)[indices]"
         )
 
     def __hash__(self) -> int:
         """A number is no key, since a set or a dict would quietly find no equal one."""
         return self._no_data() if self.weak or self.kind == "scalar" else id(self)
 
-    __bool__ = __int__ = __float__ = __index__ = __array__ = _no_data
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _no_data
-    __setitem__ = _refuse("assignment to elements")
-    __divmod__ = __rdivmod__ = __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refuse(
-        "divmod or a shift"
-    )
-    __matmul__ = __rmatmul__ = _refuse("@")
-    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __round__ = _refuse("rounding (//, % or round)")
-    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __invert__ = _refuse("a bitwise operator")
-    __rpow__ = _refuse("a run-time exponent")
+    __bool__, __int__, __float__, __round__ = map(_conversion, (bool, int, float, builtins.round))
+    __array__, __index__ = _conversion(np.array), _no_data
+    __setitem__ = _refuse("assignment to elements", "put")
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refuse("a shift", "left_shift")
+    __matmul__ = __rmatmul__ = _refuse("@", "matmul")
 
 
 def new_trace() -> Trace:

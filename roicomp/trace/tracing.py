@@ -13,7 +13,7 @@ from roicomp.trace.pytorch import is_torch_tensor
 from roicomp.trace.scope import ACTIVE, trace_error, trace_of, user_place
 from roicomp.trace.sizes import Dim, Shape, Size
 from roicomp.trace.snapshots import Snapshot
-from roicomp_dialects.limits import MAX_TRACED_OPS
+from roicomp_dialects.limits import MAX_RANK, MAX_TRACED_OPS
 
 TensorType = tuple[Shape, str, str]
 """Shape, element type and layout."""
@@ -32,12 +32,25 @@ class Tensor:
 
     A `weak` tensor stands for a Python float: it takes the type of what it meets. If it is a float argument
     itself, `number` holds this call's value, for checks only, and `Trace.tensor` makes a real tensor of it.
+    If it comes from sizes and constants alone, Python may `read` it as it may read those sizes.
 
     `kind` is what the plain function would hold: an "array", a NumPy "scalar" or a "torch" tensor.
     `origin` and `views` are `aliasing`'s. Only here is "bool" an element type: graphs hold it as uint8.
     """
 
-    __slots__ = ("element", "id", "kind", "layout", "number", "origin", "owner", "shape", "views", "weak")
+    __slots__ = (
+        "element",
+        "id",
+        "kind",
+        "layout",
+        "number",
+        "origin",
+        "owner",
+        "read",
+        "shape",
+        "views",
+        "weak",
+    )
     shape: Shape
 
     def __init__(self, owner: object, id: int, shape: Shape, element: str, layout: str, kind: str = "array"):
@@ -46,6 +59,7 @@ class Tensor:
         set_shape(self, shape)
         self.weak = False
         self.number: float | None = None
+        self.read: Callable[[], Any] | None = None
         self.origin: tuple[Tensor, tuple[Any, ...]] | None = None
         self.views: list[Tensor] | None = None
 
@@ -235,6 +249,8 @@ class Trace:
                 kind = "torch"
         tensors = []
         for shape, element, layout in results:
+            if len(shape) > MAX_RANK:
+                raise trace_error(f"a graph holds no array of more than {MAX_RANK} axes, got {len(shape)}")
             tensors.append(self.tensor_class(self.owner, self.result_count, shape, element, layout, kind))
             self.result_count += 1
         self.nodes.append((op, tuple(groups), attributes, sizes, results))

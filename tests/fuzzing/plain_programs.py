@@ -5,6 +5,7 @@ Its statements round exactly alike everywhere, so only the last few, such as sum
 """
 
 import random
+import re
 import warnings
 
 import numpy as np
@@ -64,8 +65,41 @@ VALUES += ["rc.jit(lambda t, u: t * u)({x}, {y})", "{x} ** 2"]
 NUMPY_VALUES = ["np.maximum({x}, {y})", "np.minimum({x}, {n})", "np.clip({x}, {n}, {y})", "np.square({x})"]
 NUMPY_VALUES += ["np.concatenate([{x}, {y}])", "np.stack([{x}, {y}])", "np.stack([{x}, {n}])", "np.abs({x})"]
 NUMPY_VALUES += ["np.add({x}, {n})", "{x} * np.add(s, 1)", "np.sqrt({x})"]
+VIEWS += ["{x}.squeeze()", "{x}[None].squeeze(0)", "{x}.swapaxes(0, -1)", "{x}.ravel()", "{x}.flatten()"]
+VIEWS += ["{x}[({y} * 1).argmax() % 2]"]
+VALUES += ["{x} {cmp} {y}", "{x} {cmp} {n}", "{n} {cmp} {x}", "w {cmp} {x}"] * 2
+VALUES += ["{x} {bit} {y}", "{x} {bit} {n}", "w {bit} {x}", "~{x}", "({x} > 1) {bit} ({y} < 3)"]
+VALUES += ["{x} // {y}", "{x} % {y}", "{x} // {n}", "{x} % {n}", "{n} % {x}", "w // {x}", "{x}.round()"]
+VALUES += ["{x}.min()", "{x}.min(0)", "{x}.amin(-1)", "{x}.any()", "{x}.any(0)", "{x}.all(-1)"]
+VALUES += ["{x}.argmax()", "{x}.argmax(-1)", "{x}.argmin(0)", "{x}.flatten(1)"]
+VALUES += ["{x}[[1, 0, -1]]", "{x}[..., [1, 1]]", "{x}[[0, 1], [1, 0]]", "{x}[0, ..., [1, 0]]", "{x}[:0][[]]"]
+VALUES += ["{x}[{y}.argmin(-1) % 2]", "{x}[None, {y}.argmax(0) % 2, ..., None]", "{x}.take({y}.argmax() % 2)"]
+NUMPY_VIEWS = ["np.flip({x})", "np.flip({x}, -1)", "np.moveaxis({x}, 0, -1)", "np.expand_dims({x}, (0, -1))"]
+NUMPY_VIEWS += ["np.split({x}, 2, -1)[1]", "np.split({x}, [1, 3])[1]", "np.array_split({x}, 3, -1)[0]"]
+NUMPY_VIEWS += ["np.squeeze({x})", "np.ravel({x})", "{x}.astype({t!r}, copy=False)"]
+NUMPY_VALUES += ["np.where({x} > 1, {y}, {n})", "np.where({x}, {n}, 2)", "np.where(w > 0, {x}, {y})"]
+NUMPY_VALUES += ["np.logical_and({x}, {y})", "np.logical_or({x}, {n})", "np.logical_not({x})", "np.sign({x})"]
+NUMPY_VALUES += ["np.floor({x})", "np.ceil({x})", "np.trunc({x})", "np.round({x})", "np.isfinite({x} / {y})"]
+NUMPY_VALUES += ["np.isnan({x})", "np.argmax({x}, keepdims=True)", "np.min({x}, -1)", "divmod({x}, 3)[1]"]
+NUMPY_VALUES += ["np.hstack([{x}, {y}])", "np.vstack([{x}, {y}])", "np.column_stack([{x}, {y}])"]
+NUMPY_VALUES += [
+    "np.zeros_like({x})",
+    "np.full_like({x}, 3)",
+    "np.ones_like({x}, {t!r})",
+    "{x}.repeat(2, -1)",
+]
+NUMPY_VALUES += [
+    "{x} + np.arange({x}.shape[-1])",
+    "{x} * np.full({x}.shape, 2)",
+    "{x}[np.arange(len({x})) > 0]",
+]
+NUMPY_VALUES += ["np.arange({x}.shape[0], -1, -2, like={y})", "np.full({x}.shape, {n}, like={y})"]
+NUMPY_VALUES += ["np.take_along_axis({x}, {y}.argmax(-1, keepdims=True), -1)", "np.take({x}, [1, 0], -1)"]
+NUMPY_VALUES += ["np.pad({x}, (1, 2), {mode!r})", "np.pad({x}, 1, constant_values=(1, 0))"]
+NUMPY_VALUES += ["np.pad({x}, (0, -{x}.shape[-1] % 4))", "np.broadcast_to({x}, {y}.shape) * 1"]
 EFFECTS = ["{x} {op}= {y}", "{x} {op}= {n}", "{x} {op}= {n}", "{x} {op}= w", "{x} **= 2"] * 6
 EFFECTS += ["w += 1", "w[0] = 2", "w[1:] *= 2", "row[0] += 1"] * 3
+EFFECTS += ["{x} //= {n}", "{x} %= {y}", "{x} &= {y}"]
 EFFECTS += ["other[0] = 1", "w += {x}", "pair.reverse()"]
 ENDINGS = ["{x}"] * 6 + [
     "{x}.sum()",
@@ -75,6 +109,13 @@ ENDINGS = ["{x}"] * 6 + [
     "{x} ** 3",
     "abs({x}) ** -1",
     "{n}",
+]
+NUMPY_ENDINGS = ["np.log({x})", "np.log2({x})", "np.log10({x})", "np.tanh({x})", "np.sin({x})", "np.cos({x})"]
+NUMPY_ENDINGS += ["abs({x}) ** 0.3", "1.01 ** {x}.clip(-9, 9)", "np.linalg.norm({x}.clip(-9, 9), axis=-1)"]
+NUMPY_ENDINGS += [
+    "np.linspace({x}.clip(-9, 9), {n}, {y}.shape[0])",
+    "np.deg2rad({x})",
+    "np.round({x} / 4, 2)",
 ]
 
 
@@ -100,26 +141,31 @@ class Program:
         self.order, self.lines, self.names, self.own = rng.choice("CCF"), [], ["a", "b"], []
         for _ in range(rng.randint(2, 14)):
             self._grow()
-        endings = [self._fill(rng.choice(ENDINGS)) for _ in range(4)]
+        endings = [self._fill(rng.choice(ENDINGS + ([] if torch else NUMPY_ENDINGS))) for _ in range(4)]
         self.ending = [text for text in endings if self._runs(self.lines, [text])] or ["a"]
 
     def _fill(self, template):
         rng, names = self.rng, self.names + self.names[2:] * 2 + self.names[-1:] * 3
         x, y = rng.choice(names), rng.choice(names)
-        if "= " in template and rng.random() < 0.8:  # changing an argument, or a view of one, is refused
+        if (
+            re.match(r"{x} \S*[*}/%&]= ", template) and rng.random() < 0.8
+        ):  # changing an argument, or a view of one, is refused
             x = rng.choice(self.own or names)
         number = f"({rng.choice(NUMBERS).format(x=rng.choice(names))})"
-        return template.format(x=x, y=y, n=number, op=rng.choice("+-**+/"), t=rng.choice(self.dtypes))
+        choices = {"op": "+-**+/", "cmp": ["<", "<=", ">", ">=", "==", "!="], "bit": "&|^", "t": self.dtypes}
+        choices["mode"] = ["constant", "edge", "reflect", "symmetric", "wrap"]
+        return template.format(x=x, y=y, n=number, **{key: rng.choice(each) for key, each in choices.items()})
 
     def _grow(self):
         values = VALUES + ([] if self.torch else NUMPY_VALUES)
-        table = self.rng.choice([VIEWS, values, values, EFFECTS if self.own else values])
+        views = VIEWS + ([] if self.torch else NUMPY_VIEWS)
+        table = self.rng.choice([views, values, values, EFFECTS if self.own else values])
         name, text = f"v{len(self.lines)}", self._fill(self.rng.choice(table))
         line = text if table is EFFECTS else f"{name} = {text}"
         if self._runs([*self.lines, line], ["a" if table is EFFECTS else name]):
             self.lines.append(line)
             self.names += [] if table is EFFECTS else [name]
-            if table is values or (table is VIEWS and any(own in text for own in self.own)):
+            if table is values or (table is views and any(own in text for own in self.own)):
                 self.own.append(name)
 
     def _runs(self, lines, ending):

@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, SSAValue
 
 from roicomp_dialects.elements import DTYPE_NAMES, ELEMENT_TYPES
+from roicomp_dialects.limits import MAX_RANK
 from roicomp_dialects.syntax import Shape, check, element_of, from_attribute, shape_of
 
 DENSE_LAYOUTS = ("contiguous", "channels_last")
@@ -19,7 +20,6 @@ LAYOUTS = (*DENSE_LAYOUTS, "strided_rows", "strided_channels", "strided")
 """A tensor's encoding; none means contiguous. Only arguments may be strided: `strided_rows` has unit stride
 along the last axis, `strided_channels` along axis 1, and `strided` promises nothing."""
 
-MAX_RANK = 8
 MAX_STATIC_ELEMENTS = 2**40
 
 
