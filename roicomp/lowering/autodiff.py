@@ -44,9 +44,10 @@ class _Term:
     def apply(self, definition: ElementwiseDef, inputs: Sequence[Any], options: Options) -> "_Term":
         b, y = self.b, self.result
         values = [b.number(x, y) if isinstance(x, float) else x.ssa for x in inputs]
-        return _Term(
-            b, y, b.emit(roi.CLASSES[definition], b.like(y), **{definition.group: values}, **options)
-        )
+        shape, element, layout = b.like(y)
+        sizes = zip(shape, zip(*map(shape_of, values)))
+        result = tuple(1 if {*given} == {1} else size for size, given in sizes), element, layout
+        return _Term(b, y, b.emit(roi.CLASSES[definition], result, **{definition.group: values}, **options))
 
     __neg__, __add__, __sub__ = map(_operator, (declared.NEG, declared.ADD, declared.SUB))
     __mul__, __truediv__, __rsub__ = (
