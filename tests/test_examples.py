@@ -1,4 +1,4 @@
-"""The examples run as scripts, and check their own results. The PyTorch one is tested apart."""
+"""The examples run as scripts, and check their own results. The one for torchrun is tested apart."""
 
 import runpy
 import shutil
@@ -68,6 +68,7 @@ def test_mistakes_with_a_photograph(example, images, capsys, arguments, message)
         (3, "step 40: temperature 0."),
         (4, "speed-up"),
         (5, "wrong after pass 1 of 3, multiply-by-reciprocal"),
+        (9, "The mask's gradient is within"),
         pytest.param(7, "from C:", marks=pytest.mark.skipif(not shutil.which("cc"), reason="needs cc")),
     ],
 )
@@ -86,3 +87,16 @@ def test_a_new_op_is_short_and_gets_everything(example, capsys):
     slopes = rc.grad(lambda features, boxes: bicubic(features, boxes).sum(), argnums=1)
     compiled = rc.jit(slopes, schedule=rc.Schedule().fuse())
     assert_close(compiled(features, boxes), rc.interpret(slopes)(features, boxes), slack=10)
+
+
+def test_a_transformers_model_from_its_folder(example, capsys):
+    transformers = pytest.importorskip("transformers")
+    backbone = transformers.ResNetConfig(hidden_sizes=[8] * 4, depths=[1] * 4, out_indices=[2, 3, 4])
+    layers = {"encoder_layers": 1, "decoder_layers": 2, "d_model": 32, "num_queries": 5}
+    config = transformers.DeformableDetrConfig(backbone_config=backbone, **layers)
+    transformers.DeformableDetrForObjectDetection(config).save_pretrained("model")
+    assert example(10, "model", "--size", "96", "128")["error"] < 1e-4
+    assert "deformable_detr.MultiScaleDeformableAttention.forward" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="2"):
+        example(10, ".")
+    assert "cannot load ." in capsys.readouterr().err

@@ -17,8 +17,8 @@ def detections(count):
     return torch.cat([corner, corner + size], 1), scores, torch.randint(3, (count,), generator=generator)
 
 
-@pytest.mark.parametrize(("count", "kernels"), [(0, 0), (5, 0), (300, 2), (1200, 2)])
-def test_nms_keeps_the_same_boxes(count, kernels, launches):  # noqa: F811
+@pytest.mark.parametrize("count", [0, 5, 1200])
+def test_nms_keeps_the_same_boxes(count, launches):  # noqa: F811
     boxes, scores, classes = detections(count)
 
     def outcome():
@@ -27,7 +27,7 @@ def test_nms_keeps_the_same_boxes(count, kernels, launches):  # noqa: F811
     expected = outcome()
     with rct.patch():
         close(outcome(), expected)
-    assert len(launches) == kernels
+    assert len(launches) == 2
 
 
 def test_nms_under_autocast_scripting_tracing_and_compiling():

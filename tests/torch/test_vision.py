@@ -245,7 +245,7 @@ def test_mask_r_cnn_on_a_photograph(launches):
     expected = step(copy.deepcopy(model))
     with rct.patch():
         pooled, losses, gradients = step(model)
-    assert len(launches) == 5  # two poolers, their gradients, and the mask targets
+    assert len(launches) == 6  # NMS, two poolers, their gradients, and the mask targets
     close(losses, expected[1], atol=1e-5, rtol=1e-4)
     for ours, theirs in zip(pooled, expected[0], strict=True):
         assert (ours - theirs).norm() <= 1e-5 * theirs.norm()

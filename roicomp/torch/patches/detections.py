@@ -10,12 +10,9 @@ from torch import Tensor
 from roicomp.ops.nms import nms
 from roicomp.torch.patches.base import Changes, are_plain, disguised
 
-LEAST_BOXES = 128
-"""torchvision finishes with fewer before we have paid for our overhead."""
-
 
 def _suppresses(boxes: Tensor, threshold: Any, *columns: Tensor) -> bool:
-    if not are_plain(boxes, *columns) or boxes.numel() < 4 * LEAST_BOXES:
+    if not are_plain(boxes, *columns):
         return False
     if boxes.dtype not in (torch.float32, torch.float64) or columns[0].dtype != boxes.dtype:
         return False
