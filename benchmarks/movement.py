@@ -1,0 +1,116 @@
+"""Graphs that only move data, against the same function in NumPy, and the cost of tracing a call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import roicomp as rc
+from benchmarks.compare import TINY_SECONDS, Case, Section, Settings
+from benchmarks.ours import US
+from benchmarks.report import Row
+from benchmarks.timing import QUICK, Contender, check, medians
+from benchmarks.workloads import Problem, noise
+
+FRAME, MAPS, ROWS = (1, 3, 720, 1280), (2, 64, 100, 136), (1, 84, 1, 8400)
+
+
+@dataclass(frozen=True)
+class Move(Problem):
+    axes: str = "nchw"
+    """Those of `shape` that the array has, in its order."""
+
+
+def frame(name: str, dtype: str = "uint8") -> Move:
+    return Move(FRAME, op=name, dtype=dtype, axes="hwc")
+
+
+def _some(count: Any) -> np.ndarray:
+    return np.arange(count)[::-3]
+
+
+FUNCTIONS: dict[str, Callable[[Any], Any]] = {
+    "copy": lambda x: x.copy(),
+    "to float32": lambda x: x.astype("float32"),
+    "channels first": lambda x: x.transpose(2, 0, 1),
+    "channels last": lambda x: np.moveaxis(x, -3, -1),
+    "reversed channels": lambda x: x[..., ::-1],
+    "reversed, first, float32": lambda x: x[..., ::-1].transpose(2, 0, 1).astype("float32"),
+    "one channel": lambda x: x[..., 1],
+    "listed channels": lambda x: x[..., [2, 0, 1]],
+    "stacked channels": lambda x: np.stack([x[..., 0], x[..., 2]], -1),
+    "window": lambda x: x[50:-70, 100:-30],
+    "halved": lambda x: x[::2, ::2],
+    "mirrored": lambda x: x[:, ::-1],
+    "upside down": lambda x: x[::-1],
+    "turned": lambda x: x.swapaxes(0, 1)[::-1],
+    "letterbox": lambda x: np.pad(x, ((40, 40), (0, 0), (0, 0)), constant_values=114),
+    "border": lambda x: np.pad(x, ((8, 8), (8, 8), (0, 0))),
+    "side by side": lambda x: np.hstack([x, x]),
+    "transposed": lambda x: x.T,
+    "rows flipped": lambda x: x[..., ::-1],
+    "trimmed": lambda x: x[:, 4:, 1:-1, 1:-1],
+    "subsampled": lambda x: x[..., ::2, ::2],
+    "joined": lambda x: np.concatenate([x, x[:, :8]], 1),
+    "padded": lambda x: np.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1))),
+    "reflected": lambda x: np.pad(x, ((0, 0), (0, 0), (2, 2), (2, 2)), "reflect"),
+    "stacked": lambda x: np.stack([x, x]),
+    "repeated": lambda x: x.repeat(2, -1),
+    "picked channels": lambda x: x[:, _some(x.shape[1])],
+    "picked rows": lambda x: x[_some(x.shape[0])],
+    "picked columns": lambda x: x[:, _some(x.shape[1])],
+    "first columns": lambda x: x[:, :4],
+}
+MOVES = {
+    "frame": [
+        frame(name)
+        for name in (
+            *("copy", "to float32", "channels first", "reversed channels", "reversed, first, float32"),
+            *("one channel", "listed channels", "stacked channels", "window", "halved", "mirrored"),
+            *("upside down", "turned", "letterbox", "border", "side by side"),
+        )
+    ],
+    "float frame": [frame(name, "float32") for name in ("channels first", "reversed channels", "window")],
+    "planes": [Move(FRAME, op="channels last", dtype=dtype, axes="chw") for dtype in ("uint8", "float32")],
+    "grey": [Move(FRAME, op=name, dtype="uint8", axes="hw") for name in ("transposed", "mirrored")],
+    "maps": [
+        Move(MAPS, op=name)
+        for name in (
+            *("copy", "channels last", "rows flipped", "trimmed", "subsampled", "joined", "padded"),
+            *("reflected", "stacked", "repeated", "picked channels"),
+        )
+    ],
+    "scores": [Move(ROWS, op=name, axes="cw") for name in ("transposed", "picked columns")],
+    "table": [Move(ROWS, op=name, axes="wc") for name in ("picked rows", "first columns")],
+}
+
+
+def array_of(p: Move) -> np.ndarray:
+    x = noise(p.shape, p.dtype, "nchw", p.seed)
+    kept = x[tuple(slice(None) if axis in p.axes else 0 for axis in "nchw")]
+    return kept.transpose([sorted(p.axes, key="nchw".index).index(axis) for axis in p.axes]).copy()
+
+
+def against_numpy(case: Case, settings: Settings, row: Row) -> None:
+    """Both give a new C-contiguous array, where NumPy alone would give a view."""
+    p, rc_threads = case.problem, partial(rc.set_num_threads, 1)
+    f, x = FUNCTIONS[p.op], array_of(p)
+    rival, traced = Contender("NumPy", lambda: np.ascontiguousarray(f(x)), tolerance=0), rc.jit(f)
+    if medians([rival], QUICK)["NumPy"] < TINY_SECONDS:
+        traced, row.note = traced.lower(x).compile(), "lowered"
+    us = Contender(US, partial(traced, x), enter=rc_threads)
+    check(us.result(), rival, p.dtype)
+    row.rivals = medians([us, rival], settings.effort)
+    row.ours = row.rivals.pop(US)
+
+
+SECTIONS = [
+    Section(
+        "movement",
+        "Graphs that only move data",
+        [Case(f"{name} {p.dtype} {p.op}", p, target=1) for name, moves in MOVES.items() for p in moves],
+        measure=against_numpy,
+    )
+]
