@@ -83,6 +83,7 @@ class PlanOp(Op):
     It has `rows`: one for each box or image and, within that, for each group of channels. The body takes the
     row, then the bin on each axis, then the sample on each axis. Along one axis, samples must move one way,
     and if their number varies, bins must share few pixels. `extent` bounds the pixels.
+    With `lines`, a plan along one axis has an entry for every bin of a box, so that many times as many.
     A row of an `unwindowed` plan has too many bins to visit just for the window of pixels that they tap.
     """
 
@@ -90,6 +91,7 @@ class PlanOp(Op):
     rows = operand_def(IndexType)
     extent = operand_def(IndexType)
     bins = var_operand_def(IndexType)
+    lines = opt_attr_def(IntegerAttr[I64])
     unwindowed = opt_attr_def(UnitAttr)
     result = result_def(PlanType)
     body = region_def("single_block")

@@ -96,6 +96,8 @@ class Sampling:
     """Of one sample, in the plan that goes across."""
     groups: int = 1
     """Of channels, each with taps of its own."""
+    per_bin: bool = False
+    """Whether a separable plan differs from one line of bins to the next."""
     windowed: bool = True
     """Whether the window of pixels that each box taps is known, and declared by `simd.within`."""
     searches: bool = False

@@ -161,6 +161,10 @@ class Separable(Geometry):
     `scaled` must give x1, y1, x2 and y2 first. Any further numbers reach `along` as `span.extra`.
     """
 
+    per_bin = False
+    """Whether a bin's samples along one axis depend on its place along the other, as they do if it reads an
+    operand that has both P and Q. Each bin is then planned by itself."""
+
     def along(self, span: Span, p: Value, u: Value) -> Sample:
         """Sample `u` of bin `p`. Both are indices."""
         raise NotImplementedError

@@ -34,6 +34,9 @@ SHORT = 4
 SHARED_TAPS = 30_000
 """On a CPU, the room that a plan's boxes share equally for lists that outgrow their padded tables."""
 
+MOST_LINES = 7
+"""A plan with several lines of bins gets as many shares, up to these."""
+
 FAR = 2**31 - 1
 OVERLAP = "the bins of this geometry overlap too much; give it a fixed number of samples"
 
@@ -157,7 +160,7 @@ class StoredPlan(Plan):
             else self.count * samples * self.width
         )
         self.capacity = maximum(listed, self.short * self.count) + self.width
-        share = constant(SHARED_TAPS) // maximum(self.boxes, 1)
+        share = constant(SHARED_TAPS * min(op.option("lines") or 1, MOST_LINES)) // maximum(self.boxes, 1)
         self.room = minimum(share + (self.short * self.count + self.width), self.capacity)
         self.lengths = Buffer.allocate("lengths", i32, [self.boxes])
         self.starts = Buffer.allocate("starts", i32, [self.boxes, self.count + 1])

@@ -9,11 +9,11 @@ from xdsl.dialects.builtin import UnitAttr, i32
 from xdsl.ir import Block, Region, SSAValue
 
 from roicomp.ir.builder import INDEX, building, emit
-from roicomp.ir.dsl import Value, choose, constant, fori_loop, maximum, muladd, unwrap, where
+from roicomp.ir.dsl import Value, choose, constant, fori_loop, maximum, muladd, product, unflatten, unwrap, where
 from roicomp.ir.dual import Dual
 from roicomp.ir.roles import BIN_AXES, BIN_COLUMN, BIN_ROW, declared
 from roicomp.ir.tensors import Tensor, generate, generate_many, index_block, sized_type
-from roicomp.lowering.geometry import Number, Points
+from roicomp.lowering.geometry import Number, Points, Separable
 from roicomp.lowering.geometry_gradient import GeometryGradient
 from roicomp.lowering.sampler import Placed, Sampler
 from roicomp_dialects import taps
@@ -28,10 +28,14 @@ class SamplingLowering(Sampler):
             case "maps":
                 return self.maps_gradient()
             case "geometry":
-                if isinstance(self.geometry, Points) or self.operands:
+                if isinstance(self.geometry, Points) or self.operands or __import__("os").environ.get("EP"):
                     return GeometryGradient(self).lower()
                 return [self.boxes_gradient()]
         return self.forward()
+
+    @property
+    def per_bin(self) -> bool:
+        return isinstance(self.geometry, Separable) and self.geometry.per_bin
 
     def plans(self) -> list[SSAValue]:
         return [self.plan(axes, self.plan_body(axes)[0]) for axes in self.plan_axes()]
@@ -55,7 +59,8 @@ class SamplingLowering(Sampler):
             row, *indices = map(Value, body.args)
             position = {"K": row // self.groups, "G": row % self.groups}
             direction = None if varying is None else ("boxes", (varying,))
-            sample = self.place(axes, position, indices[: len(axes)], indices[len(axes) :], direction)
+            bin = unflatten(indices[0], self.sizes[2:]) if self.per_bin else indices[: len(axes)]
+            sample = self.place(axes, position, bin, indices[len(axes) :], direction)
             weights, inside = self.weights(sample), sample.inside & sample.valid
             varies = any(isinstance(weight, Dual) for weight in weights)
             if varying is not None:
@@ -77,11 +82,16 @@ class SamplingLowering(Sampler):
 
     def plan(self, axes: tuple[int, ...], body: Block) -> SSAValue:
         extent = reduce(maximum, (level.sizes[2 + axis] for level in self.maps for axis in axes))
+        bins, lines = [self.sizes[2 + axis] for axis in axes], None
+        if self.per_bin:
+            bins, lines = [product(self.sizes[2:])], self.sizes[3 - axes[0]].known or 1
+            extent = extent * bins[0]  # at worst, every bin covers the map
         op = taps.PlanOp.make(
             [taps.PlanType()],
             rows=(self.count * self.groups).ssa,
             extent=extent.ssa,
-            bins=unwrap([self.sizes[2 + axis] for axis in axes]),
+            bins=unwrap(bins),
+            lines=lines,
             unwindowed=None if self.boxes and self.definition.has_size else UnitAttr(),
             body=Region(body),
         )
@@ -91,6 +101,8 @@ class SamplingLowering(Sampler):
     def matrix_row(self, plans: list[SSAValue], r: Value, c: Value, p: Value, q: Value) -> dict[str, Any]:
         """The operands that gather and scatter share."""
         channel = self.channel(c, p, q)
+        if self.per_bin:
+            p = q = p * self.sizes[3] + q
         row = r if self.groups.known == 1 else r * self.groups + c // (self.sizes[1] // self.groups)
         return {
             "image": self.image(r).ssa,

@@ -253,6 +253,7 @@ def sampling_facts(op: taps.ApplyOp, plans: Sequence[Plan]) -> Sampling:
         tuple(known_int(count) or 0 for plan in plans for count in plan.op.sample.counts),
         taps=len(plans[-1].op.sample.weights) or 1,
         groups=op.option("groups") or 1,
+        per_bin=plans[0].op.lines is not None,
         windowed=not any(isinstance(plan, InlinePlan) for plan in plans),
         searches=isinstance(op, taps.ScatterOp) and bool(op.maps),
     )

@@ -144,6 +144,7 @@ def _separable(nest: SamplingNest) -> bool:
     if (
         nest.scatters
         or nest.has_argmax
+        or nest.facts.per_bin
         or not (nest.stored and {"box", "bin_row", "bin_column"} <= set(roles))
     ):
         return False

@@ -1,15 +1,15 @@
 """RoIAlign: a regular grid of bilinear samples in each bin. Coordinates match torchvision's exactly."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.dialects.builtin import f64
 
 from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import Value, ceil, clamp, constant, maximum, minimum, sqrt, where
 from roicomp.ir.dual import plain
-from roicomp.lowering.geometry import Number, Sample, Separable, Span, geometry_of
-from roicomp_dialects.declarations.sampling_ops import ALIGN, MULTISCALE_ALIGN, PS_ALIGN
+from roicomp.lowering.geometry import COORDINATE_LIMIT, Number, Sample, Separable, Span, geometry_of
+from roicomp_dialects.declarations.sampling_ops import ALIGN, DEFORM_POOL, MULTISCALE_ALIGN, PS_ALIGN
 
 MARGIN = 4.0
 """Pixels. Covers the rounding of coordinates up to 2^22 when samples far off the map are skipped."""
@@ -66,7 +66,9 @@ def sample_grid(span: Span, p: Value, ratio: int, aligned: bool) -> Grid:
 class Align(Separable):
     def along(self, span: Span, p: Value, u: Value) -> Sample:
         aligned = self.op.options.get("aligned", True)
-        grid = sample_grid(span, p, self.op.option("ratio"), aligned)
+        return self.on_grid(sample_grid(span, p, self.op.option("ratio"), aligned), span, u)
+
+    def on_grid(self, grid: Grid, span: Span, u: Value) -> Sample:
         t = grid.position(u)
         taps = linear_taps(t, span.size)
         if self.op.combiner() == "sum":
@@ -84,3 +86,27 @@ class PyramidAlign(Align):
         for k, scale in enumerate(scalars):
             level = where(side * scale.to(f64) >= 2**-1e-6, k, level)
         return level, area >= 0
+
+
+@geometry_of(DEFORM_POOL)
+class DeformedAlign(Align):
+    """Each bin samples as if its box had moved by an offset of its own."""
+
+    per_bin = True
+
+    def scaled(self, box: Sequence[Number], scalar: Value) -> list[Number]:
+        """The corners come twice, since a bad offset along either axis spoils the whole bin."""
+        return super().scaled(box, scalar) * 2
+
+    def along(self, span: Span, p: Value, u: Value) -> Sample:
+        starts, extents = [], []
+        for k in (0, 1):
+            start = span.extra[k] - 0.5
+            extents.append(span.extra[k + 2] - 0.5 - start)
+            start = start + self.op.option("gamma") * extents[k] * self.read("offset", k, limit=None)
+            starts.append(self.valid_if(abs(plain(start)) <= COORDINATE_LIMIT, start))
+        k, near = 1 - span.axis, (constant(-1, span.start.type), span.length)
+        grid = Grid.of_bin(starts[k], extents[k], span.bins, p, self.op.option("ratio"), near)
+        if grid.count.known is None:  # an empty bin needs a sample to be invalid
+            grid = replace(grid, count=where(self.site.valid, grid.count, 1))
+        return self.on_grid(grid, span, u)
