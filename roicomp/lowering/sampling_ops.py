@@ -9,11 +9,10 @@ from xdsl.dialects.builtin import UnitAttr, i32
 from xdsl.ir import Block, Region, SSAValue
 
 from roicomp.ir.builder import INDEX, building, emit
-from roicomp.ir.dsl import Value, choose, constant, fori_loop, maximum, muladd, product, unflatten, unwrap, where
-from roicomp.ir.dual import Dual
-from roicomp.ir.roles import BIN_AXES, BIN_COLUMN, BIN_ROW, declared
-from roicomp.ir.tensors import Tensor, generate, generate_many, index_block, sized_type
-from roicomp.lowering.geometry import Number, Points, Separable
+from roicomp.ir.dsl import Value, constant, maximum, product, unflatten, unwrap, where
+from roicomp.ir.roles import BIN_AXES, declared
+from roicomp.ir.tensors import Tensor, generate_many, index_block, sized_type
+from roicomp.lowering.geometry import Number, Separable
 from roicomp.lowering.geometry_gradient import GeometryGradient
 from roicomp.lowering.sampler import Placed, Sampler
 from roicomp_dialects import taps
@@ -28,9 +27,7 @@ class SamplingLowering(Sampler):
             case "maps":
                 return self.maps_gradient()
             case "geometry":
-                if isinstance(self.geometry, Points) or self.operands or __import__("os").environ.get("EP"):
-                    return GeometryGradient(self).lower()
-                return [self.boxes_gradient()]
+                return GeometryGradient(self).lower()
         return self.forward()
 
     @property
@@ -38,39 +35,22 @@ class SamplingLowering(Sampler):
         return isinstance(self.geometry, Separable) and self.geometry.per_bin
 
     def plans(self) -> list[SSAValue]:
-        return [self.plan(axes, self.plan_body(axes)[0]) for axes in self.plan_axes()]
+        return [self.plan(axes) for axes in self.plan_axes()]
 
-    def slope_plans(self, coordinate: int) -> list[list[SSAValue]]:
-        """The terms of the product rule: one for each plan whose weights vary with this box coordinate."""
-        all_axes, terms = self.plan_axes(), []
-        for moved in all_axes:
-            slopes, varies = self.plan_body(moved, coordinate)
-            if varies:
-                bodies = [slopes if axes == moved else self.plan_body(axes)[0] for axes in all_axes]
-                terms.append(list(map(self.plan, all_axes, bodies)))
-            else:
-                slopes.erase()
-        return terms
-
-    def plan_body(self, axes: tuple[int, ...], varying: int | None = None) -> tuple[Block, bool]:
-        """With `varying`, the weights are their slopes along that box coordinate. Says if any has one."""
+    def plan_body(self, axes: tuple[int, ...]) -> Block:
         body = index_block(["r", *("pq"[axis] for axis in axes), *("uv"[axis] for axis in axes)])
         with building(body):
             row, *indices = map(Value, body.args)
             position = {"K": row // self.groups, "G": row % self.groups}
-            direction = None if varying is None else ("boxes", (varying,))
             bin = unflatten(indices[0], self.sizes[2:]) if self.per_bin else indices[: len(axes)]
-            sample = self.place(axes, position, bin, indices[len(axes) :], direction)
+            sample = self.place(axes, position, bin, indices[len(axes) :])
             weights, inside = self.weights(sample), sample.inside & sample.valid
-            varies = any(isinstance(weight, Dual) for weight in weights)
-            if varying is not None:
-                weights = [w.slope if isinstance(w, Dual) else constant(0, self.float) for w in weights]
             if self.op.form == "forward" and not sample.valid.known:
                 weights[0], inside = where(sample.valid, weights[0], math.nan), sample.inside | ~sample.valid
             pixels = [coordinate for pixel in sample.pixels for coordinate in pixel]
             parts = {"pixels": unwrap(pixels), "weights": unwrap(weights), "counts": unwrap(sample.counts)}
             emit(taps.SampleOp.make(inside=inside.ssa, live=sample.box.live.ssa, **parts))
-        return body, varies
+        return body
 
     def weights(self, sample: Placed) -> list[Number]:
         """Of the sample's taps, or none where a plan can do without."""
@@ -80,7 +60,8 @@ class SamplingLowering(Sampler):
             return []
         return [constant(1, self.float) if weight is None else weight for weight in sample.weights]
 
-    def plan(self, axes: tuple[int, ...], body: Block) -> SSAValue:
+    def plan(self, axes: tuple[int, ...]) -> SSAValue:
+        body = self.plan_body(axes)
         extent = reduce(maximum, (level.sizes[2 + axis] for level in self.maps for axis in axes))
         bins, lines = [self.sizes[2 + axis] for axis in axes], None
         if self.per_bin:
@@ -114,17 +95,12 @@ class SamplingLowering(Sampler):
             "groups": self.groups.known if self.definition.channels == "group" else None,
         }
 
-    def gather(
-        self, plans: list[SSAValue], at: Sequence[Value], blank: Value, argmax: bool = False
-    ) -> list[Value]:
-        types = [self.float, i32] if argmax else [self.float]
-        maps = [level.ssa for level in self.maps]
-        op = taps.GatherOp.make(types, maps=maps, blank=blank.ssa, **self.matrix_row(plans, *at))
-        return list(map(Value, emit(op)))
-
     def element(self, plans: list[SSAValue], *at: Value) -> list[Value]:
         """Each result's element at (r, c, p, q)."""
-        value, *argmax = self.gather(plans, at, self.fill(at[0]), argmax=len(self.op.results) == 2)
+        types, maps = [self.float, i32][: len(self.op.results)], [level.ssa for level in self.maps]
+        blank = self.fill(at[0]).ssa
+        op = taps.GatherOp.make(types, maps=maps, blank=blank, **self.matrix_row(plans, *at))
+        value, *argmax = map(Value, emit(op))
         return [value.to(self.op.pooled_element()), *argmax]
 
     def forward(self) -> list[Tensor]:
@@ -179,46 +155,3 @@ class SamplingLowering(Sampler):
             body=Region(body),
         )
         return list(map(Tensor, emit(op), shapes))
-
-    def boxes_gradient(self) -> Tensor:
-        def column(k: int) -> Tensor:
-            """Summed at once, so that the coordinates' slopes take turns in one buffer."""
-            slope = self.slope_per_channel(k)
-
-            def sum_channels(r: Value) -> Value:
-                box, zero = self.box({"K": r}), constant(0, self.float)
-                (total,) = fori_loop("d1", "reduce", self.sizes[1], [zero], lambda c, t: [t + slope[r, c]])
-                return where(box.live, total, box.void)
-
-            return generate("sum", [self.count], sum_channels)
-
-        assert self.boxes
-        columns = list(map(column, range(self.box_columns)))
-        element = self.boxes.element
-        return generate(
-            "stack",
-            self.boxes.sizes,
-            lambda r, k: choose(k, [column[r] for column in columns]).to(element),
-        )
-
-    def slope_per_channel(self, coordinate: int) -> Tensor:
-        terms, cotangent = self.slope_plans(coordinate), self.cotangent
-        assert cotangent
-
-        def element(r: Value, c: Value) -> Value:
-            zero = constant(0, self.float)
-            if not terms:
-                return zero
-
-            def add_row(p: Value, total: Value) -> list[Value]:
-                def add_bin(q: Value, row: Value) -> list[Value]:
-                    for plans in terms:
-                        (slope,) = self.gather(plans, (r, c, p, q), zero)
-                        row = muladd(slope, cotangent.widened(r, c, p, q), row)
-                    return [row]
-
-                return [total + fori_loop(BIN_COLUMN, "reduce", self.sizes[3], [zero], add_bin)[0]]
-
-            return fori_loop(BIN_ROW, "reduce", self.sizes[2], [zero], add_row)[0]
-
-        return generate(self.label("_slope"), self.sizes[:2], element, BIN_AXES[:2])

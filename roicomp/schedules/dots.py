@@ -12,6 +12,7 @@ from roicomp.schedules.schedule import Schedule
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 
 BINS_AT_ONCE = 16
+RUNNING_SUMS = 8
 FEW_SAMPLES, MOST_SAMPLES = 3, 64
 
 
@@ -58,8 +59,10 @@ def in_three_steps(nest: Nest) -> Schedule:
 
 
 def _with_vector_dots(nest: Nest, schedule: Schedule) -> Schedule:
-    lanes = _machine_lanes(nest)
-    schedule = schedule.vectorize("c", min(power_of_two_above(nest.length("channel") or 1), lanes))
+    lanes, channels = _machine_lanes(nest), nest.length("channel") or 1
+    # Enough sums to hide the latency of adding, where a long loop repays combining them.
+    registers = max(min(RUNNING_SUMS // len(map_accesses(nest.op)), channels // (2 * lanes)), 1)
+    schedule = schedule.vectorize("c", power_of_two_above(min(channels, lanes * registers)))
     return schedule.then(optional(Schedule().expand_copies(lanes)))
 
 
