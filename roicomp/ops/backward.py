@@ -24,6 +24,8 @@ def _size(size: Any) -> Any:
 
 
 class Backward(SamplingCall):
+    """Runs or traces the gradient. The output size comes from the shape of `grad`."""
+
     def apply_to(
         self,
         grad: Any,
@@ -40,16 +42,16 @@ class Backward(SamplingCall):
             raise ArgumentError(f"input_shape must be (N, C, H, W), got {input_shape!r}")
         shape = [n if type(n) is int and 0 <= n <= MAX_SIZE else _size(n) for n in input_shape]
         traced = tuple(shape) if Dim in map(type, shape) else None
-        carrier: Any = None
+        shape_only: Any = None
         if traced is None:
             if math.prod([n for n in shape if type(n) is int and n]) > 2**56:
                 raise ArgumentError(
                     f"input_shape must describe an array that fits in memory, got {input_shape}"
                 )
             # An array with no elements takes N, H and W to the kernel as run-time values.
-            carrier = adapter_of(grad).shape_only(shape, grad)
+            shape_only = adapter_of(grad).shape_only(shape, grad)
         scale = scalar(spatial_scale, "spatial_scale", -math.inf)
-        operands = {"grad": grad, "input_shape": carrier, "spatial_scale": scale}
+        operands = {"grad": grad, "input_shape": shape_only, "spatial_scale": scale}
         return self.apply(operands, boxes, batch_index, (traced, *options), padded, channels_last, out)
 
     def __call__(self, trace: Trace, operands: dict[str, Any], *options: Any, **_: Any) -> Any:

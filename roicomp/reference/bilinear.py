@@ -12,8 +12,8 @@ AxisTaps = list[tuple[np.ndarray, np.ndarray]]
 """Along one axis, for an array of coordinates: (pixel, weight) for each of their taps."""
 
 
-class Points(NamedTuple):
-    """Samples at (y, x), each adding `share` of its value to bin (p, q). The fields broadcast together."""
+class SamplePoints(NamedTuple):
+    """Samples at (y, x), each adding `scale` times its value to bin (p, q). The fields broadcast together."""
 
     p: np.ndarray
     q: np.ndarray
@@ -22,10 +22,10 @@ class Points(NamedTuple):
     dy: np.ndarray
     dx: np.ndarray
     """How fast the samples move as the box does."""
-    share: Any = 1.0
+    scale: Any = 1.0
 
-    def where(self, mask: np.ndarray) -> "Points":
-        return Points(*(np.broadcast_to(field, mask.shape)[mask] for field in self))
+    def where(self, mask: np.ndarray) -> "SamplePoints":
+        return SamplePoints(*(np.broadcast_to(field, mask.shape)[mask] for field in self))
 
 
 def inside(t: np.ndarray, length: int) -> np.ndarray:
@@ -52,20 +52,20 @@ def _axis_slopes(t: np.ndarray, speed: np.ndarray, length: int) -> AxisTaps:
     return [(np.clip(low, 0, length - 1), -slope), (np.clip(low + 1, 0, length - 1), slope)]
 
 
-def _corners(points: Points, rows: AxisTaps, columns: AxisTaps) -> Iterator[Taps]:
+def _corners(points: SamplePoints, rows: AxisTaps, columns: AxisTaps) -> Iterator[Taps]:
     for (y, y_weight), (x, x_weight) in product(rows, columns):
-        yield Taps(points.p, points.q, y, x, (y_weight * x_weight).astype(np.float64) * points.share)
+        yield Taps(points.p, points.q, y, x, (y_weight * x_weight).astype(np.float64) * points.scale)
 
 
 def interpolate(
-    box: Box, blocks: Iterable[Points], axis_taps: Callable[[np.ndarray, int], AxisTaps] = neighbours
+    box: Box, blocks: Iterable[SamplePoints], axis_taps: Callable[[np.ndarray, int], AxisTaps] = neighbours
 ) -> Iterator[Taps]:
     _, height, width = box.image.shape
     for points in blocks:
         yield from _corners(points, axis_taps(points.y, height), axis_taps(points.x, width))
 
 
-def differentiate(box: Box, blocks: Iterable[Points]) -> Iterator[Taps]:
+def differentiate(box: Box, blocks: Iterable[SamplePoints]) -> Iterator[Taps]:
     """The derivative of `interpolate` as the points move: the product rule over the two axes."""
     _, height, width = box.image.shape
     for points in blocks:

@@ -13,7 +13,7 @@ import numpy as np
 
 from roicomp.reference.bilinear import (
     AxisTaps,
-    Points,
+    SamplePoints,
     differentiate,
     floor_and_ceiling,
     inside,
@@ -45,14 +45,14 @@ class Axis(NamedTuple):
         return Axis(self.bin[index], self.position[index], self.speed[index], self.per_bin)
 
 
-def _grid(rows: Axis, columns: Axis) -> Iterator[Points]:
-    share = 1 / max(rows.per_bin * columns.per_bin, 1)
+def _grid(rows: Axis, columns: Axis) -> Iterator[SamplePoints]:
+    scale = 1 / max(rows.per_bin * columns.per_bin, 1)
     for block in row_blocks(len(rows.bin), len(columns.bin)):
         p, y, dy, _ = rows.where((block, None))
-        yield Points(p, columns.bin, y, columns.position, dy, columns.speed, share)
+        yield SamplePoints(p, columns.bin, y, columns.position, dy, columns.speed, scale)
 
 
-def _slopes_of(points: Callable[..., Iterator[Points]]) -> Callable[[Box, np.ndarray], Iterator[Taps]]:
+def _slopes_of(points: Callable[..., Iterator[SamplePoints]]) -> Callable[[Box, np.ndarray], Iterator[Taps]]:
     return lambda box, direction: differentiate(box, points(box, direction))
 
 
@@ -84,7 +84,7 @@ def _align_axes(box: Box, direction: np.ndarray = STILL) -> Iterator[Axis]:
         yield _samples(box, bins, corners[first], extent, speeds[first], growth)
 
 
-def _align_points(box: Box, direction: np.ndarray = STILL) -> Iterator[Points]:
+def _align_points(box: Box, direction: np.ndarray = STILL) -> Iterator[SamplePoints]:
     axes = zip(_align_axes(box, direction), box.image.shape[1:])
     return _grid(*(axis.where(inside(axis.position, length)) for axis, length in axes))
 
@@ -136,7 +136,7 @@ def _bad_offsets(box: Box) -> np.ndarray:
     return ~(np.abs(_moved_starts(box)[0]) <= MAX_COORDINATE).all(axis=0)
 
 
-def _deformed_points(box: Box, direction: np.ndarray) -> Iterator[Points]:
+def _deformed_points(box: Box, direction: np.ndarray) -> Iterator[SamplePoints]:
     starts, extents = _moved_starts(box)
     speeds = direction * (box.op.option("gamma") * extents.astype(np.float64))[:, None, None]
     for p, q in np.argwhere(~_bad_offsets(box)):
@@ -156,7 +156,7 @@ def _deformed(box: Box) -> Iterator[Taps]:
     return interpolate(box, _deformed_points(box, np.zeros((2, *box.size))))
 
 
-def _rotated_points(box: Box, direction: np.ndarray = STILL) -> Iterator[Points]:
+def _rotated_points(box: Box, direction: np.ndarray = STILL) -> Iterator[SamplePoints]:
     _, height, width = box.image.shape
     real = box.coordinates.dtype.type
     aligned, sign = box.op.option("aligned"), -1 if box.op.option("clockwise") else 1
@@ -176,12 +176,12 @@ def _rotated_points(box: Box, direction: np.ndarray = STILL) -> Iterator[Points]
         axis = _samples(box, bins, -extent / 2, extent, -growth / 2, growth)
         axes.append(axis.where(np.abs(axis.position - middle) <= reach))
 
-    for p, q, v, u, dv, du, share in _grid(*axes):
+    for p, q, v, u, dv, du, scale in _grid(*axes):
         x = (u * cos + v * sin) + mx
         y = (v * cos - u * sin) + my
         dx = du * cos + dv * sin + turn * (v * cos - u * sin) + speeds[0]
         dy = dv * cos - du * sin - turn * (u * cos + v * sin) + speeds[1]
-        yield Points(p, q, y, x, dy, dx, share).where(inside(y, height) & inside(x, width))
+        yield SamplePoints(p, q, y, x, dy, dx, scale).where(inside(y, height) & inside(x, width))
 
 
 @register(
@@ -208,7 +208,7 @@ def _crop_axes(box: Box, direction: np.ndarray = STILL) -> Iterator[Axis]:
         yield Axis(p, t, speed).where((t >= 0) & (t <= last))
 
 
-def _crop_points(box: Box, direction: np.ndarray = STILL) -> Iterator[Points]:
+def _crop_points(box: Box, direction: np.ndarray = STILL) -> Iterator[SamplePoints]:
     return _grid(*_crop_axes(box, direction))
 
 

@@ -9,8 +9,7 @@ from xdsl.irdl import irdl_op_definition
 
 import roicomp as rc
 from roicomp import extend
-from roicomp.lowering.geometries.align import linear_taps
-from tests.support import compiled, gradient, interpreted, noise
+from tests.support import assert_close, compiled, gradient, interpreted, noise, with_gradients
 
 PLAIN = rc.Schedule().fuse()
 
@@ -34,7 +33,7 @@ class Centres(extend.Separable):
         return span.start + (span.end - span.start) * (p.to(span.start.type) + 0.5) / span.bins
 
     def along(self, span, p, u):
-        return extend.Sample(1, linear_taps(self.position(span, p), span.size))
+        return extend.Sample(1, extend.linear_taps(self.position(span, p), span.size))
 
 
 class RowsFirst(Centres):
@@ -102,7 +101,7 @@ class Greatest(Centres):
         return "max"
 
     def along(self, span, p, u):
-        return extend.Sample(2, linear_taps(self.position(span, p) + u.to(span.start.type), span.size))
+        return extend.Sample(2, extend.linear_taps(self.position(span, p) + u.to(span.start.type), span.size))
 
 
 def test_a_maximum_has_a_gradient_for_its_map(rng):
@@ -133,3 +132,55 @@ def test_a_maximum_of_lone_taps(outside):
 
     y = plainly(define(Runs), np.full((1, 1, 4, 4), -8.0), np.ones((1, 4)))
     assert_allclose(y[0, 0], [[-8, 0], [0, 0]] if outside else -2)
+
+
+PROBE = extend.SamplingDef(
+    "test.probe",
+    (extend.Integer("column", 0, 3),),
+    operands=(extend.Operand("shift", ("K", "G")), extend.Operand("gain", ())),
+    channels="group",
+)
+"""Reads one column, at a height that each box and group of channels shifts from the box's top."""
+
+
+@extend.geometry_of(PROBE)
+class Probe(extend.Points):
+    def at(self, box, sizes, bin, sample):
+        rows, x = extend.linear_taps(box[1] + self.read("shift"), sizes[0]), self.op.option("column")
+        return extend.Sample((1, 1), [((y, x), weight * self.read("gain")) for y, weight in rows])
+
+
+@extend.reference_of(PROBE)
+def probe_taps(box):
+    low, fraction = np.divmod(box.scaled[1] + box.operands["shift"], 1)
+    for y, weight in ((low, 1 - fraction), (low + 1, fraction)):
+        weight = weight * box.operands["gain"]
+        yield extend.Taps(0, 0, y.astype(int), box.op.option("column"), weight, group=np.arange(len(y)))
+
+
+def probe(x, boxes, shift, gain, **options):
+    return extend.apply_box_op(PROBE, x, boxes, 1, shift=shift, gain=gain, **{"column": 2} | options)
+
+
+def test_operands_for_each_box_group_and_call_get_gradients(rng):
+    x, boxes = noise(rng, (1, 6, 9, 4), "float64"), rng.uniform(2, 5, (3, 4))
+    arrays = noise(rng, (3, 6, 1, 1), "float64"), x, boxes, rng.uniform(-1, 1, (3, 2)), np.array(1.5)
+    f = rc.jit(with_gradients(probe), schedule=PLAIN)
+    for actual, expected in zip(f(*arrays), interpreted(f, *arrays), strict=True):
+        assert np.abs(expected).max() > 0
+        assert_close(actual, expected, slack=1e7)  # the reference takes finite differences
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"shift": np.ones((2, 2))}, r"shift must have shape \[3, 2\], got \[2, 2\]"),
+        ({"shift": np.ones((3, 4))}, "a multiple of 4 channels"),
+        ({"shift": None}, "test.probe needs shift"),
+        ({"column": 4}, "column must be from 0 to 3"),
+        ({"row": 4}, r"has the attributes \['column'\] and the operands \['shift', 'gain'\]"),
+    ],
+)
+def test_a_declaration_gives_the_checks(changes, message):
+    with pytest.raises(rc.Error, match=message):
+        probe(np.ones((1, 6, 9, 4)), np.ones((3, 4)), **{"shift": np.ones((3, 2)), "gain": 1.0} | changes)
