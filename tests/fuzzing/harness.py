@@ -44,6 +44,8 @@ def use_saved_values(module):
 
 
 class Trial:
+    layouts = (*LAYOUTS[:2], *LAYOUTS)
+
     def __init__(self, rng, program, monkeypatch):
         self.rng, self.program, self.monkeypatch = rng, program, monkeypatch
         self.guards, self.notes = Guards(rng), [program.source]
@@ -68,7 +70,7 @@ class Trial:
         rng, program = self.rng, self.program
         values = self.arguments(program.shape, program.boxes, wild=False)
         # Arrays, not Specs, so that tracing can see which sizes broadcast.
-        self.layout = pick(rng, *LAYOUTS[:2], *LAYOUTS)
+        self.layout = pick(rng, *self.layouts)
         values[0] = self.guards.copy(values[0], self.layout)
         self.is_static = rng.random() < static
         if self.is_static:

@@ -13,16 +13,17 @@ import pytest
 from roicomp.passes import base
 from tests.fuzzing import programs
 from tests.fuzzing.harness import Trial
+from tests.fuzzing.points import PointTrial
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="guard pages need mprotect")
 
-TESTS = 3
+TESTS = 4
 
 
 def pytest_generate_tests(metafunc):
     """Compiling costs as much as hundreds of cases, so seeds grow only as the root of the cases."""
     first, cases = metafunc.config.getoption("--first-seed"), metafunc.config.getoption("--cases")
-    seeds = max(math.isqrt(cases) // 5, 1)
+    seeds = max(math.isqrt(cases) // 6, 1)
     metafunc.parametrize("seed", range(first, first + seeds))
     metafunc.parametrize("cases", [math.ceil(cases / seeds / TESTS)], ids=["cases"])
 
@@ -53,6 +54,15 @@ def test_one_kernel_takes_any_shapes_strides_and_boxes(seed, cases, monkeypatch)
     rng = np.random.default_rng([2, seed])
     trial = Trial(rng, programs.one_op(rng), monkeypatch)
     trial.compile()
+    for case in range(cases):
+        trial.check_random_shape(valid=True)
+        if case % 8 == 0:
+            trial.check_vast_boxes()
+
+
+def test_ops_that_read_operands_take_any_coordinates(seed, cases, monkeypatch):
+    trial = PointTrial(np.random.default_rng([3, seed]), seed, monkeypatch)
+    trial.compile(scheduled=trial.rng.random() < 0.2)
     for case in range(cases):
         trial.check_random_shape(valid=True)
         if case % 8 == 0:
