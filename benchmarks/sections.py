@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks import ablation, grids, movement, peers, processes
+from benchmarks import ablation, grids, in_onnxruntime, movement, peers, processes
 from benchmarks.compare import Case, Rival, Section, Settings, compare
 from benchmarks.ours import one_by_one, own, then_numpy
 from benchmarks.report import Row
@@ -194,6 +194,7 @@ SECTIONS = [
     ),
     *grids.SECTIONS,
     *movement.SECTIONS,
+    *in_onnxruntime.SECTIONS,
     Section(
         "start-up",
         "From the start of a process to its first result",

@@ -27,7 +27,9 @@ MAY_IMPORT = {
     "extend": "ir reference lowering ops",
     "torch": "errors runtime graph schedules trace ops",
     "jax": "errors runtime graph trace",
-    "workbench": "errors runtime graph ir reference lowering passes backend gpu schedules compiler trace",
+    "onnx": "errors runtime backend compiler trace ops",
+    "workbench": "errors runtime graph ir reference lowering passes backend gpu schedules compiler trace"
+    " onnx",
 }
 """From the bottom up. The back end sees no schedule, and the interpreter shares nothing with the lowering."""
 

@@ -94,6 +94,14 @@ def _run(args: argparse.Namespace) -> None:
         print(f"result {k}: {result.dtype}{list(result.shape)}{content}")
 
 
+def _onnx(args: argparse.Namespace) -> None:
+    try:
+        from roicomp.onnx import optimize
+    except ModuleNotFoundError as error:
+        raise Error(f"this command needs {error.name}: pip install 'roicomp[onnx]'") from error
+    print(optimize(args.model, args.output, target=args.target))
+
+
 def _cache(args: argparse.Namespace) -> None:
     if cache.cache_directory() is None:
         print("no kernels are kept, since this user has no home folder; set ROICOMP_CACHE_DIR to keep them")
@@ -131,6 +139,13 @@ def _run_options(add: Callable[..., Any]) -> None:
     add("--threads", type=int, help="the most threads to use")
 
 
+def _onnx_options(add: Callable[..., Any]) -> None:
+    add("model", help="an ONNX file, which is never changed")
+    add("-o", "--output", required=True, help="the new model; its library goes beside it, as a .so file")
+    targets = [target for target in TARGETS if target.startswith("cpu")]
+    add("--target", choices=targets, default="cpu", metavar="TARGET", help="one of %(choices)s")
+
+
 def _cache_options(add: Callable[..., Any]) -> None:
     add("action", choices=("info", "clear"), nargs="?", default="info")
 
@@ -143,6 +158,7 @@ def _arguments(words: list[str]) -> argparse.Namespace:
     for name, purpose, add_options, command in (
         ("compile", "emit a stage, a report or an object file", _compile_options, _compile),
         ("run", "run IR on .npy files", _run_options, _run),
+        ("onnx", "put our kernels in a model, for onnxruntime", _onnx_options, _onnx),
         ("cache", "describe or empty the kernel cache", _cache_options, _cache),
     ):
         subparser = commands.add_parser(name, help=purpose, description=purpose)

@@ -1,0 +1,199 @@
+"""Matching multi-scale deformable attention, which PyTorch exports as a GridSample for each level.
+
+    ReduceSum(Concat(GridSample(a level of value, its part of 2 * locations - 1), ...) * weights)
+
+Between those nodes data only moves. The proof follows it, and compares each view with what attention reads.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import sympy
+
+from roicomp.onnx.nodes import (
+    Match,
+    Mismatch,
+    Nodes,
+    Operator,
+    attribute,
+    float_type,
+    integers,
+    is_number,
+    is_op,
+    operand,
+    origin,
+    producer,
+    require,
+)
+from roicomp.onnx.samplers import grid_options, is_sampler
+from roicomp.onnx.sizes import Shape, Size, quotient
+from roicomp.onnx.views import MOVES, Run, View, Views, moves_to
+from roicomp.ops.point_ops import deformable_attention
+from roicomp.runtime.arrays import Spec
+
+_OPTIONS = {"mode": "bilinear", "padding_mode": "zeros", "align_corners": False}
+
+
+class _Read(NamedTuple):
+    """What a node reads of a tensor from outside the subgraph."""
+
+    source: ir.Value
+    view: View
+
+
+def _parts(sampled: ir.Value) -> Sequence[ir.Value]:
+    """The levels' samples, which a Concat joins if there are several."""
+    node = moves_to(sampled)[0].producer()
+    return (
+        [operand(node, k) for k in range(len(node.inputs))] if node and is_op(node, "Concat") else [sampled]
+    )
+
+
+def _sampler(part: ir.Value) -> ir.Node | None:
+    node = moves_to(part)[0].producer()
+    return node if node and is_sampler(node) and node.op_type == "GridSample" else None
+
+
+def _factors(node: ir.Node) -> tuple[ir.Value, ir.Value] | None:
+    """The samples and the weights, if the node sums their product."""
+    product = origin(operand(node, 0)).producer() if is_op(node, "ReduceSum") else None
+    if product and is_op(product, "Mul"):
+        a, b = operand(product, 0), operand(product, 1)
+        return next(((x, y) for x, y in ((a, b), (b, a)) if all(map(_sampler, _parts(x)))), None)
+    return None
+
+
+def ends_attention(node: ir.Node) -> bool:
+    return _factors(node) is not None
+
+
+def _read(views: Views, source: ir.Value, steps: list[ir.Value]) -> _Read:
+    """A leading Reshape moves nothing. It serves as the source if all but two of its sizes are fixed."""
+    while steps and is_op(steps[0].producer(), "Reshape") and (shape := steps[0].shape) is not None:
+        if sum(not isinstance(size, int) for size in shape) > 2:
+            break
+        source, *steps = steps
+    return _Read(source, views.follow(source, steps))
+
+
+def _read_locations(views: Views, grid: ir.Value) -> _Read:
+    reason = "its grid is not 2 * locations - 1"
+    shifted, after = moves_to(grid)
+    shift = producer(shifted, "its grid", "Sub", "Add")
+    require(is_number(operand(shift, 1), 1 if shift.op_type == "Sub" else -1), reason)
+    doubled, between = moves_to(operand(shift, 0))
+    a, b = (operand(producer(doubled, "its grid", "Mul"), k) for k in (0, 1))
+    require(is_number(a, 2) or is_number(b, 2), reason)
+    source, before = moves_to(a if is_number(b, 2) else b)
+    return _read(views, source, [*before, doubled, *between, shifted, *after])
+
+
+def _join(views: Views, sampled: ir.Value, rows: Size) -> View:
+    """The view of a dense [rows, points] that holds each level's samples in turn."""
+    joined, steps = moves_to(sampled)
+    if (concat := joined.producer()) and is_op(concat, "Concat"):
+        axis, shapes = attribute(concat, "axis", 0), list[Shape]()
+        for source, moves in map(moves_to, _parts(sampled)):
+            view = views.follow(source, moves)
+            leading = views.resolved(sympy.prod(view.shape[:axis]) - rows) == 0
+            require(leading and views.keeps_order(view, source), "it does not join the levels' points")
+            shapes.append(view.shape)
+        length = sympy.Add(*[shape[axis] for shape in shapes])
+        views.shapes[joined] = (*shapes[0][:axis], length, *shapes[0][axis:][1:])
+    return views.follow(joined, steps)
+
+
+def _result(views: Views, total: ir.Value, expected: View) -> ir.Value:
+    """The value further on that holds the sums as [B, Nq, M*D]."""
+    pending = [total]
+    while pending:
+        value = pending.pop()
+        if views.same(views.follow(*moves_to(value)), expected):
+            return value
+        users = [node for node, position in value.uses() if position == 0 and node.graph is total.graph]
+        moved = [node.outputs[0] for node in users if is_op(node, *MOVES, "Identity")]
+        pending += [each for each in moved if moves_to(each)[0] is total]
+    raise Mismatch("its result is not rearranged to [B, Nq, M*D]")
+
+
+def _attention(value: Any, shapes: Any, locations: Any, weights: Any, num_points: tuple[int, ...]) -> Any:
+    return deformable_attention(value, shapes, locations, weights, num_points=num_points)
+
+
+def match_attention(total: ir.Node, opset: int) -> Match:
+    sampled, weighted = _factors(total) or ()
+    samplers = [node for node in map(_sampler, _parts(sampled)) if node]
+    for node in samplers:
+        require(grid_options(node, opset) == _OPTIONS, "it does not sample bilinearly, unaligned, with zeros")
+    views = Views()
+    maps = [_read(views, *moves_to(operand(node, 0))) for node in samplers]
+    grids = [_read_locations(views, operand(node, 1)) for node in samplers]
+    weights = _read(views, *moves_to(weighted))
+    require(all(len(read.view.axes) == 4 for read in (*maps, *grids, weights)), "a tensor in it is not 4-D")
+
+    # Guess each size from one place. The comparisons below then prove the guesses, or refuse them.
+    first = views.normal(maps[0].view)
+    (images, depth, _, _), queries = first.shape, grids[0].view.shape[1]
+    heads = next((run.size for run in first.axes[0][-1:] if run.stride == depth), sympy.Integer(1))
+    batch, sides = quotient(images, heads), [read.view.shape[2:] for read in maps]
+    counts = [views.resolved(read.view.shape[2]) for read in grids]
+    require(all(n.is_Integer for n in (heads, depth, *counts)), "its heads, channels or points are not fixed")
+    areas = [height * width for height, width in sides]
+    points, channels = sum(counts), heads * depth
+    pixels = quotient(views.resolved(sympy.prod(views.shape(maps[0].source))), batch * channels) or sum(areas)
+    views.assume_equal(pixels, sum(areas), "its levels are not all of the value")
+    shapes = (
+        [batch, pixels, heads, depth],
+        [batch, queries, heads, points, 2],
+        [batch, queries, heads, points],
+    )
+    for reads, shape, name in zip((maps, grids, [weights]), shapes, ("value", "locations", "weights")):
+        reason = f"the levels do not share one tensor of {name}, and use all of it"
+        require(all(read.source is reads[0].source for read in reads), reason)
+        views.assume_equal(sympy.prod(views.shape(reads[0].source)), sympy.prod(shape), reason)
+
+    def per_point(size: int, first: Size, count: Size) -> View:
+        """Of a dense [B, Nq, M, T, size], some points as [B*M, Nq, count, size]."""
+        b, q, m, (t,), last = View.dense([batch, queries, heads, points, size]).axes
+        return View((b + m, q, (Run(count, t.stride),), last), first * size)
+
+    b, _, m, d = View.dense(shapes[0]).axes
+    for level, (node, (height, width)) in enumerate(zip(samplers, sides)):
+        rows, columns = Run(height, width * channels), Run(width, channels)
+        expected = View((b + m, d, (rows,), (columns,)), sum(areas[:level]) * channels)
+        require(views.same(maps[level].view, expected), f"level {level} is not the next part of [B, S, M, D]")
+        expected = per_point(2, sum(counts[:level]), counts[level])
+        require(views.same(grids[level].view, expected), f"level {level} does not take the next locations")
+        views.shapes[node.outputs[0]] = images, depth, queries, counts[level]
+    bm, q, t, _ = per_point(1, 0, points).axes
+    require(views.same(weights.view, View((bm, (), q, t))), "its weights are not [B, Nq, M, T]")
+    samples = _join(views, sampled, images * depth * queries)
+    require(views.same(samples, View.dense([images, depth, queries, points])), "it rearranges the samples")
+    require(integers(total, 1, "axes") in ([3], [-1]), "it does not sum over the points")
+    views.shapes[total.outputs[0]] = (
+        images,
+        depth,
+        queries,
+        *[sympy.Integer(1)] * attribute(total, "keepdims", 1),
+    )
+    b, c, q = View.dense([batch, channels, queries]).axes
+    result = _result(views, total.outputs[0], View((b, q, c)))
+
+    dtype = float_type(maps[0].source, "its value")
+    require(dtype == float_type(grids[0].source, "its grid"), "its value and its grid differ in type")
+    require(dtype in ("float32", "float64"), "it rounds its coordinates to 16 bits")
+    value, locations, weighting = (Spec((None, None, *map(int, shape[2:])), dtype) for shape in shapes)
+    specs = value, Spec((len(sides), 2), "int64"), locations, weighting
+    operator = Operator.of("DeformableAttention", _attention, specs, {"num_points": tuple(map(int, counts))})
+    conditions = views.conditions()
+
+    def make_inputs(nodes: Nodes) -> list[ir.Value]:
+        sources = maps[0].source, grids[0].source, weights.source
+        value, *others = (nodes.add("Reshape", x, views.emit(nodes, to)) for x, to in zip(sources, shapes))
+        return [value, nodes.add("Reshape", views.emit(nodes, [*sum(sides, ())]), [-1, 2]), *others]
+
+    def make_guard(nodes: Nodes) -> ir.Value:
+        return nodes.add("Greater", nodes.add("ReduceMin", views.emit(nodes, conditions), keepdims=0), -1)
+
+    return Match(operator, result, samplers, make_inputs, make_guard if conditions else None)

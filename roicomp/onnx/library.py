@@ -1,0 +1,302 @@
+"""A custom-op library for onnxruntime: our kernels, and the machine code that presents each as an operator.
+
+The numbers here are positions in the tables of onnxruntime_c_api.h. Those tables only ever grow.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import llvmlite.binding as llvm
+import onnx_ir
+from llvmlite import ir
+
+from roicomp.backend.accesses import VOID
+from roicomp.backend.linker import link
+from roicomp.backend.numbers import F64, I32, I64, POINTER, call, lanewise
+from roicomp.backend.targets import Target
+from roicomp.compiler.driver import Lowered
+from roicomp.runtime import abi
+from roicomp.runtime.arrays import Spec, numpy_dtype
+from roicomp.runtime.launch import SHARED_ELEMENTS
+from roicomp.runtime.threads import MAX_THREADS
+
+API_VERSION = 17
+"""That of onnxruntime 1.17, the first to lend its threads."""
+
+API = {
+    "CreateStatus": 0,
+    "CreateCustomOpDomain": 26,
+    "CustomOpDomain_Add": 27,
+    "AddCustomOpDomain": 28,
+    "GetTensorMutableData": 51,
+    "GetDimensionsCount": 61,
+    "GetDimensions": 62,
+    "GetTensorTypeAndShape": 65,
+    "AllocatorAlloc": 75,
+    "AllocatorFree": 76,
+    "KernelContext_GetInput": 90,
+    "KernelContext_GetOutput": 91,
+    "ReleaseTensorTypeAndShapeInfo": 99,
+    "ReleaseAllocator": 132,
+    "GetTensorMemoryInfo": 194,
+    "KernelContext_GetAllocator": 253,
+    "KernelContext_ParallelFor": 274,
+}
+"""The functions that we use of the table `OrtApi`."""
+
+INVALID_ARGUMENT = 2
+MESSAGE_BYTES = 256
+NULL, BYTE = ir.Constant(POINTER, None), ir.IntType(8)
+
+
+class _Function:
+    """A function under construction, which calls onnxruntime through the table at `api`."""
+
+    def __init__(self, module: Any, result: Any, parameters: Sequence[Any] = (), exported_as: str = ""):
+        name = exported_as or module.get_unique_name("function")
+        self.function = ir.Function(module, ir.FunctionType(result, parameters), name)
+        self.function.linkage = "" if exported_as else "internal"
+        self.module, self.builder = module, ir.IRBuilder(self.function.append_basic_block("entry"))
+        self.api: Any = None
+
+    def local(self, type: Any) -> Any:
+        """The address of a variable that starts as zeros."""
+        with self.builder.goto_entry_block():
+            self.builder.position_at_start(self.builder.block)
+            variable = self.builder.alloca(type)
+            self.builder.store(ir.Constant(type, None), variable)
+        variable.type = POINTER
+        return variable
+
+    def word(self, block: Any, position: int) -> Any:
+        return self.builder.gep(block, [I64(position)], source_etype=I64)
+
+    def read(self, block: Any, position: int, type: Any = I64) -> Any:
+        return self.builder.load(self.word(block, position), typ=type)
+
+    def call_slot(self, table: Any, position: int, arguments: Sequence[Any], result: Any = POINTER) -> Any:
+        function = self.read(
+            table, position, ir.FunctionType(result, [x.type for x in arguments]).as_pointer()
+        )
+        return self.builder.call(function, arguments)
+
+    def invoke(self, name: str, *arguments: Any) -> Any:
+        """Gives the API function's status, which is NULL for success."""
+        return self.call_slot(self.api, API[name], arguments)
+
+    def release(self, kind: str, handle: Any) -> None:
+        self.call_slot(self.api, API[f"Release{kind}"], [handle], VOID)
+
+    def pass_on(self, status: Any) -> None:
+        with self.builder.if_then(self.builder.icmp_unsigned("!=", status, NULL), likely=False):
+            self.builder.ret(status)
+
+    def fetch(self, name: str, *arguments: Any, type: Any = POINTER) -> Any:
+        """What an API function writes to its last argument. If it fails, this function does too."""
+        answer = self.local(type)
+        self.pass_on(self.invoke(name, *arguments, answer))
+        return self.builder.load(answer, typ=type)
+
+
+class _Compute(_Function):
+    """An operator's `KernelComputeV2`: fills the two blocks of runtime/abi.py, and runs the kernel."""
+
+    def __init__(self, module: Any, symbols: Mapping[str, str], signature: abi.Signature, cpus: Any):
+        super().__init__(module, POINTER, [POINTER, POINTER])
+        self.symbols, self.signature, builder, offsets = symbols, signature, self.builder, signature.offsets
+        self.api, self.context = self.function.args
+        self.sizes = self.local(ir.ArrayType(I64, offsets.size_words))
+        self.block = self.local(ir.ArrayType(I64, offsets.call_words))
+        tensors = [self.take_input(k, spec) for k, spec in enumerate(signature.inputs) if spec]
+        self.prepare(I64(1))
+        (words,) = offsets.result_shapes
+        shape = self.word(self.sizes, words.start), I64(words.stop - words.start)
+        self.pass_data(
+            self.fetch("KernelContext_GetOutput", self.context, I64(0), *shape), offsets.first_result
+        )
+
+        elements = reduce(builder.add, map(self.elements, [*offsets.input_shapes.values(), words]))
+        shares = lanewise(builder, "smin", builder.sdiv(elements, I64(SHARED_ELEMENTS)), builder.load(cpus))
+        threads = lanewise(builder, "smax", shares, I64(1))
+        self.prepare(threads)
+        self.run(threads, self.fetch("GetTensorMemoryInfo", tensors[0]))
+        self.report(self.read(self.block, abi.STATUS), self.block)
+        builder.ret(NULL)
+
+    def take_input(self, position: int, spec: Spec) -> Any:
+        builder, offsets, rank = self.builder, self.signature.offsets, len(spec.shape)
+        first = offsets.input_shapes[position].start
+        tensor = self.fetch("KernelContext_GetInput", self.context, I64(position))
+        info = self.fetch("GetTensorTypeAndShape", tensor)
+        fits = builder.icmp_signed("==", self.fetch("GetDimensionsCount", info, type=I64), I64(rank))
+        self.pass_on(self.invoke("GetDimensions", info, self.word(self.sizes, first), I64(rank)))
+        self.release("TensorTypeAndShapeInfo", info)
+        stride = I64(1)
+        for axis, expected in reversed(list(enumerate(spec.shape))):
+            size = self.read(self.sizes, first + axis)
+            if expected is not None:
+                fits = builder.and_(fits, builder.icmp_signed("==", size, I64(expected)))
+            builder.store(stride, self.word(self.sizes, offsets.input_strides[position].start + axis))
+            stride = builder.mul(stride, size)
+        with builder.if_then(builder.not_(fits), likely=False):
+            self.fail(f"input {position} must be {spec}", self.sizes)
+        self.pass_data(tensor, abi.FIRST_ARGUMENT + position)
+        return tensor
+
+    def pass_data(self, tensor: Any, position: int) -> None:
+        self.pass_on(self.invoke("GetTensorMutableData", tensor, self.word(self.block, position)))
+
+    def elements(self, shape: slice) -> Any:
+        sizes = [self.read(self.sizes, position) for position in range(shape.start, shape.stop)]
+        return reduce(self.builder.mul, sizes)
+
+    def prepare(self, threads: Any) -> None:
+        self.builder.store(threads, self.word(self.sizes, abi.THREADS))
+        self.report(call(self.builder, self.symbols[abi.PREPARE], I64, [self.sizes]), self.sizes)
+
+    def run(self, threads: Any, memory_info: Any) -> None:
+        """The workspace comes from onnxruntime's arena, so it is reused from run to run.
+
+        onnxruntime does not say how many threads it has. With fewer, the later turns find no task left.
+        """
+        builder, turn = self.builder, _Function(self.module, VOID, [POINTER, I64])
+        call(turn.builder, self.symbols[abi.RUN], VOID, turn.function.args[:1])
+        turn.builder.ret_void()
+
+        allocator = self.fetch("KernelContext_GetAllocator", self.context, memory_info)
+        size, answer = (
+            builder.add(self.read(self.sizes, abi.WORKSPACE_BYTES), I64(abi.ALIGNMENT)),
+            self.local(I64),
+        )
+        status = self.invoke("AllocatorAlloc", allocator, size, answer)
+        with builder.if_then(builder.icmp_unsigned("==", status, NULL), likely=True):
+            start = builder.and_(
+                builder.add(self.read(answer, 0), I64(abi.ALIGNMENT - 1)), I64(-abi.ALIGNMENT)
+            )
+            builder.store(start, self.word(self.block, abi.WORKSPACE))
+            builder.store(self.sizes, self.word(self.block, abi.SIZES))
+            ran = self.invoke(
+                "KernelContext_ParallelFor", self.context, turn.function, threads, I64(0), self.block
+            )
+            self.invoke("AllocatorFree", allocator, self.read(answer, 0, POINTER))
+            self.release("Allocator", allocator)
+            self.pass_on(ran)
+        with builder.if_then(builder.icmp_unsigned("!=", status, NULL), likely=False):
+            self.release("Allocator", allocator)
+            builder.ret(status)
+
+    def report(self, status: Any, block: Any) -> None:
+        for number, message in enumerate(self.signature.messages, 1):
+            with self.builder.if_then(self.builder.icmp_signed("==", status, I64(number)), likely=False):
+                self.fail(message, block)
+
+    def fail(self, message: str, block: Any) -> None:
+        """Return an error, with a failure value of `block` in place of each {0}, {1} and {2}."""
+        field = re.compile(r"\{([012])\}")
+        values = [self.read(block, abi.FAILURE_VALUES + int(k), F64) for k in field.findall(message)]
+        text = _string(self.module, field.sub("%.16g", message.replace("%", "%%")))
+        buffer = self.local(ir.ArrayType(BYTE, MESSAGE_BYTES))
+        self.builder.call(self.module.globals["snprintf"], [buffer, I64(MESSAGE_BYTES), text, *values])
+        self.builder.ret(self.invoke("CreateStatus", I32(INVALID_ARGUMENT), buffer))
+
+
+def _global(module: Any, value: Any, constant: bool = True) -> Any:
+    variable = ir.GlobalVariable(module, value.type, module.get_unique_name("data"))
+    variable.initializer, variable.global_constant, variable.linkage = value, constant, "private"
+    return variable
+
+
+def _string(module: Any, text: str) -> Any:
+    data = bytearray(text.encode() + b"\0")
+    return _global(module, ir.Constant(ir.ArrayType(BYTE, len(data)), data))
+
+
+def _getter(module: Any, value: Any) -> Any:
+    getter = _Function(module, value.type)
+    getter.builder.ret(value)
+    return getter.function
+
+
+def _element_types(module: Any, specs: Sequence[Any]) -> Any:
+    """A function from a tensor's position to ONNX's code for its type."""
+    codes = [I32(int(onnx_ir.DataType.from_numpy(numpy_dtype(spec.dtype)))) for spec in specs]
+    table, getter = _global(module, ir.Constant.literal_array(codes)), _Function(module, I32, [POINTER, I64])
+    getter.builder.ret(getter.builder.load(getter.builder.gep(table, [I64(0), getter.function.args[1]])))
+    return getter.function
+
+
+def _operator(module: Any, name: str, signature: abi.Signature, compute: Any) -> Any:
+    """An `OrtCustomOp`. A kernel's only state is the address of the API table."""
+    create, destroy = _Function(module, POINTER, [POINTER] * 4), _Function(module, VOID)
+    _, api, _, state = create.function.args
+    create.builder.store(api, state)
+    create.builder.ret(NULL)
+    destroy.builder.ret_void()
+    zero, one = _getter(module, I32(0)), _getter(module, I32(1))
+    fields = {
+        "version": I32(API_VERSION),
+        "CreateKernel": NULL,
+        "GetName": _getter(module, _string(module, name)),
+        "GetExecutionProviderType": _getter(module, NULL),  # the CPU
+        "GetInputType": _element_types(module, signature.inputs),
+        "GetInputTypeCount": _getter(module, I64(len(signature.inputs))),
+        "GetOutputType": _element_types(module, signature.outputs),
+        "GetOutputTypeCount": _getter(module, I64(len(signature.outputs))),
+        "KernelCompute": NULL,
+        "KernelDestroy": destroy.function,
+        "GetInputCharacteristic": zero,  # required
+        "GetOutputCharacteristic": zero,
+        "GetInputMemoryType": zero,  # the default
+        "GetVariadicInputMinArity": one,
+        "GetVariadicInputHomogeneity": one,
+        "GetVariadicOutputMinArity": one,
+        "GetVariadicOutputHomogeneity": one,
+        "CreateKernelV2": create.function,
+        "KernelComputeV2": compute,
+        "InferOutputShapeFn": NULL,
+        "GetStartVersion": one,
+        "GetEndVersion": _getter(module, I32(2**31 - 1)),
+    }
+    return _global(module, ir.Constant.literal_struct(list(fields.values())))
+
+
+def _count_cpus(builder: Any, target: Target) -> Any:
+    online = 58 if "apple" in target.triple else 84  # _SC_NPROCESSORS_ONLN
+    return lanewise(builder, "smin", call(builder, "sysconf", I64, [I32(online)]), I64(MAX_THREADS))
+
+
+def _register(module: Any, domain_name: str, operators: Sequence[Any], cpus: Any, target: Target) -> None:
+    """The entry point, which onnxruntime calls when it loads the library."""
+    entry = _Function(module, POINTER, [POINTER, POINTER], exported_as="RegisterCustomOps")
+    builder, (options, api_base) = entry.builder, entry.function.args
+    entry.api = entry.call_slot(api_base, 0, [I32(API_VERSION)])
+    with builder.if_then(builder.icmp_unsigned("==", entry.api, NULL)):
+        message = _string(module, f"roicomp's kernels need onnxruntime 1.{API_VERSION} or later")
+        oldest_api = entry.call_slot(api_base, 0, [I32(1)])
+        builder.ret(entry.call_slot(oldest_api, API["CreateStatus"], [I32(INVALID_ARGUMENT), message]))
+    builder.store(_count_cpus(builder, target), cpus)
+    domain = entry.fetch("CreateCustomOpDomain", _string(module, domain_name))
+    for operator in operators:
+        entry.pass_on(entry.invoke("CustomOpDomain_Add", domain, operator))
+    builder.ret(entry.invoke("AddCustomOpDomain", options, domain))
+
+
+def build_library(domain: str, kernels: Mapping[str, Lowered[Any]], target: Target) -> bytes:
+    """A shared library with an operator for each kernel, by name. Each takes arrays, and gives one."""
+    module, machine = ir.Module("operators", ir.Context()), target.machine()
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    ir.Function(module, ir.FunctionType(I32, [POINTER, I64, POINTER], var_arg=True), "snprintf")
+    cpus, objects, operators = _global(module, I64(1), constant=False), [], []
+    for name, lowered in kernels.items():
+        # With the domain in them, the symbols of two libraries in one process never clash.
+        symbols = {entry: f"{domain}.{target.cpu}.{name}.{entry}" for entry in (abi.PREPARE, abi.RUN)}
+        binary = lowered.binary(symbols)
+        objects.append(binary.code)
+        compute = _Compute(module, symbols, binary.signature, cpus)
+        operators.append(_operator(module, name, binary.signature, compute.function))
+    _register(module, domain, operators, cpus, target)
+    with llvm.parse_assembly(str(module)) as parsed:
+        parsed.verify()
+        return link([machine.emit_object(parsed), *objects], target)

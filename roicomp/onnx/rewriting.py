@@ -1,0 +1,137 @@
+"""Replacing what the matchers find by operators of our own."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, ShapeInferencePass
+
+from roicomp.compiler.driver import Lowered
+from roicomp.errors import Error
+from roicomp.onnx.attention import ends_attention, match_attention
+from roicomp.onnx.nodes import Match, Mismatch, Nodes, Operator, require
+from roicomp.onnx.pyramid import ends_pyramid, match_pyramid
+from roicomp.onnx.report import Left, Replaced
+from roicomp.onnx.samplers import NEWEST_DEFINITION, is_sampler, match_sampler
+from roicomp.trace.functions import jit
+
+DOMAIN = "roicomp"
+
+_MATCHERS: list[tuple[str, Callable[[ir.Node], bool], Callable[[ir.Node, int], Match]]] = [
+    ("pyramid", ends_pyramid, match_pyramid),
+    ("deformable attention", ends_attention, match_attention),
+    ("", is_sampler, match_sampler),
+]
+"""Whole subgraphs come first. The sampling nodes of one that does not match are then replaced singly."""
+
+
+class Rewriter:
+    """Changes a model in place. `kernels` has one for each of the operators that it then needs, by name."""
+
+    def __init__(self, model: ir.Model, target: str):
+        self.model, self.target, self.opset = model, target, model.opset_imports.get("", 1)
+        self.kernels: dict[str, Lowered[Any]] = {}
+        self.operators: dict[Operator, str] = {}
+        self.replaced: list[Replaced] = []
+        self.left: list[Left] = []
+        self._fallbacks: set[ir.Node] = set()
+
+    def rewrite(self) -> None:
+        model = self.model
+        if any(is_sampler(node) for function in model.functions.values() for node in function.all_nodes()):
+            InlinePass()(model)
+        declared = {x: x.shape for node in model.graph.all_nodes() for x in node.outputs}
+        taken = {x.name for graph in model.graphs() for x in (*graph.inputs, *graph.initializers.values())}
+        taken |= {x.name for x in (*declared, *model.graph.all_nodes())}
+        self._names = (name for k in count() if (name := f"{DOMAIN}_{k}") not in taken)
+        ShapeInferencePass(strict_mode=False)(model)
+        for subject, starts, match in _MATCHERS:
+            reported = len(self.replaced), len(self.left)
+            for node in reversed([*model.graph.all_nodes()]):  # a pyramid is matched from its last node
+                try:
+                    if node.graph is not None and node not in self._fallbacks and starts(node):
+                        self._replace(match(node, self.opset), reported[0])
+                except (Mismatch, Error) as reason:
+                    self.left.insert(reported[1], Left(subject or node.op_type, node.name or "", str(reason)))
+        for value, shape in declared.items():
+            value.shape = shape
+
+    def _name_of(self, operator: Operator) -> str:
+        if operator not in self.operators:
+            lowered = jit(partial(operator.function, **dict(operator.options)))
+            name = f"{operator.name}_{len(self.kernels)}"
+            self.kernels[name] = lowered.lower(*operator.specs, target=self.target)
+            self.operators[operator] = name
+        return self.operators[operator]
+
+    def _replace(self, match: Match, place: int) -> None:
+        for node in match.samplers:
+            require(node.domain or self._is_known(node.op_type), f"opset {self.opset} is too new or too old")
+        op_type, old, nodes = self._name_of(match.operator), match.result, Nodes(self._names)
+        last = old.producer()
+        assert last is not None and last.graph is not None
+        graph = last.graph
+        nodes.put(ir.node(op_type, match.make_inputs(nodes), domain=DOMAIN, name=last.name))
+        otherwise = _branch([], [])
+        if match.make_guard:
+            fast, nodes = _branch(nodes, nodes[-1].outputs), Nodes(self._names)
+            fast.outputs[0].type = old.type
+            nodes.add("If", match.make_guard(nodes), then_branch=fast, else_branch=otherwise)
+        new = nodes[-1].outputs[0]
+        new.type = old.type
+        if old.shape is not None:  # onnxruntime cannot infer it, and needs it to optimise what follows
+            new.shape = old.shape if old.is_graph_output() else _fixed_sizes(old.shape)
+        new.name, old.name, last.name = old.name, new.name, next(self._names)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        graph.insert_after(last, nodes)
+
+        unused = _needed_only_for(last)
+        graph.remove(unused)
+        if match.make_guard:
+            otherwise.extend(unused)
+            otherwise.outputs.append(old)
+            self._fallbacks.update(unused)
+        else:
+            _detach(unused)
+        names = tuple(node.name or "" for node in match.samplers)
+        self.replaced.insert(place, Replaced(match.operator.name, names, len(unused), bool(match.make_guard)))
+
+    def _is_known(self, op_type: str) -> bool:
+        try:
+            changed = onnx.defs.get_schema(op_type, self.opset).since_version
+        except onnx.defs.SchemaError:
+            return False
+        return changed <= NEWEST_DEFINITION and self.opset <= onnx.defs.onnx_opset_version()
+
+
+def _branch(nodes: list[ir.Node], outputs: Any) -> ir.Graph:
+    return ir.Graph([], outputs, nodes=nodes, name="branch")
+
+
+def _fixed_sizes(shape: ir.Shape) -> ir.Shape:
+    return ir.Shape([size if isinstance(size, int) else None for size in shape])
+
+
+def _needed_only_for(last: ir.Node) -> list[ir.Node]:
+    """In their graph's order, with `last` itself."""
+    found = {last: None}
+    for node in reversed(last.graph or ()):
+        users = [user for value in node.outputs for user in value.consumers()]
+        has_branches = any(each.type == ir.AttributeType.GRAPH for each in node.attributes.values())
+        is_needed = has_branches or any(value.is_graph_output() for value in node.outputs)
+        if users and not is_needed and all(user in found for user in users):
+            found[node] = None
+    return list(reversed(found))
+
+
+def _detach(nodes: list[ir.Node]) -> None:
+    for node in nodes:
+        for position, value in enumerate(node.inputs):
+            node.replace_input_with(position, None)
+            if value is None or value.uses() or value.is_graph_input() or value.is_graph_output():
+                continue
+            if value.is_initializer():
+                del value.graph.initializers[value.name]  # type: ignore[union-attr, arg-type]
