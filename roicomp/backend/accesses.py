@@ -84,6 +84,14 @@ class Accesses:
         base, stride, lanes = self.address(memory, at), self.lane_stride(memory, at, steps), type.count
         if stride == 1:
             return self.load_run(base, type, mask)
+        if stride and -stride in (1, *INTERLEAVED):
+            # Backwards: load forwards from the last lane, and turn the vector round.
+            last = self.builder.gep(base, [I64((lanes - 1) * stride)], source_etype=memory.element)
+            forwards = MemRef(last, memory.element, [], [I64(-stride)])
+            mask = mask and shuffle(self.builder, mask, None, range(lanes)[::-1])
+            return shuffle(
+                self.builder, self.load(forwards, [I64(0)], [1], type, mask), None, range(lanes)[::-1]
+            )
         if stride and stride in INTERLEAVED:
             # Interleaved channels: load the whole run, and keep every stride-th element.
             if self.target.vector_bits == 512:  # masks are free there, and odd lengths are not

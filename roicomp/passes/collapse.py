@@ -1,19 +1,19 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from xdsl.dialects import func
+from xdsl.dialects import arith, func
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from roicomp.ir.analysis import EqualSizes, defined_in, index_of, loops_in
+from roicomp.ir.analysis import EqualSizes, defined_in, depends_on, index_of, loops_in
 from roicomp.ir.builder import building, known_int
-from roicomp.ir.dsl import Value, constant
+from roicomp.ir.dsl import Value, constant, unwrap
 from roicomp.ir.roles import kind_of
 from roicomp.ir.simplify import simplify
 from roicomp.ir.tensors import Tensor, sized_type
 from roicomp.passes.base import TapsPass
-from roicomp_dialects import taps
+from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of, memory_order
 from roicomp_dialects.syntax import element_of
 
@@ -54,32 +54,75 @@ def _merged(sizes: Sequence[Value], outer: int, inner: int) -> list[Value]:
 def _merge(
     scope: Operation, indices: Sequence[SSAValue], counts: Sequence[SSAValue], equal: EqualSizes
 ) -> Value | None:
-    """If two indices only ever read neighbouring, whole axes, read through flat views. Gives their count."""
-    reads = dict.fromkeys(use.operation for index in indices for use in index.uses)
+    """If two indices only ever read neighbouring axes, the inner one whole, read through flat views.
+
+    The outer index is then always 0, and the inner one covers both. Gives their count.
+    """
     if any(known_int(count) == 1 or defined_in(count, scope) for count in counts):
         return None
+    inner, shifted = indices[1], _shifts_of(indices, scope)
+    users = dict.fromkeys(use.operation for index in (*shifted, inner) for use in index.uses)
+    others = [op for op in users if not set(op.results).intersection(shifted)]
+    tests = [op for op in others if _is_border_test(op, shifted, indices, scope)]
+    reads = {op: _merged_axes(op, shifted, inner, counts[1], equal) for op in others if op not in tests}
+    if None in reads.values():
+        return None
     with building(scope):
-        found = [place for read in reads for place in _whole_axes(read, indices, counts, equal)]
-        if len(found) < len(reads):
-            return None
-        total = Value(counts[0]) * Value(counts[1])
-        for read, tensor, axes in found:
+        length = Value(counts[1])
+        total = Value(counts[0]) * length
+    for read, axes in reads.items():
+        assert isinstance(read, taps.ReadOp) and axes
+        with building(scope):
+            tensor = _tensor(read.tensor)
             sizes = _merged(tensor.sizes, *axes)
-            equal.join(sizes[axes[1]].ssa, total.ssa)
+            if equal.along(read.tensor, axes[0], counts[0]):
+                equal.join(sizes[axes[1]].ssa, total.ssa)
             read.operands[0] = tensor.reshaped(sizes).ssa
+        if (start := read.at[axes[0]]) is not indices[0]:
+            with building(read):
+                read.operands[1 + axes[0]] = indices[0]
+                read.operands[1 + axes[1]] = (Value(start) * length + Value(inner)).ssa
+    for test in tests:
+        with building(test):
+            start, border = map(Value, test.operands)
+            test.operands = unwrap([start * length + Value(inner), border * length])
     return total
 
 
-def _whole_axes(
-    read: Operation, indices: Sequence[SSAValue], counts: Sequence[SSAValue], equal: EqualSizes
-) -> Iterator[tuple[Operation, Tensor, tuple[int, int]]]:
+def _shifts_of(indices: Sequence[SSAValue], scope: Operation) -> list[SSAValue]:
+    """The outer index, and each value that adds to it what neither index changes, as a slice does."""
+    found = [indices[0]]
+    for value in found:
+        for use in value.uses:
+            op = use.operation
+            adds = isinstance(op, arith.AddiOp) or (isinstance(op, arith.SubiOp) and use.index == 0)
+            if adds and not any(depends_on([op.operands[1 - use.index]], k, scope) for k in indices):
+                found += op.results
+    return found
+
+
+def _is_border_test(
+    op: Operation, shifted: Sequence[SSAValue], indices: Sequence[SSAValue], scope: Operation
+) -> bool:
+    """As a concatenation makes."""
+    is_less = isinstance(op, simd.CompareOp) and op.option("predicate") == "lt" and op.operands[0] in shifted
+    return is_less and not any(depends_on([op.operands[1]], k, scope) for k in indices)
+
+
+def _merged_axes(
+    read: Operation, shifted: Sequence[SSAValue], inner: SSAValue, count: SSAValue, equal: EqualSizes
+) -> tuple[int, int] | None:
     if not isinstance(read, taps.ReadOp) or layout_of(read.tensor) not in DENSE_LAYOUTS:
-        return
-    tensor = _tensor(read.tensor)
-    for axes in pairwise(memory_order(read.tensor)):
-        placed = [read.at[axis] for axis in axes] == list(indices) and sum(v in indices for v in read.at) == 2
-        if placed and all(equal.along(read.tensor, a, n) for a, n in zip(axes, counts)):
-            yield read, tensor, axes
+        return None
+    for a, b in pairwise(memory_order(read.tensor)):
+        placed = read.at[a] in shifted and read.at[b] is inner
+        if (
+            placed
+            and sum(k in (*shifted, inner) for k in read.at) == 2
+            and equal.along(read.tensor, b, count)
+        ):
+            return a, b
+    return None
 
 
 def _collapse_reductions(scope: taps.MapOp, equal: EqualSizes) -> None:

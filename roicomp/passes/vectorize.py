@@ -10,6 +10,7 @@ from roicomp.ir.dsl import Value, branch, constant, fori_loop, iota, result_of, 
 from roicomp.ir.rewriting import IDENTITIES, combiner_of, initial_values, replace
 from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
+from roicomp.passes.borders import split_at_borders
 from roicomp.passes.lanes import Lanes, reduce_lanes
 from roicomp_dialects import simd
 
@@ -74,6 +75,8 @@ class Vectorize(NestPass):
                     f'along {self.axis} of {nest.option("label")}, {reason}. Vectorize the channels, "c"'
                 )
             self.check_growth(loop, 2)
+            if upper_bound(loop.ub) not in range(DEFAULT_LANES + 1):
+                loop = split_at_borders(loop)
             with building(loop):
                 replace(loop, self.vectorized(loop))
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from xdsl.dialects import arith, scf
+from xdsl.dialects import arith, memref, scf
+from xdsl.dialects.builtin import i1
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
@@ -18,6 +19,7 @@ from roicomp.ir.analysis import (
     upper_bound,
 )
 from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import INDEX
 from roicomp.ir.roles import axis_of, kind_of, role_of
 from roicomp.passes.join import Join
 from roicomp.passes.vectorize import power_of_two_above
@@ -32,6 +34,8 @@ ENOUGH_TASKS = 64
 SQUARE = 64
 """The side of a tile that is transposed."""
 STRIDED_COST = 12
+INTERLEAVED_LANES = 64
+"""Of a copy between interleaved arrays, so that overlapping stores lie far enough apart."""
 TYPICAL_SIZE = 6
 """Assumed of a size that is known only at run time."""
 TASK_ELEMENTS = 16384
@@ -145,7 +149,18 @@ def _lanes(loop: scf.ForOp, target: Target) -> int:
     if kind_of(loop) == "parallel" and len(loops_in(loop)) > 1:
         registers = target.registers // 4 if len(accesses_in(loop)) <= 2 else 2
     lanes = registers * target.vector_bits // _widest_float(loop)
+    if kind_of(loop) == "parallel" and _only_copies(loop):  # it can fill its vectors with narrow elements
+        gapless = all(_distance(access, loop) in (0, 1) for access in accesses_in(loop))
+        bits = max(Buffer(access.memref).element.bitwidth for access in accesses_in(loop))
+        lanes = target.vector_bits // bits if gapless else INTERLEAVED_LANES * target.vector_bits // 512
     return min(lanes, power_of_two_above(upper_bound(loop.ub) or lanes))
+
+
+def _only_copies(loop: scf.ForOp) -> bool:
+    """Whether its iterations differ only in which runs of memory they copy."""
+    values = [v for op in loop.walk() if not isinstance(op, Access | scf.IfOp) for v in op.results]
+    computes = depends_on([v for v in values if v.type not in (INDEX, i1)], index_of(loop), loop)
+    return not computes and all(_vector_cost(access, loop) < STRIDED_COST for access in accesses_in(loop))
 
 
 def _widest_float(loop: scf.ForOp) -> int:
@@ -179,6 +194,7 @@ def _vector_cost(access: Access, loop: scf.ForOp) -> float:
     distance = _distance(access, loop)
     if distance is None:
         return 32
+    distance = abs(distance) if isinstance(access, memref.LoadOp) else distance  # loads also run backwards
     return 1 if distance in (0, 1) else (1 + distance) / 2 if distance in INTERLEAVED else STRIDED_COST
 
 

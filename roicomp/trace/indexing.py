@@ -8,7 +8,16 @@ import numpy as np
 
 from roicomp.errors import ArgumentError
 from roicomp.runtime.arrays import FLOATS
-from roicomp.trace.movement import as_tensor, broadcast, cast, holds_traced, reshaped, sliced, transpose
+from roicomp.trace.movement import (
+    as_tensor,
+    broadcast,
+    cast,
+    holds_traced,
+    pin_colours,
+    reshaped,
+    sliced,
+    transpose,
+)
 from roicomp.trace.options import integer
 from roicomp.trace.pytorch import is_torch_tensor
 from roicomp.trace.scope import trace_error
@@ -95,6 +104,7 @@ def as_indices(trace: Trace, value: Any) -> Tensor:
 def take(trace: Trace, x: Tensor, axes: Sequence[int], indices: Sequence[Tensor], place: int) -> Tensor:
     """Index these axes. The axes that the indices broadcast to go to the result's axis `place`."""
     indices, taken = broadcast(trace, indices)
+    pin_colours(x.shape)
     x = transpose(trace, x, [*axes, *(axis for axis in range(len(x.shape)) if axis not in axes)])
     shape = (*taken, *x.shape[len(axes) :])
     y = trace.emit(TAKE.name, (shape, x.element, "contiguous"), inputs=[x, *indices])

@@ -26,6 +26,7 @@ from roicomp.trace.sizes import (
     static,
 )
 from roicomp.trace.tracing import Tensor, Trace
+from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 from roicomp_dialects.declarations.tensor_ops import TRANSPOSE
 
 
@@ -71,6 +72,8 @@ def cast(trace: Trace, x: Tensor, element: str) -> Tensor:
 
 
 def copied(trace: Trace, x: Tensor, element: str) -> Tensor:
+    if x.layout.startswith("strided"):
+        pin_colours(x.shape)
     return trace.emit("roi.cast", (x.shape, element, dense_layout(x)), input=x)
 
 
@@ -114,6 +117,7 @@ def broadcast(trace: Trace, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sh
             if example(size) == 1 != example(common):
                 ranked[k] = pinned(trace, ranked[k], axis, "an operand")
         shape.append(common)
+    pin_colours(*[x.shape for x in ranked if 1 in map(static, x.shape)])
     return ranked, tuple(shape)
 
 
@@ -133,6 +137,13 @@ def iota(trace: Trace, size: Size, trailing: int = 0) -> Tensor:
     """The positions along an axis, which broadcast over `trailing` further axes."""
     positions = trace.emit("roi.iota", ((size,), "int64", "contiguous"))
     return reshaped(trace, positions, (size, *[1] * trailing))
+
+
+def pin_colours(*shapes: Shape) -> None:
+    """For an op that steps through pixels: a short last axis takes vectors only if it is static."""
+    for shape in shapes:
+        if len(shape) > 2 and (count := example(shape[-1])) in range(2, FEW_CHANNELS + 1):
+            pin(shape[-1], count)
 
 
 def _count(shape: Sequence[Size]) -> Size | None:
@@ -188,6 +199,7 @@ def transpose(trace: Trace, x: Tensor, axes: Sequence[Any] | None = None) -> Ten
         raise ArgumentError(f"transpose needs each axis of {show(x.shape)} once, got {axes}")
     if order == unchanged:
         return x
+    pin_colours(x.shape, TRANSPOSE.shape({"axes": order}, x.shape))
     # NHWC to NCHW moves nothing if the result is channels-last.
     layout = "channels_last" if order == (0, 3, 1, 2) and x.layout == "contiguous" else "contiguous"
     result = (TRANSPOSE.shape({"axes": order}, x.shape), x.element, layout)
@@ -206,6 +218,8 @@ def concatenate(trace: Trace, parts: Sequence[Any], axis: Any = 0) -> Tensor:
             raise ArgumentError(
                 f"cannot concatenate {show(first.shape)} and {show(x.shape)} along axis {axis}"
             )
+    if axis == len(first.shape) - 1:
+        pin_colours(*[x.shape for x in tensors])
     element = common_element(tensors)
     shape = with_size(first.shape, axis, sum(x.shape[axis] for x in tensors))
     inputs = [cast(trace, x, element) for x in tensors]
@@ -242,5 +256,7 @@ def stack(trace: Trace, parts: Sequence[Any], axis: Any = 0) -> Tensor:
 
 def sliced(trace: Trace, x: Tensor, axis: int, start: Size, size: Size, step: int = 1) -> Tensor:
     """For a range that is known to fit."""
+    if step != 1 or axis == len(x.shape) - 1:
+        pin_colours(x.shape)
     result = (with_size(x.shape, axis, size), x.element, dense_layout(x))
     return trace.emit("roi.slice", result, (("axis", axis), ("step", step)), (("start", start),), input=x)

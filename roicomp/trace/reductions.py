@@ -5,7 +5,7 @@ from typing import Any
 from roicomp.errors import ArgumentError
 from roicomp.runtime.arrays import FLOATS
 from roicomp.trace.arithmetic import compare, elementwise, invert, where
-from roicomp.trace.movement import axis_of, cast, iota, reshape, reshaped
+from roicomp.trace.movement import axis_of, cast, iota, pin_colours, reshape, reshaped
 from roicomp.trace.options import flag
 from roicomp.trace.sizes import example, show
 from roicomp.trace.tracing import Tensor, Trace
@@ -20,6 +20,7 @@ def _reduce(trace: Trace, op: ReductionDef, x: Tensor, axis: Any, keepdims: Any)
         raise ArgumentError(f"axis must name each axis at most once, got {axis}")
     if op.needs_element and any(example(x.shape[one]) == 0 for one in axes):
         raise ArgumentError(f"axes {axes} of shape {show(x.shape)} have no element to take")
+    pin_colours(x.shape)
     result = (op.shape({"axes": axes}, x.shape), x.element, "contiguous")
     y = trace.emit(op.name, result, (("axes", axes),), input=x) if axes else x
     if keepdims is not False and flag(keepdims, "keepdims"):

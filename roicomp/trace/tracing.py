@@ -13,6 +13,7 @@ from roicomp.trace.pytorch import is_torch_tensor
 from roicomp.trace.scope import ACTIVE, trace_error, trace_of, user_place
 from roicomp.trace.sizes import Dim, Shape, Size
 from roicomp.trace.snapshots import Snapshot
+from roicomp_dialects.declarations.size_classes import VECTOR_CHANNELS
 from roicomp_dialects.limits import MAX_RANK, MAX_TRACED_OPS
 
 TensorType = tuple[Shape, str, str]
@@ -174,7 +175,8 @@ class Trace:
             element = "bool" if element == "uint8" and is_bool(given) else element
             shape = [Dim(owner, (position, axis), size) for axis, size in enumerate(sizes)]
             # These are short and innermost, so a kernel gains most from knowing them. Ops pin any others.
-            if ("channels" in layout or (len(shape) == 2 and sizes[1] in (4, 5, 6))) and sizes[1] is not None:
+            short = range(VECTOR_CHANNELS + 1) if "channels" in layout else (4, 5, 6)
+            if (len(shape) == 2 or "channels" in layout) and sizes[1] in short:
                 shape[1] = sizes[1]
             tensor = self.tensor_class(owner, ~position, tuple(shape), element, layout, kind)
         self.arguments.append((name, None if tensor.weak else (tensor.shape, tensor.element, tensor.layout)))
