@@ -1,15 +1,20 @@
 """The HTML report. Python lists the steps as JSON, and report.html shows them, always as text."""
 
+import ast
 import html
 import json
+import linecache
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from importlib.resources import files
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from roicomp.compiler.steps import marked, match
-from roicomp.ir.outline import outline
-from roicomp.ir.program import function_of, stage_of
+from xdsl.dialects.builtin import FileLineColLoc
+
+from roicomp.compiler.steps import Step, marked, match
+from roicomp.ir.locations import author_of, source_of
 
 if TYPE_CHECKING:
     from roicomp.compiler.driver import Lowered
@@ -18,23 +23,36 @@ if TYPE_CHECKING:
 def page(lowered: "Lowered") -> str:
     # Most lines outlive most passes, so each is stored once.
     numbers: dict[str, int] = {}
+    places: dict[tuple[str, int], int] = {}
 
-    def rows(before: str, after: str) -> list[tuple[str, int]]:
+    def rows(before: str, after: str) -> list[list[Any]]:
         old, new = before.splitlines(), after.splitlines()
         opcodes = match(old, new).get_opcodes() if old else [("equal", 0, 0, 0, len(new))]
-        return [(mark, numbers.setdefault(line, len(numbers))) for mark, line in marked(old, new, opcodes)]
+        return [[mark, numbers.setdefault(line, len(numbers))] for mark, line in marked(old, new, opcodes)]
 
-    stage, text = stage_of(lowered.source), str(lowered.source)
-    nest = outline(function_of(lowered.source)) if stage == "loops" else ""
+    def number_of(place: FileLineColLoc) -> int:
+        return places.setdefault((place.filename.data, place.line.data), len(places))
+
+    def located(before: str, step: Step) -> list[list[Any]]:
+        """Rows of pseudocode, each with its places in the user's program, and one in the compiler."""
+        found = rows(before, step.pseudocode)
+        for row, line in zip((row for row in found if row[0] != "-"), step.lines):
+            sources = {number_of(place) for place in map(source_of, line.locations) if place}
+            row += [sorted(sources), (author := author_of(line.locations[0])) and number_of(author)]
+        return found
+
     steps: list[dict[str, Any]] = []
-    steps.append({"name": "input", "stage": stage, "ir": rows("", text), "nest": rows("", nest)})
-    for step in lowered.steps:
-        before = step.before if step.stage == stage else ""  # a lowering changes every line
-        views = {"ir": rows(before, step.ir), "nest": rows(nest, step.loop_nest)}
+    last = Step("", "", "", "", 0)
+    for step in (Step.after("input", lowered.source, "", 0), *lowered.steps):
+        views = {
+            "ir": rows(last.ir if step.stage == last.stage else "", step.ir),  # a lowering changes every line
+            "nest": rows(last.loop_nest, step.loop_nest),
+            "pseudocode": located(last.pseudocode, step),
+        }
         steps.append({"name": step.name, "stage": step.stage, "seconds": step.seconds, **views})
-        stage, nest = step.stage, step.loop_nest
+        last = step
     for name, stage, text, seconds in _machine_steps(lowered):
-        steps.append({"name": name, "stage": stage, "seconds": seconds, "ir": rows("", text), "nest": []})
+        steps.append({"name": name, "stage": stage, "seconds": seconds, "ir": rows("", text)})
     target, signature = lowered.target, lowered.generator.signature
     inputs = ", ".join(f"{name}: {spec or 'float'}" for name, spec in zip(signature.names, signature.inputs))
     hardware = "" if target.is_gpu else f" ({target.cpu}, {target.vector_bits}-bit vectors)"
@@ -44,10 +62,39 @@ def page(lowered: "Lowered") -> str:
         "schedule": repr(lowered.schedule),
         "steps": steps,
         "lines": list(numbers),
+        "places": [(Path(file).name, line) for file, line in places],
+        "source": [
+            (Path(place[0]).name, place[1], text, places.get(place)) for place, text in _source(lowered)
+        ],
     }
     # With no "<", no text can end the script.
     script = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     return files(__package__).joinpath("report.html").read_text("utf-8").replace("$DATA", script)
+
+
+def _source(lowered: "Lowered") -> Iterator[tuple[tuple[str, int], str]]:
+    """The text that was parsed, or else the functions that were traced, and nothing else of their files."""
+    if lowered.text:
+        yield from (((lowered.text.name, k), text) for k, text in enumerate(lowered.text.text.split("\n"), 1))
+        return
+    used: dict[str, set[int]] = {}
+    for place in filter(None, (source_of(op.location) for op in lowered.source.walk())):
+        used.setdefault(place.filename.data, set()).add(place.line.data)
+    for file, numbers in used.items():
+        lines = linecache.getlines(file)
+        for k in sorted({k for number in numbers for k in _function_around(number, "".join(lines))}):
+            yield (file, k), linecache.getline(file, k).rstrip()
+
+
+def _function_around(line: int, text: str) -> range:
+    """The lines of the innermost function or lambda. The file may have changed since it was imported."""
+    spans = []
+    with suppress(SyntaxError):
+        functions = (
+            node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef | ast.Lambda)
+        )
+        spans = [range(node.lineno, (node.end_lineno or 0) + 1) for node in functions]
+    return min((span for span in spans if line in span), key=len, default=range(line, line + 1))
 
 
 def _machine_steps(lowered: "Lowered") -> Iterator[tuple[str, str, str, float]]:

@@ -15,6 +15,8 @@ from roicomp.ir.pseudocode import Line, pseudocode
 Opcode = tuple[str, int, int, int, int]
 
 _VALUE = re.compile(r"%[\w$.-]+")
+_SUFFIX = re.compile(r"(?<=\w)_\d+\b|(?<=\bt)\d+\b")
+"""What tells a variable of pseudocode from others of its name."""
 _OP_NAME = re.compile(r"\b[a-z]+\.\w+")
 
 
@@ -76,4 +78,4 @@ def _without_numbers(lines: list[str]) -> list[str]:
         kind = "".join(_OP_NAME.findall(line)[:1])
         for value in _VALUE.findall(line):
             aliases.setdefault(value, value.rstrip("0123456789_") + kind)
-    return [_VALUE.sub(lambda value: aliases[value[0]], line.strip()) for line in lines]
+    return [_SUFFIX.sub("", _VALUE.sub(lambda value: aliases[value[0]], line.strip())) for line in lines]

@@ -46,7 +46,8 @@ LONGEST = 56
 class Line(NamedTuple):
     depth: int
     text: str
-    location: Attribute
+    locations: list[Attribute]
+    """That of its own op, and then those of the ops that are written inside it."""
 
     def __str__(self) -> str:
         return "    " * self.depth + self.text
@@ -81,10 +82,14 @@ class _Writer:
         self.expressions: dict[SSAValue, Expression] = {}
         self.reads: set[SSAValue] = set()
         """The values whose expressions read memory, and so must not move past a store."""
+        self.inlined: dict[SSAValue, list[Attribute]] = {}
         self.taken: set[str] = set()
 
+    def locations(self, op: Operation) -> list[Attribute]:
+        return [op.location, *(each for operand in op.operands for each in self.inlined.get(operand, ()))]
+
     def line(self, op: Operation, text: str) -> None:
-        self.lines.append(Line(self.depth, text, op.location))
+        self.lines.append(Line(self.depth, text, self.locations(op)))
 
     @contextmanager
     def indented(self) -> Iterator[None]:
@@ -132,6 +137,7 @@ class _Writer:
         reads = type(op) in LOADS or not self.reads.isdisjoint(op.operands)
         if (_is_trivial(op) and not reads) or (len(expression.text) <= LONGEST and self.moves(op, reads)):
             self.expressions[result] = expression
+            self.inlined[result] = self.locations(op)[_is_trivial(op) :]
             self.reads.update([result] * reads)
         else:
             self.line(op, f"{self.declare(op.results)[0]} = {expression.text}")
@@ -265,7 +271,7 @@ class _Writer:
         with self.indented():
             if header.startswith("for {}"):
                 header = header.replace("{}", self.declare(block.args[:1])[0], 1)
-            self.lines.append(Line(self.depth - 1, header, op.location))
+            self.lines.append(Line(self.depth - 1, header, self.locations(op)))
             length = len(self.lines)
             self.write_all(block.ops)
             if isinstance(end := block.last_op, scf.YieldOp):
@@ -298,6 +304,8 @@ def _literal(op: arith.ConstantOp) -> Expression:
 
 
 def _is_trivial(op: Operation) -> bool:
+    if isinstance(op, simd.CastOp):
+        return known_int(op.input) is not None
     if isinstance(op, simd.CompareOp):
         return op.option("predicate") == "eq" and known_int(op.inputs[1]) is not None
     return isinstance(op, (arith.ConstantOp, simd.IotaOp, memref.DimOp, *ALIASES))
