@@ -12,6 +12,7 @@ from roicomp.lowering.geometry import Points, Sample, Separable, Span, geometry_
 from roicomp.ops.sampling import apply_box_op
 from roicomp.reference import Box, Taps
 from roicomp.reference import register as reference_of
+from roicomp.schedules.registry import register_pass
 from roicomp_dialects.declarations.base import Choice, Flag, Integer, Real
 from roicomp_dialects.declarations.sampling import Operand, SamplingDef
 from roicomp_dialects.roi.box_ops import BoxOp
@@ -42,5 +43,6 @@ __all__ = [
     "minimum",
     "plain",
     "reference_of",
+    "register_pass",
     "where",
 ]

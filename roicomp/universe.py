@@ -9,7 +9,7 @@ from typing import Any
 
 from xdsl.universe import Universe
 
-from roicomp.schedules.registry import PASSES, find_pass
+from roicomp.schedules.registry import our_passes
 
 DIALECTS = ("roi", "taps", "simd")
 
@@ -20,5 +20,5 @@ def _dialect(name: str) -> Any:
 
 UNIVERSE = Universe(
     all_dialects={name: partial(_dialect, name) for name in DIALECTS},
-    all_passes={name: partial(find_pass, name) for name in PASSES},
+    all_passes=our_passes(),
 )

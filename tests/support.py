@@ -4,6 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from filecheck.finput import FInput
+from filecheck.matcher import Matcher
+from filecheck.options import parse_argv_options
+from filecheck.parser import Parser
 
 import roicomp as rc
 from roicomp.runtime.arrays import numpy_dtype
@@ -205,3 +209,9 @@ def assert_identical_for_any_thread_count(f, arrays, cotangent, argnums):
     finally:
         rc.set_num_threads(original)
     assert len(seen) == 1
+
+
+def passes_checks(path, text):
+    """Whether the text satisfies the FileCheck lines of a file."""
+    options = parse_argv_options(["filecheck", str(path)])
+    return Matcher(options, FInput("-", text), Parser.from_opts(options)).run() == 0

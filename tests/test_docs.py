@@ -10,6 +10,7 @@ from types import ModuleType
 import pytest
 
 import roicomp as rc
+from roicomp import ir
 from roicomp.backend.emitter import FORMULAS
 from roicomp_dialects.roi import ROI
 from roicomp_dialects.simd import SIMD
@@ -52,6 +53,11 @@ def test_the_signatures_are_the_real_ones():
         assert list(shown) == [
             each.replace(annotation=each.empty) for each in real if each.name not in shared
         ]
+
+
+def test_the_page_on_passes_lists_the_toolkit():
+    section = (ROOT / "docs" / "passes.md").read_text(encoding="utf-8").partition("## The toolkit")[2]
+    assert set(ir.__all__) <= set(re.findall(r"`(?:with )?(\w+)", section))
 
 
 def test_the_ir_page_lists_every_op():

@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "compiler": "errors runtime graph ir reference lowering passes backend gpu schedules",
     "trace": "errors runtime graph reference lowering gpu schedules compiler",
     "ops": "errors runtime graph trace",
-    "extend": "ir reference lowering ops",
+    "extend": "ir reference lowering schedules ops",
     "torch": "errors runtime graph schedules trace ops",
     "jax": "errors runtime graph trace",
     "onnx": "errors runtime backend compiler trace ops",

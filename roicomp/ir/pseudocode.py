@@ -83,7 +83,7 @@ class _Writer:
         self.reads: set[SSAValue] = set()
         """The values whose expressions read memory, and so must not move past a store."""
         self.inlined: dict[SSAValue, list[Attribute]] = {}
-        self.taken: set[str] = set()
+        self.taken = {*REDUCTIONS.values(), "allocate", "floor", "int", "range"}
 
     def locations(self, op: Operation) -> list[Attribute]:
         return [op.location, *(each for operand in op.operands for each in self.inlined.get(operand, ()))]
@@ -196,7 +196,7 @@ class _Writer:
             case simd.LoadOp():
                 return Expression(self.lanes(op))
             case simd.AllocOp():
-                return Expression(f"empty([{self.listed(op.sizes)}], {element_of(op.result)})")
+                return Expression(f"allocate([{self.listed(op.sizes)}], {element_of(op.result)})")
             case simd.ReshapeOp():
                 return Expression(f"{self.text(op.source)}.reshape({self.listed(op.sizes)})")
             case simd.ViewOp():

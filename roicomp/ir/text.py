@@ -7,12 +7,13 @@ from contextlib import contextmanager
 
 from xdsl.context import Context
 from xdsl.dialects import arith, builtin, func, math, memref, scf, vector
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr
+from xdsl.dialects.builtin import CallSiteLoc, FileLineColLoc, IntAttr, ModuleOp, StringAttr, UnknownLoc
 from xdsl.ir import Operation
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from roicomp.errors import ArgumentTypeError, Error, IRError
+from roicomp.ir.locations import source_of
 from roicomp_dialects.roi import ROI
 from roicomp_dialects.roi.box_ops import GEOMETRIES
 from roicomp_dialects.simd import SIMD
@@ -30,23 +31,29 @@ DIALECTS = (
     TAPS,
     SIMD,
 )
+USERS_OPS: dict[str, type[Operation]] = {}
+"""Those of `--load`, by name."""
 EXCERPT = 200
 """The most characters of a line that an error quotes."""
 
 
 def make_context() -> Context:
-    """Our dialects, and users' own box ops."""
+    """Our dialects, and users' own ops."""
     context = Context()
     for dialect in DIALECTS:
         context.load_dialect(dialect)
-    for op in GEOMETRIES:
-        if context.get_optional_op(op.name) is None:
-            context.load_op(op)
+    load_users_ops(context)
     return context
 
 
+def load_users_ops(context: Context) -> None:
+    for op in (*USERS_OPS.values(), *GEOMETRIES):
+        if context.get_optional_op(op.name) is None:
+            context.load_op(op)
+
+
 class _LocatingParser(Parser):
-    """Gives each op its line and column, which its clones keep."""
+    """Gives each op its line and column, which its clones keep, after any location that it has."""
 
     line, counted = 1, 0
 
@@ -55,7 +62,8 @@ class _LocatingParser(Parser):
         self.line, self.counted = self.line + text.count("\n", self.counted, start), start
         place = IntAttr(self.line), IntAttr(start - text.rfind("\n", 0, start))
         op = super().parse_operation()
-        op.location = FileLineColLoc(StringAttr(self.lexer.input.name), *place)
+        here = FileLineColLoc(StringAttr(self.lexer.input.name), *place)
+        op.location = here if isinstance(op.location, UnknownLoc) else CallSiteLoc(op.location, here)
         return op
 
 
@@ -109,9 +117,8 @@ def _place_after(text: str) -> tuple[int, int]:
 
 
 def _place(op: Operation | None) -> tuple[int, int] | None:
-    if op is not None and isinstance(op.location, FileLineColLoc):
-        return op.location.line.data, op.location.column.data
-    return None
+    place = None if op is None else source_of(op.location)
+    return None if place is None else (place.line.data, place.column.data)
 
 
 def _ops_at_work(error: BaseException) -> list[Operation]:

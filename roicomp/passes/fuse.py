@@ -120,7 +120,7 @@ def _adopt_axes(producer: taps.MapOp, read: taps.ReadOp) -> None:
     ]
     consumer.attributes.pop("role", None)
     consumer.attributes.update({name: to_attribute(value) for name, value in declared(axes).items() if value})
-    consumer.attributes["label"] = producer.attributes["label"]
+    consumer.attributes["label"], consumer.location = producer.attributes["label"], producer.location
     for position, axis in adopted.items():
         if isinstance(position.owner, Block):
             position.name_hint = str(axis)

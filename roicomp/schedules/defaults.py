@@ -1,6 +1,6 @@
 """The schedule that a CPU kernel gets without asking. docs/schedules.md explains its recipes."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
@@ -19,7 +19,7 @@ from roicomp.passes.vectorize import power_of_two_above
 from roicomp.schedules import boxes, dots, groups, plain, points
 from roicomp.schedules.recipes import Nest, SamplingNest, Table, choose, passes_of
 from roicomp.schedules.schedule import Schedule
-from roicomp_dialects import taps
+from roicomp_dialects import simd, taps
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 from roicomp_dialects.syntax import shape_of
 
@@ -49,10 +49,12 @@ def tensor_schedule(module: ModuleOp, variant: str) -> Iterator[ModulePass]:
     yield Collapse()
 
 
-def default_schedule(function: func.FuncOp, target: Target, variant: str) -> Iterator[ModulePass]:
-    """For a function whose nests are still plain. Apply each pass before asking for the next."""
-    yield from plain.joins([Nest(op, target, variant) for op in nests_of(function)])
-    nests = [op for op in nests_of(function) if not is_plan(op)]
+def default_schedule(
+    function: func.FuncOp, target: Target, variant: str, settled: Container[simd.NestOp] = ()
+) -> Iterator[ModulePass]:
+    """For all of a function's nests but the `settled` ones. Apply each pass before asking for the next."""
+    yield from plain.joins([Nest(op, target, variant) for op in nests_of(function) if op not in settled])
+    nests = [op for op in nests_of(function) if not is_plan(op) and op not in settled]
     unrolls = sum(map(is_sampling, nests)) <= MOST_UNROLLED
     # Sampling nests go first, since packing a gradient can do away with the nests that clear and round it.
     for op in sorted(nests, key=lambda op: not is_sampling(op)):

@@ -1,7 +1,7 @@
 """Default schedules for GPUs: few launches, in which neighbouring threads touch neighbouring memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from xdsl.dialects import func, memref, scf
 from xdsl.dialects.builtin import ModuleOp
@@ -68,11 +68,13 @@ def _is_cheaper_inline(op: taps.MapOp) -> bool:
     return only_read and plain and (len(inside) <= CHEAP_MAP or role_of(op) in ("boxes", "exp"))
 
 
-def gpu_schedule(function: func.FuncOp, target: Target, variant: str) -> Iterator[ModulePass]:
-    """For a function whose nests are still plain. Apply each pass before asking for the next."""
+def gpu_schedule(
+    function: func.FuncOp, target: Target, variant: str, settled: Container[simd.NestOp] = ()
+) -> Iterator[ModulePass]:
+    """For all of a function's nests but the `settled` ones. Apply each pass before asking for the next."""
     # Sampling nests go first, since a plan that they place has no nest left.
     for op in sorted(nests_of(function), key=lambda op: not is_sampling(op)):
-        if op.parent is not None:
+        if op.parent is not None and op not in settled:
             nest = GpuNest(op, target, variant)
             yield from passes_of(choose(RECIPES, nest)(nest), nest)
 

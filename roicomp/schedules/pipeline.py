@@ -11,6 +11,8 @@ from xdsl.passes import ModulePass
 
 from roicomp.backend.targets import Target, find_target
 from roicomp.errors import ScheduleError
+from roicomp.ir.analysis import nests_of
+from roicomp.ir.builder import walk
 from roicomp.ir.program import function_of, stage_of
 from roicomp.ir.text import make_context
 from roicomp.lowering.to_loops import LowerToLoops
@@ -19,6 +21,7 @@ from roicomp.passes.base import STAGES, lowerings_to
 from roicomp.schedules.defaults import default_schedule, tensor_schedule
 from roicomp.schedules.gpu import gpu_schedule, gpu_tensor_schedule
 from roicomp.schedules.schedule import is_stock
+from roicomp_dialects import simd
 from roicomp_dialects.declarations.size_classes import VARIANTS
 
 
@@ -100,7 +103,9 @@ class Pipeline:
                 yield from self.of([each])
         yield from self.of(on_taps)
         yield from self.lowerings("loops")
-        steps = (gpu_schedule if on_gpu else default_schedule)(function_of(module), self.target, self.variant)
+        function = function_of(module)
+        settled = [] if untouched else list(filter(_is_settled, nests_of(function)))
+        steps = (gpu_schedule if on_gpu else default_schedule)(function, self.target, self.variant, settled)
         yield from map(Planned, steps if untouched else self._that_still_apply(steps))
         yield from self.of(following[len(on_roi) + len(on_taps) :])
 
@@ -112,3 +117,8 @@ class Pipeline:
             except ScheduleError:
                 continue
             yield each
+
+
+def _is_settled(nest: simd.NestOp) -> bool:
+    """Whether it has been packed, vectorised or shared among threads, after which no recipe fits it."""
+    return any(isinstance(op, simd.CopyOp | simd.AccessOp | simd.ParallelOp) for op in walk(nest))

@@ -1,10 +1,14 @@
-"""The one list of passes. `Schedule`'s methods, `Schedule.parse` and the plug-in for xDSL's tools follow it.
+"""The one list of passes. `Schedule`, the commands and the plug-in for xDSL's tools all follow it.
 
 Every xDSL tool in the environment loads this, so it names the passes without importing them.
 """
 
+from collections.abc import Callable
+from functools import partial
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
+
+from roicomp.errors import ScheduleError
 
 if TYPE_CHECKING:
     from xdsl.passes import ModulePass
@@ -48,6 +52,30 @@ PASSES = SCHEDULING | {
 }
 """With the default schedule, and the lowerings, which a pipeline may name but the compiler adds by itself."""
 
+Passes = dict[str, Callable[[], "type[ModulePass]"]]
+PassT = TypeVar("PassT", bound="type[ModulePass]")
+
+_users: Passes = {}
+
 
 def find_pass(name: str) -> "type[ModulePass]":
     return resolve_name(f"roicomp.{PASSES[name]}")
+
+
+def our_passes() -> Passes:
+    return {name: partial(find_pass, name) for name in PASSES}
+
+
+def all_passes() -> Passes:
+    """Ours, the user's, and those of xDSL and of its other plug-ins."""
+    from xdsl.universe import Universe
+
+    return Universe.get_multiverse().all_passes | _users | our_passes()
+
+
+def register_pass(kind: PassT) -> PassT:
+    """Let pipelines name a pass of your own. It works as a decorator, and replaces any earlier namesake."""
+    if kind.name in PASSES:
+        raise ScheduleError(f"roicomp has a pass called {kind.name}; give yours another name")
+    _users[kind.name] = lambda: kind
+    return kind

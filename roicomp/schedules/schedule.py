@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from inspect import Parameter
 from typing import TYPE_CHECKING, Any, get_origin
 
@@ -13,7 +13,7 @@ from xdsl.utils.exceptions import ArgSpecParseError
 
 from roicomp.errors import ArgumentTypeError, ScheduleError
 from roicomp.passes.base import NestPass
-from roicomp.schedules.registry import PASSES, SCHEDULING, find_pass
+from roicomp.schedules.registry import PASSES, SCHEDULING, all_passes, find_pass, our_passes
 
 
 def is_ours(each: ModulePass) -> bool:
@@ -58,15 +58,17 @@ class Schedule:
             """There is a method for each pass in `registry.SCHEDULING`."""
 
     @classmethod
-    def parse(cls, pipeline: str) -> "Schedule":
-        """The inverse of `str`, for our own passes."""
-        known = {name: partial(find_pass, name) for name in PASSES}
+    def parse(cls, pipeline: str, *, only_ours: bool = False) -> "Schedule":
+        """The inverse of `str`. It knows our passes, xDSL's, and those given to `register_pass`.
+
+        Text from elsewhere needs `only_ours`, since one of xDSL's passes runs any program that it is told to.
+        """
         text = re.sub(r"\s*,\s*", ",", pipeline.removeprefix("\ufeff").strip())
         try:
-            parsed = PassPipeline.parse_spec(known, text)  # type: ignore[arg-type]
+            parsed = PassPipeline.parse_spec(our_passes() if only_ours else all_passes(), text)
         except (ArgSpecParseError, ValueError) as error:
             raise ScheduleError(
-                f"cannot read the pipeline: {error}\nThe passes are {', '.join(known)}"
+                f"cannot read the pipeline: {str(error).strip()}\nroicomp's passes are {', '.join(PASSES)}"
             ) from None
         return cls().then(*parsed.passes)
 

@@ -60,6 +60,6 @@ def decode(text: str) -> Program:
     if schedule is not None:
         from roicomp.schedules.schedule import Schedule
 
-        schedule = Schedule.parse(schedule)
+        schedule = Schedule.parse(schedule, only_ours=True)
     graph = Graph(arguments, sizes, tuple(map(Node._make, nodes)), outputs)
     return program_for(graph, schedule, fields["interpreted"])

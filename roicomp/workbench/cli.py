@@ -19,11 +19,12 @@ from roicomp.runtime import cache, threads
 from roicomp.schedules.schedule import Schedule
 from roicomp.workbench import npy
 from roicomp.workbench.checking import verify_workload
+from roicomp.workbench.extensions import add_load_option, list_passes, load
 from roicomp.workbench.opt import Opt
 from roicomp.workbench.workload import Workload
 from roicomp_dialects.declarations.size_classes import VARIANTS
 
-EMITS = (*TEXT_STAGES, "nest", "schedule", "report", "object")
+EMITS = (*TEXT_STAGES, "nest", "pseudocode", "schedule", "report", "object")
 SUFFIXES = {
     ".mlir": "loops",
     ".ll": "llvm",
@@ -34,6 +35,7 @@ SUFFIXES = {
     ".h": "object",
     **dict.fromkeys(LIBRARY_SUFFIXES, "object"),
 }
+STANDARD_STREAM = Path("-")
 NEGATIVE_NUMBER = re.compile(r"-(\.?\d|inf)")
 """argparse takes -1e-3 for an option, unless a space comes first."""
 
@@ -62,8 +64,14 @@ def _compile(args: argparse.Namespace) -> None:
         _lower(args, args.target).export(output, args.name)
         return
     lowered = _lower(args, args.target)
-    views = {"nest": lowered.loop_nest, "schedule": lambda: lowered.schedule, "report": lowered.report}
-    text = f"{views[emit]() if emit in views else lowered.as_text(emit)}".rstrip("\n") + "\n"
+    views: dict[str, Callable[[], object]] = {
+        "nest": lowered.loop_nest,
+        "pseudocode": lambda: lowered.pseudocode(args.nest),
+        "schedule": lambda: lowered.schedule,
+        "report": lowered.report,
+    }
+    view = views[emit]() if emit in views else lowered.as_text(emit, nest=args.nest, locations=args.locations)
+    text = str(view).rstrip("\n") + "\n"
     if output is None:
         sys.stdout.buffer.write(text.encode())
     else:
@@ -71,6 +79,8 @@ def _compile(args: argparse.Namespace) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
+    if [args.file, *args.inputs].count("-") > 1:
+        raise ArgumentError("only one of the program and its inputs can come from standard input")
     if args.threads is not None:
         threads.set_num_threads(args.threads)
     lowered = _lower(args)
@@ -81,17 +91,22 @@ def _run(args: argparse.Namespace) -> None:
         raise ArgumentError(f"{kernel!r} needs a different -o for each of its {len(kernel.outputs)} results")
     values = kernel.arguments(list(map(npy.load, args.inputs, kernel.signature.names, kernel.inputs)))
     launch = kernel.bind(values)
+    notes = sys.stderr if STANDARD_STREAM in args.output else sys.stdout
     if args.check:
         if (stage := stage_of(lowered.source)) != "roi":
             raise ArgumentError(f"--check needs roi text for the interpreter, but {args.file} holds {stage}")
         variant = lowered.variant if (chosen := launch.variant()) is None else VARIANTS[chosen]
         schedule = None if args.passes is None else lowered.schedule
-        print(verify_workload(Workload(lowered.source, values, variant), schedule))
+        print(verify_workload(Workload(lowered.source, values, variant), schedule), file=notes)
     results = launch(*values)
-    write_files({path: npy.to_bytes(result) for path, result in zip(args.output, results)})
+    files = {path: npy.to_bytes(result) for path, result in zip(args.output, results)}
+    piped = files.pop(STANDARD_STREAM, b"")
+    write_files(files)
+    sys.stdout.flush()
+    sys.stdout.buffer.write(piped)
     for k, result in enumerate(results):
         content = f" in {args.output[k]}" if args.output else f"\n{result}"
-        print(f"result {k}: {result.dtype}{list(result.shape)}{content}")
+        print(f"result {k}: {result.dtype}{list(result.shape)}{content}", file=notes)
 
 
 def _onnx(args: argparse.Namespace) -> None:
@@ -127,14 +142,27 @@ def _compile_options(add: Callable[..., Any]) -> None:
     _program_options(add)
     add("--emit", choices=EMITS, help="by default what the output's suffix implies, or else loops")
     add("-o", "--output", default="-", help="by default standard output")
+    add("--nest", metavar="LABEL", help="show only this nest, in taps, loops or pseudocode")
+    add("--locations", action="store_true", help="show where each op came from")
     add("--target", choices=TARGETS, default="cpu", metavar="TARGET", help="one of %(choices)s")
     add("--name", help="the prefix of an export's C names; by default the output's name")
 
 
 def _run_options(add: Callable[..., Any]) -> None:
     _program_options(add)
-    add("inputs", nargs="*", help="for each argument, a .npy file, a number, or a shape such as 1x8x50x68")
-    add("-o", "--output", type=Path, action="append", default=[], help="a .npy file, once for each result")
+    add(
+        "inputs",
+        nargs="*",
+        help="for each argument, a .npy file or -, a number, or a shape such as 1x8x50x68",
+    )
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        action="append",
+        default=[],
+        help="a .npy file or -, once for each result",
+    )
     add("--check", action="store_true", help="compare with the interpreter")
     add("--threads", type=int, help="the most threads to use")
 
@@ -164,6 +192,9 @@ def _arguments(words: list[str]) -> argparse.Namespace:
         subparser = commands.add_parser(name, help=purpose, description=purpose)
         subparser.set_defaults(command=command)
         add_options(subparser.add_argument)
+        add_load_option(subparser)
+        if name in ("compile", "run"):
+            list_passes(subparser)
     if words[:1] == ["run"]:  # only this way may options stand between the file and its inputs
         words = [f" {word}" if NEGATIVE_NUMBER.match(word) else word for word in words]
         return commands.choices["run"].parse_intermixed_args(words[1:])
@@ -177,6 +208,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             Opt(words[1:]).run()
         else:
             args = _arguments(words)
+            load(args.load)
             args.command(args)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `roicomp ... | head`. Python flushes once more at exit

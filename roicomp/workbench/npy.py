@@ -2,6 +2,7 @@
 
 import io
 import re
+import sys
 
 import numpy as np
 
@@ -39,7 +40,7 @@ def _shape_carrier(word: str, name: str, spec: Spec | None) -> np.ndarray:
 
 
 def _read(path: str) -> np.ndarray:
-    with open(path, "rb") as file:
+    with io.BytesIO(sys.stdin.buffer.read()) if path == "-" else open(path, "rb") as file:
         try:
             return np.lib.format.read_array(file, allow_pickle=False)
         except Exception as error:  # a damaged header raises whatever Python's parser does

@@ -9,13 +9,17 @@ from pathlib import Path
 from typing import IO
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.utils.exceptions import ArgSpecParseError
 from xdsl.xdsl_opt_main import xDSLOptMain
 
+from roicomp.backend.targets import find_target
 from roicomp.compiler.files import write_files
 from roicomp.errors import ScheduleError
-from roicomp.ir.text import Source
-from roicomp.schedules.registry import PASSES
+from roicomp.ir.locations import apply_with_notes
+from roicomp.ir.names import name_the_rest
+from roicomp.ir.text import Source, load_users_ops
+from roicomp.schedules.pipeline import Pipeline
+from roicomp.schedules.schedule import Schedule
+from roicomp.workbench.extensions import add_load_option, list_passes, load
 
 
 class _Output(io.StringIO):
@@ -27,15 +31,23 @@ class Opt(xDSLOptMain):
     def __init__(self, args: Sequence[str]):
         self.source: Source | None = None
         self.output = _Output()
-        try:
-            super().__init__("Apply passes to IR text. roicomp's are those that start with roi-.", args)
-        except (ArgSpecParseError, ValueError) as error:
-            raise ScheduleError(f"{str(error).strip()}\nroicomp's passes are {', '.join(PASSES)}") from None
+        super().__init__("Apply passes to IR text, with xDSL's driver.", args)
         self.to_file = self.args.output_file not in (None, "-")
+        if self.args.input_file == "-":
+            self.args.input_file = None
 
     def register_all_arguments(self, arg_parser: ArgumentParser) -> None:
         arg_parser.prog = "roicomp opt"
         super().register_all_arguments(arg_parser)
+        add_load_option(arg_parser)
+        list_passes(arg_parser)
+
+    def setup_pipeline(self) -> None:
+        """xDSL's driver still gives the callback, which verifies, prints and times."""
+        load(self.args.load)
+        load_users_ops(self.ctx)
+        self.schedule, self.args.passes = Schedule.parse(self.args.passes), ""
+        super().setup_pipeline()
 
     def get_input_stream(self) -> tuple[IO[bytes], str]:
         stream, suffix = super().get_input_stream()
@@ -49,10 +61,19 @@ class Opt(xDSLOptMain):
         return self.source.parse(self.ctx)
 
     def apply_passes(self, prog: ModuleOp) -> None:
+        """As a schedule would run them, except that the program stays on the stage of the last."""
+        between, previous = self.pipeline.callback, None
+        assert between is not None
         with self.blamed():
-            super().apply_passes(prog)
+            between(None, prog, None)
+            for each, _ in Pipeline(prog, find_target("cpu"), "dense").of(self.schedule.passes):
+                between(previous, prog, each)
+                apply_with_notes(each, self.ctx, prog)
+                previous = each
+            between(previous, prog, None)
 
     def output_resulting_program(self, prog: ModuleOp) -> str:
+        name_the_rest(prog)
         with self.blamed():
             return super().output_resulting_program(prog)
 

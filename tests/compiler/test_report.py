@@ -71,6 +71,14 @@ def test_the_report_holds_every_stage_as_text(lowered):
     assert texts["code generation"] == lowered.as_text("asm").splitlines()
 
 
+def test_the_report_links_pseudocode_to_the_traced_function_alone(lowered):
+    data = json.loads(re.search(r'type="application/json">(.*?)</script>', lowered.report())[1])
+    (_, _, header, _), (_, _, body, place) = data["source"]
+    assert (header, body.strip()) == ("def pool(x, boxes):", "return rc.roi_align(x, boxes, 2, 1.0, 2)")
+    stores = [row for row in data["steps"][4]["pseudocode"] if "align[" in data["lines"][row[1]]]
+    assert [row[2] for row in stores] == [[place]]
+
+
 def test_a_notebook_gets_a_frame_of_its_own(lowered):
     frame = re.fullmatch(r'<iframe sandbox=[^<>]* srcdoc="([^"<>]*)"></iframe>', lowered._repr_html_())
     assert html.unescape(frame[1]).startswith("<!DOCTYPE html>")
@@ -79,7 +87,7 @@ def test_a_notebook_gets_a_frame_of_its_own(lowered):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_the_report_in_a_browser(lowered, tmp_path):
     path = lowered.report(tmp_path / "report.html")
-    clicks = "for (let k = 0; k < 3; k++) document.querySelector('#next').click()"
+    clicks = "for (let k = 0; k < 4; k++) document.querySelector('#next').click()"
     path.write_text(path.read_text("utf-8") + f"<script>{clicks}</script>", "utf-8")
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
     flags += ["--disable-background-networking", "--disable-component-update"]

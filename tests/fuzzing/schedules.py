@@ -99,4 +99,5 @@ def random_schedule(rng, source, target, variant):
     else:
         for _ in range(rng.integers(6, 20)):
             attempt(_random_pass(rng, module, favourite))
-    return rc.Schedule(tuple(chosen))
+    schedule = rc.Schedule(tuple(chosen))
+    return schedule.default() if rng.random() < 0.15 else schedule

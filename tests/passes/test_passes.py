@@ -5,14 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from filecheck.finput import FInput
-from filecheck.matcher import Matcher
-from filecheck.options import parse_argv_options
-from filecheck.parser import Parser
 
 import roicomp as rc
 from roicomp.ir.text import Source, make_context
-from tests.support import SIZE, assert_close, in_layout, noise, random_corners
+from tests.support import SIZE, assert_close, in_layout, noise, passes_checks, random_corners
 
 CHECKS = sorted((Path(__file__).parent / "filecheck").glob("*.mlir"))
 FUSED = rc.Schedule().fuse()
@@ -20,21 +16,20 @@ CHANNELS = 11
 """Prime, so that every tile and vector has a remainder."""
 
 
-def passes_checks(path, passes):
+def after(path, passes):
     module = Source(path.read_text()).parse()
     for each in passes:
         each.apply(make_context(), module)
     module.verify()
-    options = parse_argv_options(["filecheck", str(path)])
-    return Matcher(options, FInput("-", str(module)), Parser.from_opts(options)).run() == 0
+    return str(module)
 
 
 @pytest.mark.parametrize("path", CHECKS, ids=lambda path: path.stem)
 def test_the_change_to_the_ir(path):
     passes = rc.Schedule.parse(re.search(r"RUN: .* -p '(.*)'", path.read_text())[1]).passes
     assert passes[-1].name == "roi-" + path.stem.replace("_", "-")
-    assert passes_checks(path, passes)
-    assert not passes_checks(path, passes[:-1]), "the checks hold without the pass"
+    assert passes_checks(path, after(path, passes))
+    assert not passes_checks(path, after(path, passes[:-1])), "the checks hold without the pass"
 
 
 def align(x, boxes):

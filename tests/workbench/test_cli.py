@@ -1,5 +1,8 @@
 """The roicomp command, and the plug-in for xDSL's tools."""
 
+import io
+import re
+import shlex
 import subprocess
 import sys
 import sysconfig
@@ -10,8 +13,11 @@ import pytest
 
 import roicomp as rc
 from roicomp import universe
+from roicomp.schedules import registry
 from roicomp.schedules.registry import PASSES
+from roicomp.workbench import npy
 from roicomp.workbench.cli import main
+from tests.support import passes_checks
 
 X = np.random.default_rng(0).random((2, 4, 9, 11), "float32")
 BOXES = np.array([[0, 1, 2, 7, 6], [1, 3, 0, 9, 8]], "float32")
@@ -53,6 +59,50 @@ def test_opt_output_compiles(roicomp, text):
     assert "taps.gather" in roicomp("opt", "saved.txt", "-p", "roi-to-taps,cse", "-o", "-")
     roicomp("opt", "pool.mlir", "-p", TILE, "-o", "tiled.mlir")
     assert "for c_i in 2" in roicomp("compile", "tiled.mlir", "--emit", "nest")
+
+
+def test_the_walk_through_of_a_pass_passes_its_own_checks(roicomp, monkeypatch):
+    monkeypatch.setattr(registry, "_users", {})
+    page = (Path(__file__).parents[2] / "docs" / "passes.md").read_text("utf-8")
+    for name, language in (("peel.py", "python"), ("peel.mlir", "mlir")):
+        Path(name).write_text(re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1])
+    _, *words = shlex.split(re.search(r"RUN: (.*) \|", page)[1].replace("%s", "peel.mlir"))
+    assert passes_checks(Path("peel.mlir"), roicomp(*words))
+    assert not passes_checks(Path("peel.mlir"), roicomp("opt", "peel.mlir", "-p", "roi-to-loops"))
+    pipeline = ("--load", "peel.py", "-p", "cse,roi-fuse,peel{axis=q},roi-default")
+    assert "peel{" in roicomp("compile", "pool.mlir", *pipeline, "--emit", "schedule")
+    assert "agrees" in roicomp("run", "pool.mlir", "x.npy", "boxes.npy", "0.5", *pipeline, "--check")
+
+
+def test_load_adds_ops(roicomp, monkeypatch):
+    monkeypatch.setattr(registry, "_users", {})
+    Path("mine.py").write_text(
+        "from xdsl.irdl import IRDLOperation, irdl_op_definition\n"
+        "@irdl_op_definition\nclass MarkOp(IRDLOperation):\n    name = 'mine.mark'\n"
+    )
+    Path("marked.mlir").write_text('"mine.mark"() : () -> ()')
+    assert "mine" in roicomp("opt", "marked.mlir", fails=True)
+    assert "mine.mark" in roicomp("opt", "marked.mlir", "--load", "mine.py")
+
+
+def test_a_dash_is_a_standard_stream(text, tmp_path, monkeypatch, capsysbinary):
+    def piped(data, *words):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+        assert main(words) == 0
+        return capsysbinary.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    Path("loops.mlir").write_bytes(piped(text.encode(), "opt", "-", "-p", "roi-to-loops"))
+    np.save("boxes.npy", BOXES)
+    result = piped(npy.to_bytes(X), "run", "loops.mlir", "-", "boxes.npy", "0.5", "-o", "-")
+    np.testing.assert_allclose(np.load(io.BytesIO(result)), rc.interpret(pool)(X, BOXES, 0.5), rtol=1e-5)
+
+
+@pytest.mark.parametrize("command", ["opt", "compile", "run"])
+def test_help_lists_the_passes_with_their_options(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert "roi-tile{axis: str, size: int, on: str|None = None}" in capsys.readouterr().out
 
 
 def test_each_pass_is_listed_under_its_own_name():
