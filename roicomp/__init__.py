@@ -30,6 +30,7 @@ from roicomp.ops.box_ops import (
     roi_align_rotated,
     roi_pool,
 )
+from roicomp.ops.image_ops import paste_masks, resized_crop, warp
 from roicomp.ops.nms import nms
 from roicomp.ops.point_ops import deformable_attention, grid_sample
 from roicomp.ops.spatial_ops import spatial_soft_argmax, spatial_softmax
@@ -89,11 +90,13 @@ __all__ = [
     "multiscale_roi_align",
     "nms",
     "parse",
+    "paste_masks",
     "precise_roi_pool",
     "ps_roi_align",
     "ps_roi_pool",
     "release_memory",
     "relu",
+    "resized_crop",
     "roi_align",
     "roi_align_backward",
     "roi_align_rotated",
@@ -106,6 +109,7 @@ __all__ = [
     "tune",
     "verify",
     "vjp",
+    "warp",
 ]
 
 

@@ -298,6 +298,31 @@ def check_view(op: Any, axes: Sequence[int]) -> None:
 
 
 @irdl_op_definition
+class FlatOp(PureOp):
+    """A buffer's memory along one axis: its element (i, j) is at i*stride(0) + j*stride(1), which may be < 0."""
+
+    name = "simd.flat"
+    source = operand_def(MemRefType)
+
+    def verify_(self) -> None:
+        flat = buffer_type(element_of(self.source), (None,), (1,))
+        check(self.result.type == flat, "the result must be one axis of the source's elements, with stride 1")
+
+
+@irdl_op_definition
+class StrideOp(PureOp):
+    """The distance in elements from one index of an axis to the next."""
+
+    name = "simd.stride"
+    source = operand_def(MemRefType)
+    axis = attr_def(IntegerAttr[I64])
+
+    def verify_(self) -> None:
+        check(0 <= self.option("axis") < len(shape_of(self.source)), "no such axis")
+        check(self.result.type == IndexType(), "the result must be an index")
+
+
+@irdl_op_definition
 class ImageOp(PureOp):
     """One [C, H, W] image out of [N, C, H, W] batches: number n of batch b has `index` b*N + n."""
 

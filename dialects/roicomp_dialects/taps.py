@@ -82,7 +82,7 @@ class PlanOp(Op):
 
     It has `rows`: one for each box or image and, within that, for each group of channels. The body takes the
     row, then the bin on each axis, then the sample on each axis. Along one axis, samples must move one way,
-    and if their number varies, bins must share few pixels. `extent` bounds the pixels.
+    and if their number varies, `extent` must bound the pixels of all bins together, but for a few in each.
     With `lines`, a plan along one axis has an entry for every bin of a box, so that many times as many.
     A row of an `unwindowed` plan has too many bins to visit just for the window of pixels that they tap.
     """

@@ -208,6 +208,12 @@ class Emitter:
             op.result, self.accesses.address(source, self.get(op.offsets)), self.get(op.sizes), strides
         )
 
+    def simd_flat(self, op: Any, source: MemRef) -> MemRef:
+        return self.described(op.result, source.base, [I64(0)], [I64(1)])
+
+    def simd_stride(self, op: Any, source: MemRef) -> Any:
+        return source.strides[op.option("axis")]
+
     def simd_image(self, op: Any, *operands: Any) -> MemRef:
         builder, (*batches, number) = self.builder, operands
         fields: list[Any] = []

@@ -14,7 +14,7 @@ from roicomp_dialects import simd
 from roicomp_dialects.elements import DTYPE_NAMES
 from roicomp_dialects.syntax import element_of, from_attribute, shape_of, terminator
 
-VIEWS = (simd.ReshapeOp, simd.ViewOp, simd.ImageOp)
+VIEWS = (simd.ReshapeOp, simd.ViewOp, simd.FlatOp, simd.ImageOp)
 
 
 class KernelInfo:

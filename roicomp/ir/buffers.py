@@ -8,7 +8,7 @@ from xdsl.dialects import memref
 from xdsl.dialects.builtin import UnitAttr, VectorType
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
-from roicomp.ir.builder import building, emit
+from roicomp.ir.builder import INDEX, building, emit
 from roicomp.ir.dsl import Value, constant, index, result_of, unwrap
 from roicomp.ir.roles import Sampling
 from roicomp_dialects import simd
@@ -85,6 +85,15 @@ class Buffer:
 
     def sizes(self) -> list[Value]:
         return [self.size(axis) for axis in range(len(self.shape))]
+
+    def stride(self, axis: int) -> Value:
+        if (static := self.strides[axis]) is not None:
+            return constant(static)
+        return result_of(simd.StrideOp.make([INDEX], source=self.ssa, axis=axis))
+
+    def flat(self) -> "Buffer":
+        """Its memory, to be indexed by the sum of each index times its `stride`."""
+        return Buffer(emit(simd.FlatOp.make([simd.buffer_type(self.element, (None,), (1,))], source=self.ssa))[0])
 
     def __getitem__(self, at: Any) -> Value:
         return result_of(memref.LoadOp.get(self.ssa, _indices(at)))

@@ -100,6 +100,8 @@ class Sampling:
     """Whether a separable plan differs from one line of bins to the next."""
     windowed: bool = True
     """Whether the window of pixels that each box taps is known, and declared by `simd.within`."""
+    pictures: bool = False
+    """Whether a row's bins are the pixels of a whole picture, rather than the few of a pooled box."""
     searches: bool = False
     """Whether a scatter reads the features too, to find each bin's argmax again."""
 

@@ -21,7 +21,7 @@ def roots_of(buffer: SSAValue) -> set[SSAValue]:
     match buffer.owner:
         case simd.ImageOp() as image:
             return set().union(*map(roots_of, image.batches))
-        case simd.ViewOp() | simd.ReshapeOp() as view:
+        case simd.ViewOp() | simd.FlatOp() | simd.ReshapeOp() as view:
             return roots_of(view.source)
     return {buffer}
 

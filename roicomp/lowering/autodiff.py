@@ -158,7 +158,8 @@ def _sampling_op(op: BoxOp, b: Builder, *cotangents: SSAValue) -> Gradients:
         # <h, At g> = <A h, g>: the forward op on h, without the constant that it fills in.
         maps, g = cotangents, op.cotangent
         scalars = [b.number(0.0, x) for x in op.scalars] if scalar == "fill" else op.scalars
-        yield g, _form(b, op, [g], maps=maps, scalars=scalars, cotangent=None, wrt=None)[0]
+        plain = {flag: False} if (flag := op.definition.constant_flag) else {}
+        yield g, _form(b, op, [g], maps=maps, scalars=scalars, cotangent=None, wrt=None, **plain)[0]
     differentiable = op.differentiable_operands()
     if operands := list(differentiable.values()):
         wrt = "geometry" if op.params else "boxes"

@@ -94,6 +94,9 @@ class Geometry:
     site: Site
     """Set by the lowering, before it calls any method that emits code."""
 
+    overlap = 1
+    """Where the number of samples varies: how many bins along an axis may tap one pixel, their ends aside."""
+
     def __init__(self, op: BoxOp):
         self.op = op
 

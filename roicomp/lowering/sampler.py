@@ -235,7 +235,7 @@ class Sampler:
             counts, pixels = found.count, [pixel for pixel, _ in found.taps]
         else:
             assert isinstance(self.geometry, Separable)
-            found = self.geometry.along(self._span(box, *axes), bins["PQ"[axes[0]]], *sample)
+            found = self.geometry.along(self.span(box, *axes), bins["PQ"[axes[0]]], *sample)
             counts, pixels = [found.count], [[pixel] for pixel, _ in found.taps]
         return Placed(
             list(map(index, counts)),
@@ -264,7 +264,7 @@ class Sampler:
             down.seeds + across.seeds,
         )
 
-    def _span(self, box: Box, axis: int) -> Span:
+    def span(self, box: Box, axis: int) -> Span:
         if len(box.coordinates) < 4:
             raise IRError(
                 f"{self.op.name}: scaled() of a Separable must give x1, y1, x2 and y2 first, "

@@ -70,7 +70,7 @@ class SamplingLowering(Sampler):
         op = taps.PlanOp.make(
             [taps.PlanType()],
             rows=(self.count * self.groups).ssa,
-            extent=extent.ssa,
+            extent=(extent * self.geometry.overlap).ssa,
             bins=unwrap(bins),
             lines=lines,
             unwindowed=None if self.boxes and self.definition.has_size else UnitAttr(),

@@ -255,6 +255,7 @@ def sampling_facts(op: taps.ApplyOp, plans: Sequence[Plan]) -> Sampling:
         groups=op.option("groups") or 1,
         per_bin=plans[0].op.lines is not None,
         windowed=not any(isinstance(plan, InlinePlan) for plan in plans),
+        pictures=plans[0].op.unwindowed is not None,
         searches=isinstance(op, taps.ScatterOp) and bool(op.maps),
     )
 

@@ -17,6 +17,7 @@ from roicomp.ir.dsl import constant
 from roicomp.ir.program import expect_stage, make_labels_unique
 from roicomp.ir.simplify import simplify
 from roicomp.ir.tensors import Tensor, same_size
+from roicomp.lowering.image_ops import LOWERINGS
 from roicomp.lowering.nms import lower_nms
 from roicomp.lowering.sampling_ops import SamplingLowering
 from roicomp.lowering.spatial_ops import SpatialLowering
@@ -25,7 +26,7 @@ from roicomp.lowering.views import in_place, maps_in_place, origin_of
 from roicomp_dialects import taps
 from roicomp_dialects.declarations.sizes import SIZE_OPS_IN_IR
 from roicomp_dialects.limits import MAX_PROGRAM_OPS
-from roicomp_dialects.roi.box_ops import BoxOp
+from roicomp_dialects.roi.box_ops import GEOMETRIES, BoxOp
 from roicomp_dialects.roi.nms import NmsOp
 from roicomp_dialects.roi.spatial_ops import SpatialOp
 from roicomp_dialects.roi.tensor_ops import DimOp, TensorOp
@@ -104,7 +105,8 @@ def _lower(op: Operation, tensors: dict[SSAValue, Tensor]) -> None:
             return
         case BoxOp():
             maps = maps_in_place(op.maps, tensors)
-            lowered = SamplingLowering(op, tensors | maps).lower()
+            lowering = LOWERINGS.get(GEOMETRIES.get(type(op)), SamplingLowering)
+            lowered = lowering(op, tensors | maps).lower()
         case SpatialOp():
             lowered = SpatialLowering(op, tensors | maps_in_place([op.input], tensors)).lower()
         case NmsOp():

@@ -11,7 +11,7 @@ from roicomp.runtime.arrays import is_ready
 from roicomp.trace.movement import as_tensor, concatenate, holds_traced, pinned, reshaped, sliced
 from roicomp.trace.pytorch import concrete, is_torch_tensor
 from roicomp.trace.scope import trace_of
-from roicomp.trace.sizes import agree, example, examples, shapes_agree, show, static
+from roicomp.trace.sizes import example, examples, shapes_agree, show, static
 from roicomp.trace.tracing import Tensor, Trace
 
 
@@ -31,13 +31,14 @@ def _traced_in(value: Any) -> Any:
     return _traced_in(next(filter(holds_traced, value))) if isinstance(value, list | tuple) else value
 
 
-def join_images(images: Sequence[Any], columns: int) -> tuple[Any, Any]:
-    """One [K, columns] table and its batch indices. Outside a graph, any N then shares one kernel."""
-    plain = [
-        x for x in images if (is_ready(x) or is_torch_tensor(x)) and x.ndim == 2 and x.shape[1] == columns
-    ]
-    if len(plain) == len(images):
-        return _join_tables(dict(enumerate(images)), columns)
+def join_images(images: Sequence[Any], row: tuple[int, ...], batch_index: Any) -> tuple[Any, Any]:
+    """One table of shape [K, *row] and its batch indices. Outside a graph, any N then shares one kernel."""
+    if batch_index is not None:
+        if images:
+            raise ArgumentError("a list of boxes for each image needs no batch_index; drop one of them")
+        return _join_tables({}, row)[0], batch_index
+    if all([(is_ready(x) or is_torch_tensor(x)) and x.shape[1:] == row for x in images]):
+        return _join_tables(dict(enumerate(images)), row)
     trace = trace_of(_traced_in(images)) if holds_traced(images) else None
     parts: dict[int, Any] = {}
     for image, given in enumerate(images):
@@ -46,19 +47,19 @@ def join_images(images: Sequence[Any], columns: int) -> tuple[Any, Any]:
             part: Any = as_tensor(trace, given, name)
         else:
             part = adapter_of(given).accept(given, name)
-        if len(part.shape) == 2 and agree(concrete(part.shape[1]), columns):
+        if shapes_agree(tuple(map(concrete, part.shape[1:])), row):
             parts[image] = part
         elif examples(part.shape) != [0]:
-            raise ArgumentError(f"{name} must have shape [L, {columns}], got {show(part.shape)}")
+            raise ArgumentError(f"{name} must have shape [L, {show(row)[1:]}, got {show(part.shape)}")
     if trace and parts:
         indices = [trace.full(image, part.shape[:1], "int32") for image, part in parts.items()]
         return concatenate(trace, list(parts.values())), concatenate(trace, indices)
-    return _join_tables(parts, columns)
+    return _join_tables(parts, row)
 
 
-def _join_tables(parts: dict[int, Any], columns: int) -> tuple[Any, Any]:
+def _join_tables(parts: dict[int, Any], row: tuple[int, ...]) -> tuple[Any, Any]:
     if not parts:
-        return np.empty((0, columns), np.float32), np.empty(0, np.int64)
+        return np.empty((0, *row), np.float32), np.empty(0, np.int64)
     return adapter_for(parts.values()).join_images(parts)
 
 

@@ -48,12 +48,7 @@ class SamplingCall:
         the declared options in order."""
         if columns := self.definition.box_columns:
             if is_list_of_images(boxes):
-                if batch_index is not None and boxes:
-                    raise ArgumentError(
-                        "a list of boxes for each image needs no batch_index; drop one of them"
-                    )
-                boxes, indices = join_images(boxes, columns)
-                batch_index = indices if batch_index is None else batch_index
+                boxes, batch_index = join_images(boxes, (columns,), batch_index)
             operands["boxes"], operands["batch_index"] = boxes, batch_index
         if getattr(out, "ndim", None) is not None:
             channels_last = out.ndim == 4 and adapter_of(out).is_channels_last(out)
@@ -74,7 +69,7 @@ class SamplingCall:
         boxes, batch, levels = (operands.pop(name, None) for name in ("boxes", "batch_index", "levels"))
         params = [self._checked_operand(trace, operands.pop(each.name), each) for each in definition.operands]
         named = list(operands.items())
-        maps = _checked_maps(trace, named[: len(named) // 2] if definition.scalar else named)
+        maps = _checked_maps(trace, named[: len(named) // 2] if definition.scalar else named, definition)
         groups: dict[str, Any] = {"maps": maps}
         scalars = [_checked_scalar(trace, value, name) for name, value in named[len(maps) :]]
         attributes: dict[str, Any] = {"size": _checked_size(output_size)} if definition.has_size else {}
@@ -90,7 +85,7 @@ class SamplingCall:
         rows = (boxes if definition.box_columns else maps[0]).shape[0]
         shape = self._result_shape(maps[0], rows, attributes, params)
         _refuse_empty_maps(named, maps, rows)
-        element = result_element(maps[0], "input")
+        element = definition.result_element(attributes, stored_as(maps[0].element))
         layout = "channels_last" if flag(channels_last, "channels_last") else "contiguous"
         results: list[TensorType] = [(shape, element, layout)]
         if cotangent is not None:
@@ -138,19 +133,21 @@ class SamplingCall:
         return definition.result_shape(channels, sizes)
 
 
-def result_element(x: Tensor, name: str) -> str:
-    if x.element not in FLOATS and stored_as(x.element) != "uint8":
-        raise ArgumentTypeError(f"{name} must hold {', '.join(FLOATS)} or uint8; got {x.element}")
+def result_element(x: Tensor, name: str, integers: Sequence[str] = ("uint8",)) -> str:
+    if x.element not in FLOATS and stored_as(x.element) not in integers:
+        raise ArgumentTypeError(
+            f"{name} must hold {' or '.join([', '.join(FLOATS), *integers])}; got {x.element}"
+        )
     return x.element if x.element in FLOATS else "float32"
 
 
-def _checked_maps(trace: Trace, named: Sequence[tuple[str, Any]]) -> list[Tensor]:
+def _checked_maps(trace: Trace, named: Sequence[tuple[str, Any]], definition: SamplingDef) -> list[Tensor]:
     maps: list[Tensor] = []
     for name, value in named:
         x = as_tensor(trace, value, name)
         if len(x.shape) != 4:
             raise ArgumentError(f"{name} must have shape [N, C, H, W], got {show(x.shape)}")
-        result_element(x, name)
+        result_element(x, name, definition.integer_pixels)
         if maps and stored_as(x.element) != stored_as(maps[0].element):
             raise ArgumentTypeError(f"{name} must hold {maps[0].element} like the first map, got {x.element}")
         if maps and not shapes_agree(x.shape[:2], maps[0].shape[:2]):

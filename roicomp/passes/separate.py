@@ -53,7 +53,7 @@ class Separate(NestPass):
     def matches(self, nest: simd.NestOp) -> bool:
         return super().matches(nest) and "tap_column" in map(role_of, loops_in(nest))
 
-    def rewrite(self, nest: simd.NestOp) -> None:
+    def gather_in(self, nest: simd.NestOp) -> "SeparableGather":
         down, across = self.loop_over(nest, "tap_row"), self.loop_over(nest, "tap_column")
         at = self.only_loop(nest, self.at)
         reads = map_accesses(down)
@@ -71,11 +71,17 @@ class Separate(NestPass):
             self.refuse(
                 f"a plan is built inside the loops of {self.at}. Place it at {self.at} or further out"
             )
-        gather = _Gather(scope, down, across, reads[0], window)
+        return SeparableGather(scope, down, across, reads[0], window)
+
+    def rewrite(self, nest: simd.NestOp) -> None:
+        gather = self.gather_in(nest)
+        scope, down = gather.scope, gather.down
         if any(upper_bound(loop.ub) is None or defined_in(loop.ub, scope) for loop in gather.row_loops):
             self.refuse(f"the loops between {self.at} and i need fixed lengths. Name a loop further in")
         if self.widest is not None:
-            _keep_for_wide_boxes(scope, Value(window.count), self.widest)
+            with building(scope):
+                is_wide = Value(gather.window.count) > self.widest
+            keep_for_wide_boxes(scope, is_wide)
         with building(scope):
             rows = gather.blend_rows()
         with building(down):
@@ -87,15 +93,15 @@ def _padded(width: Value) -> Value:
     return ceil_div(width, DEFAULT_LANES) * DEFAULT_LANES
 
 
-def _keep_for_wide_boxes(scope: Operation, width: Value, widest: int) -> None:
-    """Move `scope` under `if width <= widest`, with a renamed copy of it as the other branch."""
-    with building(scope):
-        is_wide = width > widest
+def keep_for_wide_boxes(scope: Operation, is_wide: Value) -> None:
+    """Move `scope` under `if not is_wide`, with a renamed copy of it as the other branch."""
     for loop in loops_in(copy_under(is_wide, scope)):
         loop.attributes["axis"] = StringAttr(f"wide_{axis_of(loop)}")
 
 
-class _Gather:
+class SeparableGather:
+    """The loops over a bin's taps, `down` and `across`, in the op `scope` that the first pass goes before."""
+
     def __init__(
         self, scope: Operation, down: scf.ForOp, across: scf.ForOp, read: memref.LoadOp, window: simd.WithinOp
     ):

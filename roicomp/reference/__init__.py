@@ -3,7 +3,7 @@
 It shares no arithmetic with the compiler, so that the two cannot share a mistake.
 """
 
-from roicomp.reference import points, pooling, sampling  # noqa: F401  (importing them registers their ops)
+from roicomp.reference import images, points, pooling, sampling  # noqa: F401  (importing them registers their ops)
 from roicomp.reference.boxes import Box, Taps, register
 from roicomp.reference.interpreter import evaluate
 

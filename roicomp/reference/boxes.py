@@ -76,7 +76,9 @@ class Reference:
     magnitudes: Callable[[Box], np.ndarray] = lambda box: box.scaled
     """The numbers that must stay within MAX_COORDINATE."""
     constant: Callable[[Box], ArrayLike] = lambda box: 0.0
-    """[P, Q]: what each bin holds before its taps are added."""
+    """[P, Q] or [C, P, Q]: what each bin holds before its taps are added."""
+    result: Callable[[Box, np.ndarray], np.ndarray] = lambda box, values: values
+    """The row's result from its bins' values, if it is not those: an op that gives integers rounds here."""
     invalid: Callable[[Box], np.ndarray] | None = None
     """[P, Q] or [P, Q, G, S]: the samples that have no taps, and make their bins and their gradients NaN."""
 
@@ -115,7 +117,7 @@ def evaluate(op: BoxOp, values: Mapping[SSAValue, np.ndarray]) -> Sequence[np.nd
         pooled, argmax = np.zeros(shape), np.full(shape if len(op.outputs) == 2 else (), -1)
         pooled[bad] = np.nan
         for row, _, _, box in rows:
-            pooled[row] = _gather(box, reference.taps(box)) + reference.constant(box)
+            pooled[row] = reference.result(box, _gather(box, reference.taps(box)) + reference.constant(box))
             invalid = np.any(_invalid_samples(reference, box), axis=0)
             pooled[row][np.repeat(invalid, shape[1] // box.groups, axis=0)] = np.nan
             if argmax.ndim:
@@ -290,7 +292,8 @@ def _derivative(reference: Reference, box: Box, name: str, direction: np.ndarray
         there = replace(here, coordinates=here.coordinates + step * direction)
     else:
         there = replace(here, operands=wide | {name: wide[name] + step * direction})
-    return (_gather(there, reference.taps(there)) - _gather(here, reference.taps(here))) / step
+    after, before = (_gather(at, reference.taps(at)) + reference.constant(at) for at in (there, here))
+    return (after - before) / step
 
 
 def row_blocks(rows: int, columns: int) -> list[slice]:

@@ -16,7 +16,7 @@ from roicomp.passes.inline import Inline
 from roicomp.passes.relayout import Relayout, planar_maps
 from roicomp.passes.unroll import Unroll
 from roicomp.passes.vectorize import power_of_two_above
-from roicomp.schedules import boxes, dots, groups, plain, points
+from roicomp.schedules import boxes, dots, groups, images, plain, points
 from roicomp.schedules.recipes import Nest, SamplingNest, Table, choose, passes_of
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd, taps
@@ -24,6 +24,7 @@ from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 from roicomp_dialects.syntax import shape_of
 
 SAMPLING_RECIPES: Table[SamplingNest] = (
+    *images.RECIPES,
     *groups.RECIPES,
     *points.RECIPES,
     *boxes.RECIPES,

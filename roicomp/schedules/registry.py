@@ -29,6 +29,8 @@ SCHEDULING = {
     "roi-pack": "passes.pack:Pack",
     "roi-precompute": "passes.precompute:Precompute",
     "roi-separate": "passes.separate:Separate",
+    "roi-separate-transposed": "passes.separate_transposed:SeparateTransposed",
+    "roi-partition": "passes.partition:Partition",
     "roi-unroll": "passes.unroll:Unroll",
     "roi-vectorize": "passes.vectorize:Vectorize",
     "roi-coalesce": "passes.coalesce:Coalesce",

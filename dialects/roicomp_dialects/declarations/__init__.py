@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from roicomp_dialects.declarations import sampling_ops, spatial_ops, tensor_ops
+from roicomp_dialects.declarations import image_ops, sampling_ops, spatial_ops, tensor_ops
 from roicomp_dialects.declarations.base import OpDef
 
 OPS: dict[str, OpDef] = {
     value.name: value
-    for module in (tensor_ops, spatial_ops, sampling_ops)
+    for module in (tensor_ops, spatial_ops, sampling_ops, image_ops)
     for value in vars(module).values()
     if isinstance(value, OpDef)
 }

@@ -58,6 +58,16 @@ class SamplingDef(OpDef):
     size_classes: SizeClasses = OF_BOXES
     fixed_sizes: Callable[[Options], Mapping[str, int]] = lambda options: {}
     """The named sizes that the options decide."""
+    integer_pixels: tuple[str, ...] = ("uint8",)
+    """The types that the maps may hold, other than floats. They give float32."""
+    integer_result: Fact[str | None] = None
+    """The integer type that the op gives in place of floats, if any."""
+    constant_flag: str | None = None
+    """The flag that adds a term to the result that does not depend on the maps."""
+
+    def result_element(self, options: Options, pixels: str) -> str:
+        floats = "float32" if pixels in self.integer_pixels else pixels
+        return resolve(self.integer_result, options) or floats
 
     @property
     def static_axes(self) -> tuple[str, ...]:

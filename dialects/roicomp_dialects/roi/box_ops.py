@@ -10,7 +10,6 @@ from xdsl.dialects.builtin import (
     DenseArrayBase,
     StringAttr,
     TensorType,
-    f32,
 )
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
@@ -24,7 +23,7 @@ from xdsl.irdl import (
 from roicomp_dialects.declarations import OPS
 from roicomp_dialects.declarations.base import Option, resolve
 from roicomp_dialects.declarations.sampling import COMBINERS, SamplingDef
-from roicomp_dialects.elements import DTYPE_NAMES, ELEMENT_TYPES, FLOATS, UINT8
+from roicomp_dialects.elements import DTYPE_NAMES, ELEMENT_TYPES, FLOATS
 from roicomp_dialects.limits import MAX_BINS, MAX_LEVELS
 from roicomp_dialects.roi.tensor_ops import TensorOp, declared_class
 from roicomp_dialects.roi.types import check_shape
@@ -117,7 +116,9 @@ class BoxOp(TensorOp):
         return self.definition.axis_sizes(rows, self.options, list(map(shape_of, self.params)))
 
     def pooled_element(self) -> Attribute:
-        return f32 if element_of(self.maps[0]) == UINT8 else element_of(self.maps[0])
+        return ELEMENT_TYPES[
+            self.definition.result_element(self.options, DTYPE_NAMES[element_of(self.maps[0])])
+        ]
 
     def pooled_shape(self) -> Shape:
         return self.definition.result_shape(shape_of(self.maps[0])[1] or 0, self.axis_sizes())
@@ -149,7 +150,9 @@ class BoxOp(TensorOp):
         check(1 <= len(self.maps) <= most, f"expected 1 to {most} maps, got {len(self.maps)}")
         first = self.maps[0]
         check_shape(first, (None,) * 4, "a map")
-        check(element_of(first) in (*FLOATS, UINT8), f"maps must hold floats or ui8, got {first.type}")
+        integers = [ELEMENT_TYPES[name] for name in self.definition.integer_pixels]
+        wanted = " or ".join(map(str, ["floats", *integers]))
+        check(element_of(first) in (*FLOATS, *integers), f"maps must hold {wanted}, got {first.type}")
         for level in self.maps:
             check_shape(level, (*shape_of(first)[:2], None, None), "a map")
             check(shape_of(level)[1] is not None, f"the channel count must be static, got {level.type}")

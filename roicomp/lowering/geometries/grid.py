@@ -27,18 +27,22 @@ def linear(t: Number) -> list[Tap]:
     return [(low, 1 - (t - low)), (low + 1, t - low)]
 
 
-def cubic(t: Number, a: float = -0.75) -> list[Tap]:
-    """Keys's cubic convolution, on the four pixels around t."""
+def keys_near(d: Number, a: float = -0.75) -> Number:
+    """Keys's cubic kernel, at a distance of up to 1."""
+    return ((a + 2) * d - (a + 3)) * d * d + 1
 
-    def near(d: Number) -> Number:
-        return ((a + 2) * d - (a + 3)) * d * d + 1
 
-    def far(d: Number) -> Number:
-        return ((a * d - 5 * a) * d + 8 * a) * d - 4 * a
+def keys_far(d: Number, a: float = -0.75) -> Number:
+    """The same, from 1 to 2."""
+    return ((a * d - 5 * a) * d + 8 * a) * d - 4 * a
 
+
+def cubic(t: Number) -> list[Tap]:
+    """Cubic convolution, on the four pixels around t."""
     low = plain(t).floor()
     f = t - low
-    return [(low - 1, far(f + 1)), (low, near(f)), (low + 1, near(1 - f)), (low + 2, far(2 - f))]
+    weights = keys_far(f + 1), keys_near(f), keys_near(1 - f), keys_far(2 - f)
+    return list(zip((low - 1, low, low + 1, low + 2), weights))
 
 
 def round_half_even(t: Value) -> Value:

@@ -1,0 +1,112 @@
+"""warp: one sample in each bin, at the point of the image that a projective map takes the bin to."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import f64
+
+from roicomp.ir.dsl import Value, constant, where
+from roicomp.ir.dual import plain
+from roicomp.lowering.geometries.grid import (
+    Padding,
+    Tap,
+    cubic,
+    linear,
+    round_half_even,
+    to_index,
+    zero_padded,
+)
+from roicomp.lowering.geometry import COORDINATE_LIMIT, Number, Points, Sample, geometry_of
+from roicomp_dialects.declarations.image_ops import WARP_AFFINE, WARP_CORNERS, WARP_PERSPECTIVE
+
+OUT_OF_REACH = -4.0
+"""A position whose taps are all off the image, under any filter."""
+
+
+def _affine_inverse(a: Number, b: Number, c: Number, d: Number, e: Number, f: Number) -> list[Number]:
+    determinant = a * e - b * d
+    return [entry / determinant for entry in (e, -b, b * f - c * e, -d, a, c * d - a * f)]
+
+
+def _inverse(matrix: Sequence[Number]) -> list[Number]:
+    def cofactor(row: int, column: int) -> Number:
+        a, b, c, d = (matrix[(row + i) % 3 * 3 + (column + j) % 3] for i in (1, 2) for j in (1, 2))
+        return a * d - b * c
+
+    determinant = sum(matrix[column] * cofactor(0, column) for column in range(3))
+    return [cofactor(column, row) / determinant for row in range(3) for column in range(3)]
+
+
+def _from_corners(corners: Sequence[Number], width: Value, height: Value) -> list[Number]:
+    """The map that takes (0, 0), (width, 0), (width, height) and (0, height) to four points."""
+    (x0, x1, x2, x3), (y0, y1, y2, y3) = corners[::2], corners[1::2]
+    skew_x, skew_y = x0 - x1 + x2 - x3, y0 - y1 + y2 - y3
+    area = (x1 - x2) * (y3 - y2) - (x3 - x2) * (y1 - y2)
+    g = (skew_x * (y3 - y2) - skew_y * (x3 - x2)) / area
+    h = (skew_y * (x1 - x2) - skew_x * (y1 - y2)) / area
+    rows = [
+        (x1 - x0 + g * x1, x3 - x0 + h * x3, x0),
+        (y1 - y0 + g * y1, y3 - y0 + h * y3, y0),
+        (g, h, constant(1, f64)),
+    ]
+    return [entry for across, down, origin in rows for entry in (across / width, down / height, origin)]
+
+
+@geometry_of(WARP_AFFINE, WARP_PERSPECTIVE, WARP_CORNERS)
+class Warp(Points):
+    def scaled(self, box: Sequence[Number], scalar: Value) -> list[Number]:
+        """The rows of the matrix from the result to the image. As in OpenCV, it is worked out in float64."""
+        if self.op.option("inverse"):
+            return list(box)
+        wide = [number.to(f64) for number in box]
+        if self.op.definition is WARP_CORNERS:
+            matrix = _from_corners(wide, self.size("Q").to(f64), self.size("P").to(f64))
+        else:
+            matrix = _affine_inverse(*wide) if self.op.definition is WARP_AFFINE else _inverse(wide)
+        return [entry.to(scalar.type) for entry in matrix]
+
+    def magnitudes(self, box: Sequence[Value], height: Value, width: Value) -> list[Value]:
+        """A matrix may have any scale, so long as it is finite."""
+        return [entry * 0 for entry in box]
+
+    def taps(
+        self, matrix: Sequence[Number], sizes: Sequence[Value], bin: Sequence[Value]
+    ) -> tuple[list[list[Tap]], Value]:
+        """Along each axis, before the border applies. Also says whether the bin's position is near at all."""
+        p, q = (position.to(matrix[0].type) for position in bin)
+        x, y, *z = (_dot(matrix[k : k + 3], q, p) for k in range(0, len(matrix), 3))
+        position = [y / z[0], x / z[0]] if z else [y, x]
+        near = (abs(plain(position[0])) <= COORDINATE_LIMIT) & (abs(plain(position[1])) <= COORDINATE_LIMIT)
+        position = [where(near, t, OUT_OF_REACH) for t in position]
+        if self.op.option("filter") == "nearest":
+            return [[(round_half_even(plain(t)), constant(1, q.type))] for t in position], near
+        return list(map(linear if self.op.option("filter") == "bilinear" else cubic, position)), near
+
+    def at(
+        self, box: Sequence[Number], sizes: Sequence[Value], bin: Sequence[Value], sample: Sequence[Value]
+    ) -> Sample:
+        axes, near = self.taps(box, sizes, bin)
+        lasts, border = [size.to(box[0].type) - 1 for size in sizes], self.op.option("border")
+        if border == "constant":
+            (rows, down), (columns, across) = map(zero_padded, axes, lasts)
+            inside = down & across
+        else:
+            folds, inside = [Padding(border == "reflect", False, last).fold for last in lasts], near
+            rows, columns = ([(fold(k), weight) for k, weight in axis] for fold, axis in zip(folds, axes))
+        return Sample(
+            (1, 1), [((to_index(y), to_index(x)), wy * wx) for y, wy in rows for x, wx in columns], inside
+        )
+
+    def coverage(self, box: Sequence[Value], sizes: Sequence[Value], bin: Sequence[Value]) -> Value:
+        """The share of a bin's weight that is on the image, which is exactly 1 if all of it is."""
+        axes, near = self.taps(box, sizes, bin)
+        share = where(near, constant(1, box[0].type), 0)
+        for taps, size in zip(axes if self.op.option("border") == "constant" else (), sizes):
+            last = size.to(share.type) - 1
+            whole = (taps[0][0] >= 0) & (taps[-1][0] <= last)
+            share = share * where(whole, 1, sum(weight for _, weight in zero_padded(taps, last)[0]))
+        return share
+
+
+def _dot(row: Sequence[Number], q: Value, p: Value) -> Number:
+    start = row[1] * p + row[2]
+    return row[0] * q + start

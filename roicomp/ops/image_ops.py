@@ -1,0 +1,300 @@
+"""The public ops on images as people hold them, and on masks. docs/images.md has the maths."""
+
+import math
+import sys
+from typing import Any, Literal
+
+import numpy as np
+
+from roicomp.errors import ArgumentError, ArgumentTypeError
+from roicomp.ops.box_arguments import box_table, is_list_of_images, join_images
+from roicomp.ops.run_time_sizes import checked_size, size_operand, size_tensor
+from roicomp.ops.sampling import SamplingCall
+from roicomp.ops.types import Array, ArrayLike, ArrayT, OutputSize, Scalar
+from roicomp.runtime.arrays import FLOATS, Spec, stored_as
+from roicomp.trace.execution import call_op
+from roicomp.trace.movement import as_tensor, cast, pinned, reshaped, transpose
+from roicomp.trace.options import choice, flag, scalar
+from roicomp.trace.pytorch import is_torch_tensor, opaque
+from roicomp.trace.sizes import Size, agree, example, examples, show, static
+from roicomp.trace.tracing import Tensor, Trace
+from roicomp_dialects.declarations import image_ops
+
+Layout = Literal["HWC", "CHW", "NHWC", "NCHW"]
+
+MAX_SIDE = 2**20
+PIXEL_TYPES = ("uint8", "uint16", *FLOATS)
+MOST_COLOURS = 4
+"""An axis this short holds colours, if the two others are far longer."""
+
+_CROP, _PASTE = SamplingCall(image_ops.RESIZED_CROP), SamplingCall(image_ops.PASTE_MASKS)
+_WARPS = {
+    (2, 3): SamplingCall(image_ops.WARP_AFFINE),
+    (3, 3): SamplingCall(image_ops.WARP_PERSPECTIVE),
+    (4, 2): SamplingCall(image_ops.WARP_CORNERS),
+}
+
+
+def _checked_sides(value: Any, name: str) -> tuple[Size, Size]:
+    pair = value.tolist() if isinstance(value, np.ndarray) or is_torch_tensor(value) else value
+    pair = pair if isinstance(pair, (tuple, list)) else (pair, pair)
+    if len(pair) != 2:
+        raise ArgumentError(f"{name} must be an int or (height, width), got {value!r}")
+    return checked_size(pair[0], name, MAX_SIDE), checked_size(pair[1], name, MAX_SIDE)
+
+
+def _image_operands(image: Any, size: tuple[Size, Size], fill: Any, filter: Any) -> dict[str, Any]:
+    if type(image) is not np.ndarray and getattr(image, "mode", None) in ("P", "PA") and filter != "nearest":
+        raise ArgumentError(
+            "image holds a palette's indices, which cannot be blended. Pass image.convert('RGB'), "
+            "or filter='nearest' to keep the indices"
+        )
+    if not isinstance(fill, list | tuple):
+        fill = scalar(fill, "fill")
+    if type(fill) is float and fill == 0:  # a simpler kernel serves the usual case
+        fill = None
+    return {"image": image, "size": size_operand(size, image), "fill": fill}
+
+
+def _dtype_name(dtype: Any) -> str | None:
+    """A name can be an option of a cached launch, where a type cannot."""
+    return dtype if dtype is None or (type(dtype) is str and dtype in PIXEL_TYPES) else Spec((), dtype).dtype
+
+
+def _as_maps(trace: Trace, x: Tensor, layout: str) -> Tensor:
+    """The image as [N, C, H, W]. Nothing moves in memory."""
+    found, batched = examples(x.shape), layout[0] == "N"
+    if len(found) not in (len(layout), len(layout) - 1):
+        remedy = f". For a batch, pass layout='N{layout}'" * (len(found) == 4)
+        raise ArgumentError(
+            f"image must have shape [{', '.join(layout)}], or no C if it is grey; got {show(x.shape)}{remedy}"
+        )
+    if len(found) == len(layout) and None not in found[-3:]:
+        first, middle, last = found[-3:]
+        rows, channels, other = (first, last, "CHW") if layout[-1] == "C" else (last, first, "HWC")
+        if rows <= MOST_COLOURS and min(middle, channels) > 8 * MOST_COLOURS:
+            raise ArgumentError(
+                f"image has shape {show(x.shape)}, which as {layout} would be {channels} channels. "
+                f"Pass layout='{'N' * batched}{other}'"
+            )
+    if stored_as(x.element) not in PIXEL_TYPES:
+        raise ArgumentTypeError(f"image must hold one of {', '.join(PIXEL_TYPES)}; got {x.element}")
+    images = x.shape[:1] if batched else (1,)
+    if len(found) < len(layout):
+        return reshaped(trace, x, (*images, 1, *x.shape[-2:]))
+    x = pinned(trace, x, layout.index("C"), "image")
+    x = reshaped(trace, x, (*images, *x.shape[-3:]))
+    return transpose(trace, x, (0, 3, 1, 2)) if layout[-1] == "C" else x
+
+
+def _per_channel(trace: Trace, fill: Any, channels: Any) -> Tensor:
+    if fill is None:
+        return trace.full(0, (channels,), "float32")
+    x = as_tensor(trace, fill, "fill")
+    if not x.shape:
+        return trace.emit(
+            "roi.broadcast", ((channels,), x.element, "contiguous"), input=reshaped(trace, x, (1,))
+        )
+    if len(x.shape) != 1 or not agree(x.shape[0], channels):
+        raise ArgumentError(
+            f"fill must be a number, or one for each of the {channels} channels; got shape {show(x.shape)}"
+        )
+    return x
+
+
+def _sample_image(
+    call: SamplingCall,
+    trace: Trace,
+    operands: dict[str, Any],
+    size: tuple[Size, Size],
+    layout: str,
+    dtype: str | None,
+    *options: Any,
+) -> Tensor:
+    """Record a crop or a warp, between the changes of layout and type that surround it."""
+    image = as_tensor(trace, operands["image"], "image")
+    maps = _as_maps(trace, image, layout)
+    dtype = choice(dtype or stored_as(image.element), "dtype", PIXEL_TYPES)
+    if dtype in FLOATS and dtype != maps.element in ("float16", "bfloat16"):  # or it would round twice
+        maps = cast(trace, maps, "float32")
+    grey, fill = len(image.shape) < len(layout), operands["fill"]
+    operands = operands | {
+        "image": maps,
+        "size": size_tensor(trace, operands["size"], size),
+        "fill": _per_channel(trace, fill, static(maps.shape[1])),
+    }
+    interleaved, rounded = layout[-1] == "C" and not grey, "no" if dtype in FLOATS else dtype
+    result = cast(
+        trace, call(trace, operands, False, interleaved, None, *options, fill is not None, rounded), dtype
+    )
+    if grey:
+        return reshaped(trace, result, (result.shape[0], *result.shape[2:]))
+    return transpose(trace, result, (0, 2, 3, 1)) if interleaved else result
+
+
+def _check_layout(layout: Any, batch_index: Any) -> bool:
+    """Whether the layout is that of a batch."""
+    batched = choice(layout, "layout", ("HWC", "CHW", "NHWC", "NCHW"))[0] == "N"
+    if batch_index is not None and not batched:
+        raise ArgumentError(f"batch_index needs a batch of images, with layout='N{layout}'")
+    return batched
+
+
+def _record_crop(trace: Trace, operands: dict[str, Any], size: Any, layout: str, *options: Any) -> Tensor:
+    if layout[0] != "N":
+        operands = operands | {"boxes": box_table(trace, operands["boxes"])}
+    return _sample_image(_CROP, trace, operands, size, layout, *options)
+
+
+@opaque
+def resized_crop(
+    image: ArrayT,
+    boxes: ArrayLike,
+    output_size: OutputSize,
+    *,
+    filter: Literal["nearest", "bilinear", "bicubic", "area"] = "bilinear",
+    antialias: bool = True,
+    box_format: Literal["xyxy", "xywh", "cxcywh"] = "xyxy",
+    layout: Layout = "HWC",
+    fill: Scalar | ArrayLike = 0,
+    dtype: Any = None,
+    batch_index: ArrayLike | None = None,
+    out: Array | None = None,
+) -> ArrayT:
+    """Cut each box out of an image and resize it: [H, W, C] to [K, height, width, C], and so for any layout.
+
+    Args:
+        image: an array, tensor or PIL image of uint8, uint16 or floats, with any strides. C may be absent.
+        boxes: [K, 4] in pixels, which may be fractional. For a batch, any form that `roi_align` takes.
+        output_size: (height, width), or one int for both.
+        filter: how to weigh the pixels.
+        antialias: use Pillow's weights, which widen as a crop shrinks. Otherwise they are OpenCV's.
+        box_format: corners; the first corner and the size; or the centre and the size.
+        layout: the image's axes. The result has the same ones, with K in front in place of N.
+        fill: what lies off the image: a number, or one for each channel. An empty box is all `fill`.
+        dtype: the result's type, by default the image's. Integers are rounded once, and saturate.
+        batch_index: [K], each box's image in a batch.
+        out: an array to write the result to and return.
+    """
+    size = _checked_sides(output_size, "output_size")
+    if _check_layout(layout, batch_index) and is_list_of_images(boxes):
+        boxes, batch_index = join_images(boxes, (4,), batch_index)
+    operands = _image_operands(image, size, fill, filter)
+    operands["boxes"], operands["batch_index"] = boxes, batch_index
+    options = (size, layout, _dtype_name(dtype), filter, antialias, box_format)
+    return call_op(_record_crop, operands, options, out)
+
+
+def _record_warp(trace: Trace, operands: dict[str, Any], inverse: Any, *options: Any) -> Tensor:
+    operands = dict(operands)
+    transforms = as_tensor(trace, operands.pop("transforms"), "transforms")
+    if examples(transforms.shape) == [0]:
+        transforms = reshaped(trace, transforms, (*transforms.shape, 2, 3))
+    call = _WARPS.get(tuple(examples(transforms.shape[1:])))
+    if call is None:
+        remedy = ". For one transform, pass transforms[None]" * (tuple(examples(transforms.shape)) in _WARPS)
+        raise ArgumentError(
+            "transforms must be matrices of shape [K, 2, 3] or [K, 3, 3], or corners of shape [K, 4, 2]; "
+            f"got {show(transforms.shape)}{remedy}"
+        )
+    for axis in (1, 2):
+        transforms = pinned(trace, transforms, axis, "transforms")
+    operands["boxes"] = reshaped(trace, transforms, (transforms.shape[0], call.definition.box_columns or 0))
+    if call.definition is not image_ops.WARP_CORNERS:
+        options = (*options, inverse)
+    elif flag(inverse, "inverse"):
+        raise ArgumentError("inverse applies to matrices; corners are always points in the image")
+    return _sample_image(call, trace, operands, *options)
+
+
+@opaque
+def warp(
+    image: ArrayT,
+    transforms: ArrayLike,
+    output_size: OutputSize,
+    *,
+    filter: Literal["nearest", "bilinear", "bicubic"] = "bilinear",
+    border: Literal["constant", "replicate", "reflect"] = "constant",
+    inverse: bool = False,
+    layout: Layout = "HWC",
+    fill: Scalar | ArrayLike = 0,
+    dtype: Any = None,
+    batch_index: ArrayLike | None = None,
+    out: Array | None = None,
+) -> ArrayT:
+    """Cut a patch out of an image for each transform, as OpenCV's `warpAffine` and `warpPerspective` do.
+
+    Args:
+        transforms: [K, 2, 3] or [K, 3, 3] matrices from the image to the result. Or [K, 4, 2] corners (x, y),
+            clockwise from the top left, which go to (0, 0), (width, 0), (width, height) and (0, height).
+            For a batch, give `batch_index` too, or a list with an array for each image.
+        border: what lies off the image: `fill`, the nearest pixel, or the image's mirror image.
+        inverse: the matrices map the result to the image, as with `cv2.WARP_INVERSE_MAP`.
+
+    The rest is as for `resized_crop`.
+    """
+    size = _checked_sides(output_size, "output_size")
+    if _check_layout(layout, batch_index) and (row := _transform_shape(transforms)):
+        transforms, batch_index = join_images(transforms, row, batch_index)
+    operands = _image_operands(image, size, fill, filter)
+    operands["transforms"], operands["batch_index"] = transforms, batch_index
+    return call_op(_record_warp, operands, (inverse, size, layout, _dtype_name(dtype), filter, border), out)
+
+
+def _transform_shape(transforms: Any) -> tuple[int, ...] | None:
+    """That of one transform, if these are a list with an array for each image."""
+    arrays = transforms if isinstance(transforms, list | tuple) else ()
+    shapes = [examples(x.shape) for x in arrays if len(getattr(x, "shape", ())) == 3]
+    return tuple(shapes[0][1:]) if shapes else None
+
+
+def _record_paste(trace: Trace, operands: dict[str, Any], size: Any, covers: Any) -> Tensor:
+    masks, boxes = as_tensor(trace, operands["masks"], "masks"), box_table(trace, operands["boxes"])
+    if examples(masks.shape) == [0]:
+        masks = reshaped(trace, masks, (*masks.shape, 1, 1))
+    if len(masks.shape) != 3 or not agree(masks.shape[0], boxes.shape[0]):
+        remedy = ". Pass masks[:, 0]" * (len(masks.shape) == 4 and example(masks.shape[1]) == 1)
+        raise ArgumentError(
+            f"masks must have shape [K, h, w] for boxes of {show(boxes.shape)}, "
+            f"got {show(masks.shape)}{remedy}"
+        )
+    thresholded = operands["threshold"] is not None
+    parts = {
+        "masks": reshaped(trace, masks, (masks.shape[0], 1, *masks.shape[1:])),
+        "size": size_tensor(trace, operands["size"], size),
+        "places": boxes,
+        "threshold": operands["threshold"] if thresholded else 0.0,
+    }
+    pasted = _PASTE(trace, parts, False, False, None, covers, thresholded)
+    shape = (pasted.shape[0], *pasted.shape[2:])
+    return trace.emit(
+        "roi.reshape", (shape, "bool" if thresholded else pasted.element, "contiguous"), input=pasted
+    )
+
+
+@opaque
+def paste_masks(
+    masks: ArrayT,
+    boxes: ArrayLike,
+    image_size: OutputSize,
+    *,
+    threshold: Scalar | None = 0.5,
+    covers: Literal["box", "image"] = "box",
+) -> ArrayT:
+    """Put each small mask in its place in an image of its own: [K, h, w] to bool [K, height, width].
+
+    Args:
+        masks: [K, h, w] probabilities or logits.
+        boxes: [K, 4] rows of (x1, y1, x2, y2) in the image's pixels. An empty box pastes nothing.
+        image_size: (height, width).
+        threshold: where the resized mask turns true. None gives the resized mask itself, as floats.
+        covers: a mask spans its "box", as in detectron2. Or it spans the whole "image" and only its box is
+            kept, as in YOLO's segmentation.
+    """
+    size = _checked_sides(image_size, "image_size")
+    operands = {"masks": masks, "boxes": boxes, "size": size_operand(size, masks)}
+    operands["threshold"] = None if threshold is None else scalar(threshold, "threshold", -math.inf)
+    pasted = call_op(_record_paste, operands, (size, covers))
+    if threshold is None or isinstance(pasted, Tensor):
+        return pasted
+    return pasted.view(sys.modules["torch"].bool if is_torch_tensor(pasted) else np.bool_)

@@ -1,0 +1,150 @@
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+
+from roicomp.ir.analysis import index_of, upper_bound
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import Mapping, building, emit, recompute
+from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, loop, maximum, minimum, where
+from roicomp.ir.rewriting import replace
+from roicomp.ir.roles import Sampling, role_of
+from roicomp.passes.separate import SeparableGather, Separate, keep_for_wide_boxes
+from roicomp_dialects import simd
+from roicomp_dialects.syntax import terminator
+
+STRIP = 64
+"""The elements of a row that are blended at a time."""
+SQUARE = 16
+"""The bins of a row that are transposed back at a time."""
+SCRATCH = 3 * 2**17
+"""The most numbers in each of the two large buffers."""
+LONGEST_STEP = 8
+"""Pixels that lie further apart in memory are not read as one run."""
+
+
+@dataclass(frozen=True)
+class SeparateTransposed(Separate):
+    """Like `separate`, but transposes between its two passes, so that both read whole vectors of neighbours.
+
+    for p, q, c: sum_i wy * sum_j wx * map[c, y, x]
+      ->  for p, x: columns[x, p] = sum_i wy * row y of the map, as it lies in memory
+          for q, lane p: sums[p, c, q] = sum_j wx * columns[place of (c, x), p]
+          for p, q, c: sums[p, c, q]
+
+    Its speed depends neither on how far a box shrinks nor on whether channels are interleaved. Tile the rows
+    of bins, with `at` the outer loop. Then vectorize the new loops `x` and `lane`, and expand the copies.
+    A box keeps its loops, as `wide_q` and so on, if it has over `widest` pixels for each bin, if its scratch
+    would be too large, or if the map's pixels are far apart in memory.
+    """
+
+    name = "roi-separate-transposed"
+
+    def rewrite(self, nest: simd.NestOp) -> None:
+        gather, facts = self.gather_in(nest), Sampling.of(nest)
+        across = self.loop_over(nest, "bin_column")
+        down = next((f for f in gather.row_loops if role_of(f) == "bin_row"), None)
+        if not (down and upper_bound(down.ub) and gather.scope.is_ancestor(across)):
+            self.refuse(f"a tile of the rows of bins, and all of their columns, must lie inside {self.at}")
+        if (facts.combiner, facts.channels) != ("sum", "shared"):
+            self.refuse("only a sum whose channels share their taps transposes")
+        with building(gather.scope):
+            passes = _TwoPasses(gather, down, across)
+            too_wide = ~passes.fits
+            if self.widest is not None:
+                too_wide = too_wide | (Value(gather.window.count) > passes.bins * self.widest)
+        keep_for_wide_boxes(gather.scope, too_wide)
+        with building(gather.scope):
+            sums = passes.sum_columns(passes.blend_rows())
+        with building(gather.down):
+            at = map(Value, (index_of(down), gather.read.indices[0], index_of(across)))
+            replace(gather.down, [sums[*at]])
+
+
+def _magnitude(step: Value) -> Value:
+    return maximum(step, -step)
+
+
+class _TwoPasses:
+    """A row of the map is one run of memory if its channels are interleaved, and else a run for each."""
+
+    def __init__(self, gather: SeparableGather, down: scf.ForOp, across: scf.ForOp):
+        self.gather, self.down, self.across = gather, down, across
+        self.rows, self.bins = map(Value, recompute([down.ub, across.ub], gather.scope, {}))
+        self.lanes, self.image = upper_bound(down.ub) or 0, Buffer(gather.read.memref)
+        self.channels = self.image.shape[0] or 0
+        self.to_channel, self.to_row, self.to_pixel = map(self.image.stride, range(3))
+        self.interleaved = (self.channels - 1) * _magnitude(self.to_channel) < _magnitude(self.to_pixel)
+        self.runs = where(self.interleaved, 1, self.channels)
+
+        self.row_start, row_stop = self.extent(constant(0), self.image.size(2))
+        self.strip = minimum(row_stop - self.row_start, STRIP)
+        self.last_strip = row_stop - self.strip
+        start, stop = self.extent(Value(gather.window.start), Value(gather.window.count))
+        self.start = minimum(start, self.last_strip)
+        self.strips = where(Value(gather.window.count) > 0, ceil_div(stop - self.start, STRIP), 0)
+        self.padded_bins = ceil_div(self.bins, SQUARE) * SQUARE
+        largest = maximum(self.runs * self.strips * STRIP, self.channels * self.padded_bins) * self.lanes
+        self.fits = (_magnitude(self.to_pixel) <= LONGEST_STEP) & (largest <= SCRATCH)
+
+    def extent(self, first: Value, count: Value) -> tuple[Value, Value]:
+        """Where some pixels of a row start and stop in its run, counted from the row's pixel 0."""
+        ends = [x * self.to_pixel for x in (first, first + count - 1)]
+        depth = where(self.interleaved, (self.channels - 1) * self.to_channel, 0)
+        return minimum(*ends) + minimum(depth, 0), maximum(*ends) + maximum(depth, 0) + 1
+
+    def blend_rows(self) -> Buffer:
+        element, length = self.gather.pixel.type, self.strips * STRIP
+        columns = Buffer.allocate("columns", element, [self.lanes, self.runs * length], (1, 0), constant(SCRATCH))
+        strip = Buffer.allocate("strip", element, [self.lanes, STRIP])
+        emit(simd.ClearOp.make(buffer=strip.ssa))  # stale subnormals in unused lanes would be slow
+        with loop("run", "parallel", self.runs) as run, loop("strip", "parallel", self.strips) as k:
+            # The last strip may start early, to end within the row.
+            start = minimum(self.start + k * STRIP, self.last_strip)
+            with loop("row", "parallel", self.rows) as row, loop("x", "parallel", self.strip) as x:
+                strip[row, x] = self.blend(row, run * self.to_channel + start, x)
+            part = columns.view([constant(0), run * length + start - self.start], strip.sizes(), [1, 1])
+            emit(simd.CopyOp.make(source=strip.ssa, to=part.ssa))
+        return columns
+
+    def blend(self, row: Value, start: Value, x: Value) -> Value:
+        taps, scope, memory = self.gather.down, self.gather.scope, self.image.flat()
+
+        def add_row(i: Value, total: Value) -> list[Value]:
+            mapping: Mapping = dict(zip((index_of(self.down), *taps.body.block.args), (row.ssa, i.ssa, total.ssa)))
+            (y,) = map(Value, recompute([self.gather.read.indices[1]], scope, mapping))
+            mapping[self.gather.across.results[0]] = memory[y * self.to_row + start + x].to(total.type).ssa
+            return list(map(Value, recompute(terminator(taps.body).operands, scope, mapping)))
+
+        count, zero = map(Value, recompute([taps.ub, *taps.iter_args], scope, {index_of(self.down): row.ssa}))
+        return fori_loop("row_i", "reduce", count, [zero], add_row)[0]
+
+    def sum_columns(self, columns: Buffer) -> Buffer:
+        sizes = [constant(self.lanes), constant(self.channels), constant(SQUARE)]
+        sums = Buffer.allocate("sums", columns.element, [*sizes[:2], self.padded_bins], None, constant(SCRATCH))
+        square = Buffer.allocate("square", columns.element, sizes, (1, 2, 0))
+        with loop("square", "parallel", ceil_div(self.bins, SQUARE)) as k:
+            count = minimum(self.bins - k * SQUARE, SQUARE)
+            with loop("column", "parallel", count) as q, loop("lane", "parallel", self.lanes) as lane:
+                for c, total in enumerate(self.sum_bin(columns, lane, k * SQUARE + q)):
+                    square[lane, c, q] = total
+            part = sums.view([constant(0), constant(0), k * SQUARE], sizes, [1, 1, 1])
+            emit(simd.CopyOp.make(source=square.ssa, to=part.ssa))
+        return sums
+
+    def sum_bin(self, columns: Buffer, lane: Value, q: Value) -> list[Value]:
+        """For all channels in one loop, which finds each tap once."""
+        taps, scope = self.gather.across, self.gather.scope
+        to_channel = where(self.interleaved, self.to_channel, self.strips * STRIP)
+
+        def add_column(j: Value, *totals: Value) -> list[Value]:
+            mapping: Mapping = {index_of(self.across): q.ssa, index_of(taps): j.ssa}
+            (x,) = map(Value, recompute([self.gather.window.value], scope, mapping))
+            updated = []
+            for c, total in enumerate(totals):
+                pixel = columns[lane, x * self.to_pixel + (c * to_channel - self.start)]
+                own = mapping | {self.gather.pixel: pixel.ssa, taps.body.block.args[1]: total.ssa}
+                updated += map(Value, recompute(terminator(taps.body).operands, scope, own))
+            return updated
+
+        count, zero = map(Value, recompute([taps.ub, *taps.iter_args], scope, {index_of(self.across): q.ssa}))
+        return fori_loop("column_j", "reduce", count, [zero] * self.channels, add_column)

@@ -1,0 +1,235 @@
+"""Crops, warps and pasted masks. Positions are float64 unless a comment says why not."""
+
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+
+from roicomp.reference.boxes import MAX_COORDINATE, Box, Taps, register
+from roicomp.reference.values import convert
+from roicomp_dialects.declarations import image_ops
+
+AxisTaps = tuple[np.ndarray, np.ndarray]
+"""Pixels along one axis, which may be off the image, and their weights."""
+
+
+def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
+    d = np.abs(distance)
+    near, far = np.polyval([a + 2, -a - 3, 0, 1], d), a * np.polyval([1, -5, 8, -4], d)
+    return np.where(d < 1, near, np.where(d < 2, far, 0))
+
+
+def _hat(distance: np.ndarray) -> np.ndarray:
+    return np.maximum(1 - np.abs(distance), 0)
+
+
+def _interpolate(t: np.ndarray, filter: str) -> AxisTaps:
+    """OpenCV's taps around positions t, along a new first axis."""
+    if filter == "nearest":
+        return np.rint(t)[None].astype(int), np.ones((1, *np.shape(t)))
+    pixels = np.add.outer([0, 1] if filter == "bilinear" else [-1, 0, 1, 2], np.floor(t).astype(int))
+    return pixels, _hat(pixels - t) if filter == "bilinear" else _cubic(pixels - t, -0.75)
+
+
+def _separable(rows: list[AxisTaps], columns: list[AxisTaps], box: Box) -> Iterator[Taps]:
+    """The product of each bin row's and bin column's taps, without those off the image."""
+    _, height, width = box.image.shape
+    q = np.repeat(np.arange(len(columns)), [len(pixels) for pixels, _ in columns])
+    x, wx = (np.concatenate([np.zeros(0, int), *(taps[k] for taps in columns)]) for k in (0, 1))
+    q, x, wx = (each[(x >= 0) & (x < width)] for each in (q, x, wx))
+    for p, (y, wy) in enumerate(rows):
+        on = (y >= 0) & (y < height)
+        yield Taps(p, q, y[on, None], x, wy[on, None] * wx)
+
+
+def _coverage(pixels: np.ndarray, weights: np.ndarray, length: int) -> np.ndarray:
+    """The share of a bin's weight that is on the image."""
+    on = (pixels >= 0) & (pixels < length)
+    return np.where(on.all(axis=0) & (len(pixels) > 0), 1, (weights * on).sum(axis=0))
+
+
+def _filled(box: Box, coverage: np.ndarray) -> np.ndarray:
+    fill = box.operands["fill"][:, None, None] if box.op.option("filled") else 0
+    return np.where(coverage == 1, 0, (1 - coverage) * fill)
+
+
+def _rounded(box: Box, values: np.ndarray) -> np.ndarray:
+    element = box.op.option("rounded")
+    return values if element == "no" else convert(np.rint(values), np.dtype(element))
+
+
+def _corners(box: Box) -> np.ndarray:
+    """x1, y1, x2, y2, in the boxes' own type: it decides which pixels a box touches."""
+    first, second = box.coordinates[:2], box.coordinates[2:]
+    forms = {
+        "xyxy": (first, second),
+        "xywh": (first, first + second),
+        "cxcywh": (first - second / 2, first + second / 2),
+    }
+    return np.concatenate(forms[box.op.option("box_format")])
+
+
+def _pillow(filter: str, start: float, scale: float, p: int, length: int) -> AxisTaps:
+    centre, stretch = start + (p + 0.5) * scale, max(scale, 1)
+    if filter == "nearest":
+        return np.array([int(centre)]), np.ones(1)
+    reach = {"area": 0.5, "bilinear": 1, "bicubic": 2}[filter] * stretch
+    pixels = np.arange(max(int(centre - reach + 0.5), 0), min(int(centre + reach + 0.5), length))
+    d = (pixels - centre + 0.5) * (1 / stretch)
+    weights = {"area": 1.0 * ((d > -0.5) & (d <= 0.5)), "bilinear": _hat(d), "bicubic": _cubic(d, -0.5)}[
+        filter
+    ]
+    return pixels, weights / (weights.sum() or 1)
+
+
+def _opencv(filter: str, start: float, zoom: float, p: int, shrinks: bool) -> AxisTaps:
+    scale = 1 / zoom
+    low, high = start + p * scale, start + (p + 1) * scale
+    if filter == "nearest":
+        return np.array([int(low)]), np.ones(1)
+    if filter != "area":
+        return _interpolate(np.array(start + (p + 0.5) * scale - 0.5), filter)
+    if shrinks:
+        pixels = np.arange(int(low), int(np.ceil(high)))
+        return pixels, (np.minimum(pixels + 1, high) - np.maximum(pixels, low)) / scale
+    second = max(np.float32(p + 1 - (int(low) + 1 - start) * zoom), 0) % 1
+    return int(low) + np.arange(2), np.array([1 - second, second])
+
+
+def _crop_axes(box: Box) -> list[list[AxisTaps]]:
+    """The taps of each row of bins, and of each column. A box with no area has none."""
+    corners, filter = _corners(box).astype(np.float64), box.op.option("filter")
+    extents = (corners[2:] - corners[:2])[::-1]
+    if not ((extents > 0).all() and (np.abs(corners) <= MAX_COORDINATE).all()):
+        return [[(np.zeros(0, int), np.zeros(0))] * bins for bins in box.size]
+    axes = []
+    for (start, end), bins in zip((corners[1::2], corners[::2]), box.size):
+        origin = int(np.floor(start))
+        length = int(np.ceil(end)) - origin
+        taps = [
+            _pillow(filter, start - origin, (end - start) / bins, p, length)
+            if box.op.option("antialias")
+            else _opencv(filter, start - origin, bins / (end - start), p, (extents >= box.size).all())
+            for p in range(bins)
+        ]
+        axes.append([(origin + pixels.clip(0, length - 1), weights) for pixels, weights in taps])
+    return axes
+
+
+def _crop_fill(box: Box) -> np.ndarray:
+    rows, columns = (
+        [_coverage(*taps, length) for taps in axis]
+        for axis, length in zip(_crop_axes(box), box.image.shape[1:])
+    )
+    return _filled(box, np.outer(rows, columns))
+
+
+def _for_floats(box: Box, magnitudes: np.ndarray) -> np.ndarray:
+    """Integers have no NaN, so there a bad box has no taps instead."""
+    return magnitudes if box.op.option("rounded") == "no" else np.zeros(1)
+
+
+@register(
+    image_ops.RESIZED_CROP,
+    magnitudes=lambda box: _for_floats(box, _corners(box)),
+    constant=_crop_fill,
+    result=_rounded,
+)
+def _resized_crop(box: Box) -> Iterator[Taps]:
+    rows, columns = _crop_axes(box)
+    return _separable(rows, columns, box)
+
+
+def _to_image(box: Box) -> np.ndarray:
+    """The 3 x 3 matrix from (q, p, 1) to the image, or NaN if there is none."""
+    numbers = box.coordinates.astype(np.float64)
+    try:
+        if box.op.definition is image_ops.WARP_CORNERS:
+            x, y, w = np.r_[numbers.reshape(4, 2).T, np.ones((1, 4))]
+            points = np.array([x, y, w])
+            # Columns that are the images of (1, 0, 1), (0, 1, 1) and (1, 1, 1), scaled to suit (0, 0, 1).
+            scaled = points[:, [1, 3, 2]] * _solve(points[:, [1, 3, 2]], points[:, 0])
+            matrix = scaled @ np.linalg.inv([[1, 0, -1], [0, 1, -1], [1, 1, -1]]) / (*box.size[::-1], 1)
+        else:
+            matrix = np.r_[numbers, 0, 0, 1][:9].reshape(3, 3)
+            matrix = matrix if box.op.option("inverse") else _solve(matrix, np.eye(3))
+    except np.linalg.LinAlgError:
+        return np.full((3, 3), np.nan)
+    return np.where(np.isfinite(matrix.astype(box.coordinates.dtype)).all(), matrix, np.nan)
+
+
+def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Elimination rounds, and so can miss that a matrix of whole numbers is singular."""
+    if not abs(np.cross(matrix[0], matrix[1]) @ matrix[2]) > 0:
+        raise np.linalg.LinAlgError
+    return np.linalg.solve(matrix, right)
+
+
+def _warp_axes(box: Box) -> list[AxisTaps]:
+    """Arrays of [taps, P, Q]. A position that is not finite, or is far away, has all its taps off."""
+    p, q = np.indices(box.size)
+    x, y, z = np.tensordot(_to_image(box), [q, p, np.ones(box.size)], 1)
+    near = (np.abs([x / z, y / z]) <= MAX_COORDINATE).all(axis=0)
+    axes = []
+    for t, length in zip((y / z, x / z), box.image.shape[1:]):
+        pixels, weights = _interpolate(np.where(near, t, 0), box.op.option("filter"))
+        if box.op.option("border") == "replicate":
+            pixels = pixels.clip(0, length - 1)
+        elif box.op.option("border") == "reflect":
+            pixels = np.minimum(pixels % (2 * length), (-1 - pixels) % (2 * length))
+        axes.append((np.where(near, pixels, -1), weights))
+    return axes
+
+
+def _warp_fill(box: Box) -> np.ndarray:
+    rows, columns = (_coverage(*taps, length) for taps, length in zip(_warp_axes(box), box.image.shape[1:]))
+    return _filled(box, rows * columns)
+
+
+@register(
+    image_ops.WARP_AFFINE,
+    image_ops.WARP_PERSPECTIVE,
+    image_ops.WARP_CORNERS,
+    magnitudes=lambda box: _for_floats(box, _to_image(box) * 0),
+    constant=_warp_fill,
+    result=_rounded,
+)
+def _warp(box: Box) -> Iterator[Taps]:
+    (rows, columns), (_, height, width) = _warp_axes(box), box.image.shape
+    for (y, wy), (x, wx) in product(zip(*rows), zip(*columns)):
+        on = np.nonzero((y >= 0) & (y < height) & (x >= 0) & (x < width))
+        yield Taps(on[0], on[1], y[on], x[on], (wy * wx)[on])
+
+
+def _paste_axes(box: Box) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each row of the image, then each column: its place in the mask, and whether that reaches it."""
+    corners, axes = box.operands["places"].astype(np.float64), []
+    usable = (corners[2:] > corners[:2]).all() and (np.abs(corners) <= MAX_COORDINATE).all()
+    for (start, end), pixels, length in zip((corners[1::2], corners[::2]), box.size, box.image.shape[1:]):
+        k = np.arange(pixels)
+        if box.op.option("covers") == "box":
+            t = (k + 0.5 - start) / (end - start) * length - 0.5
+            axes.append((t, usable & (t > -1) & (t < length)))
+        else:
+            t = np.clip((k + 0.5) * length / pixels - 0.5, 0, length - 1)
+            axes.append((t, usable & (k >= start) & (k < end)))
+    return axes
+
+
+def _thresholded(box: Box, values: np.ndarray) -> np.ndarray:
+    if not box.op.option("thresholded"):
+        return values
+    (_, rows), (_, columns) = _paste_axes(box)
+    passes = np.greater_equal if box.op.option("covers") == "box" else np.greater
+    threshold = box.operands["threshold"]
+    return passes(values.astype(threshold.dtype), threshold) & np.outer(rows, columns)
+
+
+@register(image_ops.PASTE_MASKS, result=_thresholded)
+def _paste_masks(box: Box) -> Iterator[Taps]:
+    none = np.zeros(0, int), np.zeros(0)
+    rows, columns = (
+        [_interpolate(np.array(t), "bilinear") if reached else none for t, reached in zip(*axis)]
+        for axis in _paste_axes(box)
+    )
+    return _separable(rows, columns, box)
