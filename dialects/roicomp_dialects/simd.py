@@ -299,7 +299,7 @@ def check_view(op: Any, axes: Sequence[int]) -> None:
 
 @irdl_op_definition
 class FlatOp(PureOp):
-    """A buffer's memory along one axis: its element (i, j) is at i*stride(0) + j*stride(1), which may be < 0."""
+    """A buffer's memory as one axis. Its element (i, j) is at i*stride(0) + j*stride(1), even if below 0."""
 
     name = "simd.flat"
     source = operand_def(MemRefType)

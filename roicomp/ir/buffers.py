@@ -93,7 +93,9 @@ class Buffer:
 
     def flat(self) -> "Buffer":
         """Its memory, to be indexed by the sum of each index times its `stride`."""
-        return Buffer(emit(simd.FlatOp.make([simd.buffer_type(self.element, (None,), (1,))], source=self.ssa))[0])
+        return Buffer(
+            emit(simd.FlatOp.make([simd.buffer_type(self.element, (None,), (1,))], source=self.ssa))[0]
+        )
 
     def __getitem__(self, at: Any) -> Value:
         return result_of(memref.LoadOp.get(self.ssa, _indices(at)))

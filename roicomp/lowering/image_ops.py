@@ -30,13 +30,13 @@ class _FilledLowering(SamplingLowering):
 
     def element(self, plans: list[SSAValue], *at: Value) -> list[Value]:
         (r, c, p, q), element = at, self.op.pooled_element()
-        # Integers have no NaN for a bad box. It covers nothing, and so is all fill.
-        (value,) = self.gather(plans, at, self.fill(r) if element in FLOATS else constant(0, self.float))
+        (value,) = self.gather(plans, at, constant(0, self.float))
         if self.op.option("filled"):
             missing = 1 - self.coverage(r, p, q)
             filled = muladd(missing, self.operands["fill"][c].to(self.float), value)
             value = where(missing.equals(0), value, filled)  # the fill may be NaN
-        return [value.to(element) if element in FLOATS else round_to(value, element)]
+        # A bad box covers nothing, so it is all fill. Floats can do better, and add its NaN.
+        return [(value + self.fill(r)).to(element) if element in FLOATS else round_to(value, element)]
 
 
 class _CropLowering(_FilledLowering):
@@ -81,9 +81,10 @@ class _PasteLowering(SamplingLowering):
 
     def element(self, plans: list[SSAValue], *at: Value) -> list[Value]:
         element, box = self.op.pooled_element(), self.box({"K": at[0]})
+        windows = [self.geometry.window(self.span(box, axis)) for axis in (0, 1)]
 
         def within(axis: int, inside: Callable[[], list[Value]]) -> list[Value]:
-            first, stop = self.geometry.window(self.span(box, axis))
+            first, stop = windows[axis]
             reached = (at[2 + axis] >= first) & (at[2 + axis] < stop)
             return branch(reached, inside, lambda: [constant(0, element)])
 

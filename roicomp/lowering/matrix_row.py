@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import product
 
+from xdsl.dialects import arith
 from xdsl.dialects.builtin import i1, i32
 from xdsl.ir import SSAValue
 
@@ -23,6 +24,7 @@ from roicomp.ir.dsl import (
 from roicomp.ir.roles import TAP_COLUMN, TAP_ROW
 from roicomp.lowering.plans import Plan, StoredPlan, Taps
 from roicomp_dialects import taps
+from roicomp_dialects.syntax import from_attribute
 
 Add = Callable[[Sequence[Value], Value | None, Value], None]
 
@@ -35,6 +37,10 @@ def add_weighted(total: Value | None, weight: Value | None, value: Value) -> Val
     if total is None:
         return value if weight is None else weight * value
     return total + value if weight is None else muladd(weight, value, total)
+
+
+def _is_zero(value: Value) -> bool:
+    return isinstance(op := value.ssa.owner, arith.ConstantOp) and from_attribute(op.value) == 0
 
 
 class MatrixRow:
@@ -144,6 +150,8 @@ class MatrixRow:
         return self.over_samples("ordered", [constant(-math.inf, self.float), first], step)
 
     def gather(self, blank: Value, argmax: bool) -> list[Value]:
+        if self.factored and _is_zero(blank):  # which an empty sum is anyway
+            return [reduce(lambda total, plan: plan.blank(self.r, total), self.plans, self.sum())]
         empty = constant(False, i1)
         for plan, bin in zip(self.plans, self.bins):
             empty, blank = empty | plan.is_empty(self.r, *bin), plan.blank(self.r, blank)

@@ -84,7 +84,10 @@ def _as_maps(trace: Trace, x: Tensor, layout: str) -> Tensor:
         return reshaped(trace, x, (*images, 1, *x.shape[-2:]))
     x = pinned(trace, x, layout.index("C"), "image")
     x = reshaped(trace, x, (*images, *x.shape[-3:]))
-    return transpose(trace, x, (0, 3, 1, 2)) if layout[-1] == "C" else x
+    if layout[-1] != "C":
+        return x
+    result = ((x.shape[0], x.shape[3], *x.shape[1:3]), x.element, "channels_last")
+    return trace.emit("roi.transpose", result, (("axes", (0, 3, 1, 2)),), input=x)
 
 
 def _per_channel(trace: Trace, fill: Any, channels: Any) -> Tensor:

@@ -94,24 +94,35 @@ class _TwoPasses:
 
     def blend_rows(self) -> Buffer:
         element, length = self.gather.pixel.type, self.strips * STRIP
-        columns = Buffer.allocate("columns", element, [self.lanes, self.runs * length], (1, 0), constant(SCRATCH))
+        columns = Buffer.allocate(
+            "columns", element, [self.lanes, self.runs * length], (1, 0), constant(SCRATCH)
+        )
         strip = Buffer.allocate("strip", element, [self.lanes, STRIP])
+        # Strips are too short for the CPU to see where they lead, so each fetches its like in the next tile.
+        ahead = (self.first_row(self.rows - 1) - self.first_row(constant(0)) + 2) * self.to_row
         emit(simd.ClearOp.make(buffer=strip.ssa))  # stale subnormals in unused lanes would be slow
         with loop("run", "parallel", self.runs) as run, loop("strip", "parallel", self.strips) as k:
             # The last strip may start early, to end within the row.
             start = minimum(self.start + k * STRIP, self.last_strip)
             with loop("row", "parallel", self.rows) as row, loop("x", "parallel", self.strip) as x:
-                strip[row, x] = self.blend(row, run * self.to_channel + start, x)
+                strip[row, x] = self.blend(row, run * self.to_channel + start, x, ahead)
             part = columns.view([constant(0), run * length + start - self.start], strip.sizes(), [1, 1])
             emit(simd.CopyOp.make(source=strip.ssa, to=part.ssa))
         return columns
 
-    def blend(self, row: Value, start: Value, x: Value) -> Value:
+    def first_row(self, row: Value) -> Value:
+        mapping: Mapping = {index_of(self.down): row.ssa, index_of(self.gather.down): constant(0).ssa}
+        return Value(recompute([self.gather.read.indices[1]], self.gather.scope, mapping)[0])
+
+    def blend(self, row: Value, start: Value, x: Value, ahead: Value) -> Value:
         taps, scope, memory = self.gather.down, self.gather.scope, self.image.flat()
 
         def add_row(i: Value, total: Value) -> list[Value]:
-            mapping: Mapping = dict(zip((index_of(self.down), *taps.body.block.args), (row.ssa, i.ssa, total.ssa)))
+            mapping: Mapping = dict(
+                zip((index_of(self.down), *taps.body.block.args), (row.ssa, i.ssa, total.ssa))
+            )
             (y,) = map(Value, recompute([self.gather.read.indices[1]], scope, mapping))
+            memory.prefetch([y * self.to_row + (start + ahead)])
             mapping[self.gather.across.results[0]] = memory[y * self.to_row + start + x].to(total.type).ssa
             return list(map(Value, recompute(terminator(taps.body).operands, scope, mapping)))
 
@@ -120,7 +131,9 @@ class _TwoPasses:
 
     def sum_columns(self, columns: Buffer) -> Buffer:
         sizes = [constant(self.lanes), constant(self.channels), constant(SQUARE)]
-        sums = Buffer.allocate("sums", columns.element, [*sizes[:2], self.padded_bins], None, constant(SCRATCH))
+        sums = Buffer.allocate(
+            "sums", columns.element, [*sizes[:2], self.padded_bins], None, constant(SCRATCH)
+        )
         square = Buffer.allocate("square", columns.element, sizes, (1, 2, 0))
         with loop("square", "parallel", ceil_div(self.bins, SQUARE)) as k:
             count = minimum(self.bins - k * SQUARE, SQUARE)

@@ -6,11 +6,9 @@ from roicomp.schedules.boxes import STREAM_MEGABYTES
 from roicomp.schedules.recipes import SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule
 
-import os
-E = lambda k, d: int(os.environ.get(k, d))
 ROWS = 16
-WIDEST = E("WIDEST", 4)
-"""Pixels for each bin. Past this, a filter of fixed width skips so many that gathering its taps is quicker."""
+WIDEST = 4
+"""Pixels for each bin. Past this, a filter of fixed width skips so many that gathering is quicker."""
 
 
 def transposed(nest: SamplingNest) -> Schedule:
@@ -21,6 +19,7 @@ def transposed(nest: SamplingNest) -> Schedule:
     schedule = schedule.separate_transposed("p_o", WIDEST if gathers else None)
     schedule = schedule.vectorize("x", STRIP).vectorize("lane", ROWS).expand_copies(nest.lanes)
     schedule = (schedule.unroll("c") if channels else schedule).vectorize("q", nest.lanes)
+    schedule = schedule.then(optional(Schedule().stream(STREAM_MEGABYTES)))
     return schedule.parallelize("r")
 
 

@@ -200,8 +200,11 @@ def transpose(trace: Trace, x: Tensor, axes: Sequence[Any] | None = None) -> Ten
     if order == unchanged:
         return x
     pin_colours(x.shape, TRANSPOSE.shape({"axes": order}, x.shape))
-    # NHWC to NCHW moves nothing if the result is channels-last.
-    layout = "channels_last" if order == (0, 3, 1, 2) and x.layout == "contiguous" else "contiguous"
+    # NHWC to NCHW moves nothing if the result is channels-last. But a computed batch of pictures can as well
+    # be stored the other way, and a network that takes it wants planes.
+    pictures = x.id >= 0 and static(x.shape[-1]) in range(FEW_CHANNELS + 1)
+    stays = order == (0, 3, 1, 2) and x.layout == "contiguous" and not pictures
+    layout = "channels_last" if stays else "contiguous"
     result = (TRANSPOSE.shape({"axes": order}, x.shape), x.element, layout)
     return trace.emit("roi.transpose", result, (("axes", order),), input=x)
 
