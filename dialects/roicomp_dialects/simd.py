@@ -21,6 +21,7 @@ from xdsl.dialects.builtin import (
     UnitAttr,
     VectorType,
     i1,
+    i64,
 )
 from xdsl.ir import Attribute, Dialect, SSAValue
 from xdsl.irdl import (
@@ -199,6 +200,19 @@ class TransposeOp(Op):
         check(side.bit_count() == 1 and lanes_of(self.rows[0]) == side, "expected 2^n rows of 2^n lanes")
         check({*self.operand_types, *self.result_types} == {self.rows[0].type}, "rows must share a type")
         check(len(self.columns) == side, "expected as many results as rows")
+
+
+@irdl_op_definition
+class InterleaveOp(PureOp):
+    """Lane 0 of each part, then lane 1 of each, and so on."""
+
+    name = "simd.interleave"
+    parts = var_operand_def(VectorType)
+
+    def verify_(self) -> None:
+        check(len(set(self.operand_types)) == 1, "expected one or more parts of one type")
+        lanes = len(self.parts) * (lanes_of(self.parts[0]) or 0)
+        check(self.result.type == VectorType(element_of(self.parts[0]), [lanes]), "the result holds them all")
 
 
 @irdl_op_definition
@@ -383,7 +397,10 @@ class StoreOp(AccessOp):
 
 @irdl_op_definition
 class LoadRunsOp(Op):
-    """Each lane has its own place `at`. Result j holds the elements that lie j further on in memory."""
+    """Each lane has its own place `at`. Result j holds the elements that lie j further on in memory.
+
+    A result of i64 instead holds the word that starts there, whatever the buffer's type.
+    """
 
     name = "simd.load_runs"
     buffer = operand_def(MemRefType)
@@ -394,7 +411,8 @@ class LoadRunsOp(Op):
     def verify_(self) -> None:
         check(len(self.at) == len(shape_of(self.buffer)), "expected an index for each axis")
         check(len(set(self.result_types)) == 1, "expected one or more results of one type")
-        check(element_of(self.values[0]) == element_of(self.buffer), "they must hold the buffer's elements")
+        elements = [element_of(self.buffer), *[i64] * (len(self.values) == 1)]
+        check(element_of(self.values[0]) in elements, "they must hold the buffer's elements")
         check({*map(lanes_of, self.at), None} == {None, lanes_of(self.values[0])}, "indices need their lanes")
 
 

@@ -116,7 +116,9 @@ class Accesses:
             if count == 1:
                 offset = builder.extract_element(offsets, I32(first))
                 return builder.load(
-                    builder.gep(start, [offset], source_etype=type.element), typ=piece, align=size
+                    builder.gep(start, [offset], source_etype=memory.element),
+                    typ=piece,
+                    align=bytes_of(memory.element),
                 )
             halves = [joined(start, piece, k, count // 2) for k in (first, first + count // 2)]
             return shuffle(builder, *halves, range(count * piece.count))

@@ -139,6 +139,9 @@ class Emitter:
             value = FORMULAS[f"arith.{op.option('combiner')}"](self.builder, *parts)
         return self.builder.extract_element(value, I32(0))
 
+    def simd_interleave(self, op: Any, *parts: Any) -> Any:
+        return numbers.interleave(self.builder, parts)
+
     def simd_transpose(self, op: Any, *rows: Any) -> list[Any]:
         return numbers.transpose(self.builder, rows)
 

@@ -1,6 +1,8 @@
 """Numbers in LLVM: types, constants, intrinsics and conversions. 16-bit floats are held as their bits."""
 
 from collections.abc import Sequence
+from functools import reduce
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from xdsl.ir import Attribute
 from roicomp.errors import IRError
 from roicomp.runtime.arrays import numpy_dtype
 
-I1, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64, POINTER = ir.FloatType(), ir.DoubleType(), ir.PointerType()
 
 _FIXED: dict[Attribute, Any] = {f16: I16, bf16: I16, f32: F32, f64: F64, IndexType(): I64}
@@ -88,6 +90,22 @@ def shuffle(builder: Any, a: Any, b: Any | None, lanes: Sequence[int]) -> Any:
 def splat(builder: Any, value: Any, lanes: int) -> Any:
     empty = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
     return shuffle(builder, builder.insert_element(empty, value, I32(0)), None, [0] * lanes)
+
+
+def interleave(builder: Any, parts: Sequence[Any]) -> Any:
+    lanes, joined = parts[0].type.count, list(parts)
+    if parts[0].type.element == I8 and len(parts) <= 4:
+        # Bytes come from wider lanes, where shifts join them more quickly than shuffles could.
+        words = [builder.zext(part, shaped_like(part, I32)) for part in parts]
+        word = reduce(builder.or_, (builder.shl(w, constant(w.type, 8 * k)) for k, w in enumerate(words)))
+        places = [4 * lane + k for lane in range(lanes) for k in range(len(parts))]
+        return shuffle(builder, builder.bitcast(word, ir.VectorType(I8, 4 * lanes)), None, places)
+    while len(joined) > 1:
+        both = range(2 * joined[0].type.count)
+        joined = [shuffle(builder, a, b, both) for a, b in zip_longest(joined[::2], joined[1::2])]
+    return shuffle(
+        builder, joined[0], None, [k * lanes + lane for lane in range(lanes) for k in range(len(parts))]
+    )
 
 
 def transpose(builder: Any, rows: Sequence[Any]) -> list[Any]:

@@ -107,7 +107,7 @@ class Value:
         return self ^ True
 
     def __abs__(self) -> "Value":
-        return result_of(math.AbsFOp(self.ssa))
+        return result_of(math.AbsFOp(self.ssa)) if self.is_float else maximum(self, -self)
 
     def __bool__(self) -> NoReturn:
         raise TraceError("this value exists only at run time, so Python cannot branch on it; use where()")

@@ -1,25 +1,28 @@
 """What the ops on images add to a plain gather: a fill for each channel, integer results, and a window."""
 
 from collections.abc import Callable
+from typing import Any
 
 from xdsl.dialects.builtin import f32, i32
 from xdsl.ir import Attribute, SSAValue
 
-from roicomp.ir.dsl import Value, bitcast, branch, constant, muladd, where
+from roicomp.ir.dsl import Value, bitcast, branch, constant, minimum, muladd, where
 from roicomp.ir.tensors import Tensor, generate
 from roicomp.lowering.geometries.paste import Paste
 from roicomp.lowering.geometries.resize import ResizedCrop
 from roicomp.lowering.geometries.warp import Warp
 from roicomp.lowering.sampling_ops import SamplingLowering
-from roicomp_dialects.elements import FLOATS
+from roicomp_dialects.elements import FLOATS, UINT8
 
 
-def round_to(value: Value, element: Attribute) -> Value:
-    """The nearest unsigned integer of up to 16 bits, with halves to even. NaN gives 0."""
-    most = 2**element.bitwidth - 1  # type: ignore[attr-defined]
-    value = where(value > 0, value, 0).to(f32)
-    # A float32 from 2^23 up has no fraction, and its low bits are the integer itself.
-    return bitcast(where(value < most, value, most) + 2.0**23, i32).to(element)
+def _saturated(value: Value, element: Any) -> Value:
+    """Within the range of an unsigned type. NaN gives 0."""
+    return minimum(where(value > 0, value, 0), 2**element.bitwidth - 1)
+
+
+def _rounded(value: Value, element: Attribute) -> Value:
+    """With halves to even: a float32 from 2^23 up has no fraction, and its low bits are the integer."""
+    return bitcast(value.to(f32) + 2.0**23, i32).to(element)
 
 
 class _FilledLowering(SamplingLowering):
@@ -35,8 +38,12 @@ class _FilledLowering(SamplingLowering):
             missing = 1 - self.coverage(r, p, q)
             filled = muladd(missing, self.operands["fill"][c].to(self.float), value)
             value = where(missing.equals(0), value, filled)  # the fill may be NaN
-        # A bad box covers nothing, so it is all fill. Floats can do better, and add its NaN.
-        return [(value + self.fill(r)).to(element) if element in FLOATS else round_to(value, element)]
+        if element in FLOATS:  # a bad box covers nothing, so it is all fill; floats can add its NaN
+            return [(value + self.fill(r)).to(element)]
+        # A mean of pixels stays in their range, to within far less than half a level.
+        is_mean = self.op.option("filter") != "bicubic" and not self.op.option("filled")
+        in_range = is_mean and self.maps[0].element == element == UINT8
+        return [_rounded(value if in_range else _saturated(value, element), element)]
 
 
 class _CropLowering(_FilledLowering):

@@ -150,7 +150,7 @@ class MatrixRow:
         return self.over_samples("ordered", [constant(-math.inf, self.float), first], step)
 
     def gather(self, blank: Value, argmax: bool) -> list[Value]:
-        if self.factored and _is_zero(blank):  # which an empty sum is anyway
+        if self.combiner == "sum" and _is_zero(blank):  # which an empty sum is anyway
             return [reduce(lambda total, plan: plan.blank(self.r, total), self.plans, self.sum())]
         empty = constant(False, i1)
         for plan, bin in zip(self.plans, self.bins):

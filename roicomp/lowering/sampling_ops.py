@@ -95,12 +95,14 @@ class SamplingLowering(Sampler):
             "groups": self.groups.known if self.definition.channels == "group" else None,
         }
 
+    def gather(self, plans: list[SSAValue], at: Sequence[Value], blank: Value) -> list[Value]:
+        types, maps = [self.float, i32][: len(self.op.results)], [level.ssa for level in self.maps]
+        op = taps.GatherOp.make(types, maps=maps, blank=blank.ssa, **self.matrix_row(plans, *at))
+        return list(map(Value, emit(op)))
+
     def element(self, plans: list[SSAValue], *at: Value) -> list[Value]:
         """Each result's element at (r, c, p, q)."""
-        types, maps = [self.float, i32][: len(self.op.results)], [level.ssa for level in self.maps]
-        blank = self.fill(at[0]).ssa
-        op = taps.GatherOp.make(types, maps=maps, blank=blank, **self.matrix_row(plans, *at))
-        value, *argmax = map(Value, emit(op))
+        value, *argmax = self.gather(plans, at, self.fill(at[0]))
         return [value.to(self.op.pooled_element()), *argmax]
 
     def forward(self) -> list[Tensor]:

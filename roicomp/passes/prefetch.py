@@ -163,7 +163,9 @@ def _map_loads(loop: scf.ForOp) -> list[simd.LoadOp | simd.LoadRunsOp]:
     """Vectors along a map's rows, and of the runs that `coalesce` made, the last for each channel."""
     ops = walk(loop)
     loads = [op for op in ops if isinstance(op, simd.LoadOp) and is_image(op.buffer)]
-    runs = {(op.parent, op.at[0]): op for op in ops if isinstance(op, simd.LoadRunsOp)}
+    runs = {
+        (op.parent, op.at[0]): op for op in ops if isinstance(op, simd.LoadRunsOp) and is_image(op.buffer)
+    }
     return [*(load for load in loads if not any(map(simd.lanes_of, load.at))), *runs.values()]
 
 

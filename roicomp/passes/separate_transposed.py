@@ -60,10 +60,6 @@ class SeparateTransposed(Separate):
             replace(gather.down, [sums[*at]])
 
 
-def _magnitude(step: Value) -> Value:
-    return maximum(step, -step)
-
-
 class _TwoPasses:
     """A row of the map is one run of memory if its channels are interleaved, and else a run for each."""
 
@@ -73,7 +69,7 @@ class _TwoPasses:
         self.lanes, self.image = upper_bound(down.ub) or 0, Buffer(gather.read.memref)
         self.channels = self.image.shape[0] or 0
         self.to_channel, self.to_row, self.to_pixel = map(self.image.stride, range(3))
-        self.interleaved = (self.channels - 1) * _magnitude(self.to_channel) < _magnitude(self.to_pixel)
+        self.interleaved = (self.channels - 1) * abs(self.to_channel) < abs(self.to_pixel)
         self.runs = where(self.interleaved, 1, self.channels)
 
         self.row_start, row_stop = self.extent(constant(0), self.image.size(2))
@@ -84,7 +80,7 @@ class _TwoPasses:
         self.strips = where(Value(gather.window.count) > 0, ceil_div(stop - self.start, STRIP), 0)
         self.padded_bins = ceil_div(self.bins, SQUARE) * SQUARE
         largest = maximum(self.runs * self.strips * STRIP, self.channels * self.padded_bins) * self.lanes
-        self.fits = (_magnitude(self.to_pixel) <= LONGEST_STEP) & (largest <= SCRATCH)
+        self.fits = (abs(self.to_pixel) <= LONGEST_STEP) & (largest <= SCRATCH)
 
     def extent(self, first: Value, count: Value) -> tuple[Value, Value]:
         """Where some pixels of a row start and stop in its run, counted from the row's pixel 0."""

@@ -19,7 +19,10 @@ def transposed(nest: SamplingNest) -> Schedule:
     schedule = schedule.separate_transposed("p_o", WIDEST if gathers else None)
     schedule = schedule.vectorize("x", STRIP).vectorize("lane", ROWS).expand_copies(nest.lanes)
     schedule = (schedule.unroll("c") if channels else schedule).vectorize("q", nest.lanes)
-    schedule = schedule.then(optional(Schedule().stream(STREAM_MEGABYTES)))
+    if gathers:
+        schedule = schedule.unroll("wide_i", "wide_j", *[f"wide_{c}" for c in channels], at="wide_p_i")
+        schedule = schedule.vectorize("wide_q", nest.lanes)
+    schedule = schedule.then(optional(Schedule().coalesce().stream(STREAM_MEGABYTES)))
     return schedule.parallelize("r")
 
 

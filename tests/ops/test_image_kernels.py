@@ -32,7 +32,7 @@ def transforms_in(height, width, form):
             "f"
         )
     matrices = np.eye(3) + rng.normal(size=(5, 3, 3)) * [[0.5, 0.5, 9], [0.5, 0.5, 9], [0.002, 0.002, 0]]
-    return matrices[:, :2] if form == "affine" else matrices
+    return matrices[:, :2].copy() if form == "affine" else matrices
 
 
 def assert_matches(f, *arrays, tolerance=0.02):
@@ -119,13 +119,21 @@ def test_normalising_is_one_kernel_that_copies_nothing_and_serves_every_size(op,
     f = rc.jit(lambda frame, rows, size: ((op(frame, rows, size) - MEAN) / STD).transpose(0, 3, 1, 2))
     frame = image_of((50, 171, 3))
     expected = ((op(frame, rows, (19, 37)) - MEAN) / STD).transpose(0, 3, 1, 2)
-    np.testing.assert_array_equal(f(frame, rows, (19, 37)), expected, strict=True)
+    batch = f(frame, rows, (19, 37))
+    np.testing.assert_array_equal(batch, expected, strict=True)
+    assert batch.flags.c_contiguous
 
     kernels, large = kernel_for.cache_info().misses, image_of((1080, 1920, 3))
     assert f(large, rows[:1], (64, 48)).shape == (1, 3, 64, 48)
     assert op(large, rows.repeat(9, axis=0), (5, 6)).shape == (9 * len(rows), 5, 6, 3)
     assert kernel_for.cache_info().misses == kernels
-    assert f.lower(large, rows, (640, 480)).loop_nest().count("store") > 0
+    few = (large, rows[:1], (64, 48))
+    assert (
+        f.lower(*few)
+        .compile()
+        .kernel.workspace_size(large, rows[:1], np.empty((64, 48, 0), "uint8"), MEAN, STD)
+        < 4e6
+    )
 
 
 @pytest.mark.parametrize(

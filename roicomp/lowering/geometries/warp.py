@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from xdsl.dialects.builtin import f64
+from xdsl.dialects.builtin import f64, i32
 
 from roicomp.ir.dsl import Value, constant, where
 from roicomp.ir.dual import plain
@@ -72,11 +72,14 @@ class Warp(Points):
         self, matrix: Sequence[Number], sizes: Sequence[Value], bin: Sequence[Value]
     ) -> tuple[list[list[Tap]], Value]:
         """Along each axis, before the border applies. Also says whether the bin's position is near at all."""
-        p, q = (position.to(matrix[0].type) for position in bin)
+        p, q = (position.to(i32).to(matrix[0].type) for position in bin)
         x, y, *z = (_dot(matrix[k : k + 3], q, p) for k in range(0, len(matrix), 3))
         position = [y / z[0], x / z[0]] if z else [y, x]
         near = (abs(plain(position[0])) <= COORDINATE_LIMIT) & (abs(plain(position[1])) <= COORDINATE_LIMIT)
-        position = [where(near, t, OUT_OF_REACH) for t in position]
+        constant_border = self.op.option("border") == "constant"  # where only a NaN needs moving
+        position = [
+            where(plain(t) > OUT_OF_REACH if constant_border else near, t, OUT_OF_REACH) for t in position
+        ]
         if self.op.option("filter") == "nearest":
             return [[(round_half_even(plain(t)), constant(1, q.type))] for t in position], near
         return list(map(linear if self.op.option("filter") == "bilinear" else cubic, position)), near
