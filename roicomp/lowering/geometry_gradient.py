@@ -67,10 +67,13 @@ class GeometryGradient:
         named = [str(axis) for each in by_rank for axis in each.axes if axis in ("G", "P", "Q")]
         grouped = ["G"] if sampler.definition.channels == "group" else []
         self.order = ["K", *dict.fromkeys([*named, *grouped, "P", "Q"]), "I", "S"]
+        # Threads need more to share than boxes. A sum for each bin must stay small beside the cotangent.
+        _, channels, rows, _ = (size.known for size in sampler.sizes)
+        self.kept_apart = "K" if rows == 0 else "KPQ" if 4 * len(self.directions) <= (channels or 0) else "KP"
 
     def depth(self, operand: Wanted) -> int:
         """That of the innermost loop along which the operand varies. Its gradient is written there."""
-        return max((k for k, axis in enumerate(self.order) if axis in operand.axes), default=0)
+        return max(k for k, axis in enumerate(self.order) if axis in (*operand.axes, *self.kept_apart))
 
     def lacking(self, operand: Wanted) -> list[str]:
         """The axes further out that it does not have. A second step sums over those."""

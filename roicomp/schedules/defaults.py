@@ -13,6 +13,7 @@ from roicomp.ir.roles import is_plan, is_sampling, role_of
 from roicomp.passes.collapse import Collapse
 from roicomp.passes.fuse import Fuse
 from roicomp.passes.inline import Inline
+from roicomp.passes.inline_operands import InlineOperands, inlinable
 from roicomp.passes.relayout import Relayout, planar_maps
 from roicomp.passes.unroll import Unroll
 from roicomp.passes.vectorize import power_of_two_above
@@ -38,6 +39,8 @@ MOST_UNROLLED = 3
 def tensor_schedule(module: ModuleOp, variant: str) -> Iterator[ModulePass]:
     """The passes on the taps stage. Apply each before asking for the next."""
     yield Fuse()
+    if inlinable(function_of(module)):
+        yield InlineOperands()
     for op in [op for op in function_of(module).body.ops if isinstance(op, taps.MapOp)]:
         # Stored exponentials pay where a cache holds one map at a time, and no copy of the input exists yet.
         if role_of(op) == "exp" and (variant in ("tiny", "long") or _reads_a_copy(op)):

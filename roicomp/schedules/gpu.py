@@ -191,6 +191,7 @@ RECIPES: Table[GpuNest] = (
     (lambda n: n.role == "gather" and n.channels <= FEW_CHANNELS, thread_per_bin),
     (lambda n: n.role == "gather" and n.features.strides[0] == 1, across_channels),
     (lambda n: n.role == "gather", across_bins),
+    (lambda n: n.role == "dots", thread_per_element),
     (_long_sum, block_per_sum),
     (always, thread_per_element),
 )

@@ -1,7 +1,8 @@
 """CPU recipes for gathers and scatters whose channels come in groups, such as the heads of an attention."""
 
-from roicomp.ir.analysis import loops_around
-from roicomp.ir.roles import axis_of, role_of
+from roicomp.ir.analysis import depends_on, loops_around, loops_in, upper_bound
+from roicomp.ir.rewriting import combiner_of
+from roicomp.ir.roles import axis_of, kind_of, role_of
 from roicomp.passes.vectorize import power_of_two_above
 from roicomp.schedules.boxes import STREAM_MEGABYTES
 from roicomp.schedules.recipes import SamplingNest, Table, optional
@@ -36,7 +37,24 @@ def _through_tables(nest: SamplingNest, *outer: str, maps_at: str | None = None)
     schedule = schedule.precompute(*bins, *taps).vectorize(
         "j_taps", min(power_of_two_above(samples), nest.lanes)
     )
+    for axis, length in _sums_for_a_bin(nest).items():
+        schedule = schedule.vectorize(axis, min(power_of_two_above(length), nest.lanes))
     return schedule.vectorize("c_i", min(power_of_two_above(depth), nest.lanes * nest.target.registers // 4))
+
+
+def _sums_for_a_bin(nest: SamplingNest) -> dict[str, int]:
+    """The reductions that came with an inlined operand and serve all of a bin's samples, as a softmax's do."""
+    sums = [loop for loop in nest.loops if role_of(loop) is None and loop.iter_args]
+    barred = {
+        axis_of(loop)
+        for loop in sums
+        if kind_of(loop) != "reduce"
+        or len(loops_in(loop)) > 1
+        or not all(map(combiner_of, loop.body.block.args[1:]))
+        or any(role_of(outer) == "tap_column" for outer in loops_around(loop))
+        or depends_on(loop.results, nest.taps[0].results[0], nest.op)
+    }
+    return {axis_of(loop): upper_bound(loop.ub) or nest.lanes for loop in sums if axis_of(loop) not in barred}
 
 
 def _grouped(nest: SamplingNest) -> bool:

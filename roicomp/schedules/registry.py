@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 SCHEDULING = {
     "roi-fuse": "passes.fuse:Fuse",
     "roi-inline": "passes.inline:Inline",
+    "roi-inline-operands": "passes.inline_operands:InlineOperands",
     "roi-collapse": "passes.collapse:Collapse",
     "roi-relayout": "passes.relayout:Relayout",
     "roi-widen-sums": "passes.widen_sums:WidenSums",
