@@ -20,9 +20,7 @@ def packed_groups(nest: SamplingNest) -> Schedule:
 
 
 def groups_in_place(nest: SamplingNest) -> Schedule:
-    """For too few bins to repay a copy."""
-    if nest.scatters:
-        return _through_tables(nest, "r", "c_o", "p_o").parallelize("r", "c_o")
+    """For too few bins to repay a copy, or a single group. A gradient writes every pixel, so it packs."""
     return _through_tables(nest, "r", "p_o", "c_o").parallelize("r", "p_o")
 
 
@@ -43,7 +41,7 @@ def _through_tables(nest: SamplingNest, *outer: str, maps_at: str | None = None)
 
 
 def _sums_for_a_bin(nest: SamplingNest) -> dict[str, int]:
-    """The reductions that came with an inlined operand and serve all of a bin's samples, as a softmax's do."""
+    """An inlined operand's reductions that serve all of a bin's samples, as a softmax's do."""
     sums = [loop for loop in nest.loops if role_of(loop) is None and loop.iter_args]
     barred = {
         axis_of(loop)
@@ -62,6 +60,6 @@ def _grouped(nest: SamplingNest) -> bool:
 
 
 RECIPES: Table[SamplingNest] = (
-    (lambda n: _grouped(n) and n.sparse, groups_in_place),
+    (lambda n: _grouped(n) and not n.scatters and (n.sparse or n.facts.groups == 1), groups_in_place),
     (_grouped, packed_groups),
 )

@@ -2,7 +2,7 @@
 
 from roicomp_dialects.declarations.base import Choice, Flag, Integer, Integers, Options, Real
 from roicomp_dialects.declarations.sampling import Operand, SamplingDef
-from roicomp_dialects.declarations.size_classes import OF_POINTS
+from roicomp_dialects.declarations.size_classes import OF_GROUPS, OF_POINTS
 from roicomp_dialects.limits import MAX_CANONICAL_LEVEL, MAX_LEVELS, MAX_POINTS, MAX_SAMPLING_RATIO
 
 _RATIO = Integer("ratio", 0, MAX_SAMPLING_RATIO, saturates=True, argument="sampling_ratio")
@@ -101,6 +101,7 @@ DEFORMABLE_ATTENTION = SamplingDef(
     has_size=False,
     scalar=None,
     channels="group",
+    size_classes=OF_GROUPS,
     samples=lambda options: sum(options["num_points"]),
 )
 """The map is one row that holds all L levels, each flattened. P counts the queries and G the heads."""

@@ -95,6 +95,11 @@ OF_POINTS: SizeClasses = (
     ("sparse", lambda sizes: PIXELS_PER_POINT * math.prod(sizes.result[2:]) < sizes.largest_map),
 )
 
+OF_GROUPS: SizeClasses = (
+    ("sparse", lambda sizes: math.prod(sizes.result[2:]) * (sizes.samples or 1) < sizes.largest_map),
+)
+"""Packing a group's channels pays from about one sample for each pixel."""
+
 OF_SOFTMAXES: SizeClasses = (
     ("tiny", lambda sizes: sizes.largest_map < TINY_MAP),  # too small to fill vectors
     ("long", lambda sizes: sizes.largest_map > CACHED_MAP),  # too large to stay in the cache

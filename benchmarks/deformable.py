@@ -1,0 +1,219 @@
+"""Deformable attention against its composition from grid_sample, and deform_roi_pool against roi_align."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+import roicomp as rc
+from benchmarks import peers
+from benchmarks.compare import Case, Section, Settings
+from benchmarks.ours import US, as_tensor
+from benchmarks.report import Row
+from benchmarks.timing import Contender, check, medians
+from benchmarks.workloads import WORKLOADS, Problem, arrays, laid_out, noise
+
+
+@dataclass(frozen=True)
+class Attention(Problem):
+    """`shape` is the batch, a head's channels, and the finest level. Each further level is half its size.
+
+    A decoder has `boxes` queries. With none, it is an encoder, with a query on each pixel.
+    """
+
+    op: str = "deformable_attention"
+    heads: int = 8
+    points: tuple[int, ...] = (4, 4, 4, 4)
+    """Of each level."""
+
+    @property
+    def levels(self) -> list[tuple[int, int]]:
+        return [(-(-self.shape[2] // 2**k), -(-self.shape[3] // 2**k)) for k in range(len(self.points))]
+
+
+ENCODERS = {
+    "encoder": Attention((1, 32, 100, 134)),
+    "segmenter": Attention((1, 32, 96, 96), points=(4, 4, 4)),
+    "deep heads": Attention((2, 64, 48, 64), heads=4, points=(8, 8, 8)),
+    "thin heads": Attention((3, 16, 40, 56), heads=12, points=(2, 2, 2, 2)),
+}
+DECODERS = {
+    "decoder": Attention((1, 32, 100, 134), 300),
+    "900 queries": Attention((2, 32, 100, 134), 900),
+    "uneven points": Attention((1, 32, 80, 80), 300, points=(3, 6, 3)),
+    "one level": Attention((4, 16, 40, 40), 300, heads=16, points=(2,)),
+}
+
+
+@lru_cache(1)
+def inputs(p: Attention) -> tuple[np.ndarray, ...]:
+    """The value, locations, weights and a cotangent. An encoder samples about 3 pixels around each query."""
+    rng, (batch, depth, _, _) = np.random.default_rng([p.seed, *p.shape]), p.shape
+    if p.boxes:
+        centres, spread = rng.uniform(0, 1, (batch, p.boxes, 2)), 0.1
+    else:
+        grids = [np.stack(np.meshgrid(*((np.arange(n) + 0.5) / n for n in (w, h))), -1) for h, w in p.levels]
+        centres = np.concatenate([grid.reshape(1, -1, 2) for grid in grids], 1)
+        spread = 3 / np.repeat(p.levels, p.points, 0)[:, ::-1]
+    samples = (batch, centres.shape[1], p.heads, sum(p.points))
+    locations = centres[:, :, None, None] + rng.standard_normal((*samples, 2), np.float32) * spread
+    weights = np.exp(rng.standard_normal(samples, np.float32))
+    weights /= weights.sum(-1, keepdims=True)
+    value = noise((batch, sum(h * w for h, w in p.levels), p.heads, depth), p.dtype, "nchw", p.seed)
+    cotangent = noise((*samples[:2], p.heads * depth), p.dtype, "nchw", p.seed + 1)
+    return value, laid_out(locations.astype(np.float32), "nchw"), laid_out(weights, "nchw"), cotangent
+
+
+def fused(p: Attention, value: Any, locations: Any, weights: Any) -> Any:
+    return rc.deformable_attention(value, p.levels, locations, weights, num_points=p.points)
+
+
+def composed(p: Attention, value: Any, locations: Any, weights: Any) -> Any:
+    """As models write it: a grid_sample for each level, with heads as images, then a weighted sum."""
+    import torch
+
+    batch, _, heads, depth = value.shape
+    maps = value.float().permute(0, 2, 3, 1).split([h * w for h, w in p.levels], -1)
+    grids = (2 * locations - 1).transpose(1, 2).flatten(0, 1).split(p.points, 2)
+    samples = [
+        torch.nn.functional.grid_sample(level.reshape(-1, depth, *size), grid, align_corners=False)
+        for level, size, grid in zip(maps, p.levels, grids)
+    ]
+    summed = (torch.cat(samples, -1) * weights.transpose(1, 2).flatten(0, 1)[:, None]).sum(-1)
+    return summed.reshape(batch, heads * depth, -1).transpose(1, 2).contiguous().to(value.dtype)
+
+
+def on_tensors(name: str, function: Callable[..., Any], p: Attention) -> Contender:
+    import torch
+
+    *operands, cotangent = map(as_tensor, inputs(p))
+    operands = [x.requires_grad_(p.backward) for x in operands]
+
+    def call() -> Any:
+        y = function(p, *operands)
+        return (y, *torch.autograd.grad(y, operands, cotangent)) if p.backward else y
+
+    # A point within an ulp of a pixel may take its slope on the other side.
+    close = {"tolerance": peers.REORDERED, "outliers": 1e-3 if p.backward else 0}
+    return Contender(name, call, enter=partial(torch.set_num_threads, p.threads), **close)
+
+
+def ours(p: Attention) -> Contender:
+    if p.interface == "torch":
+        return on_tensors(US, fused, p)
+    *operands, cotangent = inputs(p)
+
+    def both_ways() -> Any:
+        y, pull = rc.vjp(partial(fused, p), *operands)
+        return y, *pull(cotangent)
+
+    call = both_ways if p.backward else partial(fused, p, *operands)
+    return Contender(US, call, enter=partial(rc.set_num_threads, p.threads))
+
+
+def torch(p: Attention) -> Contender:
+    return on_tensors("torch", composed, p)
+
+
+@lru_cache(1)
+def _exported(p: Attention) -> bytes:
+    import torch
+
+    module = torch.nn.Module()
+    module.forward = lambda value, locations, weights: composed(p, value, locations, weights)
+    program = torch.onnx.export(module.eval(), tuple(map(as_tensor, inputs(p)[:3])), verbose=False)
+    return program.model_proto.SerializeToString()
+
+
+def onnxruntime(p: Attention) -> Contender:
+    import onnxruntime as ort
+
+    ort.disable_telemetry_events()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = p.threads
+    session = ort.InferenceSession(_exported(p), options, ["CPUExecutionProvider"])
+    feed = {each.name: array for each, array in zip(session.get_inputs(), inputs(p))}
+    return Contender("onnxruntime", lambda: session.run(None, feed)[0], tolerance=peers.REORDERED)
+
+
+def openvino(p: Attention) -> Contender:
+    core = peers.openvino_core()
+    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": p.threads}
+    request = core.compile_model(core.read_model(_exported(p)), "CPU", config).create_infer_request()
+    call = partial(request.infer, list(inputs(p)[:3]), share_inputs=True, share_outputs=True)
+    return Contender("OpenVINO", lambda: call()[0], tolerance=peers.REORDERED)
+
+
+def one_thread(p: Attention) -> Contender:
+    contender = ours(p.but(threads=1))
+    contender.name = "one thread"
+    return contender
+
+
+def _time(row: Row, us: Contender, rivals: list[Contender], settings: Settings) -> None:
+    row.rivals = medians([us, *rivals], settings.effort)
+    row.ours = row.rivals.pop(US)
+
+
+def measure(case: Case, settings: Settings, row: Row) -> None:
+    p, us = case.problem, ours(case.problem)
+    rivals, result = [rival(p) for rival in case.rivals if settings.peers or rival is one_thread], us.result()
+    for rival in rivals:
+        check(result, rival, p.dtype)
+    _time(row, us, rivals, settings)
+
+
+def measure_pooling(case: Case, settings: Settings, row: Row) -> None:
+    """With no offsets the two ops agree. The timed ones move a bin by about a tenth of its box."""
+    p, ((x,), boxes, _, _) = case.problem, arrays(case.problem)
+    rc.set_num_threads(p.threads)
+    offset, options = noise((p.boxes, 2, *p.size), "float32", "nchw", p.seed), (p.size, p.scale, p.ratio)
+    align = Contender("roi_align", partial(rc.roi_align, x, boxes, *options, aligned=True))
+    check([rc.deform_roi_pool(x, boxes, 0 * offset, *options)], align, p.dtype)
+    _time(row, Contender(US, partial(rc.deform_roi_pool, x, boxes, offset, *options)), [align], settings)
+
+
+def cases(workloads: dict[str, Attention], target: float, note: str = "", **changes: Any) -> list[Case]:
+    rivals = [one_thread] if "threads" in changes else [torch] if changes else [torch, onnxruntime, openvino]
+    return [Case(f"{name} {note}".strip(), p.but(**changes), rivals, target) for name, p in workloads.items()]
+
+
+TRAINING = {"backward": True, "interface": "torch"}
+ENCODER, DECODER = {"encoder": ENCODERS["encoder"]}, {"decoder": DECODERS["decoder"]}
+
+SECTIONS = [
+    Section("attention", "Deformable attention", cases(ENCODERS, 15) + cases(DECODERS, 25), measure=measure),
+    Section(
+        "attention-backward",
+        "Deformable attention and its three gradients",
+        cases(ENCODERS, 25, **TRAINING) + cases(DECODERS, 10, **TRAINING),
+        measure=measure,
+    ),
+    Section(
+        "attention-types",
+        "Deformable attention on tensors of 16 bits",
+        [
+            case
+            for dtype in ("bfloat16", "float16")
+            for workload, forward, backward in ((ENCODER, 15, 25), (DECODER, 25, 10))
+            for case in cases(workload, forward, dtype, dtype=dtype, interface="torch")
+            + cases(workload, backward, f"{dtype} backward", dtype=dtype, **TRAINING)
+        ],
+        measure=measure,
+    ),
+    Section(
+        "attention-threads",
+        "Deformable attention of one image, on two threads against one",
+        cases(ENCODER | DECODER, 1.5, threads=2)
+        + cases(ENCODER | DECODER, 1.5, "backward", threads=2, backward=True),
+        measure=measure,
+    ),
+    Section(
+        "deformable-pool",
+        "deform_roi_pool against our own roi_align",
+        [Case(f"deformed {name}", WORKLOADS[name], target=1 / 3) for name in ("box", "mask", "c4", "sparse")],
+        measure=measure_pooling,
+    ),
+]
