@@ -2,7 +2,7 @@
 
 from xdsl.dialects import scf
 
-from roicomp.ir.analysis import map_accesses, upper_bound
+from roicomp.ir.analysis import loops_around, loops_in, map_accesses, upper_bound
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import known_int
 from roicomp.ir.roles import axis_of, kind_of, role_of
@@ -20,8 +20,8 @@ def samples_in_lanes(nest: Nest) -> Schedule:
     """Each lane gathers one sample's pixels, channel by channel."""
     along = _vector_loop(nest)
     if along is None:
-        return _shared(nest, Schedule(), nest.loops)
-    schedule, outer, axis = Schedule(), nest.loops[: nest.loops.index(along)], str(axis_of(along))
+        return _shared(nest, Schedule(), nest.loops[:1])
+    schedule, outer, axis = Schedule(), loops_around(along)[::-1], str(axis_of(along))
     if upper_bound(along.ub) is None and kind_of(along) == "parallel":
         schedule, outer, axis = schedule.tile(axis, 64 * BINS_AT_ONCE), [*outer, along], f"{axis}_i"
     return _shared(nest, schedule.vectorize(axis, _lanes(nest, along)), outer, tiled=along)
@@ -30,7 +30,7 @@ def samples_in_lanes(nest: Nest) -> Schedule:
 def channels_in_lanes(nest: Nest) -> Schedule:
     """The geometry stays scalar, since its samples cannot be listed ahead."""
     schedule = optional(Schedule().pack("bins", at="r", inner="c")) if _bins_are_bounded(nest) else Schedule()
-    return _shared(nest, _with_vector_dots(nest, schedule), nest.loops)
+    return _shared(nest, _with_vector_dots(nest, schedule), loops_around(map_accesses(nest.op)[0])[::-1])
 
 
 def in_three_steps(nest: Nest) -> Schedule:
@@ -38,10 +38,11 @@ def in_three_steps(nest: Nest) -> Schedule:
     along, line = _vector_loop(nest), _line_of_bins(nest)
     dots = nest.loop("channel")
     assert along and dots
-    outer, inner = nest.loops[: nest.loops.index(line)], nest.loops[nest.loops.index(line) + 1 :]
+    outer, inner = loops_around(line)[::-1], loops_in(line)[1:]
     runs, bins = axis_of(line).part("o"), axis_of(line).part("i")
     schedule, group = Schedule().tile(axis_of(line), BINS_AT_ONCE), nest.loop("group")
-    if group in inner and nest.variant != "sparse" and kind_of(line) == kind_of(group) == "parallel":
+    packs = nest.variant != "sparse" and not _bins_are_bounded(nest)
+    if packs and group and group in inner and kind_of(line) == kind_of(group) == "parallel":
         # One group's channels at a time, packed, since the maps' pixels are too far apart for the cache.
         schedule = schedule.interchange("g", runs, bins).pack("maps", at="g", inner="c")
         shared, inner = [*map(axis_of, outer), "g"], [loop for loop in inner if loop is not group]
@@ -51,11 +52,12 @@ def in_three_steps(nest: Nest) -> Schedule:
     vector = bins if along is line else axis_of(along)
     schedule = schedule.then(optional(Schedule().pack("bins", at=runs, inner="c")))
     schedule = schedule.precompute(*axes, values="dots", inner=vector)
-    schedule = schedule.precompute(*(f"{axis}_dots" for axis in axes), inner=f"{vector}_dots")
-    for axis in (f"{vector}_dots_taps", vector):
-        schedule = schedule.vectorize(axis, _lanes(nest, along))
+    taps = Schedule().precompute(*(f"{axis}_dots" for axis in axes), inner=f"{vector}_dots")
+    schedule = schedule.then(optional(taps.vectorize(f"{vector}_dots_taps", _lanes(nest, along))))
+    schedule = schedule.vectorize(vector, _lanes(nest, along))
     schedule = _with_vector_dots(nest, schedule)
-    return (schedule.prefetch(runs, apart=True) if "g" in shared and group else schedule).parallelize(*shared)
+    ahead = Schedule().prefetch(runs, apart=True) if "g" in shared else Schedule()
+    return schedule.then(optional(ahead)).parallelize(*shared)
 
 
 def _with_vector_dots(nest: Nest, schedule: Schedule) -> Schedule:
@@ -119,7 +121,8 @@ def _gathers_channels(nest: Nest) -> bool:
 
 def _can_list_samples(nest: Nest) -> bool:
     takes_turns = any(kind_of(loop) == "ordered" for loop in nest.loops)
-    return _has_fixed_samples(nest) and not takes_turns and _vector_loop(nest) is not None
+    along, dots = _vector_loop(nest), nest.loop("channel")
+    return _has_fixed_samples(nest) and not takes_turns and bool(along and dots and along.is_ancestor(dots))
 
 
 RECIPES: Table[Nest] = (

@@ -165,7 +165,7 @@ def probe(x, boxes, shift, gain, **options):
 def test_operands_for_each_box_group_and_call_get_gradients(rng):
     x, boxes = noise(rng, (1, 6, 9, 4), "float64"), rng.uniform(2, 5, (3, 4))
     arrays = noise(rng, (3, 6, 1, 1), "float64"), x, boxes, rng.uniform(-1, 1, (3, 2)), np.array(1.5)
-    f = rc.jit(with_gradients(probe), schedule=PLAIN)
+    f = with_gradients(probe)
     for actual, expected in zip(f(*arrays), interpreted(f, *arrays), strict=True):
         assert np.abs(expected).max() > 0
         assert_close(actual, expected, slack=1e7)  # the reference takes finite differences
