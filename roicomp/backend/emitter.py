@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from llvmlite import ir
+from xdsl.dialects import arith
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, f64
 from xdsl.ir import Block, Operation, SSAValue
 
 from roicomp.backend import numbers
@@ -107,9 +109,12 @@ class Emitter:
         return []
 
     def arith_constant(self, op: Any) -> Any:
+        if isinstance(op.value, DenseIntOrFPElementsAttr):
+            lanes = [numbers.literal(element_of(op.result), number) for number in op.value.get_values()]
+            return ir.Constant(llvm_type(op.result.type), lanes)
         number = from_attribute(op.value)
         if not isinstance(number, int | float):
-            raise IRError(f"cannot compile the constant {op.value}; broadcast a scalar instead")
+            raise IRError(f"cannot compile the constant {op.value}")
         return numbers.literal(op.result.type, number)
 
     def arith_bitcast(self, op: Any, value: Any) -> Any:
@@ -119,6 +124,24 @@ class Emitter:
         return self.conversions.convert(value, element_of(op.operands[0]), element_of(op.results[0]))
 
     arith_extf = arith_truncf = arith_sitofp = arith_fptosi = arith_index_cast = simd_cast
+
+    arith_extsi = arith_trunci = simd_cast
+
+    def arith_extui(self, op: Any, value: Any) -> Any:
+        return self.builder.zext(value, llvm_type(op.result.type))
+
+    def arith_uitofp(self, op: Any, value: Any) -> Any:
+        wide = self.builder.uitofp(value, numbers.shaped_like(value, numbers.F64))
+        return self.conversions.convert(wide, f64, element_of(op.result))
+
+    def arith_cmpi(self, op: Any, a: Any, b: Any) -> Any:
+        predicate = arith.CMPI_COMPARISON_OPERATIONS[op.predicate.value.data]
+        compare = self.builder.icmp_unsigned if predicate.startswith("u") else self.builder.icmp_signed
+        return compare(COMPARISONS[predicate[-2:]], a, b)
+
+    def arith_cmpf(self, op: Any, a: Any, b: Any) -> Any:
+        """MLIR's predicates are LLVM's, and llvmlite passes on those that it does not know."""
+        return self.builder.fcmp_ordered(arith.CMPF_COMPARISON_OPERATIONS[op.predicate.value.data], a, b)
 
     def simd_compare(self, op: Any, a: Any, b: Any) -> Any:
         symbol = COMPARISONS[op.option("predicate")]

@@ -34,8 +34,12 @@ class EntryPoint(Emitter):
     def __init__(self, module: Any, name: str, result: Any, info: KernelInfo, target: Target):
         function = ir.Function(module, ir.FunctionType(result, [POINTER]), name)
         function.attributes.add("nounwind")
-        # llvmlite knows no string attributes. Without these, LLVM splits 512-bit vectors on Intel CPUs.
+        # llvmlite knows no string attributes. Without this, LLVM splits 512-bit vectors on Intel CPUs.
         set.update(function.attributes, ['"prefer-vector-width"="512"'])
+        # So that the text compiles to the same code in other tools.
+        set.update(
+            function.attributes, [f'"target-cpu"="{target.cpu}"', f'"target-features"="{target.features}"']
+        )
         super().__init__(ir.IRBuilder(function.append_basic_block("entry")), target)
         self.info, self.argument = info, function.args[0]
         self.bases: dict[Operation, Any] = {}

@@ -37,9 +37,10 @@ from roicomp.runtime.cache import load_kernel
 from roicomp.runtime.kernel import Kernel
 from roicomp.schedules.pipeline import Default, Pipeline, Planned
 from roicomp.schedules.schedule import Schedule, is_ours
+from roicomp.upstream import ToUpstream
 from roicomp_dialects.declarations.size_classes import VARIANTS
 
-TEXT_STAGES = (*STAGES, "llvm", "asm")
+TEXT_STAGES = (*STAGES, "mlir", "llvm", "asm")
 
 KernelT = TypeVar("KernelT")
 
@@ -172,12 +173,19 @@ class Lowered(Generic[KernelT]):
     def as_text(self, stage: str = "loops", *, nest: str | None = None, locations: bool = False) -> str:
         """The program at the end of a stage: "roi", "taps", "loops" (after the schedule), "llvm" or "asm".
 
+        "mlir" is the scheduled kernel in upstream MLIR's dialects alone.
         `nest` shows only the nest with that label, and what it uses. With `locations`, each op says which
         line of Python it came from.
         """
         available = TEXT_STAGES[STAGES.index(stage_of(self.source)) :]
         if stage not in available:
             raise ArgumentError(f"stage must be one of {', '.join(available)}; got {stage!r}")
+        if stage == "mlir":
+            if self.target.is_gpu or nest is not None:
+                raise ArgumentError("the mlir text is of a whole kernel for a CPU")
+            module = self.annotated.clone()
+            apply_with_notes(ToUpstream(), make_context(), module)
+            return to_text(module, locations=locations)
         if stage not in STAGES:
             if nest is not None or locations:
                 raise ArgumentError(f"nest= and locations= are for {', '.join(STAGES)}, not for {stage}")

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from types import FrameType
 
 from xdsl.dialects import arith, func, memref, scf, vector
-from xdsl.dialects.builtin import IndexType, ModuleOp, f32, i1
+from xdsl.dialects.builtin import IndexType, ModuleOp, UnregisteredOp, f32, i1
 from xdsl.ir import Operation, SSAValue
 
 from roicomp.ir.builder import known_int, known_number, walk
 from roicomp.ir.dsl import Value
 from roicomp.ir.simplify import roots_of
 from roicomp_dialects import simd, taps
-from roicomp_dialects.syntax import element_of, terminator
+from roicomp_dialects.syntax import Op, element_of, terminator
 
 VAGUE = re.compile(
     r"_.*|[a-z]|[abvxy][01]|(value|result|operand|option|arg|argument|other|each|own|new|old|found|part"
@@ -109,9 +109,9 @@ def _derived_name(op: Operation) -> str | None:
             return "column"
     if isinstance(op, SAME_VALUE):
         return source
-    kind = op.name.partition(".")[2]
-    if kind == "dim":
-        return source and f"{source}.dim{op.option('axis')}"  # type: ignore[attr-defined]
+    kind = op.name.partition(".")[2] if not isinstance(op, UnregisteredOp) else ""
+    if kind == "dim" and isinstance(op, Op):
+        return source and f"{source}.dim{op.option('axis')}"
     if op.dialect_name() == "math":
         return source and f"{source}.{kind}"
     return None if op.dialect_name() in ("arith", "simd", "scf") or not SSAValue.is_valid_name(kind) else kind

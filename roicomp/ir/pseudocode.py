@@ -199,9 +199,12 @@ class _Writer:
                 return Expression(f"allocate([{self.listed(op.sizes)}], {element_of(op.result)})")
             case simd.ReshapeOp():
                 return Expression(f"{self.text(op.source)}.reshape({self.listed(op.sizes)})")
-            case simd.ViewOp():
+            case simd.ViewOp() if op.axes is None:
                 parts = map(self.part, op.offsets, map(self.text, op.sizes), op.option("steps"))
                 return Expression(f"{self.text(op.source)}[{', '.join(parts)}]")
+            case simd.ViewOp():
+                place = f"{self.text(op.source)}[{self.listed(op.offsets)}], [{self.listed(op.sizes)}]"
+                return Expression(f"view({place}, axes={op.option('axes')}, steps={op.option('steps')})")
             case simd.ImageOp():
                 batches = ("{}" if len(op.batches) == 1 else "chain({})").format(self.listed(op.batches))
                 return Expression(f"{batches}[{self.text(op.index)}]")
