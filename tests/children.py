@@ -9,7 +9,7 @@ import textwrap
 from contextlib import suppress
 
 PRELUDE = """
-import faulthandler, gc, os, resource, signal, sys, threading, time
+import faulthandler, gc, os, signal, sys, threading, time
 from contextlib import suppress
 import numpy as np
 import pytest
@@ -37,7 +37,7 @@ def finish(child):
         output, errors = child.communicate(timeout=120)
     finally:
         with suppress(ProcessLookupError):
-            os.killpg(child.pid, signal.SIGKILL)
+            os.killpg(child.pid, signal.SIGKILL) if os.name == "posix" else child.kill()
     assert (child.returncode, errors) == (0, ""), errors
     return output
 

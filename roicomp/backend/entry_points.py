@@ -271,7 +271,7 @@ class Run(EntryPoint):
             builder.icmp_signed("<", builder.load_atomic(done, "acquire", 8, typ=I64), count), pause, after
         )
         builder.position_at_end(pause)
-        call(builder, "sched_yield", I32, [])
+        call(builder, "SwitchToThread" if self.target.is_windows else "sched_yield", I32, [])
         builder.branch(check)
         builder.position_at_end(after)
 

@@ -19,7 +19,7 @@ class LinkError(Error, RuntimeError):
 def _compiler(target: Target) -> list[str]:
     native = target.triple == find_target("cpu").triple
     default = "cc" if native else f"{target.triple.replace('-unknown', '')}-gcc"
-    command = shlex.split(os.environ.get("CC", "")) or [default]
+    command = shlex.split(os.environ.get("CC", ""), posix=os.name == "posix") or [default]
     if not shutil.which(command[0]):
         raise LinkError(
             f"a shared library for {target.name} needs the C compiler {command[0]}; install it, or set CC"

@@ -34,6 +34,10 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
+    def is_windows(self) -> bool:
+        return "-windows" in self.triple
+
+    @property
     def is_gpu(self) -> bool:
         return self.triple == _NVPTX
 
@@ -59,6 +63,8 @@ class Target:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         options = {"cpu": self.cpu, "features": self.features, "opt": 2, "reloc": "pic", "codemodel": "small"}
+        if self.is_windows:  # its JIT linker may put code and constants over 2 GiB apart
+            options |= {"reloc": "static", "codemodel": "large"}
         return llvm.Target.from_triple(self.triple).create_target_machine(**options)
 
 
@@ -74,9 +80,10 @@ TARGETS = ("cpu", *_NAMED)
 
 @cache
 def _host() -> Target:
-    return Target(
-        "cpu", llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    )
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    if triple.startswith(("aarch64", "arm64")):  # every such CPU has it, but LLVM lists nothing for Apple's
+        features["neon"] = True
+    return Target("cpu", triple, llvm.get_host_cpu_name(), features.flatten())
 
 
 def find_target(name: str) -> Target:

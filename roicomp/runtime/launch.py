@@ -105,11 +105,11 @@ class Launch:
     def workspace_size(self) -> int:
         return self.workspace(self.threads_for(self.pool.get_num_threads()))
 
-    def __call__(self, *values: Any, out: Any = None) -> list[Any]:
-        if self.converters:
-            values = tuple(
-                [self.converters[k](x) if k in self.converters else x for k, x in enumerate(values)]
-            )
+    def converted(self, values: Sequence[Any]) -> list[Any]:
+        return [self.converters[k](x) if k in self.converters else x for k, x in enumerate(values)]
+
+    def __call__(self, *given: Any, out: Any = None) -> list[Any]:
+        values = self.converted(given) if self.converters else given
         if out is None:
             return self.run(values, [*map(call, self.allocators)])
         if self.can_write(out, values):

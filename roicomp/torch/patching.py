@@ -9,6 +9,7 @@ from typing import Any, Self
 from roicomp.torch import allocator
 from roicomp.torch.patches import attention, attention_layers, detections, grid, vision
 from roicomp.torch.patches.base import Changes
+from roicomp.torch.versions import require_supported_torch
 
 INSTALLERS: list[tuple[str, Callable[[Changes, ModuleType], None]]] = [
     ("torch", grid.install),
@@ -77,6 +78,7 @@ def patch() -> Patch:
     global _changes
     if _changes is not None:
         return Patch(was_patched=True)
+    require_supported_torch()
     with Changes() as changes:
         changes.set(allocator, "gradients_may_grow", True)
         for name in filter(sys.modules.get, _MODULES):

@@ -12,14 +12,13 @@ load_dynamo: Callable[[], Any] = NotImplemented
 
 
 def is_torch_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_symbolic(value: Any) -> bool:
     """Whether the value is a number that torch.compile or torch.export is tracing."""
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, (torch.SymInt, torch.SymFloat))
+    return isinstance(value, (getattr(torch, "SymInt", ()), getattr(torch, "SymFloat", ())))
 
 
 def concrete(value: Any) -> Any:
@@ -32,7 +31,10 @@ def concrete(value: Any) -> Any:
 def dynamo_is_tracing() -> bool:
     """Whether torch.compile is reading the caller's bytecode, rather than Python running it."""
     torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
+    try:
+        return torch is not None and torch.compiler.is_dynamo_compiling()
+    except AttributeError:  # PyTorch before 2.3, or one that another thread is still importing
+        return False
 
 
 def opaque(function: Entry) -> Entry:

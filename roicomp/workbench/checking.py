@@ -11,6 +11,7 @@ from xdsl.passes import ModulePass
 from roicomp.compiler.driver import Lowered, parse
 from roicomp.errors import ArgumentError, ArgumentTypeError, Error
 from roicomp.reference import evaluate
+from roicomp.runtime.abi import Binary
 from roicomp.runtime.kernel import Kernel
 from roicomp.schedules.schedule import Schedule
 from roicomp.workbench.child import Crash, in_child
@@ -53,9 +54,9 @@ class Standard:
         # Truncation turns the least difference into a whole unit.
         self.integer_slack = any(isinstance(op, CastOp) and element_of(op.result) not in FLOATS for op in ops)
 
-    def check(self, kernel: Kernel) -> Agreement:
+    def check(self, binary: Binary) -> Agreement:
         try:
-            results = self.workload.results(kernel)
+            results = self.workload.results(Kernel(binary))
         except (ArgumentError, ArgumentTypeError) as error:
             raise MismatchError(f"it refuses the arguments: {error}") from None
         found, wanted = ([f"{x.dtype}{list(x.shape)}" for x in group] for group in (results, self.expected))
@@ -117,7 +118,7 @@ def verify_workload(
 
     def attempt(each: Schedule | None) -> Agreement | str:
         try:
-            return in_child(lambda: standard.check(Kernel(lower(each).binary())), timeout)
+            return in_child(lambda: lower(each).binary(), standard.check, timeout)
         except (MismatchError, Crash) as error:
             return str(error)
 

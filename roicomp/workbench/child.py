@@ -1,53 +1,97 @@
-"""Running code that may crash or hang. A fork pickles nothing, so any function or pass works."""
+"""Running code that may crash or hang, in another process."""
 
 import faulthandler
 import multiprocessing
+import os
 import pickle
 import signal
+import subprocess
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from roicomp.errors import Error
+from roicomp.runtime.threads import get_num_threads, set_num_threads
 
+Built = TypeVar("Built")
 Result = TypeVar("Result")
+Outcome = tuple[bool, Any]
+"""Whether the work failed, and what it raised or returned."""
+
+CAN_FORK = hasattr(os, "fork")
 
 
 class Crash(Exception):
     """The child died or ran out of time."""
 
 
-def in_child(work: Callable[[], Result], timeout: float) -> Result:
-    """What `work` returns or raises in a copy of this process."""
+def in_child(build: Callable[[], Built], use: Callable[[Built], Result], timeout: float) -> Result:
+    """What `use(build())` returns or raises.
+
+    A fork pickles nothing, so any function or pass works in it. Windows has none: there `build` runs in this
+    process, and `use` and what was built are pickled for a new one.
+    """
+    failed, outcome = _forked(lambda: use(build()), timeout) if CAN_FORK else _spawned(use, build(), timeout)
+    if failed:
+        raise outcome
+    return outcome
+
+
+def _died(code: int) -> Crash:
+    cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+    return Crash(f"it killed the process ({cause})")
+
+
+def _forked(work: Callable[[], Any], timeout: float) -> Outcome:
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_serve, args=(work, sender), daemon=True)
+    child = context.Process(target=lambda: sender.send(_attempt(work)), daemon=True)
     with receiver:
         with sender:
             child.start()
         try:
             if not receiver.poll(timeout):
                 raise Crash(f"it did not finish in {timeout:g} s")
-            failed, outcome = receiver.recv()
+            outcome = receiver.recv()
             child.join(timeout)  # it flushes what the work printed
         except EOFError:
             child.join(timeout)
-            code = child.exitcode or 0
-            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            raise Crash(f"it killed the process ({cause})") from None
+            raise _died(child.exitcode or 0) from None
         finally:
             child.kill()
             child.join()
-    if failed:
-        raise outcome
     return outcome
 
 
-def _serve(work: Callable[[], Any], sender: Any) -> None:
+def _spawned(use: Callable[[Any], Any], built: Any, timeout: float) -> Outcome:
+    """Not by multiprocessing, which would run the user's script again."""
+    command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"]
+    task = pickle.dumps((use, built, get_num_threads()))
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    try:
+        done = subprocess.run(command, input=task, stdout=subprocess.PIPE, env=environment, timeout=timeout)
+    except subprocess.TimeoutExpired:
+        raise Crash(f"it did not finish in {timeout:g} s") from None
+    if done.returncode:
+        raise _died(done.returncode)
+    failed, outcome = pickle.loads(done.stdout)
+    if failed and isinstance(outcome, OSError):  # as ctypes reports a fault on Windows
+        raise Crash(f"it killed the process ({outcome})")
+    return failed, outcome
+
+
+def _serve() -> None:
+    use, built, threads = pickle.load(sys.stdin.buffer)
+    set_num_threads(threads)
+    pickle.dump(_attempt(lambda: use(built)), sys.stdout.buffer)
+
+
+def _attempt(work: Callable[[], Any]) -> Outcome:
     faulthandler.disable()  # the parent reports a crash, and handles Ctrl-C
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        sender.send((False, work()))
+        return False, work()
     except Exception as error:
         trace = traceback.format_exc()
         try:
@@ -56,4 +100,4 @@ def _serve(work: Callable[[], Any], sender: Any) -> None:
             portable = RuntimeError(repr(error))
         if not isinstance(error, Error):
             portable.add_note(f"In the child process:\n{trace}")
-        sender.send((True, portable))
+        return True, portable

@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -75,6 +76,16 @@ def _varied(each: Any) -> Iterator[Any]:
             yield replace(each, axes=tuple(inner))
 
 
+def _trial(standard: Standard, best: Binary, candidate: Binary) -> tuple[Binary, float]:
+    """The candidate, if it is right, and its speed-up over the best."""
+    standard.check(candidate)
+    calls = [standard.workload.bind(Kernel(binary)) for binary in (best, candidate)]
+    theirs, own = time_calls(calls, TRIAL_SECONDS)
+    if theirs / own > LEAST_GAIN:  # one of many trials will be lucky, so a winner must win twice
+        theirs, own = time_calls(calls, 2 * TRIAL_SECONDS)
+    return candidate, theirs / own
+
+
 class _Search:
     """The best schedule so far, and those that have been tried."""
 
@@ -84,22 +95,14 @@ class _Search:
         # On a workload worth tuning, the interpreter alone could take the whole budget.
         self.workload, self.standard = workload, Standard(workload, workload.results(kernel))
         self.default = self.best = lowered.schedule
-        self.default_call = self.best_call = workload.bind(kernel)
+        self.default_binary = self.best_binary = kernel.binary
         self.tried, self.speed_up = [self.default], 1.0
-
-    def trial(self, candidate: Schedule) -> tuple[Binary, float]:
-        kernel = Kernel(self.workload.lower(candidate).binary())
-        self.standard.check(kernel)
-        calls = [self.best_call, self.workload.bind(kernel)]
-        best, own = time_calls(calls, TRIAL_SECONDS)
-        if best / own > LEAST_GAIN:  # one of many trials will be lucky, so a winner must win twice
-            best, own = time_calls(calls, 2 * TRIAL_SECONDS)
-        return kernel.binary, best / own
 
     def attempt(self, candidate: Schedule, deadline: float) -> None:
         self.tried.append(candidate)
+        trial, left = partial(_trial, self.standard, self.best_binary), deadline - time.monotonic()
         try:
-            binary, gain = in_child(lambda: self.trial(candidate), deadline - time.monotonic())
+            binary, gain = in_child(lambda: self.workload.lower(candidate).binary(), trial, left)
         except ScheduleError:
             return
         except (MismatchError, Crash) as error:
@@ -107,7 +110,7 @@ class _Search:
                 warnings.warn(f"tune skipped a wrong kernel: {error}\n{candidate!r}", stacklevel=3)
             return
         if gain > LEAST_GAIN:
-            self.best, self.best_call = candidate, self.workload.bind(Kernel(binary))
+            self.best, self.best_binary = candidate, binary
             self.speed_up *= gain
 
     def status(self) -> str:
@@ -116,7 +119,8 @@ class _Search:
     def confirm(self) -> None:
         """Gains that were measured one by one need not add up."""
         if self.best is not self.default:
-            default, best = time_calls([self.default_call, self.best_call], FINAL_SECONDS)
+            calls = [self.workload.bind(Kernel(binary)) for binary in (self.default_binary, self.best_binary)]
+            default, best = time_calls(calls, FINAL_SECONDS)
             self.speed_up = default / best
             if self.speed_up < LEAST_GAIN:
                 self.best, self.speed_up = self.default, 1.0

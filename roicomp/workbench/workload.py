@@ -46,13 +46,18 @@ class Workload:
         values = [_on_host(value, name) for value, (name, _) in zip(trace.values, graph.arguments)]
         return cls(build_module(graph), values, variant_for(graph, shapes_of(values)))
 
+    def __reduce__(self) -> Any:
+        """A child process gets machine code to run on the values, and IR does not pickle."""
+        return Workload, (None, self.values, self.variant)
+
     def lower(self, schedule: Schedule | None) -> Lowered:
         return Lowered(self.module, schedule, variant=self.variant)
 
     def bind(self, kernel: Kernel) -> Callable[[], Any]:
         """A call with none of the costs that schedules share: tracing and checking arguments."""
-        launch = kernel.bind(values := kernel.arguments(self.values))
-        return lambda: launch(*values)
+        values = kernel.arguments(self.values)
+        values = kernel.bind(values).converted(values)
+        return partial(kernel.bind(values), *values)
 
     def results(self, kernel: Kernel) -> list[np.ndarray]:
         """Recycled memory may hold the right answer from an earlier call, and hide a missing store."""

@@ -15,7 +15,7 @@ from roicomp.runtime import cache
 from roicomp.workbench.cli import main
 from tests.children import finish, start
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 as_root = pytest.mark.skipif(os.name != "posix" or os.geteuid() != 0, reason="needs root")
 
 
@@ -92,6 +92,7 @@ def test_a_read_only_folder_is_still_read(compiles, monkeypatch):
     assert [compiles("old"), compiles("new"), compiles("new")] == [False, True, True]
 
 
+@posix
 def test_a_write_that_finds_no_room_leaves_nothing(folder):
     def body():
         import resource
@@ -112,6 +113,7 @@ def modes_with_no_umask(compiles):
     return [stat.S_IMODE(path.stat().st_mode) for path in (cache.cache_directory(), *cache.entries())]
 
 
+@posix
 def test_a_users_cache_is_private(compiles, monkeypatch):
     monkeypatch.setattr(os, "getuid", lambda: 4321)
     assert modes_with_no_umask(compiles) == [0o700, 0o600]
@@ -164,6 +166,7 @@ def test_the_oldest_entries_make_room_and_other_files_stay(compiles, folder, mon
     assert [compiles(key) for key in "4321"] == [False, False, False, True]
 
 
+@posix
 def test_eight_processes_compile_the_same_kernel(folder):
     def body():
         import multiprocessing
@@ -188,6 +191,7 @@ def test_eight_processes_compile_the_same_kernel(folder):
     assert cache._read(entry) is not None
 
 
+@posix
 def test_a_user_with_no_home_folder(compiles, tmp_path, monkeypatch, capsys):
     for name in ("HOME", "XDG_CACHE_HOME", "ROICOMP_CACHE_DIR"):
         monkeypatch.delenv(name, raising=False)

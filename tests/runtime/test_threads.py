@@ -14,7 +14,7 @@ import pytest
 import roicomp as rc
 from tests.children import in_child
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
+posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
 
 def test_many_threads_compile_once_and_call_at_once(tmp_path):
@@ -57,6 +57,7 @@ def test_helper_threads_do_not_pile_up():
 
 
 @pytest.mark.parametrize("busy_with", ["compiling", "calling"])
+@posix
 def test_fork_while_another_thread_is_busy(tmp_path, busy_with):
     def body(compiling):
         import warnings
@@ -87,6 +88,7 @@ def test_fork_while_another_thread_is_busy(tmp_path, busy_with):
     in_child(body, busy_with == "compiling", ROICOMP_CACHE_DIR=tmp_path)
 
 
+@posix
 def test_ctrl_c_at_any_moment_of_a_threaded_call():
     def body():
         rc.set_num_threads(4)

@@ -3,6 +3,7 @@
 import io
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -109,6 +110,7 @@ def test_each_pass_is_listed_under_its_own_name():
     assert [make().name for make in universe.UNIVERSE.all_passes.values()] == list(PASSES)
 
 
+@pytest.mark.skipif(not shutil.which("xdsl-opt", path=SCRIPTS), reason="needs the installed commands")
 def test_stock_xdsl_opt_pipes_into_the_installed_command(text):
     for command in (
         [SCRIPTS / "xdsl-opt", "-p", TILE],
@@ -198,7 +200,7 @@ def test_a_bad_file_gets_its_line(roicomp, text, command, old, new):
         ("compile x.npy", "x.npy:1:1"),
         ("compile pool.mlir -p roi-tyle", "roi-tile"),
         ("compile pool.mlir --emit object", "add -o"),
-        ("compile pool.mlir -o pool.so", "with --emit"),
+        ("compile pool.mlir -o pool.exe", "with --emit"),
         ("compile pool.mlir -p roi-fuse -o my-pool.o", "name must be"),
         ("run pool.mlir x.npy -p roi-fuse", "takes 3 inputs, got 1"),
         ("run pool.mlir x.npy pool.mlir 1 -p roi-fuse", "pool.mlir must be an array"),

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-import threading
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 import roicomp as rc
-from roicomp.workbench import tuning
+from roicomp.workbench import child, tuning
 from roicomp.workbench.child import Crash, in_child
 
 X = np.random.default_rng(0).random((3, 37), "float32")
@@ -112,7 +112,7 @@ print(rc.verify(lambda x: x * 2, np.ones(3), schedule=rc.Schedule().then(Mine())
 
 def test_a_child_that_hangs_is_stopped():
     with pytest.raises(Crash, match="did not finish"):
-        in_child(threading.Event().wait, 0.05)
+        in_child(lambda: 60, time.sleep, 0.05)
 
 
 def test_benchmark_gives_a_table():
@@ -132,6 +132,8 @@ def test_neighbours_keep_a_tile_and_its_lanes_together():
 @pytest.fixture
 def clock(monkeypatch):
     """Scripted times (incumbent, candidate) for trials and the final, so no test depends on the machine."""
+    if not child.CAN_FORK:
+        pytest.skip("only a forked child has the script")
 
     def script(trial, final):
         times = {tuning.FINAL_SECONDS: final}
@@ -155,6 +157,16 @@ def test_tune_keeps_the_default_unless_the_gain_lasts(clock):
     default = rc.jit(shift).lower(X).schedule
     clock(trial=(2, 1), final=(1, 1))
     assert rc.tune(shift, X, seconds=1, progress=False) == default
+
+
+def test_tune_without_fork(monkeypatch):
+    """As on Windows. A user's pass and a layout reach the child, though neither pickles as it is."""
+    monkeypatch.setattr(child, "CAN_FORK", False)
+    monkeypatch.setattr(tuning, "VARIANTS", ())
+    monkeypatch.setattr(tuning, "LEAST_GAIN", 0)
+    monkeypatch.setattr(tuning, "neighbours", lambda _: [PLAIN.then(Damage("wild store")), PLAIN])
+    with pytest.warns(UserWarning, match="skipped a wrong kernel: it killed the process"):
+        assert rc.tune(shift, X.T, seconds=200, progress=False) == PLAIN
 
 
 def test_tune_stops_at_its_budget():
