@@ -160,13 +160,14 @@ def test_tune_keeps_the_default_unless_the_gain_lasts(clock):
 
 
 def test_tune_without_fork(monkeypatch):
-    """As on Windows. A user's pass and a layout reach the child, though neither pickles as it is."""
+    """As on Windows. The child is a new process, and its crash is one more wrong kernel."""
     monkeypatch.setattr(child, "CAN_FORK", False)
     monkeypatch.setattr(tuning, "VARIANTS", ())
     monkeypatch.setattr(tuning, "LEAST_GAIN", 0)
-    monkeypatch.setattr(tuning, "neighbours", lambda _: [PLAIN.then(Damage("wild store")), PLAIN])
+    candidates = [PLAIN.then(Damage("wild store")), PLAIN]
+    monkeypatch.setattr(tuning, "neighbours", lambda _: candidates)
     with pytest.warns(UserWarning, match="skipped a wrong kernel: it killed the process"):
-        assert rc.tune(shift, X.T, seconds=200, progress=False) == PLAIN
+        assert rc.tune(shift, X.T, seconds=60, progress=False) == PLAIN
 
 
 def test_tune_stops_at_its_budget():
