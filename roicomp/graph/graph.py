@@ -26,7 +26,7 @@ class Exact(str):
     value: Any
 
     def __new__(cls, value: Any) -> Self:
-        self = super().__new__(cls, repr(value))
+        self = str.__new__(cls, repr(value))
         self.value = value
         return self
 

@@ -126,6 +126,8 @@ def trace_arguments(
             tracers[id(leaf)] = trace.watched_argument(leaf, name)
         return tracers[id(leaf)]
 
+    if not kwargs and len(args) <= len(names) and {np.ndarray, float}.issuperset(map(type, args)):
+        return (*map(convert, args, names),), kwargs  # the usual call, with no container to look into
     substitute = Substitution(convert, shared)
     positional = [substitute(x, names[k] if k < len(names) else f"arg{k}") for k, x in enumerate(args)]
     if kwargs:  # the kernel takes them by name, and the function in the caller's order

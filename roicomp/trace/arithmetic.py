@@ -32,7 +32,11 @@ _COMPARISONS = {
 
 def as_operand(trace: Trace, value: Any) -> Any:
     """A tensor, or else a number with no type of its own."""
-    if type(value) is float or type(value) is int:
+    if (
+        type(value) is float
+        or type(value) is int
+        or (isinstance(value, Tensor) and value.owner is trace.owner)
+    ):
         return value
     if isinstance(value, (np.integer, np.bool_)) or (type(value) is Dim and value.element):
         return typed_integer(trace, value)
@@ -62,7 +66,7 @@ def _loop_element(ufunc: str, element: str) -> str | None:
 
 
 def _element(op: ElementwiseDef, operands: Sequence[Any], by_torch: bool) -> str:
-    found = element = _common_element(operands, by_torch)
+    found = element = (promotion.torch_element if by_torch else promotion.numpy_element)(operands)
     if element in FLOATS:
         found = None if op.elements == "integer" else element
     elif by_torch and op.elements == "float":
@@ -74,9 +78,11 @@ def _element(op: ElementwiseDef, operands: Sequence[Any], by_torch: bool) -> str
     return found
 
 
-def _fits(number: Any, element: str) -> bool:
-    value = example(number)
-    return element == "bool" or value is None or np.iinfo(element).min <= value <= np.iinfo(element).max
+def fits(number: Any, element: str) -> bool:
+    if element == "bool" or (value := example(number)) is None:
+        return True
+    limits = promotion.limits_of(element)
+    return limits[0] <= value <= limits[1]
 
 
 def _repeats_sequence(a: Any, b: Any) -> bool:
@@ -100,7 +106,7 @@ def elementwise(trace: Trace, op: ElementwiseDef, *values: Any, native: bool = F
     if scales_half and not all([isinstance(x, Tensor) and x.shape for x in operands]):
         computed = "float32"  # PyTorch does not round a scalar factor to 16 bits
     y = _emit(trace, op, operands, [computed] * len(operands))
-    y.weak = native and all([x.weak for x in operands if isinstance(x, Tensor)])
+    y.weak = native and not y.shape and all([x.weak for x in operands if isinstance(x, Tensor)])
     return y if computed is element else cast(trace, y, element)
 
 
@@ -112,11 +118,10 @@ def _emit(
     trace: Trace, op: ElementwiseDef, operands: Sequence[Any], elements: Sequence[str], attributes: Any = ()
 ) -> Tensor:
     """Convert each operand to its element type, and broadcast them. The result has the type of the last."""
-    arrays = {
-        k: cast(trace, x, elements[k])
-        for k, x in enumerate(operands)
-        if isinstance(x, Tensor) and x.number is None
-    }
+    arrays = {}
+    for k, x in enumerate(operands):
+        if isinstance(x, Tensor) and x.number is None:
+            arrays[k] = cast(trace, x, elements[k])
     tensors, shape = broadcast(trace, list(arrays.values()))
     layout, inputs = "contiguous", []
     for k, x in enumerate(operands):
@@ -124,7 +129,7 @@ def _emit(
             x = tensors.pop(0)
             if x.layout == "channels_last" and not _stretches(x, shape):
                 layout = x.layout
-        elif elements[k] in FLOATS or _fits(x, elements[k]):
+        elif elements[k] in FLOATS or fits(x, elements[k]):
             x = trace.full(x, (1,) * len(shape), elements[k])
         else:
             raise trace_error(
@@ -148,7 +153,7 @@ def compare(trace: Trace, name: str, a: Any, b: Any, native: bool = False) -> Te
     tensors = [x for x in operands if isinstance(x, Tensor)]
     if element in FLOATS and len(tensors) == 2 and not any([x.element in FLOATS for x in tensors]):
         raise trace_error("uint64 cannot be compared with a signed type; convert one with astype first")
-    beyond = (isinstance(x, Dim) or (type(x) is int and not _fits(x, element)) for x in operands)
+    beyond = (isinstance(x, Dim) or (type(x) is int and not fits(x, element)) for x in operands)
     if element not in (*FLOATS, "uint64") and not by_torch and any(beyond):
         element = "int64"  # NumPy compares any int exactly
     predicate, order, outcomes = _COMPARISONS[name]
@@ -167,7 +172,7 @@ def where(trace: Trace, condition: Any, x: Any, y: Any) -> Tensor:
 
 def invert(trace: Trace, x: Tensor) -> Tensor:
     """It also reverses the order of any integers, with no overflow."""
-    ones = True if x.element == "bool" else int(np.iinfo(x.element).max) if x.element[0] == "u" else -1
+    ones = True if x.element == "bool" else promotion.limits_of(x.element)[1] if x.element[0] == "u" else -1
     return elementwise(trace, ops.XOR, x, ones)
 
 
@@ -219,9 +224,9 @@ def _power(trace: Trace, x: Tensor, exponent: float) -> Tensor:
 def clip(trace: Trace, value: Any, low: Any, high: Any, native: bool = False) -> Tensor:
     x = as_tensor(trace, value)
     if promotion.category(x.element) == promotion.INTEGER:  # NumPy drops a bound that the type cannot pass
-        limits = np.iinfo(x.element)
-        low = None if type(low) is int and low <= limits.min else low
-        high = None if type(high) is int and high >= limits.max else high
+        least, most = promotion.limits_of(x.element)
+        low = None if type(low) is int and low <= least else low
+        high = None if type(high) is int and high >= most else high
     bounds = {
         op: as_operand(trace, b) for op, b in ((ops.MAXIMUM, low), (ops.MINIMUM, high)) if b is not None
     }

@@ -52,7 +52,7 @@ class Function:
     ) -> tuple[Trace, Results]:
         with new_trace() as trace:
             if lowering:
-                trace.lines = []
+                trace.reused, trace.lines = True, []
             if self.schedule is not None:
                 trace.depend_on(version_of(self.schedule))
             args, kwargs = trace_arguments(trace, self._parameters(), args, kwargs, shared=not lowering)
@@ -90,7 +90,6 @@ class Function:
         if not results.tensors:
             raise ArgumentError("the function returns no array, so there is nothing to compile")
         schedule = self.schedule if schedule is None else _checked(schedule)
-        trace.pin_sizes_read()
         graph = trace.graph(results.tensors)
         wrap = partial(Compiled, arguments, trace, results, graph)
         variant = variant_for(graph, shapes_of(trace.values))

@@ -53,7 +53,7 @@ def _position(index: Any, length: Size) -> Size:
     index = as_size(index)
     if isinstance(index, int):
         index = max(-MAX_BOUND, min(index, MAX_BOUND))
-        return index + length if index < 0 else index
+        return combine("add", length, index) if index < 0 else index
     return index - length * minus_one_if_negative(index)
 
 
@@ -64,21 +64,24 @@ def _slice(trace: Trace, x: Tensor, axis: int, index: slice) -> Tensor:
         raise ArgumentError("a slice's step must not be 0")
     if index.start is None and index.stop is None and abs(step) == 1:
         return x if step == 1 else sliced(trace, x, axis, combine("max", length - 1, 0), length, step)
-    low, high = (0, length) if step > 0 else (-1, length - 1)
+    low, high = (0, length) if step > 0 else (-1, combine("sub", length, 1))
 
     def bound(given: Any, default: Size) -> Size:
-        return (
-            default if given is None else combine("min", combine("max", _position(given, length), low), high)
-        )
+        if given is None:
+            return default
+        position = _position(given, length)
+        if type(given) is int:  # it can pass only the far end
+            return combine("max", position, low) if given < 0 else combine("min", position, high)
+        return combine("min", combine("max", position, low), high)
 
     if step > 0:
         start = bound(index.start, low)
-        span = bound(index.stop, high) - start
+        span = combine("sub", bound(index.stop, high), start)
     else:
         start = bound(index.start, high)
-        span = start - bound(index.stop, low)
+        span = combine("sub", start, bound(index.stop, low))
         start = combine("max", start, 0)
-    size = combine("div", combine("max", span + (abs(step) - 1), 0), abs(step))
+    size = combine("div", combine("max", combine("add", span, abs(step) - 1), 0), abs(step))
     return sliced(trace, x, axis, start, size, step)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,8 @@ def holds_traced(value: Any) -> bool:
 
 def as_tensor(trace: Trace, value: Any, name: str = "operand") -> Tensor:
     """Like `Trace.tensor`, and also stacks a list that holds traced values."""
+    if isinstance(value, Tensor) and value.owner is trace.owner and value.number is None:
+        return value
     if isinstance(value, (list, tuple)) and holds_traced(value):
         return stack(trace, value)
     return trace.tensor(value, name)
@@ -79,7 +82,7 @@ def copied(trace: Trace, x: Tensor, element: str) -> Tensor:
 
 def reshaped(trace: Trace, x: Tensor, shape: Shape) -> Tensor:
     """For a shape that is known to fit."""
-    if len(shape) == len(x.shape) and all(a is b for a, b in zip(shape, x.shape)):
+    if len(shape) == len(x.shape) and all(map(is_, shape, x.shape)):
         return x
     return trace.emit("roi.reshape", (shape, x.element, "contiguous"), input=x)
 
@@ -101,7 +104,7 @@ def pinned(trace: Trace, x: Tensor, axis: int, name: str, value: int | None = No
 def broadcast(trace: Trace, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Shape]:
     """Give tensors one rank, and a static 1 wherever one of them must stretch. Also give their shape."""
     first = tensors[0].shape if tensors else ()
-    if all([x.shape is first for x in tensors]):
+    if len(tensors) < 2 or all([x.shape is first for x in tensors]):
         return list(tensors), first
     rank = max([len(x.shape) for x in tensors])
     ranked = [reshaped(trace, x, (1,) * (rank - len(x.shape)) + x.shape) for x in tensors]

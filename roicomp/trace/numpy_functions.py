@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from roicomp.errors import ArgumentError
-from roicomp.runtime.arrays import FLOATS, Spec
+from roicomp.runtime.arrays import FLOATS
 from roicomp.trace import arithmetic, indexing, movement, promotion, reductions
 from roicomp.trace.aliasing import as_new, as_view
 from roicomp.trace.options import integer
+from roicomp.trace.promotion import element_named
 from roicomp.trace.scope import current_trace, trace_error
 from roicomp.trace.sizes import Dim, Size, as_size, combine, example, show
 from roicomp.trace.tracing import Tensor
@@ -206,7 +207,7 @@ FUNCTIONS |= {
 def _asarray(a: Any, dtype: Any = None) -> Any:
     """NumPy comes here only with `like=`."""
     x = _array(a)
-    return x if dtype is None or Spec((), dtype).dtype == x.element else x.astype(dtype)
+    return x if dtype is None or element_named(dtype) == x.element else x.astype(dtype)
 
 
 @_traces(np.expand_dims)
@@ -337,8 +338,8 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
             [] if type(width) is int and width == 0 else [_margin(x, axis, width, side == 1, mode, fill)]
             for side, (width, fill) in enumerate(zip(_shape(widths, "pad_width"), fills[axis]))
         )
-        x = np.concatenate([*before, x, *after], axis) if before or after else x
-    return x.copy()
+        x = _new(movement.concatenate(current_trace(), [*before, x, *after], axis)) if before or after else x
+    return x.copy() if x.id == array.id else x
 
 
 def _shape(shape: Any, name: str = "a shape") -> tuple[Size, ...]:
@@ -350,8 +351,11 @@ def _shape(shape: Any, name: str = "a shape") -> tuple[Size, ...]:
 
 @_traces(np.full)
 def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> Any:
-    x = _asarray(fill_value, dtype)
-    return _new(movement.broadcast_to(current_trace(), x, _shape(shape))).copy()
+    if type(fill_value) in (int, float) and dtype is not None:
+        element = element_named(dtype)
+        if element in FLOATS or (element != "bool" and arithmetic.fits(fill_value, element)):
+            return current_trace().full(fill_value, _shape(shape), element)
+    return _new(movement.broadcast_to(current_trace(), _asarray(fill_value, dtype), _shape(shape)))
 
 
 @_traces(np.full_like)

@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from typing import Any
 
 import numpy as np
 
-from roicomp.runtime.arrays import FLOATS
+from roicomp.runtime.arrays import FLOATS, Spec
 from roicomp.trace.scope import trace_error
 from roicomp.trace.tracing import Tensor
 
@@ -16,6 +16,17 @@ BOOL, INTEGER, FLOAT = range(3)
 
 def category(element: str) -> int:
     return FLOAT if element in FLOATS else BOOL if element == "bool" else INTEGER
+
+
+@lru_cache(maxsize=256)
+def element_named(dtype: Any) -> str:
+    """For anything that NumPy or PyTorch takes as a type."""
+    return Spec((), dtype).dtype
+
+
+@cache
+def limits_of(element: str) -> tuple[int, int]:
+    return np.iinfo(element).min, np.iinfo(element).max
 
 
 def _number_category(number: Any) -> int:

@@ -18,9 +18,10 @@ def _operators(exact: Callable[[Any, Any], Any] | None, real: Callable[[Any, Any
     """A method and its reflection: `exact` with another size, else `real` on a traced float."""
 
     def apply(self: "Dim", other: Any, order: int) -> Any:
-        if exact and isinstance(other, (int, Dim, Integral)):
-            size = exact(*(self, as_size(other))[::order])
-            return size if type(other) is int and not self.element else _typed(size, self, other)
+        if exact and type(other) is int and not self.element:
+            return exact(*(self, other)[::order])
+        if exact and isinstance(other, (Dim, Integral)):
+            return _typed(exact(*(self, as_size(other))[::order]), self, other)
         trace = trace_of(self)
         if isinstance(other, (list, tuple, str, np.ndarray, np.generic)):
             return NotImplemented  # Python repeats a sequence, and NumPy comes back to __array_ufunc__
@@ -50,8 +51,12 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 def _typed(size: "Size", *operands: Any) -> Any:
     """Arithmetic with a NumPy integer gives another, which unlike an int has a say in result types."""
-    dtypes = [x.element if isinstance(x, Dim) else getattr(x, "dtype", None) for x in operands]
-    if not (dtypes := [dtype for dtype in dtypes if dtype is not None]):
+    dtypes = [
+        dtype
+        for x in operands
+        if (dtype := getattr(x, "element" if type(x) is Dim else "dtype", None)) is not None
+    ]
+    if not dtypes:
         return size
     dtype = np.result_type(*dtypes)
     if static(size) is not None:
@@ -62,18 +67,22 @@ def _typed(size: "Size", *operands: Any) -> Any:
 
 
 def combine(operation: str, a: "Size", b: "Size") -> "Size":
-    rule, x, y = SIZE_OPS[operation], static(a), static(b)
-    if x is not None and y is not None:
-        return rule.fold(x, y)
-    if x is not None and rule.identity is not None and rule.commutes:
-        a, b, y = b, a, x
-    if y is not None and y == rule.identity:
+    _, fold, identity, commutes = SIZE_OPS[operation]
+    x, y = getattr(a, "key", a), getattr(b, "key", b)  # ints if they are static
+    if isinstance(x, int):
+        if isinstance(y, int):
+            return fold(x, y)
+        if identity is not None and commutes:
+            a, b, y = b, a, x
+    if y == identity:
         return a
     if y == 0 and operation == "mul":
         return 0
-    trace = [trace_of(size) for size in (a, b) if isinstance(size, Dim)][0]  # noqa: RUF015 (checks both)
-    x, y = example(a), example(b)
-    size = Dim(trace.owner, (len(trace.sizes),), None if x is None or y is None else rule.fold(x, y))
+    for size in (a, b):
+        if type(size) is Dim:
+            trace = trace_of(size)
+    x, y = getattr(a, "example", a), getattr(b, "example", b)
+    size = Dim(trace.owner, (len(trace.sizes),), None if x is None or y is None else fold(x, y))
     trace.sizes.append((size, operation, a, b))
     return size
 

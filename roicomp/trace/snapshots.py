@@ -12,7 +12,7 @@ SAMPLES = 61
 
 
 class Snapshot:
-    """An array as it is now. Unless it must be `whole`, a large one is only sampled."""
+    """An array as it is now: a `copy` if it must be `whole`, and else its bytes or a sample of them."""
 
     __slots__ = ("array", "copy", "state", "whole")
 
@@ -23,10 +23,8 @@ class Snapshot:
 
     def matches(self, array: Any) -> bool:
         state, elements = _read(array, self.whole)
-        if state != self.state:
-            return False
-        if elements is None or self.copy is None:
-            return True
+        if state != self.state or elements is None or self.copy is None:
+            return state == self.state
         # Bits, not values: NaN differs from itself, and 0 equals -0.
         if elements.nbytes <= SMALL_BYTES:
             return elements.tobytes() == self.copy.tobytes()
@@ -35,13 +33,13 @@ class Snapshot:
 
 
 def _read(array: Any, whole: bool) -> tuple[Any, np.ndarray | None]:
-    """What describes the array, and the elements to compare. Those on a GPU would need a synchronisation."""
-    state = None
+    """What describes the array, and any elements to compare. Those on a GPU would need a synchronisation."""
+    version = None
     if type(array) is not np.ndarray:
-        state, array = adapter_of(array).state(array, whole)
+        version, array = adapter_of(array).state(array, whole)
         if array is None:
-            return state, None
-    state = state, array.shape, array.dtype
-    if whole or array.nbytes <= SMALL_BYTES:
-        return state, array
-    return state, array.flat[:: array.size // SAMPLES | 1]
+            return version, None
+    if whole:
+        return (version, array.shape, array.dtype), array
+    seen = array if array.nbytes <= SMALL_BYTES else array.flat[:: array.size // SAMPLES | 1]
+    return (version, array.shape, array.dtype, seen.tobytes()), None

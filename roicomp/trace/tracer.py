@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from roicomp.errors import ArgumentError
-from roicomp.runtime.arrays import FLOATS, Spec, numpy_dtype
+from roicomp.runtime.arrays import FLOATS, numpy_dtype
 from roicomp.trace import aliasing, arithmetic, indexing, movement, promotion, reductions
 from roicomp.trace.aliasing import as_new
 from roicomp.trace.numpy_functions import FUNCTIONS, INSTEAD
@@ -34,11 +34,6 @@ def _takes(function: Any, count: int, keywords: tuple[str, ...]) -> bool:
     except TypeError:
         return False
     return True
-
-
-@cache
-def _element_named(dtype: Any) -> str:
-    return Spec((), dtype).dtype
 
 
 def _unsupported(what: str, name: str = "") -> Exception:
@@ -229,7 +224,7 @@ class Tracer(Tensor):
         """Floats become integers by truncation, and saturate."""
         if others or named:
             raise _unsupported_options(".astype", named, "it takes a type and copy=")
-        trace, x, element = trace_of(self), self._array(), _element_named(dtype)
+        trace, x, element = trace_of(self), self._array(), promotion.element_named(dtype)
         if element == x.element and not copy:
             return x
         y = movement.copied(trace, x, element) if element == x.element else movement.cast(trace, x, element)
@@ -343,9 +338,9 @@ class Tracer(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return torch_operator(function, args, kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def _other_attribute(self, name: str) -> Any:
         plain = sys.modules["torch"].Tensor if self.kind == "torch" else float if self.weak else np.ndarray
-        if name.startswith("_") or not (hasattr(plain, name) or hasattr(np.ndarray, name)):
+        if not (hasattr(plain, name) or hasattr(np.ndarray, name)):
             raise AttributeError(f"a traced tensor has no attribute {name!r}")
         if self.kind != "torch" and getattr(np, name, None) in FUNCTIONS:
             return partial(getattr(np, name), self)
@@ -371,5 +366,19 @@ class Tracer(Tensor):
     __matmul__ = __rmatmul__ = _refuse("@", "matmul")
 
 
+@cache
+def _add_attributes_of(plain: type) -> None:
+    """As properties, since a `__getattr__` would slow down the reading of every attribute."""
+    for name in dir(plain):
+        if not name.startswith("_") and not hasattr(Tracer, name):
+            setattr(Tracer, name, property(partial(Tracer._other_attribute, name=name)))
+
+
+_add_attributes_of(np.ndarray)
+_add_attributes_of(float)
+
+
 def new_trace() -> Trace:
+    if tensor_type := getattr(sys.modules.get("torch"), "Tensor", None):
+        _add_attributes_of(tensor_type)
     return Trace(Tracer)

@@ -1,6 +1,8 @@
 """Recording ops into a `Graph`. Every call does this, so it is light and needs no xDSL."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -8,7 +10,7 @@ import numpy as np
 from roicomp.errors import ArgumentError, TraceError
 from roicomp.graph.graph import FOLD, Exact, Graph, Node, TensorKey
 from roicomp.runtime.adapters import adapter_for, adapter_of
-from roicomp.runtime.arrays import DTYPE_NAMES, FLOATS, Spec, is_ready, layout_of, stored_as
+from roicomp.runtime.arrays import DTYPE_NAMES, FLOATS, Spec, is_ready, layout_of
 from roicomp.trace.pytorch import is_torch_tensor
 from roicomp.trace.scope import ACTIVE, trace_error, trace_of, user_place
 from roicomp.trace.sizes import Dim, Shape, Size
@@ -21,6 +23,10 @@ TensorType = tuple[Shape, str, str]
 
 Check = tuple[Callable[..., None], list[Any]]
 """A function that raises for bad float arguments. Its operands are arguments' positions, or floats."""
+
+_FEW_CHANNELS = frozenset(range(VECTOR_CHANNELS + 1))
+_ID, _KEY = attrgetter("id"), repeat("key")
+"""With `map`, they spare a Python frame for each operand and each shape. An int is its own key."""
 
 
 def check_again(checks: list[Check], values: Sequence[Any]) -> None:
@@ -108,6 +114,8 @@ class Trace:
         self.sizes: list[tuple[Dim, str, Size, Size]] = []
         self.sizes_read: list[Dim] = []
         self.nodes: list[tuple[Any, ...]] = []
+        self.reused = False
+        """Whether the graph will serve other calls than this one, as after `lower`."""
         self.lines: list[tuple[str, int]] | None = None
         """The user's file and line for each node. Only `lower` asks for them."""
         self.checks: list[Check] = []
@@ -129,13 +137,18 @@ class Trace:
             for check in self.on_exit:
                 check()
             for position, (snapshot, source) in list(self.snapshots.items()):
-                self._is_current(position, source if position in self.exposed else snapshot.array)
+                if position in self.exposed:
+                    self._is_current(position, source)
+                elif self.reused or not isinstance(snapshot.array, np.ndarray):
+                    self._is_current(position, snapshot.array)
+                else:  # as quick to read as the array, and it needs no comparing
+                    self._use_copy(position)
 
     def _is_current(self, position: int, now: Any) -> bool:
         """Whether the argument is as when it was taken. If not, the graph gets its copy from then."""
         if position not in self.snapshots:
             return True
-        snapshot, (name, type) = self.snapshots[position][0], self.arguments[position]
+        snapshot, name = self.snapshots[position][0], self.arguments[position][0]
         if snapshot.matches(now if now is snapshot.array else adapter_of(now).accept(now, name)):
             return True
         if position in self.exposed or not isinstance(snapshot.array, np.ndarray):
@@ -144,11 +157,14 @@ class Trace:
                 f"{what} changed while the function was traced, and the graph would read only its last "
                 "value. Change a copy of it instead"
             )
-        assert type is not None and snapshot.copy is not None
+        self._use_copy(position)
         del self.snapshots[position]
-        self.values[position] = snapshot.copy
-        self.arguments[position] = name, (*type[:2], layout_of(snapshot.copy))
         return False
+
+    def _use_copy(self, position: int) -> None:
+        copy, (name, type) = self.snapshots[position][0].copy, self.arguments[position]
+        assert type is not None and copy is not None
+        self.values[position], self.arguments[position] = copy, (name, (*type[:2], layout_of(copy)))
 
     def argument(self, value: Any, name: str) -> Tensor:
         """Add a kernel argument: a Python float, a Spec, or an array of any kind."""
@@ -175,8 +191,11 @@ class Trace:
             element = "bool" if element == "uint8" and is_bool(given) else element
             shape = [Dim(owner, (position, axis), size) for axis, size in enumerate(sizes)]
             # These are short and innermost, so a kernel gains most from knowing them. Ops pin any others.
-            short = range(VECTOR_CHANNELS + 1) if "channels" in layout else (4, 5, 6)
-            if (len(shape) == 2 or "channels" in layout) and sizes[1] in short:
+            if (
+                sizes[1] in _FEW_CHANNELS
+                if "channels" in layout
+                else len(sizes) == 2 and sizes[1] in (4, 5, 6)
+            ):
                 shape[1] = sizes[1]
             tensor = self.tensor_class(owner, ~position, tuple(shape), element, layout, kind)
         self.arguments.append((name, None if tensor.weak else (tensor.shape, tensor.element, tensor.layout)))
@@ -205,7 +224,7 @@ class Trace:
             if value.owner is not self.owner:
                 trace_of(value)
             return value
-        if is_number(value):
+        if type(value) is float or is_number(value):
             tensor = self.full(value, (), "float64")
             tensor.weak = True
             return tensor
@@ -217,6 +236,8 @@ class Trace:
     def full(self, number: Any, shape: Shape, element: str, layout: str = "contiguous") -> Tensor:
         """A tensor filled with a Python number, a dynamic size or a float argument."""
         result = (shape, element, layout)
+        if type(number) is float:
+            return self.emit_many("roi.full", (result,), (("value", Exact(number)),), (), {})[0]
         if isinstance(number, Tensor):
             return trace_of(number).emit("roi.full", result, value=number)
         if isinstance(number, Dim):
@@ -224,7 +245,7 @@ class Trace:
         if element not in FLOATS and not isinstance(number, float) and abs(int(number)) > 2**53:
             # A float would round it. An index has 64 bits, which an unsigned type reads as they are.
             return self.emit("roi.full", result, sizes=(("value", (int(number) + 2**63) % 2**64 - 2**63),))
-        return self.emit("roi.full", result, (("value", Exact(to_float(number))),))
+        return self.full(to_float(number), *result)
 
     def emit(
         self, op: str, result: TensorType, attributes: Any = (), sizes: Any = (), **operands: Any
@@ -246,7 +267,7 @@ class Trace:
             )
         groups, kind = [], "array"
         for name, group in operands.items():
-            groups.append((name, tuple([t.id for t in group]) if type(group) is list else (group.id,)))
+            groups.append((name, (*map(_ID, group),) if type(group) is list else (group.id,)))
             if self.on_torch and "torch" in [t.kind for t in (group if type(group) is list else [group])]:
                 kind = "torch"
         tensors = []
@@ -265,7 +286,7 @@ class Trace:
         if version is not None:
             self.emit_many("version", (), (("number", version),), (), {})
 
-    def pin_sizes_read(self) -> None:
+    def _pin_sizes_read(self) -> None:
         """For a graph that will serve other calls: what Python made of a size holds only for that size."""
         for size in self.sizes_read:  # the list grows meanwhile
             if isinstance(size.key, tuple) and len(size.key) == 1:
@@ -275,32 +296,27 @@ class Trace:
 
     def graph(self, outputs: Sequence[Tensor]) -> Graph:
         """Types are read only now, since a later op may have pinned a size that an earlier one used."""
-        if self.sizes_read and adapter_for(self.values).records(self.values):
-            self.pin_sizes_read()
+        if self.sizes_read and (self.reused or adapter_for(self.values).records(self.values)):
+            self._pin_sizes_read()
         table = []
         for size, operation, a, b in self.sizes:
-            x, y = _key(a), _key(b)
+            x, y = getattr(a, "key", a), getattr(b, "key", b)
             table.append((operation, x, y))
-            if isinstance(x, int) and isinstance(y, int):
+            if type(x) is int and type(y) is int:
                 size.key = FOLD[operation](x, y)
-        shapes: dict[int, Any] = {}  # many values share one shape
-
-        def type_key(tensor_type: TensorType) -> TensorKey:
-            shape, element, layout = tensor_type
-            if (key := shapes.get(id(shape))) is None:
-                key = shapes[id(shape)] = tuple([s if isinstance(s, int) else s.key for s in shape])
-            return key, stored_as(element), layout
-
         nodes = []
         for op, operands, attributes, sizes, results in self.nodes:
-            indices = sizes and tuple([(name, _key(size)) for name, size in sizes])
-            nodes.append(tuple.__new__(Node, (op, operands, attributes, indices, (*map(type_key, results),))))
-        arguments = [(name, type and type_key(type)) for name, type in self.arguments]
-        return Graph(tuple(arguments), tuple(table), tuple(nodes), tuple([tensor.id for tensor in outputs]))
+            indices = sizes and tuple([(name, getattr(size, "key", size)) for name, size in sizes])
+            nodes.append(
+                tuple.__new__(Node, (op, operands, attributes, indices, (*map(_type_key, results),)))
+            )
+        arguments = [(name, given and _type_key(given)) for name, given in self.arguments]
+        return Graph(tuple(arguments), tuple(table), tuple(nodes), (*map(_ID, outputs),))
 
 
-def _key(size: Size) -> Any:
-    return size if isinstance(size, int) else size.key
+def _type_key(tensor_type: TensorType) -> TensorKey:
+    shape, element, layout = tensor_type
+    return (*map(getattr, shape, _KEY, shape),), "uint8" if element == "bool" else element, layout
 
 
 def to_float(number: Any) -> float:
