@@ -47,3 +47,39 @@ def test_nms_under_autocast_scripting_tracing_and_compiling():
             close(keep(boxes.bfloat16().float(), scores, classes), expected)
         with pytest.raises(RuntimeError, match="same number of elements"):
             nms(boxes, scores[1:], 0.5)
+
+
+@pytest.mark.parametrize(
+    ("change", "kernels"),
+    [("nothing", 1), ("autocast", 1), ("no boxes", 1), ("padding", 0), ("inverted", 0), ("gradient", 0)],
+)
+def test_pasted_masks_are_the_same(change, kernels, launches):  # noqa: F811
+    torch.manual_seed(0)
+    masks, boxes = torch.rand(7, 1, 6, 6, requires_grad=change == "gradient"), detections(7)[0] * 0.6 - 4.3
+    if change == "inverted":
+        boxes[0] = torch.tensor([10.2, 10.2, 9.2, 20])
+    elif change == "no boxes":
+        masks, boxes = masks[:0], boxes[:0]
+    elif change == "autocast":
+        masks = masks.bfloat16()
+
+    def outcome():
+        with torch.autocast("cpu", enabled=change == "autocast"):
+            paste = torchvision.models.detection.transform.paste_masks_in_image
+            return paste(masks, boxes, (40, 50), padding=int(change != "padding"))
+
+    expected = outcome()
+    with rct.patch():
+        close(outcome(), expected, check_stride=True, atol=0.01 if change == "autocast" else 1e-5, rtol=0)
+    assert len(launches) == kernels
+
+
+def test_a_detector_can_be_scripted_while_patched():
+    detection = torchvision.models.detection
+    backbone = torch.nn.Conv2d(3, 2, 8, 8)
+    backbone.out_channels = 2
+    anchors = detection.rpn.AnchorGenerator([[16]], [[1.0]])
+    model = detection.MaskRCNN(backbone, 2, 32, rpn_anchor_generator=anchors, box_detections_per_img=2).eval()
+    images = [torch.rand(3, 32, 32)]
+    with rct.patch(), torch.no_grad():
+        close(torch.jit.script(model)(images)[1], model(images), atol=1e-4, rtol=1e-4)

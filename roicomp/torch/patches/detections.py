@@ -1,14 +1,19 @@
 """What torchvision's detectors do with their boxes afterwards: non-maximum suppression, and pasting masks."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from roicomp.errors import ArgumentError, ArgumentTypeError
+from roicomp.ops.image_ops import paste_masks
 from roicomp.ops.nms import nms
-from roicomp.torch.patches.base import Changes, are_plain, disguised
+from roicomp.torch.dispatch import needs_autograd
+from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, are_plain, disguised, is_within
+from roicomp_dialects.limits import MAX_COORDINATE
 
 
 def _suppresses(boxes: Tensor, threshold: Any, *columns: Tensor) -> bool:
@@ -37,9 +42,36 @@ def _batched_nms_for(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return disguised(batched_nms, original)
 
 
+def _paste_masks_for(roi_heads: Any) -> Callable[..., Tensor]:
+    original = roi_heads.paste_masks_in_image
+
+    def paste(masks: Tensor, boxes: Tensor, img_shape: Any, padding: int = 1) -> Tensor:
+        """Within a ring of zeros and on boxes of whole pixels, torchvision's rule is `paste_masks`'s."""
+        if are_plain(masks, boxes) and _pastes(masks, boxes, padding):
+            padded, scale = roi_heads.expand_masks(masks, padding)
+            corners = roi_heads.expand_boxes(boxes.detach(), scale).long()
+            corners[:, 2:] += 1
+            if is_within(corners.double(), MAX_COORDINATE) and (corners[:, 2:] > corners[:, :2]).all():
+                with suppress(ArgumentError, ArgumentTypeError):
+                    return paste_masks(padded[:, 0], corners, img_shape, threshold=None)[:, None]
+        return original(masks, boxes, img_shape, padding)
+
+    return disguised(paste, original)
+
+
+def _pastes(masks: Tensor, boxes: Tensor, padding: int) -> bool:
+    fit = masks.ndim == 4 and masks.shape[1] == 1 and boxes.shape == (len(masks), 4) and padding >= 1
+    return fit and masks.dtype in FLOAT_DTYPES and not needs_autograd([masks])
+
+
 def install(changes: Changes, torchvision: ModuleType) -> None:
     changes.override("torchvision::nms", "CPU", _nms)
     # `batched_nms` calls one of these two, so this also reaches code that has imported it by name.
     for name in ("_batched_nms_vanilla", "_batched_nms_coordinate_trick"):
         changes.set(torchvision.ops.boxes, name, _batched_nms_for(getattr(torchvision.ops.boxes, name)))
     changes.names += ["torchvision.ops.nms", "torchvision.ops.batched_nms"]
+    detection = torchvision.models.detection
+    paste = _paste_masks_for(detection.roi_heads)
+    for module in (detection.roi_heads, detection.transform):
+        changes.set(module, "paste_masks_in_image", paste)
+    changes.names.append("torchvision.models.detection.roi_heads.paste_masks_in_image")
