@@ -25,5 +25,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: python -m pip install -e . pytest pytest-timeout
+      - run: python -m pip install -e . filecheck pytest pytest-timeout
       - run: python -m pytest @.ci/portable.txt
