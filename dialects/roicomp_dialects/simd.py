@@ -57,6 +57,7 @@ LOOP_ROLES = {
     "bin": "the bins along one axis, while they are planned",
     "tap_row": "a bin's taps or samples, down the map",
     "tap_column": "the same, across the map",
+    "band": "bands of a gradient's rows, which together hold each row once",
     "chunk": "the runs of pixels that a map is cut into",
     "pixel": "the pixels of one such run",
     "lane": "in a fallback, a loop that becomes a vector",
@@ -78,6 +79,8 @@ NEST_ROLES = {
     "box_sets": "on a GPU, finds the boxes that touch each strip of a map",
 }
 COMBINERS = ("addf", "addi", "maximumf", "maxsi", "minsi", "ori")
+INTERLEAVED = range(2, 9)
+"""Lane strides at which shuffling whole vectors beats a gather."""
 PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
@@ -187,6 +190,16 @@ class IotaOp(PureOp):
 
 
 @irdl_op_definition
+class ThreadCountOp(PureOp):
+    """How many CPU threads share this call. It may decide how work is cut up, but never a result."""
+
+    name = "simd.thread_count"
+
+    def verify_(self) -> None:
+        check(self.result.type == IndexType(), "expected an index")
+
+
+@irdl_op_definition
 class TransposeOp(Op):
     """Lane k of result j is lane j of row k. The rows form a square whose side is a power of two."""
 
@@ -261,12 +274,14 @@ class AllocOp(DenseOp):
 
     Inside a nest it is private to the thread. `capacity` bounds its elements where the sizes vary in a call.
     Vectors of up to `overrun` lanes may run past the end of the innermost axis, into what follows.
+    A tile that `pack` made says what it `stages`: "maps" or "bins".
     """
 
     name = "simd.alloc"
     sizes = var_operand_def(IndexType)
     capacity = opt_operand_def(IndexType)
     overrun = opt_attr_def(IntegerAttr[I64])
+    stages = opt_attr_def(StringAttr)
     irdl_options = (AttrSizedOperandSegments(),)
     traits = traits_def(MemoryAllocEffect())
 

@@ -8,7 +8,8 @@ from typing import Any
 from llvmlite import ir
 
 from roicomp.backend.numbers import F32, I1, I32, I64, POINTER, bytes_of, call, constant, shuffle, splat
-from roicomp.backend.targets import INTERLEAVED, Target
+from roicomp.backend.targets import Target
+from roicomp_dialects.simd import INTERLEAVED
 
 VOID = ir.VoidType()
 OVERREAD = 256

@@ -84,6 +84,9 @@ class EntryPoint(Emitter):
                 pending.pop()
         return self.values[value]
 
+    def simd_thread_count(self, op: Any) -> Any:
+        return self.threads
+
     def simd_alloc(self, op: Any, *operands: Any) -> MemRef:
         return replace(self.dense(op, self.bases.get(op, NULL)), in_workspace=op not in self.info.results)
 

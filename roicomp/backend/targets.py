@@ -8,9 +8,6 @@ import llvmlite.binding as llvm
 
 from roicomp.errors import ArgumentError
 
-INTERLEAVED = range(2, 9)
-"""Lane strides at which shuffling whole vectors beats a gather."""
-
 COMPUTE_CAPABILITIES = (70, 75, 80, 86, 89, 90)
 """A CUDA driver compiles PTX for any later GPU too."""
 

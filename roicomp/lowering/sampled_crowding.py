@@ -1,7 +1,7 @@
 """Finding the crowded pixels of a gradient whose bins are too many, or too scattered, to bound by windows.
 
 Counting every tap would cost as much as the scatter. So one bin in each run of STRIDE is counted, at a place
-in the run that follows no pattern of the bins. A pixel with MOST_TERMS terms expects 500 counts.
+in the run that follows no pattern of the bins. A pixel with MOST_TERMS terms expects 125 counts.
 """
 
 from collections.abc import Sequence
@@ -25,8 +25,8 @@ from roicomp.ir.dsl import (
 )
 from roicomp.lowering.crowding import MOST_TERMS, Crowding, Span, fold_over
 
-STRIDE = 32
-TERMS_PER_COUNT = STRIDE * 4 // 3
+STRIDE = 128
+TERMS_PER_COUNT = 2 * STRIDE
 """The margin covers five standard deviations of the count."""
 GOLDEN = 0x9E3779B9
 """2^32 over the golden ratio. Its multiples spread evenly, in any arithmetic progression."""
@@ -61,7 +61,7 @@ class SampledCrowding(Crowding):
                     counters[slot] = constant(0)
                 with loop("probe", "accumulate", probes) as probe:
                     bin = minimum(
-                        probe * STRIDE + (((probe * GOLDEN) >> 27) & (STRIDE - 1)), product(bins) - 1
+                        probe * STRIDE + (((probe * GOLDEN) >> 25) & (STRIDE - 1)), product(bins) - 1
                     )
                     at = dict(zip((0, *self.summed), unflatten(bin, bins)))
                     self.count_bin({**at, 1: group * self.run}, counters)

@@ -63,7 +63,7 @@ def _reader(gather: simd.LoadOp) -> Operation:
 
 
 def _neighbourhoods(nest: simd.NestOp) -> list[list[simd.LoadOp]]:
-    """For each block and map, its gathers in order, if runs would take fewer loads."""
+    """For each block and map, its gathers in order, if they fit a run."""
     groups: dict[object, list[simd.LoadOp]] = {}
     written = written_in(nest)
     for op in walk(nest):
@@ -78,7 +78,7 @@ def _neighbourhoods(nest: simd.NestOp) -> list[list[simd.LoadOp]]:
         group
         for group in groups.values()
         if pixels_in_word(Buffer(group[0].buffer))
-        or 1 < len(_columns(group)) * (_depth(group[0]) or 0) <= LONGEST_RUN
+        or 0 < len(_columns(group)) * (_depth(group[0]) or 0) <= LONGEST_RUN
     ]
 
 

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from roicomp.ir.analysis import is_image, upper_bound
+from roicomp.ir.analysis import is_image, is_scratch, upper_bound
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, emit
 from roicomp.ir.dsl import Value, constant, loop, minimum, product, splat, unwrap
@@ -120,8 +120,11 @@ class _Copy:
         # Shuffles are cheapest on the wider type, which is the scratch's.
         element = max(self.source.element, self.target.element, key=lambda type: type.bitwidth)
         mask = lane_mask(active[read], self.lanes)
-        if isinstance(view := self.source.ssa.owner, simd.ViewOp) and is_image(view.source):
-            # A map's channels are more streams than the CPU follows by itself.
+        view, apart = self.source.ssa.owner, self.source.strides[written] is None
+        if isinstance(view, simd.ViewOp) and (
+            is_image(view.source) or (apart and not is_scratch(view.source))
+        ):
+            # An array's channels are more streams than the CPU follows by itself.
             for at in self.rows(written, active[written]):
                 at[read] = at[read] + LOOK_AHEAD
                 self.source.prefetch(at)

@@ -2,7 +2,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xdsl.dialects import memref, scf
+from xdsl.dialects import arith, memref, scf
 from xdsl.dialects.builtin import f32
 from xdsl.ir import Operation, SSAValue
 
@@ -25,13 +25,14 @@ from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, emit
 from roicomp.ir.dsl import Value, constant, maximum, minimum, product, where
 from roicomp.ir.rewriting import replace
-from roicomp.ir.roles import axis_of, kind_of
+from roicomp.ir.roles import axis_of, kind_of, role_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.results import take_over_results
 from roicomp.passes.vectorize import MAX_LANES, power_of_two_above
 from roicomp_dialects import simd
 from roicomp_dialects.elements import ELEMENT_TYPES
 from roicomp_dialects.limits import PADDING_BYTES
+from roicomp_dialects.syntax import to_attribute
 
 MAX_BINS_TILE = 2**19
 NARROW = [ELEMENT_TYPES[name] for name in ("float16", "bfloat16", "uint8")]
@@ -159,6 +160,7 @@ class Pack(NestPass):
             owned = _take_over_gradient(nest, buffer, scope, extents) if stores else None
             lengths = [extent.length(owned or buffer, axis) for axis, extent in enumerate(extents)]
             tile = _allocate_tile(buffer, lengths, inner, accesses)
+            tile.ssa.owner.attributes["stages"] = to_attribute(self.buffers)
             used = tile.view([constant(0)] * len(lengths), lengths, [1] * len(lengths))
             starts, steps = [extent.start.emit() for extent in extents], [extent.step for extent in extents]
             part = (owned or buffer).view(starts, lengths, steps)
@@ -194,7 +196,7 @@ def _allocate_tile(
     if (lanes := bounds[inner]) is not None and lanes <= MAX_LANES:
         bounds[inner] = power_of_two_above(lanes)
     sizes = [length if bound is None else constant(bound) for length, bound in zip(lengths, bounds)]
-    largest = [size if size.known is not None else largest_size(buffer, k) for k, size in enumerate(sizes)]
+    largest = [_largest(size, buffer, axis) for axis, size in enumerate(sizes)]
     order = [*(axis for axis in range(len(sizes)) if axis != inner), inner]
     element, channels, lanes = f32 if widened else buffer.element, lengths[inner].known, sizes[inner].known
     image = buffer.ssa.owner
@@ -210,6 +212,15 @@ def _allocate_tile(
     )
     sizes[inner] = where(pixels * lanes <= capacity, lanes, lengths[inner])
     return Buffer.allocate("tile", element, sizes, order, capacity + lanes, overrun=lanes)
+
+
+def _largest(size: Value, buffer: Buffer, axis: int) -> Value:
+    """A bound on a tile's side that holds for the whole call."""
+    if size.known is not None:
+        return size
+    if isinstance(op := size.ssa.owner, arith.MinSIOp) and isinstance(op.rhs.owner.parent_op(), simd.NestOp):
+        return Value(op.rhs)  # it lies outside all loops
+    return largest_size(buffer, axis)
 
 
 def _use_tile(access: Access, tile: Buffer, at: Sequence[Value]) -> None:
@@ -229,10 +240,15 @@ def _take_over_gradient(
 ) -> Buffer | None:
     """If each pixel of a gradient lies in one tile, the image of the result to copy that tile to."""
     chosen = image.ssa.owner
-    whole = all(
+    if not isinstance(chosen, simd.ImageOp):
+        return None
+    rows, columns = (
         extent == WHOLE or extent.count == size == 1 for extent, size in zip(extents[1:], image.shape[1:])
     )
-    once = whole and all(kind_of(loop) == "parallel" for loop in loops_around(scope))
-    if not (isinstance(chosen, simd.ImageOp) and once and all(map(scope.is_ancestor, map_stores(nest)))):
+    around = loops_around(scope)
+    once = (
+        (rows or "band" in map(role_of, around)) and columns and all(kind_of(f) == "parallel" for f in around)
+    )
+    if not (once and all(map(scope.is_ancestor, map_stores(nest)))):
         return None
     return Buffer.image(take_over_results(nest, chosen), chosen.index)

@@ -40,6 +40,7 @@ class Precompute(NestPass):
     """
 
     name = "roi-precompute"
+    NEEDS = "The loops must compute values that could be known ahead of them. "
 
     axes: tuple[str, ...]
     values: str = "taps"
@@ -47,6 +48,14 @@ class Precompute(NestPass):
 
     def needs(self) -> tuple[str, ...]:
         return self.axes
+
+    def matches(self, nest: simd.NestOp) -> bool:
+        if not super().matches(nest):
+            return False
+        loops = [self.only_loop(nest, axis) for axis in self.axes]
+        if not all(outer is not inner and outer.is_ancestor(inner) for outer, inner in pairwise(loops)):
+            self.refuse("name loops that lie inside one another, outermost first")
+        return bool(self.chosen(loops))
 
     def check_options(self) -> None:
         if self.values not in ("taps", "dots") or not self.axes:
@@ -56,16 +65,13 @@ class Precompute(NestPass):
 
     def rewrite(self, nest: simd.NestOp) -> None:
         loops = [self.only_loop(nest, axis) for axis in self.axes]
-        if not all(outer is not inner and outer.is_ancestor(inner) for outer, inner in pairwise(loops)):
-            self.refuse("name loops that lie inside one another, outermost first")
         bounds = [upper_bound(loop.ub) for loop in loops]
         for loop, bound in zip(loops, bounds):
             if bound is None or defined_in(loop.ub, loops[0]):
                 self.refuse(f"the length of {axis_of(loop)} has no bound before {self.axes[0]}. Tile it")
         if prod(bound or 0 for bound in bounds) > MAX_ENTRIES:
             self.refuse(f"the table would have over {MAX_ENTRIES} entries. Tile the loops")
-        if not (chosen := self.chosen(loops)):
-            self.refuse(f"{self.axes[0]} computes no {self.values} that could be known ahead of it")
+        chosen = self.chosen(loops)
         with building(loops[0]):
             table = _Table(loops, chosen, self.axes.index(self.inner or self.axes[-1]))
             self.fill(table, {}, [])

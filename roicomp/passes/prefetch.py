@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from xdsl.dialects import memref, scf
 from xdsl.ir import SSAValue
 
-from roicomp.backend.targets import INTERLEAVED
 from roicomp.ir import dsl
 from roicomp.ir.analysis import (
     defined_in,
@@ -24,6 +23,7 @@ from roicomp.ir.roles import BIN_ROLES, role_of
 from roicomp.ir.simplify import LOADS
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
+from roicomp_dialects.simd import INTERLEAVED
 
 CACHE_LINE_BITS = 512
 CACHED_LINES = 2**13
@@ -160,13 +160,20 @@ def _per_line(buffer: SSAValue) -> int:
 
 
 def _map_loads(loop: scf.ForOp) -> list[simd.LoadOp | simd.LoadRunsOp]:
-    """Vectors along a map's rows, and of the runs that `coalesce` made, the last for each channel."""
+    """Vectors along a map's rows. Of a point's taps, which lie close together, the last for each channel."""
     ops = walk(loop)
-    loads = [op for op in ops if isinstance(op, simd.LoadOp) and is_image(op.buffer)]
-    runs = {
-        (op.parent, op.at[0]): op for op in ops if isinstance(op, simd.LoadRunsOp) and is_image(op.buffer)
-    }
-    return [*(load for load in loads if not any(map(simd.lanes_of, load.at))), *runs.values()]
+    loads = [op for op in ops if isinstance(op, simd.LoadOp) and not any(map(simd.lanes_of, op.at))]
+    runs = [op for op in ops if isinstance(op, simd.LoadRunsOp) and is_image(op.buffer)]
+    packed = [
+        op
+        for op in loads
+        if isinstance(tile := op.buffer.owner, simd.AllocOp) and tile.option("stages") == "maps"
+    ]
+    taps: list[simd.LoadOp | simd.LoadRunsOp] = [*runs, *packed]
+    return [
+        *(op for op in loads if is_image(op.buffer)),
+        *{(op.parent, op.at[0]): op for op in taps}.values(),
+    ]
 
 
 def _bin_loads(loop: scf.ForOp) -> list[memref.LoadOp]:

@@ -32,6 +32,9 @@ SAMPLING_RECIPES: Table[SamplingNest] = (
 )
 """For gathers and scatters, with the most particular conditions first."""
 
+DOTS_RECIPES: Table[Nest] = (*points.DOTS_RECIPES, *dots.RECIPES)
+"""For the gradients of geometries."""
+
 MOST_UNROLLED = 3
 """Unrolling triples a sampling nest's compile time, which a graph with more of them would feel."""
 
@@ -70,7 +73,7 @@ def default_schedule(
         else:
             nest = Nest(op, target, variant)
             passes = passes_of(
-                choose(dots.RECIPES if nest.role == "dots" else plain.RECIPES, nest)(nest), nest
+                choose(DOTS_RECIPES if nest.role == "dots" else plain.RECIPES, nest)(nest), nest
             )
         yield from (each for each in passes if unrolls or not isinstance(each, Unroll))
     # Last, since a plan that was placed has moved into the nest that reads it.

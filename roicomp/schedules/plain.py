@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import i1
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from roicomp.backend.targets import INTERLEAVED, Target
+from roicomp.backend.targets import Target
 from roicomp.ir.analysis import (
     Access,
     Linear,
@@ -27,6 +27,7 @@ from roicomp.schedules.boxes import STREAM_MEGABYTES
 from roicomp.schedules.recipes import Nest, Table, always, optional
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd
+from roicomp_dialects.simd import INTERLEAVED
 
 MOST_BRANCHES = 16
 """More come from joining a long list of boxes, where vectors would only slow the compile."""

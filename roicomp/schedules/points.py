@@ -1,71 +1,51 @@
-"""CPU recipes for gathers and scatters at points: a row for each image, with any number of bins."""
+"""CPU recipes for sampling at points: any number of bins, whose taps are worked out where they are used."""
 
-from roicomp.ir.analysis import index_of
-from roicomp.ir.roles import BIN_AXES, axis_of, kind_of
+from roicomp.ir.analysis import index_of, map_accesses
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.roles import BIN_AXES, BIN_ROLES, axis_of, kind_of
 from roicomp.passes.merge import merges_freely
 from roicomp.passes.vectorize import power_of_two_above
-from roicomp.schedules.boxes import scalars
+from roicomp.schedules.boxes import STREAM_MEGABYTES, scalars
 from roicomp.schedules.recipes import Nest, SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 
-RUN = 128
+RUN, DOTS_RUN = 128, 64
 """Points. Their taps are worked out together, into a table that stays in the first-level cache."""
 PLANES = 8
 """The channels of a planar map that are read side by side."""
 ROWS_AHEAD = 3
-PACKED_LINES, IN_PLACE_LINES = 1, 4
-
-
-def in_runs(nest: Nest) -> tuple[Schedule, list[str]]:
-    """Cut the points into runs `q_i`, across the ends of rows if that is free. Gives the loops over runs."""
-    rows, columns = nest.loop("bin_row"), nest.loop("bin_column")
-    assert rows and columns
-    if merges_freely(nest.op, rows, columns):
-        return Schedule().merge("p", "q").tile("q", RUN), ["q_o"]
-    return Schedule().tile("q", RUN), ["p", "q_o"]
+IN_PLACE_LINES = 4
 
 
 def across_points(nest: SamplingNest) -> Schedule:
     """Points in lanes. A few channels at a time share each vector's taps."""
-    schedule, runs = in_runs(nest)
-    fetch = Schedule().coalesce().prefetch("q_o", apart=True).prefetch("q_o", rows=ROWS_AHEAD)
+    schedule, runs = _in_runs(nest)
     if nest.channels <= FEW_CHANNELS:
         outer = ["r", *runs]
-        schedule = schedule.interchange(*outer, "q_i", "c").precompute("q_i").unroll("c")
-        if _has_own_image(nest) and len(runs) == 1 and not nest.sparse:
-            fetch = fetch.prefetch("r", "q_o", image=True)
+        schedule = schedule.interchange(*outer, "q_i", "c").then(_tabulated(nest)).unroll("c")
     else:
         outer = ["r", "c_o", *runs]
-        schedule = schedule.tile("c", PLANES).interchange(*outer, "q_i", "c_i").precompute("q_i")
-    schedule = schedule.vectorize("q_i_taps", nest.lanes).vectorize("q_i", nest.lanes)
-    return schedule.then(optional(fetch)).parallelize(*outer)
+        schedule = schedule.tile("c", PLANES).interchange(*outer, "q_i", "c_i").then(_tabulated(nest))
+    return schedule.then(_points_in_lanes(nest, runs)).parallelize(*outer)
 
 
 def packed_planes(nest: SamplingNest) -> Schedule:
     """Copy a block of an image's channels to [H, W, block], then visit its points with channels in lanes."""
-    schedule, runs = in_runs(nest)
-    width = min(PACKED_LINES * nest.line, power_of_two_above(nest.channels))
-    schedule = schedule.tile("c", width).interchange("r", "c_o", *runs, "q_i", "c_i").pack("maps", at="c_o")
-    return schedule.then(_channels_in_lanes(nest, width, "q_o")).parallelize("r", "c_o")
+    return _channels_in_lanes(nest, min(nest.line, power_of_two_above(nest.channels)), packed=True)
 
 
 def across_channels(nest: SamplingNest) -> Schedule:
     """Channels in lanes, straight from channels-last maps."""
-    schedule, runs = in_runs(nest)
-    width = min(IN_PLACE_LINES * nest.line, power_of_two_above(nest.channels))
-    outer = ["r", "c_o", *runs] if nest.scatters else ["r", *runs, "c_o"]
-    schedule = schedule.tile("c", width).interchange(*outer, "q_i", "c_i")
-    schedule = schedule.then(_channels_in_lanes(nest, width, outer[-1]))
-    return schedule.parallelize(*(outer[:2] if nest.scatters else outer[:-1]))
+    return _channels_in_lanes(nest, min(IN_PLACE_LINES * nest.line, power_of_two_above(nest.channels)))
 
 
 def plane_by_plane(nest: SamplingNest) -> Schedule:
-    """A scatter whose taps are worked out in vectors, and added as scalars."""
-    schedule, runs = in_runs(nest)
+    """A scatter of too few points to repay a copy. Their taps are added as scalars."""
+    schedule, runs = _in_runs(nest)
     schedule = schedule.tile("c", FEW_CHANNELS).interchange("r", "c_o", *runs, "q_i", "c_i")
-    return schedule.precompute("q_i").vectorize("q_i_taps", nest.lanes).parallelize("r", "c_o")
+    return schedule.then(_tabulated(nest)).parallelize("r", "c_o")
 
 
 def fused_points(nest: SamplingNest) -> Schedule:
@@ -77,19 +57,32 @@ def fused_points(nest: SamplingNest) -> Schedule:
     return schedule if along is nest.loops[0] else schedule.parallelize(nest.outer[0])
 
 
-def _channels_in_lanes(nest: SamplingNest, width: int, at: str) -> Schedule:
-    schedule = optional(Schedule().pack("bins", at=at)).precompute("q_i").vectorize("q_i_taps", nest.lanes)
-    return schedule.vectorize("c_i", width).then(optional(Schedule().expand_copies(nest.lanes)))
+def dots_across_points(nest: Nest) -> Schedule:
+    """The points' own gradient, with points in lanes."""
+    schedule, runs = _in_runs(nest)
+    schedule = schedule.then(_tabulated(nest))
+    schedule = schedule.unroll("c") if _few_channels(nest) else schedule
+    return schedule.then(_points_in_lanes(nest, runs)).parallelize("r", *runs)
+
+
+def dots_across_channels(nest: Nest) -> Schedule:
+    """For a run of points: their taps, then the dots with channels in lanes, then the chain rule."""
+    (schedule, runs), lanes = _in_runs(nest, DOTS_RUN), _lanes(nest)
+    schedule = schedule.then(optional(Schedule().pack("bins", at="q_o", inner="c")))
+    schedule = schedule.precompute("q_i", values="dots").then(_tabulated(nest, "q_i_dots"))
+    schedule = schedule.vectorize("q_i", lanes)
+    schedule = schedule.vectorize("c", min(power_of_two_above(nest.length("channel") or 1), lanes))
+    return schedule.then(optional(Schedule().expand_copies(lanes))).parallelize("r", *runs)
+
+
+def no_dots(nest: Nest) -> Schedule:
+    """Where the weights have no slope, only the points are read, to see which are valid."""
+    schedule, runs = _in_runs(nest)
+    return schedule.vectorize("q_i", nest.target.vector_bits // 32).parallelize("r", *runs)
 
 
 def _at_points(nest: SamplingNest) -> bool:
     return not nest.facts.windowed
-
-
-def _has_own_image(nest: SamplingNest) -> bool:
-    """Whether row r samples image r, as opposed to being a box with a batch index."""
-    image, rows = nest.features.ssa.owner, nest.loop("box")
-    return isinstance(image, simd.ImageOp) and rows is not None and image.index is index_of(rows)
 
 
 def _is_plain(nest: SamplingNest) -> bool:
@@ -97,14 +90,93 @@ def _is_plain(nest: SamplingNest) -> bool:
     return {axis.role for axis in nest.outer} == {axis.role for axis in BIN_AXES}
 
 
+def _has_own_image(nest: Nest) -> bool:
+    """Whether row r samples image r, as opposed to being a box with a batch index."""
+    image, rows = _features(nest).ssa.owner, nest.loop("box")
+    return isinstance(image, simd.ImageOp) and rows is not None and image.index is index_of(rows)
+
+
+def _few_channels(nest: Nest) -> bool:
+    return (nest.length("channel") or 0) <= FEW_CHANNELS
+
+
+def _dots_at_points(nest: Nest) -> bool:
+    """Whether each bin has one sample, and a gradient of its own."""
+    bins = [nest.loop(role) for role in BIN_ROLES]
+    plain = all(loop and kind_of(loop) == "parallel" for loop in bins) and not nest.loop("group")
+    one_sample = nest.length("tap_row") == nest.length("tap_column") == 1
+    return plain and one_sample and (not map_accesses(nest.op) or _has_own_image(nest))
+
+
 RECIPES: Table[SamplingNest] = (
     (lambda n: _at_points(n) and not _is_plain(n), fused_points),
     (lambda n: _at_points(n) and not _has_own_image(n) and n.scatters, scalars),
-    (lambda n: _at_points(n) and not _has_own_image(n), across_points),
-    (lambda n: _at_points(n) and n.scatters and n.channels == 1, plane_by_plane),
-    (lambda n: _at_points(n) and not n.scatters and n.channels <= FEW_CHANNELS, across_points),
-    (lambda n: _at_points(n) and n.maps_channels_last, across_channels),
+    (
+        lambda n: _at_points(n) and not n.scatters and (_few_channels(n) or not _has_own_image(n)),
+        across_points,
+    ),
+    (lambda n: _at_points(n) and n.maps_channels_last and not _few_channels(n), across_channels),
     (lambda n: _at_points(n) and n.sparse and n.scatters, plane_by_plane),
     (lambda n: _at_points(n) and n.sparse, across_points),
     (_at_points, packed_planes),
 )
+
+DOTS_RECIPES: Table[Nest] = (
+    (lambda n: _dots_at_points(n) and not map_accesses(n.op), no_dots),
+    (
+        lambda n: _dots_at_points(n) and _features(n).strides[0] == 1 and not _few_channels(n),
+        dots_across_channels,
+    ),
+    (_dots_at_points, dots_across_points),
+)
+
+
+def _features(nest: Nest) -> Buffer:
+    return Buffer(map_accesses(nest.op)[0].memref)
+
+
+def _lanes(nest: Nest) -> int:
+    return nest.target.vector_bits // max(32, _features(nest).element.bitwidth)
+
+
+def _in_runs(nest: Nest, length: int = RUN) -> tuple[Schedule, list[str]]:
+    """Cut the points into runs `q_i`, across the ends of rows if that is free. Gives the loops over runs."""
+    rows, columns = nest.loop("bin_row"), nest.loop("bin_column")
+    assert rows and columns
+    if merges_freely(nest.op, rows, columns):
+        return Schedule().merge("p", "q").tile("q", length), ["q_o"]
+    return Schedule().tile("q", length), ["p", "q_o"]
+
+
+def _tabulated(nest: Nest, run: str = "q_i") -> Schedule:
+    """Work out a run's taps in vectors, ahead of their use. A geometry may give all bins the same ones."""
+    return optional(Schedule().precompute(run).vectorize(f"{run}_taps", _lanes(nest)))
+
+
+def _points_in_lanes(nest: Nest, runs: list[str]) -> Schedule:
+    """Waiting for memory would take most of the time. A warp goes on to the rows below its present ones, and
+    scattered points could be anywhere in the next image."""
+    fetch = Schedule().coalesce().prefetch("q_o", apart=True)
+    if nest.variant != "sparse":
+        fetch = fetch.prefetch("q_o", rows=ROWS_AHEAD)
+        if _few_channels(nest) and _has_own_image(nest) and runs == ["q_o"]:
+            fetch = fetch.prefetch("r", "q_o", image=True)
+    return Schedule().vectorize("q_i", _lanes(nest)).then(optional(fetch))
+
+
+def _channels_in_lanes(nest: SamplingNest, width: int, packed: bool = False) -> Schedule:
+    """Threads share blocks of channels where each has a tile or a gradient, and otherwise runs of points."""
+    schedule, runs = _in_runs(nest)
+    shared = ["r", "c_o"] if packed or nest.scatters else ["r", *runs]
+    outer = list(dict.fromkeys([*shared, *runs, "c_o"]))
+    schedule = schedule.tile("c", width).interchange(*outer, "q_i", "c_i")
+    schedule = schedule.then(optional(Schedule().pack("bins", at=outer[-1]))) if width > 1 else schedule
+    if nest.scatters:
+        shared.append("band")
+        schedule = schedule.own_rows("q_o")
+    schedule = (schedule.pack("maps", at=shared[-1]) if packed else schedule).then(_tabulated(nest))
+    schedule = schedule.vectorize("c_i", width) if width > 1 else schedule
+    schedule = schedule.prefetch("q_o", rows=ROWS_AHEAD) if packed and width > 1 else schedule
+    tuning = Schedule().vectorize("q_i_test", nest.lanes).prefetch("q_o", apart=True)
+    tuning = tuning.expand_copies(nest.lanes).stream(STREAM_MEGABYTES)
+    return schedule.then(optional(tuning)).parallelize(*shared)

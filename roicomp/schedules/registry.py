@@ -27,6 +27,7 @@ SCHEDULING = {
     "roi-sort": "passes.group:Sort",
     "roi-group": "passes.group:Group",
     "roi-place-plan": "passes.place_plan:PlacePlan",
+    "roi-own-rows": "passes.own_rows:OwnRows",
     "roi-pack": "passes.pack:Pack",
     "roi-precompute": "passes.precompute:Precompute",
     "roi-separate": "passes.separate:Separate",

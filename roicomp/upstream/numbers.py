@@ -17,7 +17,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from roicomp.ir.builder import INDEX, building, insert, known_int, walk
-from roicomp.ir.dsl import Value, where
+from roicomp.ir.dsl import Value, constant, where
 from roicomp.ir.rewriting import replace
 from roicomp.upstream.generic import generic
 from roicomp_dialects import simd
@@ -68,6 +68,8 @@ def _lowered(op: Any) -> list[SSAValue]:
             return [_cast(op.input, element_of(op.result))]
         case simd.MulAddOp():
             return [_stock(math.FmaOp, op.inputs, type, fastmath=arith.FastMathFlagsAttr("none"))]
+        case simd.ThreadCountOp():
+            return [constant(1)]
         case simd.IotaOp():
             return [generic("vector.step", [], type)]
         case simd.ReduceOp():

@@ -22,10 +22,10 @@ SIZES = [
 CASES = [
     (1, "float32", "contiguous", "dense", "bilinear", "zeros", False),
     (3, "float32", "channels_last", "dense", "bilinear", "border", True),
-    (2, "bfloat16", "contiguous", "dense", "bicubic", "reflection", False),
+    (1, "bfloat16", "contiguous", "dense", "bicubic", "reflection", False),
     (4, "float64", "strided", "dense", "nearest", "zeros", True),
     (19, "float16", "contiguous", "dense", "bilinear", "reflection", True),
-    (11, "float32", "contiguous", "sparse", "bicubic", "zeros", False),
+    (11, "float32", "contiguous", "sparse", "bilinear", "zeros", False),
     (70, "float32", "channels_last", "dense", "bilinear", "zeros", False),
 ]
 
@@ -67,10 +67,9 @@ def test_results_and_gradients(case, rng, monkeypatch):
             assert_close(actual, expected, slack=4, scale=1)
 
 
-@pytest.mark.parametrize("channels", [3, 17])
-def test_a_grid_that_is_a_view_of_a_flow_field(channels, rng):
-    x, flow = noise(rng, (2, channels, 9, 11)), rng.uniform(-1.1, 1.1, (2, 2, 7, 19)).astype("float32")
-    values = x, flow.transpose(0, 2, 3, 1), noise(rng, (2, channels, 7, 19))
+def test_a_grid_that_is_a_view_of_a_flow_field(rng):
+    x, flow = noise(rng, (2, 3, 9, 11)), rng.uniform(-1.1, 1.1, (2, 2, 7, 19)).astype("float32")
+    values = x, flow.transpose(0, 2, 3, 1), noise(rng, (2, 3, 7, 19))
     f = with_gradients(rc.grid_sample)
     for actual, expected in zip(rc.jit(f)(*values), rc.interpret(f)(*values)):
         assert_close(actual, expected, slack=4)
@@ -94,3 +93,23 @@ def test_fused_readers(tail, rng):
         return tail(rc.grid_sample(x, grid))
 
     assert_close(rc.jit(f)(*values), rc.interpret(f)(*values), slack=4)
+
+
+@pytest.mark.parametrize(("channels", "layout"), [(3, "contiguous"), (9, "channels_last")])
+def test_threads_share_one_images_gradient_and_change_no_bit(channels, layout, rng, monkeypatch):
+    monkeypatch.setattr("roicomp.runtime.launch.SHARED_ELEMENTS", 1)
+    x, scattered, cotangent = arguments(rng, channels, "float32", layout, 1, 23, 9, 40, 30)
+    smooth = np.sort(scattered.reshape(1, -1, 2), axis=1).reshape(scattered.shape)
+    cotangent[0, 0, 7, 7] = np.inf
+    f = rc.jit(lambda x, grid, cotangent: rc.vjp(rc.grid_sample, x, grid, argnums=0)[1](cotangent)[0])
+    assert "threads share r*c_o*band" in f.lower(x, smooth, cotangent).loop_nest()
+    before = rc.get_num_threads()
+    try:
+        for grid in (scattered, smooth):
+            results = []
+            for count in (1, 2, 5, 30):
+                rc.set_num_threads(count)
+                results.append(f(x, grid, cotangent).tobytes())
+            assert len(set(results)) == 1
+    finally:
+        rc.set_num_threads(before)

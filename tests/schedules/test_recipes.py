@@ -27,6 +27,14 @@ def boxes(op, channels=64, count=MANY, size=7, layout="contiguous", side=50, bac
     return (gradient_of(f), *specs, rc.Spec((count, channels, size, size))) if backward else (f, *specs)
 
 
+def points(channels, wrt=None):
+    def gradient(x, grid, cotangent):
+        return rc.vjp(rc.grid_sample, x, grid, argnums=wrt)[1](cotangent)[0]
+
+    x, grid = rc.Spec((2, channels, 50, 50)), rc.Spec((2, 50, 50, 2))
+    return (rc.grid_sample, x, grid) if wrt is None else (gradient, x, grid, x)
+
+
 def scheduled(monkeypatch, f, *specs, target=TARGET):
     """For each nest's label, its recipe's name and the passes that were applied to it."""
     chosen = {}
@@ -102,6 +110,30 @@ CPU = [
         boxes(rc.ps_roi_pool, channels=49 * 21, count=FEW),
         "ps_pool",
         "scalars: interchange unroll parallelize",
+    ),
+    (
+        points(64),
+        "grid_sample",
+        "packed_planes: merge tile tile interchange bins maps precompute vectorize vectorize prefetch"
+        " prefetch expand-copies stream parallelize",
+    ),
+    (
+        points(3),
+        "grid_sample",
+        "across_points: merge tile interchange precompute vectorize unroll vectorize coalesce"
+        " prefetch prefetch prefetch parallelize",
+    ),
+    (
+        points(3, 0),
+        "grid_sample_grad",
+        "packed_planes: merge tile tile interchange bins own-rows maps precompute vectorize"
+        " vectorize prefetch vectorize prefetch expand-copies stream parallelize",
+    ),
+    (
+        points(3, 1),
+        "grid_sample_slope",
+        "dots_across_points: merge tile precompute vectorize unroll vectorize coalesce"
+        " prefetch prefetch prefetch parallelize",
     ),
     ((rc.spatial_softmax, HEATMAPS), "softmax", "map_by_map: join vectorize prefetch stream parallelize"),
     ((rc.spatial_soft_argmax, HEATMAPS), "moments", "map_by_map: vectorize prefetch parallelize"),

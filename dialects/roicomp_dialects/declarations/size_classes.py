@@ -18,7 +18,7 @@ VARIANTS = ("dense", "sparse", "large", "tiny", "long")
 """A kernel's variant is one of these names. It is the size class of each of its ops that has such a class."""
 
 FEW_CHANNELS, VECTOR_CHANNELS = 4, 16
-PIXELS_PER_POINT = 6
+PIXELS_PER_POINT = 8
 """About how many pixels can be packed in the time that packing saves on one point."""
 TINY_MAP, CACHED_MAP = 24, 2**15
 

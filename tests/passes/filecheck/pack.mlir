@@ -6,7 +6,7 @@ func.func @main(%x: tensor<?x32x?x?xf32>, %boxes: tensor<?x4xf32>, %batch: tenso
 }
 
 // CHECK: scf.for %c_o
-// CHECK:   %tile = simd.alloc {{.*}} {order = array<i64: 0, 2, 3, 1>} : memref<1x8x2x3xf32
+// CHECK:   %tile = simd.alloc {{.*}} {order = array<i64: 0, 2, 3, 1>, stages = "bins"} : memref<1x8x2x3xf32
 // CHECK:   scf.for %c_i
 // CHECK:     memref.store %{{.*}}, %tile[%{{.*}}, %c_i, %p, %q]
 // CHECK:   } {axis = "p"
