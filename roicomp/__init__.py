@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from roicomp.runtime.threads import get_num_threads, set_num_threads
     from roicomp.schedules.schedule import Schedule
     from roicomp.workbench.checking import MismatchError, verify
+    from roicomp.workbench.profiling import profile
     from roicomp.workbench.timing import benchmark
     from roicomp.workbench.tuning import tune
 
@@ -55,6 +56,7 @@ _LAZY = {
     "MismatchError": "roicomp.workbench.checking",
     "verify": "roicomp.workbench.checking",
     "benchmark": "roicomp.workbench.timing",
+    "profile": "roicomp.workbench.profiling",
     "tune": "roicomp.workbench.tuning",
     "release_memory": "roicomp.runtime.memory",
     "get_num_threads": "roicomp.runtime.threads",
@@ -92,6 +94,7 @@ __all__ = [
     "parse",
     "paste_masks",
     "precise_roi_pool",
+    "profile",
     "ps_roi_align",
     "ps_roi_pool",
     "release_memory",

@@ -145,9 +145,10 @@ class Lowered(Generic[KernelT]):
 
     def generate(self) -> CodeGenerator:
         with self._blamed():
-            return (CudaGenerator if self.target.is_gpu else CodeGenerator)(self._finished(), self.target)
+            return (CudaGenerator if self.target.is_gpu else CodeGenerator)(self.finished(), self.target)
 
-    def _finished(self) -> FuncOp:
+    def finished(self) -> FuncOp:
+        """What the back end gets: the scheduled loops, with their rare paths filled in."""
         module = self.module.clone()
         finish(module, self.target.is_gpu)
         return function_of(module)
@@ -166,8 +167,8 @@ class Lowered(Generic[KernelT]):
     def _whole_generator(self) -> CodeGenerator:
         if len(self._carried) == 1:
             return self.generator
-        functions = {VARIANTS.index(name): each._finished() for name, each in self._carried.items()}
-        choose = Lowered(self._chooser, Schedule(), self.target.name)._finished()
+        functions = {VARIANTS.index(name): each.finished() for name, each in self._carried.items()}
+        choose = Lowered(self._chooser, Schedule(), self.target.name).finished()
         return VariantsGenerator(functions, choose, self.target)
 
     def as_text(self, stage: str = "loops", *, nest: str | None = None, locations: bool = False) -> str:

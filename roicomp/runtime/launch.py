@@ -152,13 +152,17 @@ class Launch:
         kernel, workspace = self.kernel, memory.take(block_size)
         block = kernel.call_block()
         kernel.call_format.pack_into(block, 0, sizes_address, workspace.address, *words)
-        if count == 1:
-            kernel.run(block)
-        else:
-            self.pool.run_shared(kernel.run, block, count, [owners, sizes, workspace])
+        self.start(block, count, [owners, sizes, workspace])
         memory.give_back(workspace)
         if status := block[abi.STATUS]:
             self.fail(status, block)
+
+    def start(self, block: Any, count: int, owners: list[Any]) -> None:
+        """Run the kernel on this many threads, and wait for it."""
+        if count == 1:
+            self.kernel.run(block)
+        else:
+            self.pool.run_shared(self.kernel.run, block, count, owners)
 
     def _plan(self, allowed: int) -> tuple[int, Any, int, int]:
         """The threads to use, the sizes for them and their address, and the size of the workspace's block."""

@@ -1,55 +1,32 @@
 """`benchmark`: schedules side by side."""
 
-import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-from tabulate import tabulate
 
 from roicomp.errors import ArgumentTypeError
 from roicomp.runtime.threads import get_num_threads
 from roicomp.schedules.schedule import Schedule
+from roicomp.workbench.stopwatch import Time, time_calls
+from roicomp.workbench.tables import Table
 from roicomp.workbench.workload import Workload, own_schedule, require_positive
 
-FEWEST_ROUNDS = 3
-TURN_SECONDS = 2e-3
 
-
-def time_calls(calls: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
-    """Each call's median time, over about `seconds` in all. They take turns, to share any noise."""
-    samples: list[list[float]] = [[] for _ in calls]
-    for call in calls:
-        call()
-    end = time.perf_counter() + seconds
-    while len(samples[0]) < FEWEST_ROUNDS or time.perf_counter() < end:
-        for call, times in zip(calls, samples):
-            start, count = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - start) < TURN_SECONDS or not count:
-                call()
-                count += 1
-            times.append(elapsed / count)
-    return list(map(statistics.median, samples))
-
-
-class Timings(dict[str, float]):
+class Timings(Table, dict[str, float]):
     """Seconds for a call, by schedule. It prints as a table, with speed-ups over the first row."""
 
-    def __init__(self, names: Sequence[str], seconds: Sequence[float]):
-        super().__init__(zip(names, seconds))
+    ALIGNMENT = ("left", "right", "right", "right")
+
+    def __init__(self, names: Sequence[str], times: Sequence[Time]):
+        super().__init__(zip(names, (each.seconds for each in times)))
+        self.spread = dict(zip(names, (each.spread for each in times)))
         self.threads = get_num_threads()
 
-    def _table(self, style: str) -> str:
+    def rows(self) -> list[tuple[str, ...]]:
         first = next(iter(self.values()))
-        rows = [(name, f"{seconds * 1e3:.3f}", f"{first / seconds:.2f}x") for name, seconds in self.items()]
-        headers = ("schedule", f"ms (threads: {self.threads})", "speed-up")
-        return tabulate(rows, headers, style, disable_numparse=True, colalign=("left", "right", "right"))
-
-    def __repr__(self) -> str:
-        return self._table("simple")
-
-    def _repr_html_(self) -> str:
-        return self._table("html")
+        return [
+            ("schedule", f"ms (threads: {self.threads})", "spread", "speed-up"),
+            *((n, f"{t * 1e3:.3f}", f"{self.spread[n]:.0%}", f"{first / t:.2f}x") for n, t in self.items()),
+        ]
 
 
 def benchmark(

@@ -3,13 +3,16 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from difflib import ndiff
 from functools import partial
 from itertools import zip_longest
-from typing import Any
+from textwrap import fill, shorten
+from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
+from roicomp.compiler.variants import chooser
 from roicomp.errors import ScheduleError
 from roicomp.passes.base import NestPass
 from roicomp.passes.fuse import Fuse
@@ -23,14 +26,16 @@ from roicomp.runtime.kernel import Kernel
 from roicomp.schedules.schedule import Schedule
 from roicomp.workbench.checking import MismatchError, Standard
 from roicomp.workbench.child import Crash, in_child
-from roicomp.workbench.timing import time_calls
+from roicomp.workbench.stopwatch import Time, time_calls
+from roicomp.workbench.tables import Table
 from roicomp.workbench.workload import Workload, own_schedule, require_positive
-from roicomp_dialects.declarations.size_classes import VARIANTS
 
 LEAST_GAIN = 1.03
 """A smaller speed-up may be noise."""
 TRIAL_SECONDS = 0.1
-FINAL_SECONDS = 0.4
+FINAL_SECONDS = 0.2
+MOST_TURNS = 6
+"""Of those lengths, for a comparison that stays undecided."""
 
 Change = dict[int, Any]
 """The passes to put at some positions of a schedule. None leaves one out."""
@@ -76,14 +81,54 @@ def _varied(each: Any) -> Iterator[Any]:
             yield replace(each, axes=tuple(inner))
 
 
-def _trial(standard: Standard, best: Binary, candidate: Binary) -> tuple[Binary, float]:
-    """The candidate, if it is right, and its speed-up over the best."""
+class Trial(NamedTuple):
+    """A schedule that `tune` tried. `speed_up` is over the default, and None if it never ran."""
+
+    schedule: Schedule
+    speed_up: float | None
+    outcome: str
+
+
+class Trials(Table, list[Trial]):
+    """It prints as a table, in which a schedule goes by how it differs from the first."""
+
+    ALIGNMENT = ("right", "right", "left", "left")
+
+    def rows(self) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = [("", "speed-up", "outcome", "against the default")]
+        for k, (schedule, speed_up, outcome) in enumerate(self):
+            steps = ([str(each.spec()) for each in passes] for passes in (self[0].schedule, schedule))
+            changes = "\n".join(line for line in ndiff(*steps) if line[0] in "+-")
+            rows.append((str(k), f"{speed_up:.2f}x" if speed_up else "", fill(outcome, 40), changes))
+        return rows
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tuned(Schedule):
+    """A schedule, with the table of all that `tune` tried."""
+
+    trials: Trials = field(default_factory=Trials)
+
+
+def compare(workload: Workload, best: Binary, candidate: Binary, seconds: float) -> tuple[float, bool]:
+    """The candidate's speed-up, and whether it clearly wins. The noisier the times, the longer this takes."""
+    calls = [workload.bind(Kernel(binary)) for binary in (best, candidate)]
+    theirs = own = Time([])
+    for turn in range(MOST_TURNS):
+        more = time_calls(calls, seconds)
+        theirs, own = theirs + more[0], own + more[1]
+        # One of many candidates will be lucky, so none wins in its first turn.
+        if theirs.bounds[1] / own.bounds[0] < LEAST_GAIN or (
+            turn and theirs.bounds[0] / own.bounds[1] > LEAST_GAIN
+        ):
+            break
+    gain = theirs.seconds / own.seconds
+    return gain, gain > LEAST_GAIN and theirs.bounds[0] / own.bounds[1] > LEAST_GAIN**0.5
+
+
+def _trial(standard: Standard, best: Binary, candidate: Binary) -> tuple[Binary, float, bool]:
     standard.check(candidate)
-    calls = [standard.workload.bind(Kernel(binary)) for binary in (best, candidate)]
-    theirs, own = time_calls(calls, TRIAL_SECONDS)
-    if theirs / own > LEAST_GAIN:  # one of many trials will be lucky, so a winner must win twice
-        theirs, own = time_calls(calls, 2 * TRIAL_SECONDS)
-    return candidate, theirs / own
+    return candidate, *compare(standard.workload, best, candidate, TRIAL_SECONDS)
 
 
 class _Search:
@@ -96,61 +141,69 @@ class _Search:
         self.workload, self.standard = workload, Standard(workload, workload.results(kernel))
         self.default = self.best = lowered.schedule
         self.default_binary = self.best_binary = kernel.binary
-        self.tried, self.speed_up = [self.default], 1.0
+        self.trials, self.speed_up = Trials([Trial(self.default, 1.0, "the default")]), 1.0
 
-    def attempt(self, candidate: Schedule, deadline: float) -> None:
-        self.tried.append(candidate)
+    def is_new(self, candidate: Schedule) -> bool:
+        return all(candidate != trial.schedule for trial in self.trials)
+
+    def attempt(self, candidate: Schedule, deadline: float) -> Trial:
         trial, left = partial(_trial, self.standard, self.best_binary), deadline - time.monotonic()
         try:
-            binary, gain = in_child(lambda: self.workload.lower(candidate).binary(), trial, left)
-        except ScheduleError:
-            return
+            binary, gain, wins = in_child(lambda: self.workload.lower(candidate).binary(), trial, left)
+        except ScheduleError as error:
+            return Trial(candidate, None, shorten(f"refused: {error}", 160))
         except (MismatchError, Crash) as error:
-            if time.monotonic() < deadline:
-                warnings.warn(f"tune skipped a wrong kernel: {error}\n{candidate!r}", stacklevel=3)
-            return
-        if gain > LEAST_GAIN:
-            self.best, self.best_binary = candidate, binary
-            self.speed_up *= gain
+            if time.monotonic() >= deadline:
+                return Trial(candidate, None, "out of time")
+            warnings.warn(f"tune skipped a wrong kernel: {error}\n{candidate!r}", stacklevel=3)
+            return Trial(candidate, None, f"wrong: {error}")
+        if not wins:
+            return Trial(
+                candidate, self.speed_up * gain, "no clear gain" if gain > 1 / LEAST_GAIN else "slower"
+            )
+        self.best, self.best_binary, self.speed_up = candidate, binary, self.speed_up * gain
+        return Trial(candidate, self.speed_up, "best so far")
 
     def status(self) -> str:
-        return f"{len(self.tried)} tried, {self.speed_up:.2f}x the default"
+        return f"{len(self.trials)} tried, {self.speed_up:.2f}x the default"
 
     def confirm(self) -> None:
         """Gains that were measured one by one need not add up."""
         if self.best is not self.default:
-            calls = [self.workload.bind(Kernel(binary)) for binary in (self.default_binary, self.best_binary)]
-            default, best = time_calls(calls, FINAL_SECONDS)
-            self.speed_up = default / best
-            if self.speed_up < LEAST_GAIN:
-                self.best, self.speed_up = self.default, 1.0
+            gain, wins = compare(self.workload, self.default_binary, self.best_binary, FINAL_SECONDS)
+            self.trials.append(Trial(self.best, gain, "confirmed" if wins else "not confirmed"))
+            self.best, self.speed_up = (self.best, gain) if wins else (self.default, 1.0)
 
 
 def tune(
     function: Callable[..., Any], /, *args: Any, seconds: float = 30, progress: bool = True, **kwargs: Any
-) -> Schedule:
+) -> Tuned:
     """Search for about `seconds` for a faster schedule of `function(*args, **kwargs)`, at this thread count.
 
     Each candidate runs in a child process and must give the default schedule's results. Gives the default
-    schedule if none is clearly faster. The result's `repr` is code to paste.
+    schedule if none is clearly faster. The result's `repr` is code to paste, and its `trials` a table.
     """
     require_positive("seconds", seconds)
     start, workload = time.monotonic(), Workload.trace(function, args, kwargs)
     layout = "tune {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s{postfix}"
     with tqdm(total=seconds, bar_format=layout, disable=not progress) as bar:
         search, own = _Search(workload), own_schedule(function)
-        others = [replace(workload, variant=other) for other in VARIANTS if other != workload.variant]
+        others = [
+            replace(workload, variant=other)
+            for other in chooser(workload.module)[1]
+            if other != workload.variant
+        ]
         starts = [*([] if own is None else [own]), *(other.lower(None).schedule for other in others)]
         while time.monotonic() < start + seconds:
             # When the best has no untried neighbour, those of another start may still beat it.
             origins = (search.best, search.default, *starts)
             candidates = (*starts, *(each for origin in origins for each in neighbours(origin)))
-            if (candidate := next((each for each in candidates if each not in search.tried), None)) is None:
+            if (candidate := next((each for each in candidates if search.is_new(each)), None)) is None:
                 break
-            search.attempt(candidate, start + seconds)
+            search.trials.append(search.attempt(candidate, start + seconds))
             bar.n = min(time.monotonic() - start, seconds)
             bar.set_postfix_str(search.status())
         search.confirm()
         bar.n = seconds
         bar.set_postfix_str(search.status())
-    return search.best
+    return Tuned(search.best.passes, search.trials)

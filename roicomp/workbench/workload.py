@@ -77,7 +77,9 @@ def _on_host(value: Any, name: str) -> Any:
     """A tensor becomes a NumPy view, so parameters and bfloat16 work too."""
     adapter = adapter_of(value)
     if adapter.device(value) != HOST:
-        raise ArgumentTypeError(f"verify, benchmark and tune are for CPUs, so {name} must be in host memory")
+        raise ArgumentTypeError(
+            f"verify, benchmark, profile and tune are for CPUs, so {name} must be in host memory"
+        )
     return value if type(value) is float else adapter.to_numpy(value, name)
 
 

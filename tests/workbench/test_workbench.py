@@ -1,5 +1,6 @@
 """verify, benchmark and tune."""
 
+import re
 import subprocess
 import sys
 import time
@@ -12,8 +13,10 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 import roicomp as rc
-from roicomp.workbench import child, tuning
+from roicomp.workbench import child, profiling, tuning
 from roicomp.workbench.child import Crash, in_child
+from roicomp.workbench.stopwatch import Time
+from roicomp.workbench.workload import Workload
 
 X = np.random.default_rng(0).random((3, 37), "float32")
 PLAIN = rc.Schedule()
@@ -118,7 +121,9 @@ def test_a_child_that_hangs_is_stopped():
 def test_benchmark_gives_a_table():
     timings = rc.benchmark(shift, X, schedules={"<b>plain": PLAIN, "default": None}, seconds=0.01)
     assert list(timings) == ["<b>plain", "default"] and min(timings.values()) > 0
-    assert repr(timings).splitlines()[2].split()[::2] == ["<b>plain", "1.00x"]
+    assert (
+        repr(timings).splitlines()[2].split()[::3] == ["<b>plain", "1.00x"] and timings.spread["default"] >= 0
+    )
     assert "&lt;b&gt;plain" in timings._repr_html_()
     assert list(rc.benchmark(shift, X, seconds=0.01)) == ["plain", "default"]
 
@@ -137,7 +142,9 @@ def clock(monkeypatch):
 
     def script(trial, final):
         times = {tuning.FINAL_SECONDS: final}
-        monkeypatch.setattr(tuning, "time_calls", lambda calls, seconds: times.get(seconds, trial))
+        monkeypatch.setattr(
+            tuning, "time_calls", lambda _, seconds: [Time([t]) for t in times.get(seconds, trial)]
+        )
 
     return script
 
@@ -151,6 +158,40 @@ def test_tune_skips_wrong_and_illegal_candidates(clock, monkeypatch, capsys):
         best = rc.tune(shift, X, seconds=200)
     assert best == good == eval(repr(best))
     assert "2.00x the default" in capsys.readouterr().err
+    outcomes = {trial.schedule: trial.outcome.partition(":")[0] for trial in best.trials}
+    assert [outcomes[each] for each in candidates] == ["confirmed", "refused", "wrong"]
+    assert '+ roi-tile{axis="d1" size=4}' in repr(best.trials)
+
+
+@pytest.mark.parametrize(("gain", "wins"), [(1.0, False), (1.3, True)])
+def test_a_comparison_sees_through_a_busy_machine(gain, wins, rng, monkeypatch):
+    """Over half of all turns are interrupted, for up to ten times their length."""
+
+    def noisy(calls, seconds):
+        delays = rng.uniform(1, 10, (2, 30)) * (rng.random((2, 30)) < 0.55)
+        return list(map(Time, (np.array([[gain], [1]]) * rng.uniform(1, 1.02, (2, 30)) + delays).tolist()))
+
+    monkeypatch.setattr(tuning, "time_calls", noisy)
+    workload = Workload.trace(shift, (X,), {})
+    binary = workload.lower(PLAIN).binary()
+    assert sum(tuning.compare(workload, binary, binary, 1)[1] == wins for _ in range(20)) >= 19
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_profile_runs_each_nest_once_and_alone(threads, monkeypatch):
+    def f(x):
+        return x / x.sum(axis=0)
+
+    x, results = np.random.default_rng(0).random((600, 600), "float32"), []
+    run = profiling._NestByNest.run
+    monkeypatch.setattr(profiling._NestByNest, "run", lambda *args: results.append(run(*args)))
+    monkeypatch.setattr("roicomp.runtime.threads._count", threads)
+    times = rc.profile(f, x, seconds=1e-3)
+    assert (
+        list(times) == re.findall(r"^(\w+):", rc.jit(f).lower(x).loop_nest(), re.MULTILINE) == ["sum", "div"]
+    )
+    assert min(times.values()) > 0 and repr(times).splitlines()[-1].startswith("all")
+    np.testing.assert_array_equal(results[-1][0], rc.jit(f)(x))
 
 
 def test_tune_keeps_the_default_unless_the_gain_lasts(clock):
@@ -162,7 +203,6 @@ def test_tune_keeps_the_default_unless_the_gain_lasts(clock):
 def test_tune_without_fork(monkeypatch):
     """As on Windows. The child is a new process, and its crash is one more wrong kernel."""
     monkeypatch.setattr(child, "CAN_FORK", False)
-    monkeypatch.setattr(tuning, "VARIANTS", ())
     monkeypatch.setattr(tuning, "LEAST_GAIN", 0)
     candidates = [PLAIN.then(Damage("wild store")), PLAIN]
     monkeypatch.setattr(tuning, "neighbours", lambda _: candidates)
@@ -184,6 +224,10 @@ def test_tune_stops_at_its_budget():
         (lambda: rc.verify(lambda x: None, X), "returns no array"),
         (lambda: rc.benchmark(shift, X, schedules=PLAIN), "schedules must be"),
         (lambda: rc.benchmark(shift, X, schedules=[]), "schedules must be"),
+        (
+            lambda: rc.profile(rc.roi_align, np.ones((1, 1, 2, 2)), np.full((1, 5), 3.0), 1, schedule=PLAIN),
+            "batch index",
+        ),
         (lambda: rc.tune(shift, X, seconds=float("nan")), "seconds must be"),
     ],
 )
