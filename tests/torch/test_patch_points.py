@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 F, grad = torch.nn.functional, torch.autograd.grad
 ATTENTION, GRID = rct.patches.attention, rct.patches.grid
+IS_QUICKER = GRID._is_quicker
 
 
 def modeling(model):
@@ -36,7 +37,7 @@ def calls(monkeypatch):
     def counted(function):
         return lambda *args, **options: taken.append(function.__name__) or function(*args, **options)
 
-    monkeypatch.setattr(GRID, "LEAST_WORK", 0)
+    monkeypatch.setattr(GRID, "_is_quicker", lambda *_: True)
     monkeypatch.setattr(GRID, "_grid_sample", counted(GRID._grid_sample))
     monkeypatch.setattr(ATTENTION, "deformable_attention", counted(ATTENTION.deformable_attention))
     return taken
@@ -125,9 +126,11 @@ def test_small_calls_and_mistakes_stay_with_pytorch(calls, monkeypatch):
         with pytest.raises(RuntimeError, match="same batch size"):
             F.grid_sample(x, points(x[:1], boxes), align_corners=False)
         calls.clear()
-        monkeypatch.setattr(GRID, "LEAST_WORK", 1000)
+        monkeypatch.setattr(GRID, "_is_quicker", IS_QUICKER)
         grid_sample(x, boxes)
-    assert not calls
+        assert not calls
+        grid_sample(x, boxes.repeat(1000, 1))
+    assert calls
 
 
 def test_a_channels_last_map_gets_pytorchs_strides():

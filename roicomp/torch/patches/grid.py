@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -13,54 +14,65 @@ from roicomp.torch.dispatch import is_direct
 from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, CompileCounter, gradients, is_within
 from roicomp_dialects.limits import MAX_COORDINATE
 
-MODES, PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
-"""In the order of PyTorch's codes."""
+MODES = dict(enumerate(("bilinear", "nearest", "bicubic")))
+PADDINGS = dict(enumerate(("zeros", "border", "reflection")))
+"""By PyTorch's codes."""
 
-LEAST_WORK = 2**14
-"""Of points times channels. PyTorch finishes a smaller call before ours has paid for its overhead."""
+LEAST_VALUES, VECTOR = 2**16, 16
 
 _grid_sample = inspect.unwrap(point_ops.grid_sample)
 _channel_counts = CompileCounter("channel counts in grid_sample", many=12)
 
 
-def _takes(x: Tensor, grid: Tensor, mode: int, padding: int) -> bool:
-    if x.ndim != 4 or grid.numel() * x.shape[1] < 2 * LEAST_WORK:
+def _is_quicker(x: Tensor, grid: Tensor, mode: str, backward: bool) -> bool:
+    """Whether our kernel gains more than its call costs. The bounds come from timing both on many shapes."""
+    images, channels, height, width = x.shape
+    points = grid.shape[1] * grid.shape[2]
+    if images * channels * points < LEAST_VALUES * (8 if mode == "nearest" else 1) or points < VECTOR:
+        return False
+    if backward and 4 * points < height * width:  # both then spend their time on the gradient's zeros
+        return False
+    if channels >= VECTOR or mode == "bicubic":
+        return True
+    if backward and (channels == 1 or points < 4 * VECTOR or not x.is_contiguous()):
+        return False
+    return mode == "bilinear"
+
+
+def _takes(x: Tensor, grid: Tensor, mode: str, padding: str, backward: bool) -> bool:
+    if x.ndim != 4 or grid.ndim != 4 or not _is_quicker(x, grid, mode, backward):
         return False
     if x.dtype != grid.dtype or x.dtype not in FLOAT_DTYPES or not is_direct((x, grid)):
         return False
-    if not (0 <= mode < len(MODES) and 0 <= padding < len(PADDINGS)):
-        return False
     # With other options, PyTorch gives a number for a coordinate that is NaN or huge, where we give NaN.
-    agrees_anywhere = PADDINGS[padding] == "zeros" and MODES[mode] != "nearest"
+    agrees_anywhere = padding == "zeros" and mode != "nearest"
     if not (agrees_anywhere or is_within(grid, MAX_COORDINATE / max(*x.shape[2:], 1) / 2)):
         return False
     _channel_counts.note(x.shape[1])
     return True
 
 
-def _forward(original: Callable[..., Any], keyset: Any, x: Tensor, grid: Tensor, *options: Any) -> Any:
-    mode, padding, aligned = options
-    if _takes(x, grid, mode, padding):
-        try:
-            return _grid_sample(x.detach(), grid.detach(), MODES[mode], PADDINGS[padding], aligned)
-        except ArgumentError:
-            pass  # PyTorch takes more, or raises its own error
-    return original(keyset, x, grid, *options)
+def _named(mode: int, padding: int, aligned: bool, *_: Any) -> tuple[Any, ...]:
+    return MODES.get(mode), PADDINGS.get(padding), aligned
+
+
+def _forward(original: Callable[..., Any], keyset: Any, x: Tensor, grid: Tensor, *codes: Any) -> Any:
+    options = _named(*codes)
+    if _takes(x, grid, options[0], options[1], backward=False):
+        with suppress(ArgumentError):  # PyTorch takes more, or raises its own error
+            return _grid_sample(x.detach(), grid.detach(), *options)
+    return original(keyset, x, grid, *codes)
 
 
 def _backward(
-    original: Callable[..., Any], keyset: Any, grad: Tensor, x: Tensor, grid: Tensor, *options: Any
+    original: Callable[..., Any], keyset: Any, grad: Tensor, x: Tensor, grid: Tensor, *codes: Any
 ) -> Any:
-    mode, padding, aligned, needed = options
-    if _takes(x, grid, mode, padding) and is_direct([grad]):
-        try:
-            found = gradients(
-                _grid_sample, (x, grid), (MODES[mode], PADDINGS[padding], aligned), grad, needed
-            )
+    options = _named(*codes)
+    if _takes(x, grid, options[0], options[1], backward=True) and is_direct([grad]):
+        with suppress(ArgumentError):
+            found = gradients(_grid_sample, (x, grid), options, grad, needed=codes[3])
             return tuple([g if g is None else g.contiguous() for g in found])  # compiled graphs rely on that
-        except ArgumentError:
-            pass
-    return original(keyset, grad, x, grid, *options)
+    return original(keyset, grad, x, grid, *codes)
 
 
 def install(changes: Changes, _: ModuleType) -> None:
