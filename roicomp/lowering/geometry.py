@@ -43,6 +43,8 @@ class Span:
     """0 for the rows, 1 for the columns."""
     extra: Sequence[Number] = ()
     """What `scaled` gave after the four corners."""
+    scalar: Value | None = None
+    """The map's scale or fill value."""
 
     @property
     def length(self) -> Value:

@@ -272,7 +272,7 @@ class Sampler:
             )
         start, end = box.coordinates[1 - axis : 4 : 2]
         bins = self.op.option("size")[axis] if self.definition.has_size else self.sizes[2 + axis]
-        return Span(start, end, box.sizes[axis], bins, axis, box.coordinates[4:])
+        return Span(start, end, box.sizes[axis], bins, axis, box.coordinates[4:], box.scalar)
 
     def label(self, suffix: str = "") -> str:
         return self.op.name.rpartition(".")[2] + suffix

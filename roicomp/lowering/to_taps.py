@@ -135,8 +135,8 @@ def _lower(op: Operation, tensors: dict[SSAValue, Tensor]) -> None:
 
 
 def _returned(value: SSAValue, tensors: dict[SSAValue, Tensor]) -> Tensor:
-    is_gradient = isinstance(tensors[origin_of(value)].ssa.owner, taps.AccumulateOp | taps.TabulateOp)
-    return in_place(value, tensors) if is_gradient else tensors[value]
+    """What a sampling op has written needs no copy to take another shape."""
+    return in_place(value, tensors) if isinstance(origin_of(value).owner, BoxOp) else tensors[value]
 
 
 def _own_buffer(tensor: Tensor, result: SSAValue, taken: set[SSAValue]) -> Tensor:

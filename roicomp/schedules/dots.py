@@ -2,13 +2,14 @@
 
 from xdsl.dialects import scf
 
-from roicomp.ir.analysis import loops_around, loops_in, map_accesses, upper_bound
+from roicomp.ir.analysis import index_of, loops_around, loops_in, map_accesses, upper_bound
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import known_int
 from roicomp.ir.roles import axis_of, kind_of, role_of
 from roicomp.passes.vectorize import power_of_two_above
 from roicomp.schedules.recipes import Nest, Table, always, optional
 from roicomp.schedules.schedule import Schedule
+from roicomp_dialects import simd
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 
 BINS_AT_ONCE = 16
@@ -24,12 +25,14 @@ def samples_in_lanes(nest: Nest) -> Schedule:
     schedule, outer, axis = Schedule(), loops_around(along)[::-1], str(axis_of(along))
     if upper_bound(along.ub) is None and kind_of(along) == "parallel":
         schedule, outer, axis = schedule.tile(axis, 64 * BINS_AT_ONCE), [*outer, along], f"{axis}_i"
-    return _shared(nest, schedule.vectorize(axis, _lanes(nest, along)), outer, tiled=along)
+    schedule = schedule.unroll("c") if (nest.length("channel") or 0) <= FEW_CHANNELS else schedule
+    schedule = schedule.vectorize(axis, _lanes(nest, along)).then(optional(Schedule().coalesce()))
+    return _shared(nest, schedule, outer, tiled=along)
 
 
 def channels_in_lanes(nest: Nest) -> Schedule:
     """The geometry stays scalar, since its samples cannot be listed ahead."""
-    schedule = optional(Schedule().pack("bins", at="r", inner="c")) if _bins_are_bounded(nest) else Schedule()
+    schedule = optional(Schedule().pack("bins", at="r", inner="c")) if _has_small_boxes(nest) else Schedule()
     return _shared(nest, _with_vector_dots(nest, schedule), loops_around(map_accesses(nest.op)[0])[::-1])
 
 
@@ -41,7 +44,7 @@ def in_three_steps(nest: Nest) -> Schedule:
     outer, inner = loops_around(line)[::-1], loops_in(line)[1:]
     runs, bins = axis_of(line).part("o"), axis_of(line).part("i")
     schedule, group = Schedule().tile(axis_of(line), BINS_AT_ONCE), nest.loop("group")
-    packs = nest.variant != "sparse" and not _bins_are_bounded(nest)
+    packs = nest.variant != "sparse" and not _has_small_boxes(nest)
     if packs and group and group in inner and kind_of(line) == kind_of(group) == "parallel":
         # One group's channels at a time, packed, since the maps' pixels are too far apart for the cache.
         schedule = schedule.interchange("g", runs, bins).pack("maps", at="g", inner="c")
@@ -79,7 +82,7 @@ def _parallel_axes(loops: list[scf.ForOp], tiled: scf.ForOp | None) -> list[str]
 def _shared(
     nest: Nest, schedule: Schedule, loops: list[scf.ForOp], tiled: scf.ForOp | None = None
 ) -> Schedule:
-    return schedule.parallelize(*_parallel_axes(loops[:1] if _bins_are_bounded(nest) else loops, tiled))
+    return schedule.parallelize(*_parallel_axes(loops[:1] if _has_small_boxes(nest) else loops, tiled))
 
 
 def _machine_lanes(nest: Nest) -> int:
@@ -90,8 +93,11 @@ def _lanes(nest: Nest, loop: scf.ForOp) -> int:
     return min(power_of_two_above(upper_bound(loop.ub) or BINS_AT_ONCE), _machine_lanes(nest))
 
 
-def _bins_are_bounded(nest: Nest) -> bool:
-    return all(upper_bound(loop.ub) for loop in nest.loops if role_of(loop) in ("bin_row", "bin_column"))
+def _has_small_boxes(nest: Nest) -> bool:
+    """As opposed to a row for each image, or bins of any number."""
+    image, rows = map_accesses(nest.op)[0].memref.owner, index_of(nest.loops[0])
+    bounded = all(upper_bound(loop.ub) for loop in nest.loops if role_of(loop) in ("bin_row", "bin_column"))
+    return bounded and isinstance(image, simd.ImageOp) and image.index is not rows
 
 
 def _line_of_bins(nest: Nest) -> scf.ForOp:
@@ -116,7 +122,7 @@ def _has_fixed_samples(nest: Nest) -> bool:
 def _gathers_channels(nest: Nest) -> bool:
     """Whether channels would be a poor axis for vectors."""
     planar = Buffer(map_accesses(nest.op)[0].memref).strides[0] != 1
-    return (nest.length("channel") or 0) <= FEW_CHANNELS or (planar and not _bins_are_bounded(nest))
+    return (nest.length("channel") or 0) <= FEW_CHANNELS or (planar and not _has_small_boxes(nest))
 
 
 def _can_list_samples(nest: Nest) -> bool:

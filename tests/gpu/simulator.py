@@ -70,6 +70,7 @@ def for_the_host(text):
     access = r'^.*\b(?P<verb>load|store) .*, ptr (?P<pointer>%"[^"]+"), align (?P<size>\d+)$'
     text = re.sub(access, noted, text, flags=re.MULTILINE)
     text = re.sub(r"^(target |declare .*nvvm).*$", "", text, flags=re.MULTILINE)
+    text = re.sub(r'"target-(cpu|features)"="[^"]*"', "", text)
     text = re.sub(r"ptx_kernel |byval\(.*?\) |internal addrspace\(3\) ", "", text)
     text = re.sub(r"addrspacecast .* addrspace\(3\)\*", "bitcast ptr", text)
     for name, word in (("thread", THREAD), ("block", BLOCK)):

@@ -23,6 +23,7 @@ from tests.support import (
     OPS,
     SPATIAL_OPS,
     assert_close,
+    attention_inputs,
     in_layout,
     interpreted,
     noise,
@@ -359,3 +360,32 @@ def test_other_targets_assemble_and_never_fuse_a_product_with_a_sum(tmp_path, ta
     ptx = rc.jit(lambda a, b, c: rc.sqrt(a * b + c) / c).lower(x, x, x, target=target).as_text("asm")
     assemble(ptx, [target.removeprefix("cuda:")], tmp_path)
     assert all(f"{op}.rn.f32" in ptx for op in ("mul", "add", "sqrt", "div")) and "fma" not in ptx
+
+
+def at_points(name, rng):
+    """An op and its arrays, with one coordinate that is NaN."""
+    x, (value, levels, *samples) = noise(rng, (2, 3, 9, 11)), attention_inputs(rng)
+    f, *arrays = {
+        "grid": (rc.grid_sample, x, noise(rng, (2, 3, 5, 2))),
+        "attention": (rc.deformable_attention, value, np.array(levels), *samples),
+        "pool": (
+            lambda *arrays: rc.deform_roi_pool(*arrays, 2),
+            x,
+            random_corners(rng, 3, x.shape).astype("float32"),
+            noise(rng, (3, 2, 2, 2)),
+        ),
+    }[name]
+    arrays[min(len(arrays) - 1, 2)].flat[0] = np.nan
+    return f, arrays
+
+
+@pytest.mark.parametrize(("name", "argnums"), [("grid", (0, 1)), ("attention", (2, 3)), ("pool", (2,))])
+def test_sampling_at_points(gpu, rng, name, argnums):
+    check(gpu, rng, *at_points(name, rng), argnums)
+
+
+@pytest.mark.parametrize("name", ["attention", "pool"])
+def test_gradients_that_a_gpu_lacks_are_refused(rng, name):
+    f, arrays = at_points(name, rng)
+    with pytest.raises(rc.ScheduleError, match="CUDA has no gradient for this op's features"):
+        rc.jit(rc.grad(lambda *arrays: f(*arrays).sum())).lower(*arrays, target="cuda:sm_80")

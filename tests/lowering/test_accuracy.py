@@ -1,5 +1,7 @@
 """Long sums stay within 0.1%, whatever the schedule and however boxes crowd."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -93,3 +95,25 @@ def test_a_very_long_bin(op, schedule):
         )
         y = f(np.full(shape, 0.3, "float32"), np.array([corners], "float32"))
         assert y.item() == pytest.approx(0.3, rel=2e-4)
+
+
+@pytest.mark.parametrize("period", [1, 32])
+def test_many_points_on_one_pixel(rng, period):
+    """Every so many points fall on one place, which a census that skipped them in step would miss."""
+    grid = rng.uniform(-1, 0.5, (1, 1, 1_600_000, 2)).astype("float32")
+    grid[0, 0, period - 1 :: period] = 1
+    x, slope = np.zeros((1, 1, 200, 300), "float32"), np.float32([0.1])
+    op = partial(rc.grid_sample, align_corners=True)
+    corner = rc.jit(gradient_of(op))(x, grid, slope)[0, 0, -1, -1]
+    assert corner == pytest.approx(grid.shape[2] // period * float(slope[0]), rel=1e-6)
+
+
+def test_many_queries_of_one_head_on_one_pixel(rng):
+    locations = rng.uniform(0, 0.5, (1, 40_000, 2, 1, 4, 2)).astype("float32")
+    locations[:, :, 1] = 31 / 32
+
+    def op(value, locations):
+        return rc.deformable_attention(value, [(16, 16)], locations, locations[..., 0] * 0 + 1)
+
+    found = rc.jit(gradient_of(op))(np.zeros((1, 256, 2, 24), "float32"), locations, np.float32([0.1]))
+    np.testing.assert_allclose(found[0, -1], [[0] * 24, [16_000] * 24], rtol=1e-6)

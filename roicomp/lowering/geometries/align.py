@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import f64
 
 from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import Value, ceil, clamp, constant, maximum, minimum, sqrt, where
-from roicomp.ir.dual import plain
+from roicomp.ir.dual import Dual, plain
 from roicomp.lowering.geometry import COORDINATE_LIMIT, Number, Sample, Separable, Span, geometry_of
 from roicomp_dialects.declarations.sampling_ops import ALIGN, DEFORM_POOL, MULTISCALE_ALIGN, PS_ALIGN
 
@@ -15,10 +15,14 @@ MARGIN = 4.0
 """Pixels. Covers the rounding of coordinates up to 2^22 when samples far off the map are skipped."""
 
 
-def linear_taps(t: Number, size: Value) -> list[tuple[Value, Number]]:
-    """The two pixels around coordinate t, each with its weight. The border repeats outwards."""
-    t = clamp(t, 0, (size - 1).to(t.type))
-    low = t.floor()
+def linear_taps(t: Number, size: Value, heading: Value | None = None) -> list[tuple[Value, Number]]:
+    """The two pixels around coordinate t, each with its weight. The border repeats outwards.
+
+    A `heading` with the sign of all t's slopes lets the directions of a gradient share their pixels.
+    """
+    last = (size - 1).to(t.type)
+    low = clamp(t if heading is None else Dual(plain(t), heading), 0, last).floor()
+    t = clamp(t, 0, last)
     pixel, fraction = low.to(INDEX), t - low
     return [(pixel, 1 - fraction), (minimum(pixel + 1, size - 1), fraction)]
 
@@ -66,11 +70,11 @@ def sample_grid(span: Span, p: Value, ratio: int, aligned: bool) -> Grid:
 class Align(Separable):
     def along(self, span: Span, p: Value, u: Value) -> Sample:
         aligned = self.op.options.get("aligned", True)
-        return self.on_grid(sample_grid(span, p, self.op.option("ratio"), aligned), span, u)
+        return self.on_grid(sample_grid(span, p, self.op.option("ratio"), aligned), span, u, span.scalar)
 
-    def on_grid(self, grid: Grid, span: Span, u: Value) -> Sample:
+    def on_grid(self, grid: Grid, span: Span, u: Value, heading: Value | None) -> Sample:
         t = grid.position(u)
-        taps = linear_taps(t, span.size)
+        taps = linear_taps(t, span.size, heading if self.op.form == "geometry" else None)
         if self.op.combiner() == "sum":
             taps = [(pixel, weight * (1 / grid.total)) for pixel, weight in taps]
         return Sample(grid.count, taps, is_inside(t, span.size))
@@ -109,4 +113,4 @@ class DeformedAlign(Align):
         grid = Grid.of_bin(starts[k], extents[k], span.bins, p, self.op.option("ratio"), near)
         if grid.count.known is None:  # an empty bin needs a sample to be invalid
             grid = replace(grid, count=where(self.site.valid, grid.count, 1))
-        return self.on_grid(grid, span, u)
+        return self.on_grid(grid, span, u, self.op.option("gamma") * extents[k])
