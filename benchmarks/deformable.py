@@ -1,4 +1,4 @@
-"""Deformable attention against its composition from grid_sample, and deform_roi_pool against roi_align."""
+"""Deformable attention against its composition from grid_sample; deform_roi_pool; box gradients."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -175,6 +175,22 @@ def measure_pooling(case: Case, settings: Settings, row: Row) -> None:
     _time(row, Contender(US, partial(rc.deform_roi_pool, x, boxes, offset, *options)), [align], settings)
 
 
+def measure_box_gradient(case: Case, settings: Settings, row: Row) -> None:
+    """No peer has this gradient, so the interpreter checks that of the first boxes."""
+    p, ((x,), boxes, _, cotangent) = case.problem, arrays(case.problem)
+    rc.set_num_threads(p.threads)
+
+    def pool(x: Any, boxes: Any) -> Any:
+        return getattr(rc, p.op)(x, boxes, p.size, p.scale, p.ratio)
+
+    gradient = rc.jit(lambda x, boxes, cotangent: rc.vjp(pool, x, boxes, argnums=1)[1](cotangent)[0])
+    interpreted = partial(rc.interpret(gradient), x, boxes[:2], cotangent[:2])
+    check([gradient(x, boxes, cotangent)[:2]], Contender("the interpreter", interpreted, tolerance=1e-3))
+    forward = Contender("forward", partial(pool, x, boxes))
+    forward.result()
+    _time(row, Contender(US, partial(gradient, x, boxes, cotangent)), [forward], settings)
+
+
 def cases(workloads: dict[str, Attention], target: float, note: str = "", **changes: Any) -> list[Case]:
     rivals = [one_thread] if "threads" in changes else [torch] if changes else [torch, onnxruntime, openvino]
     return [Case(f"{name} {note}".strip(), p.but(**changes), rivals, target) for name, p in workloads.items()]
@@ -215,5 +231,14 @@ SECTIONS = [
         "deform_roi_pool against our own roi_align",
         [Case(f"deformed {name}", WORKLOADS[name], target=1 / 3) for name in ("box", "mask", "c4", "sparse")],
         measure=measure_pooling,
+    ),
+    Section(
+        "slopes",
+        "The gradient for the boxes, against the op itself",
+        [
+            Case(f"slopes of {name}", WORKLOADS[name].but(backward=True))
+            for name in ("box", "mask", "c4", "crop", "target")
+        ],
+        measure=measure_box_gradient,
     ),
 ]
