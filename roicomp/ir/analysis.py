@@ -75,9 +75,14 @@ def defined_in(value: SSAValue, scope: Operation) -> bool:
     return scope.is_ancestor(value.owner)
 
 
+def values_behind(values: Iterable[SSAValue], scope: Operation) -> set[SSAValue]:
+    """The values, and all that the ops which compute them inside `scope` read."""
+    found = set(values)
+    return found.union(*map(inputs_of, sources_of(found, scope)))
+
+
 def depends_on(values: Iterable[SSAValue], source: SSAValue, scope: Operation) -> bool:
-    wanted = list(values)
-    return source in wanted or any(source in inputs_of(op) for op in sources_of(wanted, scope))
+    return source in values_behind(values, scope)
 
 
 def upper_bound(value: SSAValue) -> int | None:

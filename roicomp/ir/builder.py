@@ -1,7 +1,7 @@
 """Where new ops go, and the folding that keeps them few."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -221,10 +221,9 @@ def walk(scope: Operation) -> list[Operation]:
     return found
 
 
-def inputs_of(op: Operation) -> Iterator[SSAValue]:
+def inputs_of(op: Operation) -> Sequence[SSAValue]:
     """The operands of an op and of the ops in its regions."""
-    for inner in walk(op) if op.regions else (op,):
-        yield from inner.operands
+    return [operand for inner in walk(op) for operand in inner.operands] if op.regions else op.operands
 
 
 def sources_of(values: Iterable[SSAValue], scope: Operation, stop: Iterable[SSAValue] = ()) -> set[Operation]:
@@ -237,8 +236,8 @@ def sources_of(values: Iterable[SSAValue], scope: Operation, stop: Iterable[SSAV
         if value not in seen and isinstance(op, Operation) and op is not scope and scope.is_ancestor(op):
             seen.add(value)
             needed.add(op)
-            own = {result for inner in walk(op)[1:] for result in inner.results}
-            pending.extend(operand for operand in inputs_of(op) if operand not in own)
+            own = {result for inner in walk(op)[1:] for result in inner.results} if op.regions else ()
+            pending += [operand for operand in inputs_of(op) if operand not in own]
     return needed
 
 

@@ -12,9 +12,10 @@ from roicomp.ir.analysis import (
     index_of,
     is_image,
     is_scratch,
+    loop_indexed_by,
     loops_around,
-    loops_in,
     upper_bound,
+    values_behind,
 )
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, recompute, sources_of, walk
@@ -179,20 +180,18 @@ def _map_loads(loop: scf.ForOp) -> list[simd.LoadOp | simd.LoadRunsOp]:
 def _bin_loads(loop: scf.ForOp) -> list[memref.LoadOp]:
     """In a loop that has only scalars, its loads from a box's bins."""
     ops = walk(loop)
-    loads = [
-        op
-        for op in ops
-        if isinstance(op, memref.LoadOp) and {"channel", *BIN_ROLES} <= _roles(op.indices, loop)
-    ]
-    loads = [op for op in loads if not is_image(op.memref)]
-    scalar = not any(isinstance(op, simd.AccessOp | simd.CopyOp) for op in ops)
-    return [op for op in loads if scalar and _follows(op.memref, op.indices, loop)]
+    if any(isinstance(op, simd.AccessOp | simd.CopyOp) for op in ops):
+        return []
+    loads = [op for op in ops if isinstance(op, memref.LoadOp) and not is_image(op.memref)]
+    loads = [op for op in loads if {"channel", *BIN_ROLES} <= _roles(op.indices, loop)]
+    return [op for op in loads if _follows(op.memref, op.indices, loop)]
 
 
 def _roles(at: Sequence[SSAValue], scope: scf.ForOp) -> set[str | None]:
     """Of the loops that move a place: those inside the scope and those around it."""
     nest = [scope, *loops_around(scope)][-1]
-    return {role_of(loop) for loop in loops_in(nest) if depends_on(at, index_of(loop), nest)}
+    loops = filter(None, map(loop_indexed_by, values_behind(at, nest)))
+    return set(map(role_of, loops))
 
 
 def _follows(buffer: SSAValue, at: Sequence[SSAValue], loop: scf.ForOp) -> bool:
@@ -212,9 +211,10 @@ def _vector_accesses(loop: scf.ForOp, interleaved: bool) -> list[simd.AccessOp]:
 
     def fits(op: simd.AccessOp) -> bool:
         run = _spacing(op) == 1 or (interleaved and _spacing(op) in INTERLEAVED)
-        per_box = _roles(op.at, loop) <= {"image", "box", "channel"}
-        large = is_image(op.buffer) or not (per_box or is_scratch(op.buffer))
-        return run and large and not any(map(simd.lanes_of, op.at)) and _follows(op.buffer, op.at, loop)
+        if not run or is_scratch(op.buffer) or any(map(simd.lanes_of, op.at)):
+            return False
+        large = is_image(op.buffer) or not _roles(op.at, loop) <= {"image", "box", "channel"}
+        return large and _follows(op.buffer, op.at, loop)
 
     return [op for op in walk(loop) if isinstance(op, simd.AccessOp) and fits(op)]
 
