@@ -10,7 +10,7 @@ from roicomp.runtime.arrays import FLOATS
 from roicomp.trace.execution import call_op
 from roicomp.trace.movement import as_tensor, pinned, reshaped, transpose
 from roicomp.trace.options import checked
-from roicomp.trace.pytorch import opaque
+from roicomp.trace.pytorch import keep_symbolic, opaque
 from roicomp.trace.sizes import Size, agree, example, shapes_agree, show, static
 from roicomp.trace.tracing import Tensor, Trace
 from roicomp_dialects.declarations.sampling_ops import DEFORMABLE_ATTENTION, GRID_SAMPLE, NUM_POINTS
@@ -136,7 +136,7 @@ def deformable_attention(
     """
     operands = {
         "value": value,
-        "spatial_shapes": spatial_shapes,
+        "spatial_shapes": keep_symbolic(spatial_shapes),
         "sampling_locations": sampling_locations,
         "attention_weights": attention_weights,
     }

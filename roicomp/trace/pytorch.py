@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 Entry = TypeVar("Entry", bound=Callable[..., Any])
@@ -19,6 +19,16 @@ def is_symbolic(value: Any) -> bool:
     """Whether the value is a number that torch.compile or torch.export is tracing."""
     torch = sys.modules.get("torch")
     return isinstance(value, (getattr(torch, "SymInt", ()), getattr(torch, "SymFloat", ())))
+
+
+def keep_symbolic(table: Any) -> Any:
+    """A tensor for rows of sizes that torch.compile or torch.export is tracing. Other values pass through."""
+    rows = table if isinstance(table, list | tuple) else ()
+    if any([is_symbolic(size) for row in rows if isinstance(row, list | tuple) for size in row]):
+        torch = sys.modules["torch"]  # `torch.tensor` would fix each size at its present value
+        number = partial(torch.scalar_tensor, dtype=torch.int64, device="cpu")
+        return torch.stack([torch.stack(list(map(number, row))) for row in rows])
+    return table
 
 
 def concrete(value: Any) -> Any:
