@@ -5,13 +5,14 @@ from functools import cache, reduce
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import VectorType, i32
 from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from roicomp.ir.analysis import is_image
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import INDEX, building, emit, known_int, walk
+from roicomp.ir.builder import INDEX, building, emit, known_int, slice_of, walk
 from roicomp.ir.dsl import Value, branch, choose, maximum, minimum, unwrap, where
 from roicomp.ir.rewriting import replace
-from roicomp.ir.simplify import roots_of, written_in
+from roicomp.ir.simplify import has_effects, read_in, roots_of, written_in
 from roicomp.passes.base import NestPass
 from roicomp.passes.lanes import reduce_lanes
 from roicomp.passes.packed_pixels import Words, interleaved_stores, pixels_in_word, store_together
@@ -44,6 +45,10 @@ class Coalesce(NestPass):
 
     def rewrite(self, nest: simd.NestOp) -> None:
         for gathers in _neighbourhoods(nest):
+            for gather in gathers[1:]:
+                for op in _index_ops(gather, gathers[0]) or ():
+                    op.detach()
+                    Rewriter.insert_op(op, InsertPoint.before(gathers[0]))
             with building(gathers[0]):
                 readers = list(map(_reader, gathers))
                 values = _read_together(gathers, readers)
@@ -72,7 +77,7 @@ def _neighbourhoods(nest: simd.NestOp) -> list[list[simd.LoadOp]]:
             unrolled = image.strides[2] == 1 or known_int(channel) is not None
             if unrolled and simd.lanes_of(column) and not any(op.option("steps")):
                 group = groups.setdefault((op.parent, op.buffer, op.mask), [])
-                if not group or all(_precedes(position, group[0]) for position in op.at):
+                if not group or _index_ops(op, group[0]) is not None:
                     group.append(op)
     return [
         group
@@ -89,9 +94,18 @@ def _depth(gather: simd.LoadOp) -> int | None:
     return to_pixel if to_pixel == 1 or (to_channel, to_pixel) == (1, channels) else None
 
 
-def _precedes(value: SSAValue, op: Operation) -> bool:
-    owner = value.owner
-    return not isinstance(owner, Operation) or owner.parent is not op.parent or owner.is_before_in_block(op)
+def _index_ops(gather: simd.LoadOp, first: simd.LoadOp) -> list[Operation] | None:
+    """The ops after `first` that a later gather's indices need. None unless they can move ahead of it."""
+    scope = first.parent_op()
+    assert scope is not None
+    late = [
+        op
+        for op in slice_of(gather.at, scope)
+        if op.parent is first.parent and not op.is_before_in_block(first)
+    ]
+    reads = set().union(*map(read_in, late))
+    movable = reads.isdisjoint(written_in(scope) | roots_of(first.buffer)) if reads else True
+    return late if movable and not any(map(has_effects, late)) else None
 
 
 def _columns(gathers: Sequence[simd.LoadOp]) -> list[SSAValue]:

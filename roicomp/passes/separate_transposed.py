@@ -5,15 +5,13 @@ from xdsl.dialects import scf
 from roicomp.ir.analysis import index_of, upper_bound
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import Mapping, building, emit, recompute
-from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, loop, maximum, minimum, where
+from roicomp.ir.dsl import Value, branch, ceil_div, constant, fori_loop, loop, maximum, minimum, where
 from roicomp.ir.rewriting import replace
 from roicomp.ir.roles import Sampling, role_of
 from roicomp.passes.separate import SeparableGather, Separate, keep_for_wide_boxes
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import terminator
 
-STRIP = 64
-"""The elements of a row that are blended at a time."""
 SQUARE = 16
 """The bins of a row that are transposed back at a time."""
 SCRATCH = 3 * 2**17
@@ -32,12 +30,19 @@ class SeparateTransposed(Separate):
           for p, q, c: sums[p, c, q]
 
     Its speed depends neither on how far a box shrinks nor on whether channels are interleaved. Tile the rows
-    of bins, with `at` the outer loop. Then vectorize the new loops `x` and `lane`, and expand the copies.
+    of bins, with `at` the outer loop. Then vectorize the new loops `x`, which takes a `strip` of a row's
+    elements at a time, and `lane`, and expand the copies.
     A box keeps its loops, as `wide_q` and so on, if it has over `widest` pixels for each bin, if its scratch
     would be too large, or if the map's pixels are far apart in memory.
     """
 
     name = "roi-separate-transposed"
+
+    strip: int = 64
+
+    def check_options(self) -> None:
+        super().check_options()
+        self.check_range("strip", 1, 256)
 
     def rewrite(self, nest: simd.NestOp) -> None:
         gather, facts = self.gather_in(nest), Sampling.of(nest)
@@ -48,7 +53,7 @@ class SeparateTransposed(Separate):
         if (facts.combiner, facts.channels) != ("sum", "shared"):
             self.refuse("only a sum whose channels share their taps transposes")
         with building(gather.scope):
-            passes = _TwoPasses(gather, down, across)
+            passes = _TwoPasses(gather, down, across, self.strip)
             too_wide = ~passes.fits
             if self.widest is not None:
                 too_wide = too_wide | (Value(gather.window.count) > passes.bins * self.widest)
@@ -63,8 +68,8 @@ class SeparateTransposed(Separate):
 class _TwoPasses:
     """A row of the map is one run of memory if its channels are interleaved, and else a run for each."""
 
-    def __init__(self, gather: SeparableGather, down: scf.ForOp, across: scf.ForOp):
-        self.gather, self.down, self.across = gather, down, across
+    def __init__(self, gather: SeparableGather, down: scf.ForOp, across: scf.ForOp, strip: int):
+        self.gather, self.down, self.across, self.strip = gather, down, across, strip
         self.rows, self.bins = map(Value, recompute([down.ub, across.ub], gather.scope, {}))
         self.lanes, self.image = upper_bound(down.ub) or 0, Buffer(gather.read.memref)
         self.channels = self.image.shape[0] or 0
@@ -73,13 +78,13 @@ class _TwoPasses:
         self.runs = where(self.interleaved, 1, self.channels)
 
         self.row_start, row_stop = self.extent(constant(0), self.image.size(2))
-        self.strip = minimum(row_stop - self.row_start, STRIP)
-        self.last_strip = row_stop - self.strip
+        self.filled = minimum(row_stop - self.row_start, self.strip)
+        self.last_strip = row_stop - self.filled
         start, stop = self.extent(Value(gather.window.start), Value(gather.window.count))
         self.start = minimum(start, self.last_strip)
-        self.strips = where(Value(gather.window.count) > 0, ceil_div(stop - self.start, STRIP), 0)
+        self.strips = where(Value(gather.window.count) > 0, ceil_div(stop - self.start, self.strip), 0)
         self.padded_bins = ceil_div(self.bins, SQUARE) * SQUARE
-        largest = maximum(self.runs * self.strips * STRIP, self.channels * self.padded_bins) * self.lanes
+        largest = maximum(self.runs * self.strips * self.strip, self.channels * self.padded_bins) * self.lanes
         self.fits = (abs(self.to_pixel) <= LONGEST_STEP) & (largest <= SCRATCH)
 
     def extent(self, first: Value, count: Value) -> tuple[Value, Value]:
@@ -89,19 +94,24 @@ class _TwoPasses:
         return minimum(*ends) + minimum(depth, 0), maximum(*ends) + maximum(depth, 0) + 1
 
     def blend_rows(self) -> Buffer:
-        element, length = self.gather.pixel.type, self.strips * STRIP
+        element, length = self.gather.pixel.type, self.strips * self.strip
         columns = Buffer.allocate(
             "columns", element, [self.lanes, self.runs * length], (1, 0), constant(SCRATCH)
         )
-        strip = Buffer.allocate("strip", element, [self.lanes, STRIP])
+        strip = Buffer.allocate("strip", element, [self.lanes, self.strip])
         # Strips are too short for the CPU to see where they lead, so each fetches its like in the next tile.
         ahead = (self.first_row(self.rows - 1) - self.first_row(constant(0)) + 2) * self.to_row
         emit(simd.ClearOp.make(buffer=strip.ssa))  # stale subnormals in unused lanes would be slow
         with loop("run", "parallel", self.runs) as run, loop("strip", "parallel", self.strips) as k:
             # The last strip may start early, to end within the row.
-            start = minimum(self.start + k * STRIP, self.last_strip)
-            with loop("row", "parallel", self.rows) as row, loop("x", "parallel", self.strip) as x:
-                strip[row, x] = self.blend(row, run * self.to_channel + start, x, ahead)
+            start = minimum(self.start + k * self.strip, self.last_strip)
+
+            def fill_strip(count: Value | int) -> list[Value]:
+                with loop("row", "parallel", self.rows) as row, loop("x", "parallel", count) as x:
+                    strip[row, x] = self.blend(row, run * self.to_channel + start, x, ahead)
+                return []
+
+            branch(self.filled < self.strip, lambda: fill_strip(self.filled), lambda: fill_strip(self.strip))
             part = columns.view([constant(0), run * length + start - self.start], strip.sizes(), [1, 1])
             emit(simd.CopyOp.make(source=strip.ssa, to=part.ssa))
         return columns
@@ -143,14 +153,14 @@ class _TwoPasses:
     def sum_bin(self, columns: Buffer, lane: Value, q: Value) -> list[Value]:
         """For all channels in one loop, which finds each tap once."""
         taps, scope = self.gather.across, self.gather.scope
-        to_channel = where(self.interleaved, self.to_channel, self.strips * STRIP)
+        to_channel = where(self.interleaved, self.to_channel, self.strips * self.strip)
 
         def add_column(j: Value, *totals: Value) -> list[Value]:
             mapping: Mapping = {index_of(self.across): q.ssa, index_of(taps): j.ssa}
             (x,) = map(Value, recompute([self.gather.window.value], scope, mapping))
             updated = []
             for c, total in enumerate(totals):
-                pixel = columns[lane, x * self.to_pixel + (c * to_channel - self.start)]
+                pixel = columns[lane, x * self.to_pixel - self.start + c * to_channel]
                 own = mapping | {self.gather.pixel: pixel.ssa, taps.body.block.args[1]: total.ssa}
                 updated += map(Value, recompute(terminator(taps.body).operands, scope, own))
             return updated

@@ -84,8 +84,9 @@ def default_schedule(
 
 def _planning(nest: Nest) -> Schedule:
     """Plan a box's bins in vectors, and share the boxes among threads."""
-    bins = max((upper_bound(loop.ub) or 0 for loop in nest.loops if role_of(loop) == "bin"), default=0)
-    lanes = min(power_of_two_above(bins), nest.target.vector_bits // 32)
+    most = nest.target.vector_bits // 32
+    bins = max((upper_bound(loop.ub) or most for loop in nest.loops if role_of(loop) == "bin"), default=0)
+    lanes = min(power_of_two_above(bins), most)
     schedule = Schedule().vectorize("bin", lanes) if bins > 1 else Schedule()
     return schedule.parallelize("b") if nest.role == "plan" and nest.loop("box") else schedule
 

@@ -1,29 +1,36 @@
-"""CPU recipes for the separable gathers whose result is an image: crops, and pasted masks."""
+"""CPU recipes for the separable gathers whose result is a picture: crops, and pasted masks."""
 
+from roicomp.passes.packed_pixels import pixels_in_word
 from roicomp.passes.partition import Partition
-from roicomp.passes.separate_transposed import LONGEST_STEP, STRIP
-from roicomp.schedules.boxes import STREAM_MEGABYTES
+from roicomp.passes.separate_transposed import LONGEST_STEP
 from roicomp.schedules.recipes import SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule
 
 ROWS = 16
-WIDEST = 4
-"""Pixels for each bin. Past this, a filter of fixed width skips so many that gathering is quicker."""
+STRIP_VECTORS = 8
+STREAM_MEGABYTES = 2
+"""A larger result would push the frame out of the second-level cache, and the boxes share the frame."""
 
 
 def transposed(nest: SamplingNest) -> Schedule:
     """Resize a few rows at a time, down and then across, and finish each row with its bins in lanes."""
-    channels = ["c"] if nest.loop("channel") else []
-    gathers = nest.facts.samples[-1] in (1, 2)
+    channels, strip = ["c"] if nest.loop("channel") else [], STRIP_VECTORS * nest.lanes
+    widest = _widest(nest)
     schedule = Schedule().tile("p", ROWS).interchange("r", "p_o", "p_i", "q", *channels).place_plan("r")
-    schedule = schedule.separate_transposed("p_o", WIDEST if gathers else None)
-    schedule = schedule.vectorize("x", STRIP).vectorize("lane", ROWS).expand_copies(nest.lanes)
+    schedule = schedule.separate_transposed("p_o", widest, strip)
+    schedule = schedule.vectorize("x", strip).vectorize("lane", ROWS).expand_copies(nest.lanes)
     schedule = (schedule.unroll("c") if channels else schedule).vectorize("q", nest.lanes)
-    if gathers:
+    if widest:
         schedule = schedule.unroll("wide_i", "wide_j", *[f"wide_{c}" for c in channels], at="wide_p_i")
         schedule = schedule.vectorize("wide_q", nest.lanes)
-    schedule = schedule.then(optional(Schedule().coalesce().stream(STREAM_MEGABYTES)))
-    return schedule.parallelize("r")
+    return schedule.then(optional(Schedule().coalesce().stream(STREAM_MEGABYTES))).parallelize("r")
+
+
+def _widest(nest: SamplingNest) -> int | None:
+    """The pixels for each bin past which a filter of one or two taps does better to gather just those."""
+    if nest.facts.samples[-1] not in (1, 2):
+        return None
+    return 2 if nest.features.strides[2] != 1 and pixels_in_word(nest.features) else 6
 
 
 def in_window(nest: SamplingNest) -> Schedule:
