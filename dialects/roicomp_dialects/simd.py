@@ -21,6 +21,7 @@ from xdsl.dialects.builtin import (
     UnitAttr,
     VectorType,
     i1,
+    i32,
     i64,
 )
 from xdsl.ir import Attribute, Dialect, SSAValue
@@ -414,7 +415,7 @@ class StoreOp(AccessOp):
 class LoadRunsOp(Op):
     """Each lane has its own place `at`. Result j holds the elements that lie j further on in memory.
 
-    A result of i64 instead holds the word that starts there, whatever the buffer's type.
+    A single result of i32 or i64 instead holds the word that starts there, whatever the buffer's type.
     """
 
     name = "simd.load_runs"
@@ -426,7 +427,7 @@ class LoadRunsOp(Op):
     def verify_(self) -> None:
         check(len(self.at) == len(shape_of(self.buffer)), "expected an index for each axis")
         check(len(set(self.result_types)) == 1, "expected one or more results of one type")
-        elements = [element_of(self.buffer), *[i64] * (len(self.values) == 1)]
+        elements = [element_of(self.buffer), *[i32, i64] * (len(self.values) == 1)]
         check(element_of(self.values[0]) in elements, "they must hold the buffer's elements")
         check({*map(lanes_of, self.at), None} == {None, lanes_of(self.values[0])}, "indices need their lanes")
 

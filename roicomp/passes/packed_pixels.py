@@ -15,14 +15,13 @@ from roicomp.passes.lanes import reduce_lanes
 from roicomp_dialects import simd
 from roicomp_dialects.elements import FLOATS
 
-WORD_BITS = 64
 USUAL_STEP = 4
 """Assumed of pixels whose distance is known only at run time. It serves RGB and RGBA alike."""
 
 
-def pixels_in_word(image: Buffer) -> int:
+def pixels_in_word(image: Buffer, bits: int = 64) -> int:
     """How many pixels of a row a word is expected to hold: 0 if words do not suit the image."""
-    step, length = image.strides[2], WORD_BITS // image.element.bitwidth
+    step, length = image.strides[2], bits // image.element.bitwidth
     depth = 1 if step == 1 else image.shape[0] or 1
     if image.element.bitwidth > 16 or depth > min(length, USUAL_STEP):
         return 0
@@ -30,7 +29,7 @@ def pixels_in_word(image: Buffer) -> int:
 
 
 class Words:
-    """Reads a 64-bit word of a row for each lane, and shifts each element out of that.
+    """Reads a word of 32 or 64 bits of a row for each lane, and shifts each element out of that.
 
     An element's place in its word is a run-time number, so all small strides and all borders cost the same.
     """
@@ -38,13 +37,18 @@ class Words:
     def __init__(self, image: Buffer, columns: Sequence[SSAValue], mask: Value | None):
         self.image, self.mask, self.bits = image, mask, image.element.bitwidth
         self.to_channel, self.to_row, to_pixel = (image.stride(axis) for axis in range(3))
-        self.interleaved, length = image.strides[2] != 1, WORD_BITS // self.bits
+        self.word = i32 if pixels_in_word(image, 32) >= len(columns) else i64
+        self.interleaved, length = image.strides[2] != 1, self.word.bitwidth // self.bits
         across = self.to_channel * (image.size(0) - 1) if self.interleaved else constant(0)
         self.lowest, depth = minimum(across, 0), abs(across) + 1
         along = (image.size(2) - 1) * to_pixel
         self.first_word, last_word = minimum(along, 0), maximum(along, 0) + depth - length
         # A word must lie within its row, and its offset must fit 32 bits.
-        self.fits = (abs(to_pixel) <= length) & (depth <= USUAL_STEP) & (last_word >= self.first_word)
+        self.fits = (
+            (abs(to_pixel) <= 2 * USUAL_STEP)
+            & (depth <= min(length, USUAL_STEP))
+            & (last_word >= self.first_word)
+        )
         self.fits &= abs(self.to_row) * image.size(1) + abs(self.to_channel) * image.size(0) < 2**30
         self.places: dict[SSAValue, tuple[Value, Value]] = {}
         share = pixels_in_word(image)
@@ -61,12 +65,12 @@ class Words:
         offset = offset if self.mask is None else where(self.mask, offset, self.first_word.to(i32))
         offset = offset + (Value(plane) * self.to_channel if plane else self.lowest).to(i32)
         memory, at = self.image.flat().ssa, [offset.to(INDEX).ssa]
-        return Value(emit(simd.LoadRunsOp.make([offset.holding(i64)], buffer=memory, at=at))[0])
+        return Value(emit(simd.LoadRunsOp.make([offset.holding(self.word)], buffer=memory, at=at))[0])
 
     def read(self, channel: SSAValue, row: SSAValue, column: SSAValue) -> Value:
         start, place = self.places[column]
         word = self.word_at(None if self.interleaved else channel, row, start.ssa)
-        pixel = (word >> (place * self.bits).to(i64)).to(IntegerType(USUAL_STEP * self.bits))
+        pixel = (word >> (place * self.bits).to(self.word)).to(i32 if self.bits == 8 else self.word)
         if self.interleaved:
             pixel = pixel >> ((Value(channel) * self.to_channel - self.lowest) * self.bits).to(pixel.type)
         if self.image.element in FLOATS:

@@ -93,8 +93,7 @@ class Prefetch(NestPass):
         if self.rows:
             for load in _map_loads(loop):
                 with building(load):
-                    channel, row, column = map(Value, load.at)
-                    Buffer(load.buffer).prefetch([channel, row + self.rows, column])
+                    Buffer(load.buffer).prefetch(_further_down(load, self.rows))
             return
         for inner, part in self.tiles(loop):
             share = math.ceil(_span(part) / _per_line(part) / (upper_bound(inner.ub) or 1))
@@ -160,11 +159,18 @@ def _per_line(buffer: SSAValue) -> int:
     return CACHE_LINE_BITS // Buffer(buffer).element.bitwidth
 
 
+def _further_down(load: simd.LoadOp | simd.LoadRunsOp, rows: int) -> list[Value]:
+    if isinstance(flat := load.buffer.owner, simd.FlatOp):
+        return [Value(load.at[0]) + Buffer(flat.source).stride(1) * rows]
+    channel, row, column = map(Value, load.at)
+    return [channel, row + rows, column]
+
+
 def _map_loads(loop: scf.ForOp) -> list[simd.LoadOp | simd.LoadRunsOp]:
     """Vectors along a map's rows. Of a point's taps, which lie close together, the last for each channel."""
     ops = walk(loop)
     loads = [op for op in ops if isinstance(op, simd.LoadOp) and not any(map(simd.lanes_of, op.at))]
-    runs = [op for op in ops if isinstance(op, simd.LoadRunsOp) and is_image(op.buffer)]
+    runs = [op for op in ops if isinstance(op, simd.LoadRunsOp)]
     packed = [
         op
         for op in loads

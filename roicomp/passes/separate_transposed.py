@@ -8,6 +8,7 @@ from roicomp.ir.builder import Mapping, building, emit, recompute
 from roicomp.ir.dsl import Value, branch, ceil_div, constant, fori_loop, loop, maximum, minimum, where
 from roicomp.ir.rewriting import replace
 from roicomp.ir.roles import Sampling, role_of
+from roicomp.passes.prefetch import CACHE_LINE_BITS
 from roicomp.passes.separate import SeparableGather, Separate, keep_for_wide_boxes
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import terminator
@@ -128,7 +129,8 @@ class _TwoPasses:
                 zip((index_of(self.down), *taps.body.block.args), (row.ssa, i.ssa, total.ssa))
             )
             (y,) = map(Value, recompute([self.gather.read.indices[1]], scope, mapping))
-            memory.prefetch([y * self.to_row + (start + ahead)])
+            for line in range(0, self.strip, CACHE_LINE_BITS // memory.element.bitwidth):
+                memory.prefetch([y * self.to_row + (start + ahead) + line])
             mapping[self.gather.across.results[0]] = memory[y * self.to_row + start + x].to(total.type).ssa
             return list(map(Value, recompute(terminator(taps.body).operands, scope, mapping)))
 

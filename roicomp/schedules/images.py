@@ -1,12 +1,14 @@
-"""CPU recipes for the separable gathers whose result is a picture: crops, and pasted masks."""
+"""CPU recipes for the gathers whose result is a picture: crops, warps and pasted masks."""
 
 from roicomp.passes.packed_pixels import pixels_in_word
 from roicomp.passes.partition import Partition
 from roicomp.passes.separate_transposed import LONGEST_STEP
+from roicomp.schedules.points import has_own_image
 from roicomp.schedules.recipes import SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule
+from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 
-ROWS = 16
+ROWS, RUN, ROWS_AHEAD = 16, 128, 12
 STRIP_VECTORS = 8
 STREAM_MEGABYTES = 2
 """A larger result would push the frame out of the second-level cache, and the boxes share the frame."""
@@ -30,7 +32,9 @@ def _widest(nest: SamplingNest) -> int | None:
     """The pixels for each bin past which a filter of one or two taps does better to gather just those."""
     if nest.facts.samples[-1] not in (1, 2):
         return None
-    return 2 if nest.features.strides[2] != 1 and pixels_in_word(nest.features) else 6
+    if not pixels_in_word(nest.features):
+        return 16
+    return 6 if nest.features.strides[2] == 1 else 2  # where one load has all channels
 
 
 def in_window(nest: SamplingNest) -> Schedule:
@@ -39,6 +43,22 @@ def in_window(nest: SamplingNest) -> Schedule:
     schedule = schedule.unroll("i", at="p").unroll("j", at="p")
     schedule = schedule.vectorize("x", nest.lanes).vectorize("q", nest.lanes)
     return schedule.vectorize("q_out", nest.target.vector_bits // 8).parallelize("r")
+
+
+def warped(nest: SamplingNest) -> Schedule:
+    """Bins in lanes, in blocks whose pixels stay in the cache however the patch is turned."""
+    channels = ["c"] if nest.loop("channel") else []
+    schedule = Schedule().tile("p", 2 * ROWS).tile("q", RUN)
+    schedule = schedule.interchange("r", "p_o", "q_o", "p_i", "q_i", *channels)
+    schedule = schedule.then(optional(Schedule().precompute("q_i").vectorize("q_i_taps", nest.lanes)))
+    schedule = schedule.unroll("i", "j", *channels).vectorize("q_i", nest.lanes)
+    tuning = Schedule().coalesce().stream(STREAM_MEGABYTES).prefetch("q_o", rows=ROWS_AHEAD)
+    return schedule.then(optional(tuning)).parallelize("r", "p_o")
+
+
+def _warps(nest: SamplingNest) -> bool:
+    plain = nest.keeps_bins and not nest.scatters and nest.channels <= FEW_CHANNELS
+    return plain and not nest.facts.windowed and not has_own_image(nest)
 
 
 def _resizes(nest: SamplingNest) -> bool:
@@ -50,6 +70,7 @@ def _has_window(nest: SamplingNest) -> bool:
 
 
 RECIPES: Table[SamplingNest] = (
+    (_warps, warped),
     (lambda nest: _resizes(nest) and _has_window(nest), in_window),
     (lambda nest: _resizes(nest) and (nest.features.shape[0] or 0) <= LONGEST_STEP, transposed),
 )

@@ -90,7 +90,7 @@ def _is_plain(nest: SamplingNest) -> bool:
     return {axis.role for axis in nest.outer} == {axis.role for axis in BIN_AXES}
 
 
-def _has_own_image(nest: Nest) -> bool:
+def has_own_image(nest: Nest) -> bool:
     """Whether row r samples image r, as opposed to being a box with a batch index."""
     image, rows = _features(nest).ssa.owner, nest.loop("box")
     return isinstance(image, simd.ImageOp) and rows is not None and image.index is index_of(rows)
@@ -105,14 +105,14 @@ def _dots_at_points(nest: Nest) -> bool:
     bins = [nest.loop(role) for role in BIN_ROLES]
     plain = all(loop and kind_of(loop) == "parallel" for loop in bins) and not nest.loop("group")
     one_sample = nest.length("tap_row") == nest.length("tap_column") == 1
-    return plain and one_sample and (not map_accesses(nest.op) or _has_own_image(nest))
+    return plain and one_sample and (not map_accesses(nest.op) or has_own_image(nest))
 
 
 RECIPES: Table[SamplingNest] = (
     (lambda n: _at_points(n) and not _is_plain(n), fused_points),
-    (lambda n: _at_points(n) and not _has_own_image(n) and n.scatters, scalars),
+    (lambda n: _at_points(n) and not has_own_image(n) and n.scatters, scalars),
     (
-        lambda n: _at_points(n) and not n.scatters and (_few_channels(n) or not _has_own_image(n)),
+        lambda n: _at_points(n) and not n.scatters and (_few_channels(n) or not has_own_image(n)),
         across_points,
     ),
     (lambda n: _at_points(n) and n.maps_channels_last and not _few_channels(n), across_channels),
@@ -159,7 +159,7 @@ def _points_in_lanes(nest: Nest, runs: list[str]) -> Schedule:
     fetch = Schedule().coalesce().prefetch("q_o", apart=True)
     if nest.variant != "sparse":
         fetch = fetch.prefetch("q_o", rows=ROWS_AHEAD)
-        if _few_channels(nest) and _has_own_image(nest) and runs == ["q_o"]:
+        if _few_channels(nest) and has_own_image(nest) and runs == ["q_o"]:
             fetch = fetch.prefetch("r", "q_o", image=True)
     return Schedule().vectorize("q_i", _lanes(nest)).then(optional(fetch))
 

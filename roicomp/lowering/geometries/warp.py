@@ -11,7 +11,6 @@ from roicomp.lowering.geometries.grid import (
     Tap,
     cubic,
     linear,
-    round_half_even,
     to_index,
     zero_padded,
 )
@@ -81,7 +80,8 @@ class Warp(Points):
             where(plain(t) > OUT_OF_REACH if constant_border else near, t, OUT_OF_REACH) for t in position
         ]
         if self.op.option("filter") == "nearest":
-            return [[(round_half_even(plain(t)), constant(1, q.type))] for t in position], near
+            whole = 1.5 * 2.0 ** (52 if q.type == f64 else 23)  # a sum this large is rounded, halves to even
+            return [[(plain(t) + whole - whole, constant(1, q.type))] for t in position], near
         return list(map(linear if self.op.option("filter") == "bilinear" else cubic, position)), near
 
     def at(
