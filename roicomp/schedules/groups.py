@@ -17,7 +17,7 @@ FEW_SAMPLES, MOST_SAMPLES = 3, 1024
 def packed_groups(nest: SamplingNest) -> Schedule:
     """Copy one group's channels together. In place they would use few of the cache's sets."""
     schedule = _through_tables(nest, packs=True)
-    schedule = schedule.then(optional(Schedule().stream(STREAM_MEGABYTES).expand_copies(nest.lanes)))
+    schedule = schedule.then(optional(Schedule().expand_copies(nest.lanes).stream(STREAM_MEGABYTES)))
     return schedule.parallelize("r", "c_o")
 
 
