@@ -25,7 +25,9 @@ from roicomp.ir.dsl import (
 from roicomp.ir.elementary import LOG2_E, exp2_of_negative
 from roicomp.ir.roles import CHUNK, FIELD, IMAGE, PIXEL
 from roicomp.ir.tensors import Tensor, generate, generate_many, same_size
+from roicomp.lowering.views import maps_in_place
 from roicomp_dialects.roi.spatial_ops import SpatialOp
+from roicomp_dialects.roi.tensor_ops import SliceOp
 from roicomp_dialects.roi.types import layout_of
 from roicomp_dialects.syntax import element_of
 
@@ -62,11 +64,7 @@ class SpatialLowering:
         # A check keeps its loop serial, so it has a nest and an axis that no schedule is meant for.
         generate_many("check", self.maps[1:], self.check_temperature, ["field"])
         self.rows_in_stretch, self.stretches = height, constant(1)
-        self.by_rows = tensors[op.input].layout == "strided_rows"
-        """Then a map is no single run of memory, but it can still be read where it lies."""
-        if self.by_rows:
-            self.rows_in_stretch, self.stretches = constant(1), height
-        elif self.argmax:
+        if self.argmax:
             by_rows = height * width >= where(width >= LONG_ROW, LARGE_MAP, HUGE_MAP)
             self.rows_in_stretch, self.stretches = where(by_rows, 1, height), where(by_rows, height, 1)
         self.sizes = [*self.maps, self.stretches, self.rows_in_stretch * width]
@@ -74,7 +72,7 @@ class SpatialLowering:
         # contiguous anyway, and each of a few fields would be summed in a pass over them all.
         in_place = self.argmax and (self.saved or (self.maps[1].known or 0) > FEW_FIELDS)
         self.layout = "channels_last" if in_place and layout_of(op.input) == "channels_last" else "contiguous"
-        self.value = self.in_stretches(tensors[op.input])
+        self.value = self.input_reader(op.input, tensors)
         self.inverse = generate("inverse", self.maps[1:], self.inverse_temperature)
 
     def is_valid(self, temperature: Value) -> Value:
@@ -104,11 +102,16 @@ class SpatialLowering:
             same_size(size, expected, f"{name}: the sizes of the saved values and of the input")
 
     def in_stretches(self, tensor: Tensor) -> PerPixel:
-        if not self.by_rows:
-            tensor = (tensor if tensor.layout == self.layout else tensor.copied(self.layout)).reshaped(
-                self.sizes
-            )
-        return lambda *at: tensor[at].to(self.float)
+        dense = tensor if tensor.layout == self.layout else tensor.copied(self.layout)
+        regrouped = dense.reshaped([*dense.sizes[:2], *self.sizes[2:]])
+        return lambda *at: regrouped[at].to(self.float)
+
+    def input_reader(self, x: SSAValue, tensors: dict[SSAValue, Tensor]) -> PerPixel:
+        """A slice of the images or fields leaves each map whole, so it is read where it lies."""
+        if not (isinstance(op := x.owner, SliceOp) and op.option("axis") < 2 and self.layout == "contiguous"):
+            return self.in_stretches(maps_in_place([x], tensors)[x])
+        read, axis = self.input_reader(op.input, tensors), op.option("axis")
+        return lambda *at: read(*at[:axis], Value(op.start) + at[axis] * op.option("step"), *at[axis + 1 :])
 
     def lower(self) -> list[Tensor]:
         if self.cotangent is None:

@@ -108,7 +108,7 @@ def _lower(op: Operation, tensors: dict[SSAValue, Tensor]) -> None:
             lowering = LOWERINGS.get(GEOMETRIES.get(type(op)), SamplingLowering)
             lowered = lowering(op, tensors | maps).lower()
         case SpatialOp():
-            lowered = SpatialLowering(op, tensors | maps_in_place([op.input], tensors)).lower()
+            lowered = SpatialLowering(op, tensors).lower()
         case NmsOp():
             lowered = [lower_nms(op, tensors)]
         case TensorOp():

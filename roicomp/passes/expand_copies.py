@@ -67,8 +67,11 @@ class _Copy:
         self.at = [constant(0)] * len(source.shape)
 
     def run_of(self, buffer: Buffer) -> int | None:
-        """The axis that lies along memory."""
-        return next((axis for axis in self.sizes if buffer.strides[axis] == 1), None)
+        """The axis that lies along memory. Failing that, a source may be flipped or halved along one."""
+        strides = (1, -1, 2) if buffer is self.source else (1,)
+        return next(
+            (axis for stride in strides for axis in self.sizes if buffer.strides[axis] == stride), None
+        )
 
     def emit(self) -> None:
         runs = [axis for axis in (self.run_of(self.source), self.run_of(self.target)) if axis is not None]

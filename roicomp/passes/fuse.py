@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from xdsl.dialects import arith, func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from roicomp.ir.analysis import depends_on, index_of, loop_indexed_by, loops_around
+from roicomp.ir.analysis import Linear, defined_in, depends_on, index_of, loop_indexed_by, loops_around
 from roicomp.ir.builder import INDEX, building, known_int, recompute, walk
 from roicomp.ir.dsl import Value
 from roicomp.ir.rewriting import replace
@@ -89,12 +89,22 @@ def _keeps_bin_axes(producer: taps.MapOp, read: taps.ReadOp, consumer: taps.Doma
     branching = any(isinstance(op, scf.IfOp) and op.is_ancestor(read) for op in consumer.walk())
     if branching or not isinstance(consumer, taps.MapOp) or gathers(consumer):
         return False
+    # Channel groups and windows are scheduled by the very values of their indices.
+    applied = [op for op in producer.walk() if isinstance(op, taps.ApplyOp)]
+    may_shift = all(op.parent_op() is producer and op.option("channels") != "group" for op in applied)
     return all(
         position in consumer.body.block.args
+        or (may_shift and axis.role != "box" and _index_in(position, consumer) in consumer.body.block.args)
         or (axis.role not in ("box", "channel") and isinstance(position.owner, Block))
         or (axis.role != "box" and known_int(position) is not None)
         for axis, position in zip(axes_of(producer), read.at)
     )
+
+
+def _index_in(position: SSAValue, consumer: taps.DomainOp) -> SSAValue:
+    """The index that a position follows through slices and flips, or else that position."""
+    moving = [term for term in Linear.of(position).terms if defined_in(term, consumer)]
+    return moving[0] if len(moving) == 1 and moving[0] in consumer.body.block.args else position
 
 
 def recompute_at(producer: taps.MapOp, reads: list[taps.ReadOp]) -> None:
@@ -114,7 +124,7 @@ def _adopt_axes(producer: taps.MapOp, read: taps.ReadOp) -> None:
     """The reader becomes the gather's nest, so it takes that one's label and axes."""
     consumer = _consumer(read)
     assert isinstance(consumer, taps.MapOp)
-    adopted = dict(zip(read.at, axes_of(producer)))
+    adopted = {_index_in(position, consumer): axis for position, axis in zip(read.at, axes_of(producer))}
     axes = [
         adopted.get(position, axis) for position, axis in zip(consumer.body.block.args, axes_of(consumer))
     ]

@@ -57,7 +57,7 @@ class Extent:
         if not moving:
             return cls(linear, 1)
         loop, window, step = loop_indexed_by(moving[0]), position.owner, linear.terms[moving[0]]
-        if len(moving) == 1 and loop and step > 0 and not defined_in(loop.ub, scope):
+        if len(moving) == 1 and loop and not defined_in(loop.ub, scope):
             return cls(linear.without(moving[0]), loop.ub, step, loop)
         if isinstance(window, simd.WithinOp) and not any(defined_in(v, scope) for v in window.operands[1:]):
             return cls(Linear.of(window.start), window.count)

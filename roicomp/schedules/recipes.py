@@ -11,7 +11,16 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from roicomp.backend.targets import Target
-from roicomp.ir.analysis import Access, accesses_in, index_of, is_image, loops_in, map_accesses, upper_bound
+from roicomp.ir.analysis import (
+    Access,
+    Linear,
+    accesses_in,
+    index_of,
+    is_image,
+    loops_in,
+    map_accesses,
+    upper_bound,
+)
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.roles import BIN_ROLES, Sampling, axis_of, kind_of, role_of
 from roicomp.passes.base import NestPass
@@ -36,9 +45,10 @@ class Nest:
         return upper_bound(loop.ub) if (loop := self.loop(role)) else 1
 
     def stride(self, access: Access, role: str) -> list[int | None]:
-        """The strides of the buffer's axes that a loop indexes directly."""
+        """The strides of the buffer's axes that a loop indexes directly, forwards or backwards."""
         position = (loop := self.loop(role)) and index_of(loop)
-        return [stride for v, stride in zip(access.indices, Buffer(access.memref).strides) if v is position]
+        axes = zip(access.indices, Buffer(access.memref).strides)
+        return [stride for v, stride in axes if Linear.of(v).terms in ({position: 1}, {position: -1})]
 
 
 class SamplingNest(Nest):

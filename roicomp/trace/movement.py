@@ -89,7 +89,7 @@ def reshaped(trace: Trace, x: Tensor, shape: Shape) -> Tensor:
 
 def pinned(trace: Trace, x: Tensor, axis: int, name: str, value: int | None = None) -> Tensor:
     """`x` with a static size on `axis`: `value`, or this call's. The kernel refuses any other."""
-    size = x.shape[axis]
+    size: Any = x.shape[axis]
     if static(size) is not None:
         return x
     value = example(size) if value is None else value
@@ -97,8 +97,18 @@ def pinned(trace: Trace, x: Tensor, axis: int, name: str, value: int | None = No
         raise ArgumentError(
             f"{name} needs a static size on axis {axis}, got {show(x.shape)}; put it in the Spec"
         )
-    # Pinning what a computed size depends on would cost a kernel for each N or K; a reshape checks it.
-    return x if pin(size, value) else reshaped(trace, x, with_size(x.shape, axis, value))
+    if not pin(size, value):
+        # A size that is computed follows its one source, unless that would cost a kernel for each N or K.
+        source, *others = trace.sources_of([size]) or [size]
+        if (
+            others
+            or example(size) != value
+            or not isinstance(source.key, tuple)
+            or source.key[1:] in ((), (0,))
+        ):
+            return reshaped(trace, x, with_size(x.shape, axis, value))
+        source.key, size.key = source.example, value
+    return x
 
 
 def broadcast(trace: Trace, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Shape]:

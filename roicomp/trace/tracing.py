@@ -286,18 +286,19 @@ class Trace:
         if version is not None:
             self.emit_many("version", (), (("number", version),), (), {})
 
-    def _pin_sizes_read(self) -> None:
-        """For a graph that will serve other calls: what Python made of a size holds only for that size."""
-        for size in self.sizes_read:  # the list grows meanwhile
-            if isinstance(size.key, tuple) and len(size.key) == 1:
-                self.sizes_read += [x for x in self.sizes[size.key[0]][2:] if isinstance(x, Dim)]
-            elif size.example is not None:
-                size.key = size.example
+    def sources_of(self, sizes: Sequence[Size]) -> list[Dim]:
+        """The dynamic sizes of arguments that these come from."""
+        found = {id(size): size for size in sizes}
+        for result, _, *operands in reversed(self.sizes):
+            if found.pop(id(result), None) is not None:
+                found |= {id(size): size for size in operands}
+        return [size for size in found.values() if isinstance(size, Dim) and isinstance(size.key, tuple)]
 
     def graph(self, outputs: Sequence[Tensor]) -> Graph:
         """Types are read only now, since a later op may have pinned a size that an earlier one used."""
         if self.sizes_read and (self.reused or adapter_for(self.values).records(self.values)):
-            self._pin_sizes_read()
+            for size in self.sources_of(self.sizes_read):  # what Python made of one holds only for its value
+                size.key = size.key if size.example is None else size.example
         table = []
         for size, operation, a, b in self.sizes:
             x, y = getattr(a, "key", a), getattr(b, "key", b)

@@ -58,7 +58,44 @@ def test_a_cast_that_rounds_is_kept():
 @pytest.mark.parametrize("op", [rc.spatial_softmax, rc.spatial_soft_argmax])
 def test_a_softmax_reads_in_place(op):
     def f(x):
-        return op(x[:, :17, 1:].astype("float64"))
+        return op(x.astype("float64")[::-1, 2:])
 
     assert buffers(f, BATCH) <= buffers(op, BATCH)
-    assert_close(rc.jit(f)(BATCH), rc.interpret(op)(BATCH[:, :17, 1:].astype("float64")))
+    assert_close(rc.jit(f)(BATCH), rc.interpret(op)(BATCH[::-1, 2:].astype("float64")))
+
+
+CORNERS, GRID = BOXES[:, 1:], np.random.default_rng(2).uniform(-1.1, 1.1, (3, 9, 21, 2)).astype("float32")
+MANY = np.tile(BOXES, (60, 1))
+POINTS = np.random.default_rng(3).uniform(0, 1, (3, 5, 2, 1, 4, 2)).astype("float32")
+OPS = {
+    "align": lambda: rc.roi_align(BATCH, MANY, (6, 7), sampling_ratio=2),
+    "resized_crop": lambda: rc.resized_crop(FRAME, CORNERS, (20, 19), dtype="float32"),
+    "sparse": lambda: rc.roi_align(BATCH, BOXES[:1], 4),
+    "channels_last": lambda: rc.roi_align(np.moveaxis(BATCH, 3, 1), MANY, 4, channels_last=True),
+    "few_channels": lambda: rc.roi_align(BATCH[:, :3].copy(), MANY, (40, 36), sampling_ratio=1),
+    "pool": lambda: rc.roi_pool(BATCH, MANY, 5),
+    "ps_align": lambda: rc.ps_roi_align(BATCH[:, :18].copy(), MANY, (2, 3)),
+    "rotated": lambda: rc.roi_align_rotated(BATCH, np.c_[MANY, MANY[:, 1]], 4, sampling_ratio=2),
+    "grid_sample": lambda: rc.grid_sample(BATCH, GRID),
+    "grid_sample_colours": lambda: rc.grid_sample(BATCH[:, :3].copy(), GRID),
+    "warp": lambda: rc.warp(FRAME, np.float32([[[1, 0.2, 0], [0, 0.9, -3]]]), (20, 19), dtype="float32"),
+    "paste_masks": lambda: rc.paste_masks(BATCH[0, :2], CORNERS, (17, 40), threshold=None)[:, None],
+    "attention": lambda: rc.deformable_attention(
+        BATCH[..., :2, :16].copy(), [(4, 5)], POINTS, POINTS[..., 0].copy()
+    )[..., None, :],
+}
+
+
+def pytest_generate_tests(metafunc):
+    if "op_name" in metafunc.fixturenames:
+        metafunc.parametrize("op_name", OPS if metafunc.config.option.exhaustive else ["align", "warp"])
+
+
+def test_flips_and_slices_after_an_op_fold_into_its_stores(op_name):
+    def f():
+        return OPS[op_name]()[:, ::-1, ::-1, 1::2]
+
+    assert buffers(f) <= buffers(OPS[op_name]) + (
+        op_name in ("paste_masks", "attention")
+    )  # these keep a copy
+    assert_close(rc.jit(f)(), rc.interpret(f)())
