@@ -275,7 +275,7 @@ class AllocOp(DenseOp):
 
     Inside a nest it is private to the thread. `capacity` bounds its elements where the sizes vary in a call.
     Vectors of up to `overrun` lanes may run past the end of the innermost axis, into what follows.
-    A tile that `pack` made says what it `stages`: "maps" or "bins".
+    A pass's scratch may say what it `stages`: "maps", "bins", or a reduction's running "sums".
     """
 
     name = "simd.alloc"

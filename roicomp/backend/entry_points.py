@@ -1,5 +1,6 @@
 """A program's two entry points (see runtime/abi.py): sizing its memory, and running its nests."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
@@ -18,7 +19,7 @@ from roicomp.backend.targets import Target
 from roicomp.errors import IRError
 from roicomp.runtime import abi
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import element_of
+from roicomp_dialects.syntax import element_of, shape_of
 
 NULL = ir.Constant(POINTER, None)
 MOST_ELEMENTS = 2.0**48
@@ -88,6 +89,12 @@ class EntryPoint(Emitter):
         return self.threads
 
     def simd_alloc(self, op: Any, *operands: Any) -> MemRef:
+        if op.option("stages") == "sums":
+            # On the stack, where LLVM can promote its elements to registers.
+            with self.builder.goto_entry_block():
+                base = self.builder.alloca(llvm_type(element_of(op.result)), math.prod(shape_of(op.result)))
+            base.type = POINTER
+            return self.dense(op, base)
         return replace(self.dense(op, self.bases.get(op, NULL)), in_workspace=op not in self.info.results)
 
     def emit(self, op: Operation) -> None:

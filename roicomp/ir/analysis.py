@@ -87,6 +87,8 @@ def depends_on(values: Iterable[SSAValue], source: SSAValue, scope: Operation) -
 
 def upper_bound(value: SSAValue) -> int | None:
     """A constant that an index never exceeds."""
+    if isinstance(value.owner, simd.CasesOp):
+        return upper_bound(value.owner.value)
     if isinstance(value.owner, arith.MinSIOp):
         return min((b for b in map(upper_bound, value.owner.operands) if b is not None), default=None)
     return known_int(value)

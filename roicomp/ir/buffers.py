@@ -37,6 +37,7 @@ class Buffer:
         order: Sequence[int] | None = None,
         capacity: Value | None = None,
         overrun: int | None = None,
+        stages: str | None = None,
     ) -> "Buffer":
         values = [index(size) for size in sizes]
         order = range(len(values)) if order is None else order
@@ -47,6 +48,7 @@ class Buffer:
             capacity=limit,
             order=order,
             overrun=overrun,
+            stages=stages,
         )
         op.result.name_hint = name
         return cls(emit(op)[0])

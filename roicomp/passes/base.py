@@ -95,10 +95,26 @@ class NestPass(ModulePass):
         matched = self.select(named)
         if not matched:
             listing = "; ".join(map(_describe, named or nests))
-            self.refuse(f"no nest matches. {self.NEEDS}The nests and their axes are: {listing}")
+            self.refuse(f"no nest matches. {self.why_none(named)}The nests and their axes are: {listing}")
         for nest in matched:
             self.rewrite(nest)
             simplify(nest)
+
+    def why_none(self, nests: list[simd.NestOp]) -> str:
+        if not nests:
+            return f"None has the label {self.on}. "
+        lacks = {
+            nest: [axis for axis in self.needs() if axis not in map(axis_of, loops_in(nest))]
+            for nest in nests
+        }
+        if near := [nest for nest in nests if not lacks[nest]]:
+            return "".join(dict.fromkeys(map(self.why_not, near)))
+        nest = min(nests, key=lambda nest: len(lacks[nest]))
+        return f"The nearest, {nest.option('label')}, has no loop {' or '.join(lacks[nest])}. "
+
+    def why_not(self, nest: simd.NestOp) -> str:
+        """Why a nest that has the axes does not match."""
+        return self.NEEDS
 
     def refuse(self, reason: str) -> NoReturn:
         raise ScheduleError(f"{self.spec()}: {reason}")

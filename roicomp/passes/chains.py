@@ -13,26 +13,42 @@ from roicomp.ir.rewriting import run_body
 from roicomp.ir.roles import axis_of
 from roicomp.ir.simplify import has_effects, read_in, written_in
 from roicomp.passes.base import NestPass
+from roicomp_dialects import simd
+
+
+def loops_between(refuser: NestPass, loops: Sequence[scf.ForOp]) -> list[scf.ForOp]:
+    """The loops from the outermost of these to the innermost."""
+    innermost = max(loops, key=lambda loop: len(loops_around(loop)))
+    chain = [*reversed(loops_around(innermost)), innermost]
+    if apart := [loop for loop in loops if loop not in chain]:
+        refuser.refuse(f"{axis_of(apart[0])} and {axis_of(innermost)} do not lie inside one another")
+    return chain[min(map(chain.index, loops)) :]
 
 
 def perfect_chain(refuser: NestPass, loops: Sequence[scf.ForOp]) -> list[scf.ForOp]:
-    """The loops from the outermost of these to the innermost, if only pure values lie between them."""
-    innermost = max(loops, key=lambda loop: len(loops_around(loop)))
-    chain = [*reversed(loops_around(innermost)), innermost]
-    if not set(loops) <= set(chain):
-        refuser.refuse("these loops do not lie inside one another")
-    chain = chain[min(map(chain.index, loops)) :]
+    """The same, if only pure values lie between them."""
+    chain = loops_between(refuser, loops)
     written = written_in(chain[0])
     for loop in chain:
         if loop.iter_args:
             refuser.refuse(f"{axis_of(loop)} carries a running value. Name only loops outside it")
     for outer, inner in pairwise(chain):
         between = [op for op in outer.body.ops if op is not inner]
-        if inner.parent_op() is not outer or any(has_effects(op) or written & read_in(op) for op in between):
-            refuser.refuse(
-                f"work is done between {axis_of(outer)} and {axis_of(inner)}. Apply this pass earlier"
-            )
+        if work := [
+            op for op in between if op.is_ancestor(inner) or has_effects(op) or written & read_in(op)
+        ]:
+            refuser.refuse(f"work is done between {axis_of(outer)} and {axis_of(inner)}: {_cause(work[0])}")
     return chain
+
+
+def _cause(work: Operation) -> str:
+    if isinstance(work, simd.AllocOp):
+        return f"scratch ({work.result.name_hint}) is filled there. Apply this before the pass that made it"
+    if isinstance(work, scf.IfOp):
+        return "a choice among versions of the loops. Apply this before unroll, vectorize or separate"
+    if isinstance(work, scf.ForOp):
+        return f"a loop over {axis_of(work)}. Apply this before the pass that made it"
+    return f"{work.name}. Apply this pass earlier"
 
 
 def run_chain(chain: Sequence[scf.ForOp], mapping: Mapping) -> None:

@@ -1,6 +1,8 @@
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from xdsl.dialects import arith, memref, scf
 from xdsl.dialects.builtin import f32
@@ -11,18 +13,20 @@ from roicomp.ir.analysis import (
     Linear,
     accesses_in,
     defined_in,
+    depends_on,
     index_of,
     is_image,
     is_scratch,
     largest_size,
     loop_indexed_by,
     loops_around,
+    loops_in,
     map_stores,
     redirect,
     upper_bound,
 )
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import building, emit
+from roicomp.ir.builder import building, emit, recompute, walk
 from roicomp.ir.dsl import Value, constant, maximum, minimum, product, where
 from roicomp.ir.rewriting import replace
 from roicomp.ir.roles import axis_of, kind_of, role_of
@@ -32,7 +36,6 @@ from roicomp.passes.vectorize import MAX_LANES, power_of_two_above
 from roicomp_dialects import simd
 from roicomp_dialects.elements import ELEMENT_TYPES
 from roicomp_dialects.limits import PADDING_BYTES
-from roicomp_dialects.syntax import to_attribute
 
 MAX_BINS_TILE = 2**19
 NARROW = [ELEMENT_TYPES[name] for name in ("float16", "bfloat16", "uint8")]
@@ -42,23 +45,26 @@ NARROW = [ELEMENT_TYPES[name] for name in ("float16", "bfloat16", "uint8")]
 class Extent:
     """What some code touches along one axis of a buffer: `count` indices from `start`, `step` apart.
 
-    With no count, it may be the whole axis. With a `loop`, that loop visits each of them.
+    With no count, it may be the whole axis. With `loops`, those visit each of them once, as tiles do.
     """
 
     start: Linear
     count: SSAValue | int | None
     step: int = 1
-    loop: scf.ForOp | None = None
+    loops: tuple[tuple[scf.ForOp, int], ...] = ()
+    """Outermost first, each with the places in the extent that one of its iterations moves on."""
 
     @classmethod
     def of(cls, position: SSAValue, scope: Operation) -> "Extent":
-        linear = Linear.of(position)
-        moving = [term for term in linear.terms if defined_in(term, scope)]
+        linear, window = Linear.of(position), position.owner
+        moving = {term: step for term, step in linear.terms.items() if defined_in(term, scope)}
         if not moving:
             return cls(linear, 1)
-        loop, window, step = loop_indexed_by(moving[0]), position.owner, linear.terms[moving[0]]
-        if len(moving) == 1 and loop and not defined_in(loop.ub, scope):
-            return cls(linear.without(moving[0]), loop.ub, step, loop)
+        if loops := _tiling(moving, scope):
+            step = loops[-1][1]
+            return cls(
+                linear.plus(Linear(moving), -1), loops[0][0].ub, step, tuple((f, n // step) for f, n in loops)
+            )
         if isinstance(window, simd.WithinOp) and not any(defined_in(v, scope) for v in window.operands[1:]):
             return cls(Linear.of(window.start), window.count)
         return WHOLE
@@ -66,16 +72,42 @@ class Extent:
     def length(self, buffer: Buffer, axis: int) -> Value:
         if self.count is None:
             return buffer.size(axis)
-        return constant(self.count) if isinstance(self.count, int) else Value(self.count)
+        if len(self.loops) < 2:
+            return constant(self.count) if isinstance(self.count, int) else Value(self.count)
+        (outer, size), *_ = self.loops
+        last, mapping = constant(0), {}
+        for loop, distance in self.loops:
+            index = Value(recompute([loop.ub], outer, mapping)[0]) - 1
+            last, mapping[index_of(loop)] = last + index * distance, index.ssa
+        return minimum(last + 1, bound * size) if (bound := upper_bound(outer.ub)) else last + 1
 
     def place(self, position: SSAValue) -> Value:
         """Where an index falls within the extent."""
-        if self.loop is not None:
-            return Value(index_of(self.loop))
+        if self.loops:
+            return Linear({index_of(loop): distance for loop, distance in self.loops}).emit()
         return constant(0) if self.count == 1 else Value(position) - self.start.emit()
 
 
+def _tiling(terms: dict[SSAValue, int], scope: Operation) -> list[tuple[scf.ForOp, int]]:
+    """The loops of these indices with their coefficients, if each runs through one step of the one before."""
+    loops = [(loop, n) for term, n in terms.items() if (loop := loop_indexed_by(term))]
+    loops.sort(key=lambda pair: len(loops_around(pair[0])))
+    if len(loops) < len(terms) or defined_in(loops[0][0].ub, scope):
+        return []
+    others = [loop for loop in loops_in(scope) if index_of(loop) not in terms] if loops[1:] else []
+    for (outer, size), (inner, step) in pairwise(loops):
+        fills = size == step * (upper_bound(inner.ub) or 0) or (
+            upper_bound(outer.ub) == 1 and size % step == 0 < size // step
+        )
+        if not fills or any(depends_on([inner.ub], index_of(loop), scope) for loop in others):
+            return []
+    return loops
+
+
 WHOLE = Extent(Linear({}), None)
+
+Tile = tuple[list[Access], Operation, list[Extent]]
+"""A buffer's accesses, the op of the loop's body that holds them, and its extents."""
 
 
 @dataclass(frozen=True)
@@ -88,68 +120,95 @@ class Pack(NestPass):
     """
 
     name = "roi-pack"
-    NEEDS = (
-        "Scalar code inside `at` must stride through the buffers along `inner`, so pack before vectorize. "
-        "For maps, the image must be chosen outside `at`: group the boxes first, or pack at r. "
-    )
 
     buffers: str
     at: str
     inner: str = "c_i"
 
     def needs(self) -> tuple[str, ...]:
-        return (self.at, self.inner)
+        return (self.at,)
 
     def check_options(self) -> None:
         if self.buffers not in ("maps", "bins"):
             self.refuse('buffers must be "maps" or "bins"')
 
     def matches(self, nest: simd.NestOp) -> bool:
-        return super().matches(nest) and bool(self.tiles(self.only_loop(nest, self.at)))
+        return super().matches(nest) and self.has_inner(nest) and bool(self.tiles(nest))
+
+    def has_inner(self, nest: simd.NestOp) -> bool:
+        return any(map(self.is_inner, loops_in(nest)))
+
+    def is_inner(self, loop: scf.ForOp) -> bool:
+        """Or one of the loops that it has been tiled into."""
+        return re.fullmatch(f"{re.escape(self.inner)}(_[oi])*", axis_of(loop)) is not None
+
+    def why_not(self, nest: simd.NestOp) -> str:
+        label, loop = nest.option("label"), self.loops(nest, self.at)[0]
+        if any(isinstance(op, simd.AccessOp) for op in walk(loop)):
+            return f"In {label}, {self.at} already holds vectors. Pack before vectorize. "
+        if not self.has_inner(nest):
+            return f"{label} has no loop {self.inner}. Tile the channels, or name another loop as inner. "
+        if not any(self.is_inner(each) for each in loops_in(loop)[1:]):
+            return f"In {label}, {self.inner} is not inside {self.at}. Interchange it there. "
+        reasons = [each for each in self.candidates(nest) if isinstance(each, str)]
+        none_left = f"{self.at} touches no {self.buffers} that are not packed"
+        return f"In {label}, {reasons[-1] if reasons else none_left}. "
 
     def rewrite(self, nest: simd.NestOp) -> None:
-        loop = self.only_loop(nest, self.at)
-        if any(isinstance(op, simd.AccessOp) for op in loop.walk()):
+        if any(isinstance(op, simd.AccessOp) for op in walk(self.only_loop(nest, self.at))):
             self.refuse(f"{self.at} already holds vectors. Pack before vectorize")
-        for accesses, scope, extents in self.tiles(loop):
-            self.stage_tile(nest, accesses, scope, extents)
+        for tile in self.tiles(nest):
+            self.stage_tile(nest, *tile)
 
-    def tiles(self, loop: scf.ForOp) -> list[tuple[list[Access], Operation, list[Extent]]]:
-        """For each buffer to stage: its accesses, the op of the loop's body around them, and its extents."""
+    def tiles(self, nest: simd.NestOp) -> list[Tile]:
+        return [each for each in self.candidates(nest) if not isinstance(each, str)]
+
+    def candidates(self, nest: simd.NestOp) -> Iterator[Tile | str]:
+        """For each buffer of the right kind, its tile or what stands in the way."""
+        loop = self.only_loop(nest, self.at)
         groups: dict[SSAValue, list[Access]] = {}
         for access in accesses_in(loop):
             if is_image(access.memref) == (self.buffers == "maps") and not is_scratch(access.memref):
                 groups.setdefault(access.memref, []).append(access)
-        tiles = []
         for buffer, accesses in groups.items():
             scope, *others = {loop.body.block.find_ancestor_op_in_block(access) for access in accesses}
-            if others or scope is None or defined_in(buffer, scope):
-                continue
-            choices = zip(
-                *([Extent.of(position, scope) for position in access.indices] for access in accesses)
-            )
-            extents = [axis[0] if all(extent == axis[0] for extent in axis) else WHOLE for axis in choices]
-            if self.can_stage(accesses, scope, extents):
-                tiles.append((accesses, scope, extents))
-        return tiles
+            if others or scope is None:
+                yield f"several copies of a loop touch {buffer.name_hint}. Pack before unroll"
+            elif defined_in(buffer, scope):
+                yield f"the image is chosen inside {self.at}: group the boxes first, or pack further in"
+            else:
+                choices = zip(*([Extent.of(v, scope) for v in access.indices] for access in accesses))
+                extents = [
+                    axis[0] if all(extent == axis[0] for extent in axis) else WHOLE for axis in choices
+                ]
+                obstacle = self.obstacle(accesses, scope, extents)
+                yield f"{buffer.name_hint} {obstacle}" if obstacle else (accesses, scope, extents)
 
     def inner_axes(self, extents: Sequence[Extent]) -> list[int]:
-        return [
-            axis for axis, extent in enumerate(extents) if extent.loop and axis_of(extent.loop) == self.inner
-        ]
+        return [axis for axis, extent in enumerate(extents) if any(self.is_inner(f) for f, _ in extent.loops)]
 
-    def can_stage(self, accesses: Sequence[Access], scope: Operation, extents: Sequence[Extent]) -> bool:
+    def obstacle(self, accesses: Sequence[Access], scope: Operation, extents: Sequence[Extent]) -> str | None:
         inner, buffer = self.inner_axes(extents), Buffer(accesses[0].memref)
-        if len(inner) != 1 or self.buffers == "maps":
-            return len(inner) == 1
+        if len(inner) != 1:
+            return f"has no one axis that {self.inner} runs along in even steps"
+        if self.buffers == "maps":
+            return None
+        loops = [loop for extent in extents for loop, _ in extent.loops]
+        if buffer.strides[inner[0]] == 1 and extents[inner[0]].step == 1:
+            return f"already lies along {self.inner}, so it needs no tile"
+        if sum(bool(extent.loops) for extent in extents) < 2:
+            return (
+                f"has only {self.inner} inside {self.at}, so there is nothing to transpose. Pack further out"
+            )
         # Copying out must write just what the loops wrote, and copying in must stay within what they read.
-        loops = [extent.loop for extent in extents if extent.loop]
-        exact = all(extent.loop or extent.count == 1 for extent in extents) and len(set(loops)) == len(loops)
-        around = [op for op in scope.walk() if op.regions and op.is_ancestor(accesses[0])]
-        always = len(accesses) == 1 and all(isinstance(op, scf.ForOp) for op in around)
-        strided = buffer.strides[inner[0]] != 1 or extents[inner[0]].step != 1
-        small = math.prod(upper_bound(loop.ub) or 1 for loop in loops) <= MAX_BINS_TILE
-        return exact and always and strided and small and len(loops) > 1
+        if not all(extent.loops or extent.count == 1 for extent in extents) or len(set(loops)) < len(loops):
+            return f"is not touched in one whole block inside {self.at}. Pack further in"
+        around = [op for op in walk(scope) if op.regions and op.is_ancestor(accesses[0])]
+        if len(accesses) > 1 or not all(isinstance(op, scf.ForOp) for op in around):
+            return "is touched in several places, or only under a condition. Pack before unroll and separate"
+        if math.prod(upper_bound(loop.ub) or 1 for loop in loops) > MAX_BINS_TILE:
+            return f"would need a tile of over {MAX_BINS_TILE} elements. Pack further in"
+        return None
 
     def stage_tile(
         self, nest: simd.NestOp, accesses: Sequence[Access], scope: Operation, extents: Sequence[Extent]
@@ -159,8 +218,7 @@ class Pack(NestPass):
         with building(scope):
             owned = _take_over_gradient(nest, buffer, scope, extents) if stores else None
             lengths = [extent.length(owned or buffer, axis) for axis, extent in enumerate(extents)]
-            tile = _allocate_tile(buffer, lengths, inner, accesses)
-            tile.ssa.owner.attributes["stages"] = to_attribute(self.buffers)
+            tile = _allocate_tile(buffer, lengths, inner, accesses, self.buffers)
             used = tile.view([constant(0)] * len(lengths), lengths, [1] * len(lengths))
             starts, steps = [extent.start.emit() for extent in extents], [extent.step for extent in extents]
             part = (owned or buffer).view(starts, lengths, steps)
@@ -185,7 +243,7 @@ def _conversions(access: Access) -> list[Operation]:
 
 
 def _allocate_tile(
-    buffer: Buffer, lengths: Sequence[Value], inner: int, accesses: Sequence[Access]
+    buffer: Buffer, lengths: Sequence[Value], inner: int, accesses: Sequence[Access], stages: str
 ) -> Buffer:
     """Narrow storage that is only used as float32 is staged so, and converted once, not at each tap."""
     casts = [op for access in accesses for op in _conversions(access)]
@@ -203,7 +261,7 @@ def _allocate_tile(
     if not (
         isinstance(image, simd.ImageOp) and lanes and channels and channels == buffer.shape[inner] != lanes
     ):
-        return Buffer.allocate("tile", element, sizes, order, product(largest))
+        return Buffer.allocate("tile", element, sizes, order, product(largest), stages=stages)
     # Padded, all the channels of a large image would outgrow it. Its pixels then lie side by side.
     plane, pixels = (product([each[axis] for axis in order[:-1]]) for each in (largest, sizes))
     whole = sum((product(Buffer(batch).sizes()) for batch in image.batches), constant(0))
@@ -211,7 +269,7 @@ def _allocate_tile(
         plane * lanes, maximum(whole, plane * lengths[inner]) + PADDING_BYTES * 8 // element.bitwidth
     )
     sizes[inner] = where(pixels * lanes <= capacity, lanes, lengths[inner])
-    return Buffer.allocate("tile", element, sizes, order, capacity + lanes, overrun=lanes)
+    return Buffer.allocate("tile", element, sizes, order, capacity + lanes, overrun=lanes, stages=stages)
 
 
 def _largest(size: Value, buffer: Buffer, axis: int) -> Value:

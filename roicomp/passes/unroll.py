@@ -3,11 +3,11 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import product
 
-from xdsl.dialects import scf
+from xdsl.dialects import arith, scf
 from xdsl.ir import Operation
 
-from roicomp.ir.analysis import defined_in, depends_on, loops_around
-from roicomp.ir.builder import Mapping, building, clone, slice_of
+from roicomp.ir.analysis import defined_in, depends_on, loops_around, upper_bound
+from roicomp.ir.builder import INDEX, Mapping, building, clone, emit, slice_of
 from roicomp.ir.dsl import Value, branch, constant, fori_loop
 from roicomp.ir.rewriting import initial_values, replace, run_body
 from roicomp.ir.roles import axis_of, kind_of
@@ -21,6 +21,7 @@ class Unroll(NestPass):
 
     A loop over a plan's taps has no fixed length, but a few common ones. The code around it, up to loop `at`
     or as far out as those lengths hold, gets an unrolled version for each, and keeps the general one.
+    So does the code around a tile that may be cut short.
     """
 
     name = "roi-unroll"
@@ -70,6 +71,7 @@ class Unroll(NestPass):
     def write_versions(self, nest: simd.NestOp) -> None:
         scopes: dict[Operation, dict[simd.CasesOp, None]] = {}
         varying = [loop for loop in self.named_loops(nest) if Value(loop.ub).known is None]
+        _declare_whole_tiles(varying)
         for loop in varying:
             cases = [op for op in slice_of([loop.ub], nest) if isinstance(op, simd.CasesOp)]
             if not cases:
@@ -77,7 +79,7 @@ class Unroll(NestPass):
                     f"the length of {axis_of(loop)} is known only at run time. Give a factor, or tile it"
                 )
             scopes.setdefault(self.widest_scope(loop, cases), {}).update(dict.fromkeys(cases))
-        for scope, cases_ops in scopes.items():
+        for scope, cases_ops in sorted(scopes.items(), key=lambda item: -len(loops_around(item[0]))):
             # What a length decides outside the scope must be decided again in each version.
             deciding = [
                 op
@@ -97,6 +99,15 @@ class Unroll(NestPass):
                 break
             scope = outer
         return scope
+
+
+def _declare_whole_tiles(loops: Sequence[scf.ForOp]) -> None:
+    """A tile's common length is its full one."""
+    for count in dict.fromkeys(loop.ub for loop in loops):
+        if isinstance(op := count.owner, arith.MinSIOp) and (bound := upper_bound(count)) and op.next_op:
+            with building(op.next_op):
+                (whole,) = emit(simd.CasesOp.make([INDEX], value=count, cases=[bound]))
+            count.replace_uses_with_if(whole, lambda use: use.operation in loops)
 
 
 def _run(loop: scf.ForOp, start: Value, count: int, values: Sequence[Value]) -> list[Value]:

@@ -20,6 +20,8 @@ VARIANTS = ("dense", "sparse", "large", "tiny", "long")
 FEW_CHANNELS, VECTOR_CHANNELS = 4, 16
 PIXELS_PER_POINT = 8
 """About how many pixels can be packed in the time that packing saves on one point."""
+IDLE_LANES = 12
+"""Points in lanes take whole vectors, however few they are."""
 TINY_MAP, CACHED_MAP = 24, 2**15
 
 
@@ -92,7 +94,10 @@ def _too_large_to_pad(sizes: Sizes) -> bool:
 OF_BOXES: SizeClasses = (("sparse", _too_few_boxes), ("large", _too_large_to_pad))
 
 OF_POINTS: SizeClasses = (
-    ("sparse", lambda sizes: PIXELS_PER_POINT * math.prod(sizes.result[2:]) < sizes.largest_map),
+    (
+        "sparse",
+        lambda sizes: PIXELS_PER_POINT * (math.prod(sizes.result[2:]) + IDLE_LANES) < sizes.largest_map,
+    ),
 )
 
 OF_GROUPS: SizeClasses = (
