@@ -35,9 +35,9 @@ from roicomp.passes.finish import finish
 from roicomp.runtime.abi import Binary
 from roicomp.runtime.cache import load_kernel
 from roicomp.runtime.kernel import Kernel
+from roicomp.runtime.locking import building_a_kernel
 from roicomp.schedules.pipeline import Default, Pipeline, Planned
 from roicomp.schedules.schedule import Schedule, is_ours
-from roicomp.upstream import ToUpstream
 from roicomp_dialects.declarations.size_classes import VARIANTS
 
 TEXT_STAGES = (*STAGES, "mlir", "llvm", "asm")
@@ -60,6 +60,7 @@ class Lowered(Generic[KernelT]):
     With `all_variants` it shows `variant`, and its machine code holds every variant that a call could need.
     """
 
+    @building_a_kernel()
     def __init__(
         self,
         module: ModuleOp,
@@ -116,6 +117,7 @@ class Lowered(Generic[KernelT]):
             yield from pipeline.of([Default()])
         yield from pipeline.lowerings("loops")
 
+    @building_a_kernel()
     def _replayed(self, passes: Iterable[_Applied]) -> ModuleOp:
         """Finding names and locations takes longer than the passes do, so they run again for a reader."""
         module = self.source.clone()
@@ -143,6 +145,7 @@ class Lowered(Generic[KernelT]):
     def generator(self) -> CodeGenerator:
         return self.generate()
 
+    @building_a_kernel()
     def generate(self) -> CodeGenerator:
         with self._blamed():
             return (CudaGenerator if self.target.is_gpu else CodeGenerator)(self.finished(), self.target)
@@ -184,6 +187,8 @@ class Lowered(Generic[KernelT]):
         if stage == "mlir":
             if self.target.is_gpu or nest is not None:
                 raise ArgumentError("the mlir text is of a whole kernel for a CPU")
+            from roicomp.upstream import ToUpstream  # no compile needs it, or its dialects
+
             module = self.annotated.clone()
             apply_with_notes(ToUpstream(), make_context(), module)
             return to_text(module, locations=locations)

@@ -205,19 +205,25 @@ def _clone_region(region: Region, mapping: Mapping) -> Region:
     return copy
 
 
+def ops_of(block: Block) -> list[Operation]:
+    ops, op = [], block.first_op
+    while op is not None:
+        ops.append(op)
+        op = op.next_op
+    return ops
+
+
 def walk(scope: Operation) -> list[Operation]:
     """An op and all the ops inside it, in order. Several times quicker than xDSL's nested generators."""
-    found: list[Operation] = []
-
-    def visit(op: Operation) -> None:
-        found.append(op)
-        for region in op.regions:
-            inner = region.first_block.first_op if region.first_block is not None else None
-            while inner is not None:
-                visit(inner)
-                inner = inner.next_op
-
-    visit(scope)
+    found = [scope]
+    for region in scope.regions:
+        op = region.first_block.first_op if region.first_block is not None else None
+        while op is not None:
+            if op.regions:
+                found += walk(op)
+            else:
+                found.append(op)
+            op = op.next_op
     return found
 
 

@@ -1,12 +1,13 @@
 """LICM, CSE and DCE in one, so that lowerings and passes can write each value where they need it."""
 
 from functools import cache
+from typing import NamedTuple
 
 from xdsl.dialects import func, memref, scf, vector
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsTerminator, Pure
 
-from roicomp.ir.builder import inputs_of, walk
+from roicomp.ir.builder import ops_of, walk
 from roicomp.ir.roles import is_plan
 from roicomp_dialects import simd, taps
 
@@ -31,23 +32,24 @@ def written_in(scope: Operation) -> set[SSAValue]:
     return set().union(*map(roots_of, buffers))
 
 
-def _is_value(op: Operation) -> bool:
-    return _is_value_type(type(op))
-
-
 @cache
-def _is_value_type(kind: type[Operation]) -> bool:
+def _is_value(kind: type[Operation]) -> bool:
     """xDSL marks only some of the ops of arith and math as pure."""
     unmarked = kind.dialect_name() in ("arith", "math") or kind in (memref.DimOp, vector.BroadcastOp)
     return unmarked or kind.has_trait(Pure)
 
 
+@cache
+def _may_be_inert(kind: type[Operation]) -> bool:
+    return _is_value(kind) or kind in LOADS or issubclass(kind, STRUCTURE)
+
+
 def has_effects(op: Operation) -> bool:
     """Whether an op does more than compute values and read memory."""
-    if _is_value(op) or type(op) in LOADS:
-        return False
-    if not isinstance(op, STRUCTURE):
+    if not _may_be_inert(type(op)):
         return True
+    if not op.regions or _is_value(type(op)):
+        return False
     return any(has_effects(inner) for region in op.regions for block in region.blocks for inner in block.ops)
 
 
@@ -56,9 +58,7 @@ def read_in(scope: Operation) -> set[SSAValue]:
 
 
 def simplify(scope: Operation) -> None:
-    for op in reversed(walk(scope)):
-        if type(op) in (scf.ForOp, simd.ParallelOp):
-            _hoist(op)
+    _hoist(scope)
     for region in scope.regions:
         _merge(region.block, {}, written_in(scope) if not isinstance(scope, func.FuncOp) else None)
         _delete_unused(region.block)
@@ -75,35 +75,80 @@ def delete_unread_plans(function: func.FuncOp) -> None:
     _delete_unused(function.body.block)
 
 
-def _hoist(loop: Operation) -> None:
-    """Loop-invariant code motion. Loads move too: an index from outside a loop is in bounds there."""
-    body, written = loop.regions[0].block, written_in(loop)
-    inside: set[SSAValue] = set(body.args)
-    assert loop.parent is not None
-    for op in body.ops:
-        stays = op.next_op is None or not inside.isdisjoint(inputs_of(op))
-        if stays or has_effects(op) or not written.isdisjoint(read_in(op)):
-            inside.update(op.results)
+class _Footprint(NamedTuple):
+    """Of an op with all that is inside it. Values go by their ids, since xDSL hashes them slowly."""
+
+    inputs: set[int]
+    reads: set[SSAValue]
+    writes: set[SSAValue]
+    has_effects: bool
+
+
+def _footprint(op: Operation) -> _Footprint:
+    """Leaving out its regions."""
+    kind, operands = type(op), op.operands
+    reads = roots_of(operands[0]) if kind in LOADS else set()
+    writes = roots_of(operands[WRITES[kind]]) if kind in WRITES else set()
+    return _Footprint(set(map(id, operands)), reads, writes, not _may_be_inert(kind))
+
+
+def _hoist(scope: Operation) -> list[tuple[Operation, _Footprint]]:
+    """Loop-invariant code motion, from the inside out. Gives the ops that left the scope, and then itself.
+
+    Loads move too: an index from outside a loop is in bounds there.
+    """
+    inputs, reads, writes, effects = _footprint(scope)
+    inner = []
+    for block in (block for region in scope.regions for block in region.blocks):
+        for op in ops_of(block):
+            inner += _hoist(op) if op.regions else [(op, _footprint(op))]
+    writes = writes.union(*[found.writes for _, found in inner])
+    is_loop, hoisted = type(scope) in (scf.ForOp, simd.ParallelOp), []
+    inside = set(map(id, scope.regions[0].block.args)) if is_loop else set()
+    for op, found in inner:
+        stays = not (is_loop and inside.isdisjoint(found.inputs)) or op.next_op is None
+        if stays or found.has_effects or not writes.isdisjoint(found.reads):
+            inside.update(map(id, op.results))
+            inputs |= found.inputs
+            reads |= found.reads
+            effects |= found.has_effects and not _is_value(type(scope))
         else:
-            loop.parent.insert_op_before(body.detach_op(op), loop)
+            assert scope.parent is not None and op.parent is not None
+            scope.parent.insert_op_before(op.parent.detach_op(op), scope)
+            hoisted.append((op, found))
+    return [*hoisted, (scope, _Footprint(inputs, reads, writes, effects))]
 
 
 def _merge(block: Block, outer: dict[object, Operation], written: set[SSAValue] | None) -> None:
     """Common subexpression elimination. Unlike xDSL's cse, it merges loads past stores to other buffers."""
     known = dict(outer)
-    for op in block.ops:
+    for op in ops_of(block):
+        kind = type(op)
         for region in op.regions:
             for inner in region.blocks:
-                _merge(inner, known, written_in(op) if isinstance(op, simd.NestOp) else written)
+                _merge(inner, known, written_in(op) if kind is simd.NestOp else written)
         if not op.results:
             continue
-        steady = type(op) in LOADS and written is not None and written.isdisjoint(read_in(op))
-        if not (steady or _is_value(op) or (type(op) is taps.MapOp and not has_effects(op))):
+        steady = kind in LOADS and written is not None and written.isdisjoint(roots_of(op.operands[0]))
+        if not (steady or _is_value(kind) or (kind is taps.MapOp and not has_effects(op))):
             continue
-        twin = known.setdefault(_fingerprint(op, {}), op)
-        if twin is not op and not (isinstance(op, taps.MapOp) and _is_returned(op) and _is_returned(twin)):
+        twin = _twin(op, known)
+        if twin is not op and not (kind is taps.MapOp and _is_returned(op) and _is_returned(twin)):
             for old, new in zip(op.results, twin.results):
                 old.replace_all_uses_with(new)
+
+
+def _twin(op: Operation, known: dict[object, Operation]) -> Operation:
+    """The first op that computes the same. Types and attributes hash slowly, and seldom decide."""
+    if op.operands and not op.regions:
+        first = known.setdefault((type(op), *map(id, op.operands)), op)
+        if first is op or _options(first) == _options(op):
+            return first
+    return known.setdefault(_fingerprint(op, {}), op)
+
+
+def _options(op: Operation) -> object:
+    return op.attributes, op.properties, op.result_types
 
 
 def _is_returned(op: Operation) -> bool:
@@ -128,10 +173,10 @@ def _fingerprint(op: Operation, local: dict[SSAValue, int]) -> object:
 
 
 def _delete_unused(block: Block) -> None:
-    for op in list(reversed(block.ops)):
-        unused = all([result.first_use is None for result in op.results]) and not op.has_trait(IsTerminator)
-        if unused and (isinstance(op, simd.AllocOp) or not has_effects(op)):
-            block.erase_op(op)
+    for op in reversed(ops_of(block)):
+        unused = not any([result.first_use for result in op.results]) and not op.has_trait(IsTerminator)
+        if unused and (type(op) is simd.AllocOp or not has_effects(op)):
+            block.detach_op(op).drop_all_references()
         else:
             for region in op.regions:
                 for inner in region.blocks:

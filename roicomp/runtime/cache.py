@@ -16,7 +16,7 @@ import platformdirs
 from roicomp.runtime import installation
 from roicomp.runtime.abi import Binary
 from roicomp.runtime.kernel import Kernel
-from roicomp.runtime.locking import compiling
+from roicomp.runtime.locking import building_a_kernel
 
 MOST_LOADED = 512
 MOST_BYTES = 2**28
@@ -117,7 +117,7 @@ def _slot(key: str) -> list[Kernel]:
 
 def load_kernel(key: str, build: Callable[[], Binary], kind: type[Kernel] = Kernel) -> Kernel:
     """The kernel for a key that covers the program, its schedule and its target."""
-    with compiling:
+    with building_a_kernel():
         loaded = _slot(key)
         if not loaded:
             path = _entry_for(key)

@@ -1,9 +1,11 @@
 """One compile at a time, so that threads build a kernel once, and a fork can wait its turn."""
 
+import gc
 import os
 import sys
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 compiling = threading.RLock()
 
@@ -25,3 +27,16 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+
+
+@contextmanager
+def building_a_kernel() -> Iterator[None]:
+    """Python's cycle collector waits meanwhile. It would search the growing IR again and again, in vain."""
+    with compiling:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collects:
+                gc.enable()

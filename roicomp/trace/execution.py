@@ -12,7 +12,7 @@ from roicomp.graph.workload import Shapes, variant_for
 from roicomp.runtime.adapters import Runner, adapter_for, adapter_of
 from roicomp.runtime.arrays import HOST, Spec, as_array
 from roicomp.runtime.launch_cache import cached, recall, remember, signatures_of
-from roicomp.runtime.locking import compiling
+from roicomp.runtime.locking import building_a_kernel
 from roicomp.trace.fingerprints import fingerprint, keep_version, version_of
 from roicomp.trace.pytorch import concrete
 from roicomp.trace.scope import ACTIVE, trace_error, trace_of
@@ -53,7 +53,7 @@ def lower(
 
 @lru_cache(maxsize=1024)
 def kernel_for(graph: Graph, variant: str, schedule: "Schedule | None", device: str) -> "Kernel":
-    with compiling:  # these imports load LLVM, and a fork must not catch it half imported
+    with building_a_kernel():  # these imports load LLVM, and a fork must not catch it half imported
         from roicomp.runtime.cache import load_kernel
         from roicomp.runtime.kernel import Kernel
 
