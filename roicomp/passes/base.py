@@ -15,7 +15,7 @@ from roicomp.errors import ScheduleError
 from roicomp.ir.analysis import loops_in, nests_of
 from roicomp.ir.builder import known_int, walk
 from roicomp.ir.program import expect_stage, function_of, stage_of
-from roicomp.ir.roles import axis_of, role_of
+from roicomp.ir.roles import axis_of, is_sampling, role_of
 from roicomp.ir.simplify import simplify
 from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
@@ -109,8 +109,13 @@ class NestPass(ModulePass):
         }
         if near := [nest for nest in nests if not lacks[nest]]:
             return "".join(dict.fromkeys(map(self.why_not, near)))
-        nest = min(nests, key=lambda nest: len(lacks[nest]))
-        return f"The nearest, {nest.option('label')}, has no loop {' or '.join(lacks[nest])}. "
+        nest = min(nests, key=lambda nest: (len(lacks[nest]), not is_sampling(nest)))
+        axis, last = lacks[nest][0], nest.body.block.last_op
+        if f"{axis}_o" in map(axis_of, loops_in(nest)):
+            return f"In {nest.option('label')}, {axis} is already tiled. Name {axis}_o or {axis}_i. "
+        if isinstance(last, simd.ParallelOp) and axis in last.option("axis").split("*"):
+            return f"In {nest.option('label')}, threads already share {axis}. Apply this before parallelize. "
+        return f"The nearest, {nest.option('label')}, has no loop {axis}. "
 
     def why_not(self, nest: simd.NestOp) -> str:
         """Why a nest that has the axes does not match."""

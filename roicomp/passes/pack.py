@@ -149,7 +149,7 @@ class Pack(NestPass):
         if not self.has_inner(nest):
             return f"{label} has no loop {self.inner}. Tile the channels, or name another loop as inner. "
         if not any(self.is_inner(each) for each in loops_in(loop)[1:]):
-            return f"In {label}, {self.inner} is not inside {self.at}. Interchange it there. "
+            return f"In {label}, {self.inner} is not inside {self.at}. Name a loop around it. "
         reasons = [each for each in self.candidates(nest) if isinstance(each, str)]
         none_left = f"{self.at} touches no {self.buffers} that are not packed"
         return f"In {label}, {reasons[-1] if reasons else none_left}. "

@@ -210,6 +210,8 @@ def test_results_on_awkward_sizes(case, rng, three_threads):
 
 ILLEGAL = [
     (align, FUSED.tile("z", 2), r"has no loop z.* align \(r, c, p, q, i, j\)"),
+    (align, FUSED.tile("c", 2).vectorize("c"), "c is already tiled. Name c_o or c_i"),
+    (align, FUSED.parallelize("r").tile("r", 2), "threads already share r. Apply this before parallelize"),
     (align, FUSED.tile("c", 2, on="pool"), "None has the label pool"),
     (align, FUSED.tile("c", 2).fuse(), "roi-fuse works on the taps stage.*Put it earlier"),
     (align, FUSED.inline("align"), "the maps that can be inlined are"),
@@ -217,7 +219,7 @@ ILLEGAL = [
     (softmax, FUSED.join("f"), "must start with these loops"),
     (align, FUSED.interchange("j", "i"), "carry values into each other. Keep their order"),
     (align, FUSED.interchange("i", "r"), "a value for each r, whose length has no bound. Tile it"),
-    (align, FUSED.tile("c", 4).pack("bins", at="p"), "c_i is not inside p. Interchange it there"),
+    (align, FUSED.tile("c", 4).pack("bins", at="p"), "c_i is not inside p. Name a loop around it"),
     (align, FUSED.pack("maps", at="r"), "has no loop c_i. Tile the channels"),
     (align, BY_BOX.pack("bins", at="q"), "nothing to transpose. Pack further out"),
     (align, BY_IMAGE.pack("bins", at="c_o"), "not touched in one whole block inside c_o.*Pack further in"),
