@@ -68,16 +68,22 @@ class Dual:
         return where(self < 0, -self, self)
 
     def __sub__(self, other: Any) -> "Dual":
-        return self + -other
+        if not isinstance(other, Dual):
+            return Dual(self.value - other, self.slope)
+        return Dual(self.value - other.value, self.slope - other.slope)
 
     def __rsub__(self, other: Any) -> "Dual":
-        return -self + other
+        return Dual(other - self.value, -self.slope)
 
     def __rtruediv__(self, other: Any) -> "Dual":
         return self.lift(other) / self
 
-    __radd__ = __add__
-    __rmul__ = __mul__
+    # Values keep the order of their operands, so that all directions compute them alike and share them.
+    def __radd__(self, other: Any) -> "Dual":
+        return Dual(other + self.value, self.slope)
+
+    def __rmul__(self, other: Any) -> "Dual":
+        return Dual(other * self.value, other * self.slope)
 
     def __lt__(self, other: Any) -> Value:
         other = self.lift(other)

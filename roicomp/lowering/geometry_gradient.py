@@ -66,7 +66,12 @@ class GeometryGradient:
         by_rank = sorted(self.wanted, key=lambda each: sum(axis in POSITION_AXES for axis in each.axes))
         named = [str(axis) for each in by_rank for axis in each.axes if axis in ("G", "P", "Q")]
         grouped = ["G"] if sampler.definition.channels == "group" else []
-        self.order = ["K", *dict.fromkeys([*named, *grouped, "P", "Q"]), "I", "S"]
+        # A separable sample's rows go innermost, where they cost scalars and its columns would cost vectors.
+        self.order = [
+            "K",
+            *dict.fromkeys([*named, *grouped, "P", "Q"]),
+            *("IS" if isinstance(sampler.geometry, Points) else "SI"),
+        ]
         # Threads need more to share than boxes. A sum for each bin must stay small beside the cotangent.
         _, channels, rows, _ = (size.known for size in sampler.sizes)
         self.kept_apart = "K" if rows == 0 else "KPQ" if 4 * len(self.directions) <= (channels or 0) else "KP"
