@@ -269,11 +269,11 @@ class ApplyOp(Op):
 
 @irdl_op_definition
 class GatherOp(ApplyOp):
-    """The bin's value, or `blank` if it has no taps. A maximum may also give the winner's pixel."""
+    """The bin's value, or `fill` if it has no taps. A maximum may also give its argmax, as a pixel."""
 
     name = "taps.gather"
     maps = var_operand_def(TensorType)
-    blank = operand_def()
+    fill = operand_def()
     values = var_result_def()
     traits = traits_def(Pure())
 
@@ -286,13 +286,13 @@ class GatherOp(ApplyOp):
 class ScatterOp(ApplyOp):
     """Add `value` to the bin's taps in the enclosing `accumulate`.
 
-    For a maximum, the `maps` pick the winner, unless its pixel is given as `winner`.
+    For a maximum, the `maps` are searched for the argmax, unless that pixel is given as `argmax`.
     """
 
     name = "taps.scatter"
     value = operand_def()
     maps = var_operand_def(TensorType)
-    winner = opt_operand_def()
+    argmax = opt_operand_def()
     traits = traits_def(MemoryWriteEffect())
 
     def place(self) -> tuple[SSAValue, SSAValue]:
@@ -303,7 +303,7 @@ class ScatterOp(ApplyOp):
         super().verify_()
         check(isinstance(self.parent_op(), AccumulateOp), "must lie directly in a taps.accumulate")
         wanted = self.option("combiner") != "sum"
-        check(bool(self.maps) + bool(self.winner) == wanted, "only a maximum takes maps or a winner")
+        check(bool(self.maps) + bool(self.argmax) == wanted, "only a maximum takes maps or an argmax")
 
 
 @irdl_op_definition

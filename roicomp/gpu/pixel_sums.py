@@ -92,7 +92,7 @@ class PixelSums:
             axes = zip(axes_of(self.op), self.sizes)
             at = [loops.enter_context(loop(axis, "parallel", size)) for axis, size in axes]
             with self.row_at(at) as row:
-                winners[at] = row.winner(lambda *candidate: self.name(row, row.image.size(2), *candidate))[1]
+                winners[at] = row.argmax(lambda *candidate: self.name(row, row.image.size(2), *candidate))[1]
         return winners
 
     def sum_at(self, image: Value, channel: Value, pixel: Sequence[Value], width: Value) -> Value:
@@ -123,7 +123,7 @@ class PixelSums:
     def add_term(self, part: Value, at: Sequence[Value], pixel: Sequence[Value], width: Value) -> Value:
         with self.row_at(at) as row:
             assert isinstance(row.op, taps.ScatterOp)
-            saved = None if row.op.winner is None else Value(row.op.winner)
+            saved = None if row.op.argmax is None else Value(row.op.argmax)
             winner = self.winners[at] if self.winners else saved
             if winner is not None and not any(plan.op.sample.weights for plan in self.plans):
                 return part + where(

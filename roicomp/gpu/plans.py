@@ -56,7 +56,7 @@ class BinLists(StoredPlan):
     def allow_spills(self) -> None:
         pass
 
-    def blank(self, r: Value, usual: Value) -> Value:
+    def fill(self, r: Value, usual: Value) -> Value:
         return usual
 
     def counts(self, r: Value, *bin: Value) -> list[Value]:

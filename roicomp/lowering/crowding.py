@@ -76,11 +76,11 @@ class Crowding:
         self.extent = [reduce(maximum, (result.size(axis) for result in results)) for axis in (2, 3)]
         self.region = (1, REGION**2) if self.extent[0].known == 1 else (REGION, REGION)
         self.cell_bits = self.choose_cells()
-        groups = self.add.option("groups") or 1
-        self.run = (self.sizes[1].known or LANES) // groups
+        self.groups = self.add.option("groups") or 1
+        self.run = (self.sizes[1].known or LANES) // self.groups
         """The channels of a group."""
         # A vector stays within one group.
-        self.lanes = math.gcd(LANES, self.run if groups > 1 else 1 << max(self.run - 1, 0).bit_length())
+        self.lanes = math.gcd(LANES, self.run if self.groups > 1 else 1 << max(self.run - 1, 0).bit_length())
 
     def choose_cells(self) -> tuple[Value, Value]:
         """The log2 of a cell's sides. Small cells bound tightly, but should cost no more than the boxes."""
@@ -92,7 +92,7 @@ class Crowding:
         body = Block()
         with building(body):
             grid = [(size >> bits) + 2 for size, bits in zip(self.extent, self.cell_bits)]
-            self.terms = Buffer.allocate("terms", i64, [self.images, *grid])
+            self.terms = Buffer.allocate("terms", i64, [self.images * self.groups, *grid])
             self.crowded = Buffer.allocate("crowded", i32, [1])
             if not self.plans:
                 self.windows = Buffer.allocate("windows", i32, [self.sizes[0], 2, 2])
@@ -247,8 +247,10 @@ class Crowding:
             ]
             (top, bottom), (left, right) = map(_cells, region, self.cell_bits)
 
+            plane = number * self.groups + (indices[2] * self.lanes // self.run if self.groups > 1 else 0)
+
             def raise_most(at: Sequence[Value], most: Value) -> list[Value]:
-                return [maximum(most, self.terms[number, top + at[0], left + at[1]].to(INDEX))]
+                return [maximum(most, self.terms[plane, top + at[0], left + at[1]].to(INDEX))]
 
             with when(fold_over([bottom - top, right - left], [constant(0)], raise_most)[0] > MOST_TERMS):
                 self.sum_region(number, image, region, dict(zip(self.disjoint, indices[2:])))
@@ -305,8 +307,8 @@ class Crowding:
         if isinstance(copy, taps.IndexedAddOp):
             add(list(map(Value, copy.at[2:])), None, value)
         else:
-            winner = None if copy.winner is None else Value(copy.winner)
-            MatrixRow(copy, self.plans).distribute(value, winner, width, add)
+            argmax = None if copy.argmax is None else Value(copy.argmax)
+            MatrixRow(copy, self.plans).distribute(value, argmax, width, add)
         copy.drop_all_references()
 
 

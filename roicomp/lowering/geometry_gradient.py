@@ -147,7 +147,7 @@ class GeometryGradient:
                 continue
             box, outer = self.sampler.box(position), [position[axis] for axis in self.lacking(operand)]
             for direction in operand.directions():
-                value = where(box.live, sums[direction], box.void)
+                value = where(box.live, sums[direction], box.dead_value)
                 value = value if outer else value.to(operand.tensor.element)
                 at = unwrap([*outer, *operand.place(position, direction)])
                 emit(taps.WriteOp.make(value=value.ssa, at=at, output=number))

@@ -44,6 +44,8 @@ def _is_zero(value: Value) -> bool:
 
 
 class MatrixRow:
+    """One bin of one channel: a row of the sparse matrix that takes a map's pixels to the result."""
+
     def __init__(self, op: taps.ApplyOp, plans: Sequence[Plan]):
         self.op, self.plans, self.channel = op, plans, Value(op.channel)
         self.combiner = op.option("combiner")
@@ -135,35 +137,35 @@ class MatrixRow:
         # A maximum for each row is the form that `separate` takes.
         return fori_loop(TAP_ROW, "reduce", self.counts[0], [lowest], raise_by_row)[0]
 
-    def winner(self, name: Callable[[Value, Value, int, Taps], Value]) -> list[Value]:
-        """The maximum, and the `name` of the first rival to reach it."""
+    def argmax(self, name: Callable[[Value, Value, int, Taps], Value]) -> list[Value]:
+        """The maximum, and the `name` of the first candidate to reach it."""
 
-        def step(i: Value, j: Value, best: Value, winner: Value) -> list[Value]:
+        def step(i: Value, j: Value, best: Value, argmax: Value) -> list[Value]:
             for k, candidate in enumerate(self.candidates(i, j)):
                 value = self.value(candidate)
                 wins = beats(value, best)
-                best, winner = where(wins, value, best), where(wins, name(i, j, k, candidate).to(i32), winner)
-            return [best, winner]
+                best, argmax = where(wins, value, best), where(wins, name(i, j, k, candidate).to(i32), argmax)
+            return [best, argmax]
 
         zero = constant(0)
         first = name(zero, zero, 0, self.candidates(zero, zero)[0]).to(i32)
         return self.over_samples("ordered", [constant(-math.inf, self.float), first], step)
 
-    def gather(self, blank: Value, argmax: bool) -> list[Value]:
-        if self.combiner == "sum" and _is_zero(blank):  # which an empty sum is anyway
-            return [reduce(lambda total, plan: plan.blank(self.r, total), self.plans, self.sum())]
+    def gather(self, fill: Value, with_argmax: bool) -> list[Value]:
+        if self.combiner == "sum" and _is_zero(fill):  # which an empty sum is anyway
+            return [reduce(lambda total, plan: plan.fill(self.r, total), self.plans, self.sum())]
         empty = constant(False, i1)
         for plan, bin in zip(self.plans, self.bins):
-            empty, blank = empty | plan.is_empty(self.r, *bin), plan.blank(self.r, blank)
-        if not argmax:
-            return [where(empty, blank, self.sum() if self.combiner == "sum" else self.maximum())]
+            empty, fill = empty | plan.is_empty(self.r, *bin), plan.fill(self.r, fill)
+        if not with_argmax:
+            return [where(empty, fill, self.sum() if self.combiner == "sum" else self.maximum())]
         width = self.image.size(2)
-        best, pixel = self.winner(
+        best, pixel = self.argmax(
             lambda i, j, k, candidate: candidate.pixels[0][0] * width + candidate.pixels[0][1]
         )
-        return [where(empty, blank, best), where(empty, -1, pixel)]
+        return [where(empty, fill, best), where(empty, -1, pixel)]
 
-    def scatter(self, value: Value, maps: Sequence[SSAValue], winning_pixel: Value | None) -> None:
+    def scatter(self, value: Value, maps: Sequence[SSAValue], saved: Value | None) -> None:
         target = Buffer.image(maps, self.op.image)
 
         def add(pixel: Sequence[Value], weight: Value | None, amount: Value) -> None:
@@ -171,13 +173,13 @@ class MatrixRow:
             total = add_weighted(target[self.channel, *pixel], factor, amount.to(target.element))
             target[self.channel, *pixel] = total
 
-        self.distribute(value, winning_pixel, target.size(2), add)
+        self.distribute(value, saved, target.size(2), add)
 
-    def distribute(self, value: Value, winning_pixel: Value | None, width: Value, add: Add) -> None:
+    def distribute(self, value: Value, saved: Value | None, width: Value, add: Add) -> None:
         """Call `add(pixel, weight, amount)` for each tap, on a map of this width."""
 
         def number(i: Value, j: Value, k: int, candidate: Taps) -> Value:
-            if winning_pixel is None:
+            if saved is None:
                 return (i * self.counts[1] + j) * candidates_per_sample + k
             # Padding repeats a pixel, which must win only once.
             y, x = candidate.pixels[0]
@@ -192,9 +194,9 @@ class MatrixRow:
                     x, wx = self.axis_tap(1, j)
                     add((y, x), wx, add_weighted(None, wy, value))
             return
-        candidates_per_sample, winner = len(self.candidates(constant(0), constant(0))), winning_pixel
-        if winner is None and self.combiner != "sum":
-            winner = self.winner(number)[1]
+        candidates_per_sample, argmax = len(self.candidates(constant(0), constant(0))), saved
+        if argmax is None and self.combiner != "sum":
+            argmax = self.argmax(number)[1]
         # Visiting every sample again keeps all channels on the same pixels, so no vector has to scatter.
         with (
             loop(TAP_ROW, "accumulate", self.counts[0]) as i,
@@ -203,8 +205,8 @@ class MatrixRow:
             for k, candidate in enumerate(self.candidates(i, j)):
                 counts = (
                     candidate.inside
-                    if winner is None
-                    else candidate.inside & winner.equals(number(i, j, k, candidate).to(i32))
+                    if argmax is None
+                    else candidate.inside & argmax.equals(number(i, j, k, candidate).to(i32))
                 )
                 for pixel, weight in zip(candidate.pixels, candidate.weights):
                     add(pixel, weight, where(counts, value, 0))

@@ -38,10 +38,12 @@ MOST_LINES = 7
 """A plan with several lines of bins gets as many shares, up to these."""
 
 FAR = 2**31 - 1
+"""Beyond any pixel: where the search for a least one starts."""
 OVERLAP = "the bins of this geometry overlap too much; give it a fixed number of samples"
 
 
 def unbounded(count: Value) -> Value:
+    """Mark a run-time count, so that a sum over it is taken in blocks if it proves long."""
     return count if count.known is not None else result_of(simd.UnboundedOp.make([INDEX], value=count.ssa))
 
 
@@ -55,7 +57,7 @@ class Taps:
 
 
 class Plan:
-    """Computed where it is used. Only the window that each box touches is stored."""
+    """A `taps.plan` in loops. Its taps are computed where they are used; only each box's window is stored."""
 
     def __init__(self, op: taps.PlanOp):
         self.op, self.bins = op, list(map(Value, op.bins))
@@ -63,6 +65,7 @@ class Plan:
         self.windows = Buffer.allocate("windows", i32, [self.boxes, self.rank, 2])
 
     def compute(self, values: Sequence[SSAValue], *arguments: Value) -> list[Value]:
+        """Emit these values of the plan's body, for a row, a bin and a sample."""
         mapping: Mapping = dict(zip(self.op.body.block.args, unwrap(arguments)))
         return list(map(Value, recompute(values, self.op, mapping)))
 
@@ -87,7 +90,7 @@ class Plan:
             empty = empty | (count <= 0)
         return empty
 
-    def blank(self, r: Value, usual: Value) -> Value:
+    def fill(self, r: Value, usual: Value) -> Value:
         """The value of a box's empty bins."""
         return usual
 
@@ -105,6 +108,8 @@ class Plan:
         self.windows[r, axis, 1] = maximum(high - low + 1, 0)
 
     def build(self, r: Value) -> None:
+        """Emit the code that fills row r of the plan's tables."""
+
         def widen(bounds: Sequence[Value], *at: Value) -> Sequence[Value]:
             if len(at) < 2 * self.rank:
                 counts = self.bins if len(at) < self.rank else self.counts(r, *at[: self.rank])
@@ -169,7 +174,7 @@ class StoredPlan(Plan):
         if op.sample.weights:
             self.weights = Buffer.allocate("weights", op.sample.weights[0].type, [self.boxes, self.capacity])
 
-    def blank(self, r: Value, usual: Value) -> Value:
+    def fill(self, r: Value, usual: Value) -> Value:
         return where(self.lengths[r] < 0, math.nan, usual) if self.may_overflow else usual
 
     def length(self, r: Value) -> Value:
@@ -253,7 +258,7 @@ class StoredPlan(Plan):
         room = result_of(memref.DimOp(self.pixels.ssa, constant(1).ssa))
         fits, *window = self.list_taps(r, r, room)
         require(fits | (room < self.capacity), OVERLAP)
-        # A GPU cannot raise. There the box loses all of its taps, and `blank` makes it NaN.
+        # A GPU cannot raise. There the box loses all of its taps, and `fill` makes it NaN.
         with loop("b_p", "parallel", where(fits, 0, self.count + 1)) as p:
             self.starts[r, p] = constant(0)
         return [where(fits, 0, -1), *window]

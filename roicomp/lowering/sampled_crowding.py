@@ -56,7 +56,7 @@ class SampledCrowding(Crowding):
             terms = self.terms.reshaped([cells])
             with loop("each", "parallel", cells) as cell:
                 terms[cell] = constant(0)
-            with loop("group", "accumulate", self.sizes[1] // self.run) as group:
+            with loop("group", "accumulate", self.groups) as group:
                 with loop("each", "parallel", size) as slot:
                     counters[slot] = constant(0)
                 with loop("probe", "accumulate", probes) as probe:
@@ -64,20 +64,20 @@ class SampledCrowding(Crowding):
                         probe * STRIDE + (((probe * GOLDEN) >> 25) & (STRIDE - 1)), product(bins) - 1
                     )
                     at = dict(zip((0, *self.summed), unflatten(bin, bins)))
-                    self.count_bin({**at, 1: group * self.run}, counters)
+                    self.count_bin({**at, 1: group * self.run}, group, counters)
             (most,) = fold_over([cells], [constant(0)], lambda at, most: [maximum(most, terms[at].to(INDEX))])
             return [most > MOST_TERMS]
 
         return branch(boxes * self.most_terms() > MOST_TERMS, census, lambda: [constant(False, i1)])[0]
 
-    def count_bin(self, at: dict[int, Value], counters: Buffer) -> None:
+    def count_bin(self, at: dict[int, Value], group: Value, counters: Buffer) -> None:
         image = self.compute(self.image, at)
 
         def count(pixel: Sequence[Value], weight: Value | None, amount: Value) -> None:
             adds = amount.differs(0) if weight is None else amount.differs(0) & weight.differs(0)
             slot = flatten([image, *pixel], [self.images, *self.extent]) % counters.size(0)
             counters[slot] = total = counters[slot].to(INDEX) + where(adds, 1, 0)
-            cell = image, *(k >> bits for k, bits in zip(pixel, self.cell_bits))
+            cell = image * self.groups + group, *(k >> bits for k, bits in zip(pixel, self.cell_bits))
             self.terms[cell] = maximum(self.terms[cell].to(INDEX), total * TERMS_PER_COUNT)
 
         self.visit_taps(self.mapping(at), self.extent[1], count, constant(1, self.add.value.type))

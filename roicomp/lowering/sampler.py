@@ -37,7 +37,7 @@ class Box:
     scalar: Value
     sizes: tuple[Value, Value]
     live: Value
-    void: Value
+    dead_value: Value
     """The result of a box that is not live: NaN for a bad box, and 0 for an unused row."""
 
 
@@ -91,9 +91,9 @@ class Sampler:
     def _named_sizes(self) -> dict[str, Value]:
         rows = self.boxes.sizes[0] if self.boxes else self.images
         shapes = [tensor.sizes for tensor in self.operands.values()]
-        static = self.op.axis_sizes()
+        static = {axis: size for axis, size in self.op.axis_sizes().items() if size is not None}
         found = self.definition.axis_sizes(rows, self.op.options, shapes)
-        return {axis: index(size if static[axis] is None else static[axis]) for axis, size in found.items()}
+        return {axis: index(static.get(axis, size)) for axis, size in found.items()}
 
     def _check_sizes(self) -> None:
         name = self.op.name
@@ -159,7 +159,7 @@ class Sampler:
         return [(box.level * self.images + image).to(i32), fill]
 
     def _fill_of(self, box: Box) -> Value:
-        return where(box.live, self.geometry.fill(box.scalar), box.void)
+        return where(box.live, self.geometry.fill(box.scalar), box.dead_value)
 
     @property
     def box_columns(self) -> int:
@@ -209,8 +209,10 @@ class Sampler:
             finite = finite & (abs(number) <= COORDINATE_LIMIT)
         used = self._is_used(r)
         live = used & finite & has_level
-        void = where(used & ~finite, constant(math.nan, self.float), 0)
-        return Box([where(live, number, 0) for number in scaled], level, scalar, (height, width), live, void)
+        dead_value = where(used & ~finite, constant(math.nan, self.float), 0)
+        return Box(
+            [where(live, number, 0) for number in scaled], level, scalar, (height, width), live, dead_value
+        )
 
     def number(self, number: Number | float) -> Number:
         return number if isinstance(number, Value | Dual) else constant(number, self.float)

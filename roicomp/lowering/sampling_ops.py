@@ -95,9 +95,9 @@ class SamplingLowering(Sampler):
             "groups": self.groups.known if self.definition.channels == "group" else None,
         }
 
-    def gather(self, plans: list[SSAValue], at: Sequence[Value], blank: Value) -> list[Value]:
+    def gather(self, plans: list[SSAValue], at: Sequence[Value], fill: Value) -> list[Value]:
         types, maps = [self.float, i32][: len(self.op.results)], [level.ssa for level in self.maps]
-        op = taps.GatherOp.make(types, maps=maps, blank=blank.ssa, **self.matrix_row(plans, *at))
+        op = taps.GatherOp.make(types, maps=maps, fill=fill.ssa, **self.matrix_row(plans, *at))
         return list(map(Value, emit(op)))
 
     def element(self, plans: list[SSAValue], *at: Value) -> list[Value]:
@@ -119,10 +119,8 @@ class SamplingLowering(Sampler):
         maps = [level.ssa for level in self.maps] if searches else []
 
         def scatter(value: Value, *at: Value) -> None:
-            winner = self.argmax and self.argmax[at].ssa
-            emit(
-                taps.ScatterOp.make(maps=maps, value=value.ssa, winner=winner, **self.matrix_row(plans, *at))
-            )
+            pixel = self.argmax and self.argmax[at].ssa
+            emit(taps.ScatterOp.make(maps=maps, value=value.ssa, argmax=pixel, **self.matrix_row(plans, *at)))
 
         return self.accumulate([level.sizes for level in self.maps], scatter)
 

@@ -238,9 +238,9 @@ class LoopLowering:
             return _indexed_add(Buffer.image(sums, op.at[0]), list(map(Value, op.at[1:])), Value(op.value))
         row = MatrixRow(op, [self.plans[plan] for plan in op.plans])
         if isinstance(op, taps.GatherOp):
-            return row.gather(Value(op.blank), argmax=len(op.results) == 2)
+            return row.gather(Value(op.fill), with_argmax=len(op.results) == 2)
         assert isinstance(op, taps.ScatterOp)
-        row.scatter(Value(op.value), sums, None if op.winner is None else Value(op.winner))
+        row.scatter(Value(op.value), sums, None if op.argmax is None else Value(op.argmax))
         return []
 
 

@@ -7,7 +7,7 @@ from xdsl.dialects import arith, func
 from xdsl.ir import Operation, SSAValue
 
 from roicomp.ir.analysis import Linear, loops_in, upper_bound
-from roicomp.ir.builder import building, recompute, walk
+from roicomp.ir.builder import Mapping, building, recompute, walk
 from roicomp.ir.dsl import Value, choose, flatten, unflatten
 from roicomp.ir.rewriting import replace
 from roicomp.ir.simplify import has_effects, simplify
@@ -38,7 +38,9 @@ class InlineOperands(TapsPass):
             for read in _reads_of(producer):
                 with building(read):
                     at = _reindexed(list(map(Value, read.at)), read.tensor, producer)
-                    mapping = {index: value.ssa for index, value in zip(producer.body.block.args, at)}
+                    mapping: Mapping = {
+                        index: value.ssa for index, value in zip(producer.body.block.args, at)
+                    }
                     replace(
                         read,
                         list(map(Value, recompute(terminator(producer.body).operands, producer, mapping))),

@@ -28,7 +28,7 @@ MAP = """%y = taps.map %n {label = "y", axes = ["k"]} : tensor<?xf32> do {
   ^bb0(%k: index):
     taps.yield %f }"""
 ROW = "image(%n) channel(%n) plans(%plan, %plan) at(%n, %n, %n)"
-GATHER = f'%y = taps.gather %x blank(%f) {ROW} {{combiner = "sum"}} : f32'
+GATHER = f'%y = taps.gather %x fill(%f) {ROW} {{combiner = "sum"}} : f32'
 ACCUMULATE = f"""%y = taps.accumulate %n, %n, %n, %n sizes(%n) {{label = "y", axes = ["r"], disjoint = []}}
   : tensor<?x1x?x?xf32> do {{
   ^bb0(%r: index):

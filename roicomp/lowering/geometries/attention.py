@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 from xdsl.dialects.builtin import f64
 
@@ -36,7 +37,8 @@ class DeformableAttention(Points):
     def level_of(self, point: Value, length: Value) -> list[Value]:
         """The first pixel, height and width of a point's level."""
         shapes, _, fits = self.levels(length)
-        start, level = constant(0, self.site.float), []
+        start = constant(0, self.site.float)
+        level: list[Value] = []
         for first, (height, width) in zip(accumulate(self.op.option("num_points"), initial=0), shapes):
             own = [start, height, width]
             level = [where(point >= first, new, old) for new, old in zip(own, level)] if level else own
@@ -44,7 +46,7 @@ class DeformableAttention(Points):
         # A GPU cannot raise, so there shapes that do not fit give NaN.
         return [self.valid_if(fits, level[0]), where(fits, level[1], 1), where(fits, level[2], 1)]
 
-    def axis(self, column: int, length: Value) -> tuple[list[Tap], Value | bool]:
+    def axis(self, column: int, length: Value) -> tuple[list[Tap], Any]:
         t = self.read("sampling_locations", column, limit=None) * length
         if self.op.option("method") == "discrete":
             t = plain(t) + 0.5

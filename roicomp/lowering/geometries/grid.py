@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from xdsl.dialects.builtin import i32
 
@@ -84,7 +85,7 @@ class Padding:
 
 @geometry_of(GRID_SAMPLE)
 class GridSample(Points):
-    def axis(self, column: int, size: Value) -> tuple[list[Tap], Value | bool]:
+    def axis(self, column: int, size: Value) -> tuple[list[Tap], Any]:
         """The taps along one axis, and whether any is on the map."""
         mode, padding, aligned = map(self.op.option, ("mode", "padding_mode", "align_corners"))
         g = self.read("grid", column, limit=None)
