@@ -47,8 +47,12 @@ def in_three_steps(nest: Nest) -> Schedule:
     packs = nest.variant != "sparse" and not _has_small_boxes(nest)
     if packs and group and group in inner and kind_of(line) == kind_of(group) == "parallel":
         # One group's channels at a time, packed, since the maps' pixels are too far apart for the cache.
-        schedule = schedule.interchange("g", runs, bins).pack("maps", at="g", inner="c")
-        shared, inner = [*map(axis_of, outer), "g"], [loop for loop in inner if loop is not group]
+        schedule = schedule.interchange("g", runs, bins).split_for_threads(runs)
+        schedule = schedule.pack("maps", at=runs.part("part"), inner="c")
+        shared, inner = (
+            [*map(axis_of, outer), "g", runs.part("part")],
+            [loop for loop in inner if loop is not group],
+        )
     else:
         shared = _parallel_axes([*outer, line], line)
     axes = [bins, *(axis_of(loop) for loop in inner if loop.is_ancestor(dots) and loop is not dots)]

@@ -18,7 +18,7 @@ def packed_groups(nest: SamplingNest) -> Schedule:
     """Copy one group's channels together. In place they would use few of the cache's sets."""
     schedule = _through_tables(nest, packs=True)
     schedule = schedule.then(optional(Schedule().expand_copies(nest.lanes).stream(STREAM_MEGABYTES)))
-    return schedule.parallelize("r", "c_o")
+    return schedule.parallelize("r", "c_o") if nest.scatters else schedule.parallelize("r", "c_o", "p_o_part")
 
 
 def groups_in_place(nest: SamplingNest) -> Schedule:
@@ -44,7 +44,10 @@ def _through_tables(nest: SamplingNest, packs: bool) -> Schedule:
     along, length = ("j", samples) if samples > FEW_SAMPLES else ("p_i", nest.lanes)
     schedule = Schedule().tile("c", _depth(nest)).tile("p", BINS_AT_ONCE if along == "j" else length)
     schedule = schedule.interchange("r", "c_o", "p_o", *bins, "c_i")
-    schedule = schedule.pack("maps", at="c_o") if packs else schedule
+    if packs and nest.scatters:
+        schedule = schedule.pack("maps", at="c_o")
+    elif packs:
+        schedule = schedule.split_for_threads("p_o").pack("maps", at="p_o_part")
     tables = Schedule().precompute(*bins, *_tap_axes(nest), inner=along)
     for axis, count in {f"{along}_taps": length, **(_sums_for_a_bin(nest) if along == "j" else {})}.items():
         tables = tables.vectorize(axis, min(power_of_two_above(count), nest.lanes))

@@ -39,6 +39,7 @@ SCHEDULING = {
     "roi-prefetch": "passes.prefetch:Prefetch",
     "roi-expand-copies": "passes.expand_copies:ExpandCopies",
     "roi-stream": "passes.stream:Stream",
+    "roi-split-for-threads": "passes.split_for_threads:SplitForThreads",
     "roi-parallelize": "passes.parallelize:Parallelize",
     "roi-own-output": "gpu.own_output:OwnOutput",
     "roi-stage-plan": "gpu.stage_plan:StagePlan",

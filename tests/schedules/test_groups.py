@@ -7,7 +7,14 @@ import pytest
 
 import roicomp as rc
 from tests.schedules.test_recipes import scheduled
-from tests.support import assert_close, attention_inputs, interpreted, noise, with_gradients
+from tests.support import (
+    assert_close,
+    assert_identical_for_any_thread_count,
+    attention_inputs,
+    interpreted,
+    noise,
+    with_gradients,
+)
 
 LEVELS = [(20, 24), (3, 4), (1, 2)]
 MANY, FEW = 181, 3
@@ -29,6 +36,7 @@ def attention_specs(queries, heads=8):
 
 
 TABLES = "precompute vectorize vectorize prefetch"
+PARTS = "split-for-threads maps"
 THREE_STEPS = "precompute precompute vectorize vectorize vectorize"
 
 
@@ -38,16 +46,16 @@ THREE_STEPS = "precompute precompute vectorize vectorize vectorize"
         (
             MANY,
             [
-                f"packed_groups: tile tile interchange maps {TABLES} stream expand-copies parallelize",
-                f"packed_groups: tile tile interchange maps {TABLES} expand-copies parallelize",
-                f"in_three_steps: tile interchange maps {THREE_STEPS} expand-copies prefetch parallelize",
+                f"packed_groups: tile tile interchange {PARTS} {TABLES} expand-copies stream parallelize",
+                f"packed_groups: tile tile interchange maps {TABLES} expand-copies stream parallelize",
+                f"in_three_steps: tile interchange {PARTS} {THREE_STEPS} expand-copies prefetch parallelize",
             ],
         ),
         (
             FEW,
             [
                 f"groups_in_place: tile tile interchange {TABLES} parallelize",
-                f"packed_groups: tile tile interchange maps {TABLES} expand-copies parallelize",
+                f"packed_groups: tile tile interchange maps {TABLES} expand-copies stream parallelize",
                 f"in_three_steps: tile {THREE_STEPS} parallelize",
             ],
         ),
@@ -88,6 +96,13 @@ def test_a_softmax_and_offsets_are_computed_inside_the_attention(rng, points):
     assert_close(rc.jit(layer)(*arrays), layer(*arrays))
     text = rc.jit(layer).lower(*arrays).as_text("loops")
     assert text.count("simd.nest") == 2 and 'label = "check"' in text
+
+
+def test_more_threads_than_heads_give_the_same_bits(rng, monkeypatch):
+    monkeypatch.setattr("roicomp.runtime.launch.SHARED_ELEMENTS", 1)
+    value, _, *samples = attention_inputs(rng, LEVELS, 3, MANY, 2, 20)
+    arrays, cotangent = [x[:1] for x in (value, *samples)], noise(rng, (1, MANY, 40))
+    assert_identical_for_any_thread_count(attention, arrays, cotangent, (1,))
 
 
 def test_a_reader_may_reduce_over_heads(rng):
