@@ -16,12 +16,13 @@ from roicomp.ir.dsl import Value, constant, index, where
 from roicomp.ir.dual import Dual, plain
 from roicomp.ir.tensors import Tensor
 from roicomp_dialects.declarations.sampling import SamplingDef
+from roicomp_dialects.limits import MAX_COORDINATE
 from roicomp_dialects.roi.box_ops import GEOMETRIES, BoxOp, op_class
 
 Number = Any
 """A float of the geometry's type: a `Value`, or a `Dual` while a gradient is built."""
 
-COORDINATE_LIMIT = 2.0**22
+COORDINATE_LIMIT = float(MAX_COORDINATE)
 
 POSITION_AXES = ("K", "G", "P", "Q", "S")
 """The axes of an operand that follow the sample being placed: its row, channel group, bin and number."""

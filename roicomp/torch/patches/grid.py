@@ -18,7 +18,9 @@ MODES = dict(enumerate(("bilinear", "nearest", "bicubic")))
 PADDINGS = dict(enumerate(("zeros", "border", "reflection")))
 """By PyTorch's codes."""
 
-LEAST_VALUES, VECTOR = 2**16, 16
+LEAST_VALUES = 2**16
+"""Of a result. PyTorch makes about one in a nanosecond, and a call of ours costs ten microseconds."""
+VECTOR = 16
 
 _grid_sample = inspect.unwrap(point_ops.grid_sample)
 _channel_counts = CompileCounter("channel counts in grid_sample", many=12)
