@@ -19,6 +19,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch._C._functorch import is_legacy_batchedtensor
+from torch._guards import detect_fake_mode
 from torch.autograd import forward_ad
 
 from roicomp.errors import GradientError
@@ -26,7 +27,7 @@ from roicomp.graph.vjp import can_save
 from roicomp.runtime.arrays import result_layout
 from roicomp.torch.encoding import decode, encode
 from roicomp.torch.execute import Values, empty_results, execute
-from roicomp.torch.tensors import DEVICES, describe, shape_only
+from roicomp.torch.tensors import DEVICES, describe, is_exporting_onnx, shape_only
 from roicomp.trace.execution import Program
 from roicomp.trace.gradients import SplitProgram
 from roicomp.trace.pytorch import eager
@@ -199,6 +200,11 @@ def _join(program: Program, tensors: Sequence[Tensor], numbers: Sequence[float])
 
 
 def _call_op(program: Program, values: Values) -> Sequence[Tensor]:
+    # The exporter's flag is the whole process's, so another thread's real call must not heed it.
+    if is_exporting_onnx() and (_is_tracing() or detect_fake_mode(values)):
+        from roicomp.torch.to_onnx.graphs import in_standard_ops
+
+        return in_standard_ops(program.graph, values)
     return torch.ops.roicomp.run.default(encode(program), *_by_type(values))
 
 

@@ -18,7 +18,7 @@ from roicomp.trace.execution import Program, shapes_of
 Values = Sequence[Any]
 """A program's arguments, in order: tensors and Python floats."""
 
-_SYMBOLIC_FOLD = FOLD | {
+SYMBOLIC_FOLD = FOLD | {
     "min": torch.sym_min,
     "max": torch.sym_max,
     "div": lambda a, b: torch.sym_max(a, 0) // b - torch.sym_max(-a, 0) // b,
@@ -52,7 +52,7 @@ def execute(program: Program, values: Values) -> Sequence[Tensor]:
 
 def empty_results(program: Program, values: Values) -> list[Tensor]:
     """Results of the right types, for tensors that may have no data, and symbolic sizes."""
-    device, shape_of = _check(program, values), shape_reader(program.graph, shapes_of(values), _SYMBOLIC_FOLD)
+    device, shape_of = _check(program, values), shape_reader(program.graph, shapes_of(values), SYMBOLIC_FOLD)
     return [
         torch.empty(
             shape_of(key), dtype=TORCH_DTYPES[key[1]], device=device, memory_format=_FORMATS.get(key[2])

@@ -1,6 +1,8 @@
 """Tensors as kernels see them: their types, layouts and memory, and which devices kernels can reach."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -36,8 +38,24 @@ def _examples(sizes: Sequence[Any], unknown: int | None) -> tuple[Any, ...]:
     return tuple([unknown if n is None else n for n in hints])
 
 
+def is_exporting_onnx() -> bool:
+    """torch.onnx is slow to import, and nothing exports without it."""
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Hide what happens inside from torch.jit's tracer, which makes sizes tensors and records each call."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)
+
+
 def require_readable(tensor: Tensor, name: str) -> None:
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing() and not is_exporting_onnx():
         raise TraceError("torch.jit.trace cannot record roicomp's ops; use torch.export or torch.compile")
     if not tensor.is_cpu and tensor.device.type not in DEVICES and not tensor.is_meta:
         raise ArgumentTypeError(f"{name} must be on {' or '.join(DEVICES)}, got {tensor.device}; move it")
@@ -53,6 +71,9 @@ def describe(tensor: Tensor, name: str) -> tuple[tuple[Any, ...], str, str]:
     shape, strides, element = tuple(tensor.shape), tensor.stride(), ELEMENTS[tensor.dtype]
     if {*map(type, shape + strides)} <= {int}:
         return shape, element, _layout_for(shape, strides)
+    if torch.jit.is_tracing():
+        with untraced():
+            return describe(tensor, name)
     return _examples(shape, unknown=None), element, layout_for(_examples(shape, 2), _examples(strides, 2))
 
 
