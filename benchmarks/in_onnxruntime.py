@@ -145,6 +145,7 @@ def measure(case: Case, settings: Settings, row: Row) -> None:
         us = in_session(US, report.model, report.library, p)
         rival = in_session("onnxruntime", model, None, p, tolerance=peers.REORDERED if p.boxes else 1e-3)
         check(us.result(), rival)
+        us.call(), rival.call()  # onnxruntime lays its memory out anew for a second run
         row.rivals = medians([us, rival], settings.effort)
         row.ours = row.rivals.pop(US)
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from roicomp.compiler.driver import Lowered
 from roicomp.runtime.arrays import FLOATS, Spec
+from roicomp.trace.functions import jit
 
 
 class Mismatch(Exception):
@@ -132,6 +135,9 @@ class Operator:
     @classmethod
     def of(cls, name: str, function: Any, specs: Sequence[Spec], options: Mapping[str, Any]) -> "Operator":
         return cls(name, function, tuple(specs), tuple(options.items()))
+
+    def lower(self, target: str) -> Lowered[Any]:
+        return jit(partial(self.function, **dict(self.options))).lower(*self.specs, target=target)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Replacing what the matchers find by operators of our own."""
 
 from collections.abc import Callable
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -16,7 +15,6 @@ from roicomp.onnx.nodes import Match, Mismatch, Nodes, Operator, require
 from roicomp.onnx.pyramid import ends_pyramid, match_pyramid
 from roicomp.onnx.report import Left, Replaced
 from roicomp.onnx.samplers import NEWEST_DEFINITION, is_sampler, match_sampler
-from roicomp.trace.functions import jit
 
 DOMAIN = "roicomp"
 
@@ -61,9 +59,8 @@ class Rewriter:
 
     def _name_of(self, operator: Operator) -> str:
         if operator not in self.operators:
-            lowered = jit(partial(operator.function, **dict(operator.options)))
             name = f"{operator.name}_{len(self.kernels)}"
-            self.kernels[name] = lowered.lower(*operator.specs, target=self.target)
+            self.kernels[name] = operator.lower(self.target)
             self.operators[operator] = name
         return self.operators[operator]
 
@@ -71,7 +68,7 @@ class Rewriter:
         for node in match.samplers:
             require(node.domain or self._is_known(node.op_type), f"opset {self.opset} is too new or too old")
         op_type, old, nodes = self._name_of(match.operator), match.result, Nodes(self._names)
-        last = old.producer()
+        last, names = old.producer(), tuple(node.name or "" for node in match.samplers)
         assert last is not None and last.graph is not None
         graph = last.graph
         nodes.put(ir.node(op_type, match.make_inputs(nodes), domain=DOMAIN, name=last.name))
@@ -96,7 +93,6 @@ class Rewriter:
             self._fallbacks.update(unused)
         else:
             _detach(unused)
-        names = tuple(node.name or "" for node in match.samplers)
         self.replaced.insert(place, Replaced(match.operator.name, names, len(unused), bool(match.make_guard)))
 
     def _is_known(self, op_type: str) -> bool:

@@ -61,6 +61,13 @@ def _max_roi_pool(x: Any, rois: Any, **options: Any) -> Any:
     return roi_pool(x, rois[:, 1:], batch_index=rois[:, 0].astype(np.int64), **options)
 
 
+def _grid_sample(x: Any, grid: Any, **options: Any) -> Any:
+    """Our bicubic gives NaN for a huge coordinate. Any point this far off the map has the same value."""
+    if options["mode"] == "bicubic" and options["padding_mode"] != "reflection":
+        grid = np.clip(grid, -8, 8)
+    return grid_sample(x, grid, **options)
+
+
 def match_sampler(node: ir.Node, opset: int) -> Match:
     x = map_spec(operand(node, 0))
     if node.op_type == "RoiAlign":
@@ -74,6 +81,6 @@ def match_sampler(node: ir.Node, opset: int) -> Match:
         operator = Operator.of("MaxRoiPool", _max_roi_pool, [x, Spec((None, 5), x.dtype)], options)
     else:
         grid = Spec((None, None, None, 2), float_type(operand(node, 1), "its grid"))
-        operator = Operator.of("GridSample", grid_sample, [x, grid], grid_options(node, opset))
+        operator = Operator.of("GridSample", _grid_sample, [x, grid], grid_options(node, opset))
     inputs = [operand(node, position) for position in range(len(operator.specs))]
     return Match(operator, node.outputs[0], [node], lambda _: inputs)
