@@ -56,7 +56,7 @@ class Split:
         for id, position in self.residuals.items():
             saved = builder.argument("saved", saved_types[self.forward.outputs[position]])
             builder.add("restore", [], input=builder.renumbered([id]), saved=[saved])
-        gradients = [(*types[id][:2], result_layout(types[id][2])) for id in self.inputs]
+        gradients: list[Any] = [(*types[id][:2], result_layout(types[id][2])) for id in self.inputs]
         inputs, outputs = map(builder.renumbered, (self.inputs, [id for id, _, _ in cotangents]))
         first = builder.add("pull", gradients, inputs=inputs, outputs=outputs, cotangents=seeds)
         return builder.graph(self.graph.sizes, range(first, first + len(gradients)))

@@ -20,6 +20,7 @@ from roicomp_dialects.declarations.tensor import ElementwiseDef
 INT64_MIN = -(2**63)
 
 Formula = Callable[..., Value]
+Formulas = dict[ElementwiseDef, Formula]
 
 
 def _limits(x: Value) -> np.finfo:
@@ -127,7 +128,7 @@ def _unsigned(extreme: Formula) -> Formula:
     return lambda a, b: extreme(a ^ INT64_MIN, b ^ INT64_MIN) ^ INT64_MIN
 
 
-FLOAT_FORMULAS: dict[ElementwiseDef, Formula] = {
+FLOAT_FORMULAS: Formulas = {
     ops.EXP: exp,
     ops.LOG: lambda x: _logarithm(x, math.log(2), 1),
     ops.LOG2: lambda x: _logarithm(x, 1, LOG2_E),
@@ -151,7 +152,7 @@ FLOAT_FORMULAS: dict[ElementwiseDef, Formula] = {
     ops.MAXIMUM: dsl.maximum_or_nan,
     ops.SELECT: _select,
 }
-INTEGER_FORMULAS = FLOAT_FORMULAS | {
+INTEGER_FORMULAS: Formulas = FLOAT_FORMULAS | {
     ops.FLOOR: lambda x: x,
     ops.FLOOR_DIV: _integer_floor_div,
     ops.MOD: _integer_mod(_integer_floor_div),
@@ -161,11 +162,11 @@ INTEGER_FORMULAS = FLOAT_FORMULAS | {
     ops.OR: operator.or_,
     ops.XOR: operator.xor,
 }
-UINT64_FORMULAS = INTEGER_FORMULAS | {
+UINT64_FORMULAS: Formulas = INTEGER_FORMULAS | {
     ops.RELU: lambda x: x,
     ops.FLOOR_DIV: _unsigned_div,
     ops.MOD: _integer_mod(_unsigned_div),
     ops.MINIMUM: _unsigned(dsl.minimum),
     ops.MAXIMUM: _unsigned(dsl.maximum),
-    ops.SELECT: lambda a, b, *values, predicate: _select(a ^ INT64_MIN, b ^ INT64_MIN, *values, predicate),
+    ops.SELECT: lambda a, b, x, y, predicate: _select(a ^ INT64_MIN, b ^ INT64_MIN, x, y, predicate),
 }

@@ -110,8 +110,10 @@ class SpatialLowering:
         """A slice of the images or fields leaves each map whole, so it is read where it lies."""
         if not (isinstance(op := x.owner, SliceOp) and op.option("axis") < 2 and self.layout == "contiguous"):
             return self.in_stretches(maps_in_place([x], tensors)[x])
-        read, axis = self.input_reader(op.input, tensors), op.option("axis")
-        return lambda *at: read(*at[:axis], Value(op.start) + at[axis] * op.option("step"), *at[axis + 1 :])
+        read, start, step = self.input_reader(op.input, tensors), Value(op.start), op.option("step")
+        if op.option("axis") == 0:
+            return lambda n, f, u, s: read(start + n * step, f, u, s)
+        return lambda n, f, u, s: read(n, start + f * step, u, s)
 
     def lower(self) -> list[Tensor]:
         if self.cotangent is None:

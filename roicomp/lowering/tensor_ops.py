@@ -88,7 +88,7 @@ class TensorLowering:
 
     def broadcast_sizes(self, first: int = 0, sizes: Sequence[Value] | None = None) -> list[Value]:
         """Merge the sizes of the inputs from the `first` on, with each other and with any `sizes`."""
-        merged: list[Value | None] = list(sizes or [None] * len(self.inputs[first].sizes))
+        merged: list[Value | None] = [*sizes] if sizes else [None] * len(self.inputs[first].sizes)
         for operand, tensor in zip(self.op.operands[first:], self.inputs[first:]):
             for axis, (static, size) in enumerate(zip(shape_of(operand), tensor.sizes)):
                 if static != 1:

@@ -14,7 +14,7 @@ from roicomp.ir.tensors import Tensor, are_same, sized_type
 from roicomp.lowering.to_loops import memory_order
 from roicomp_dialects import taps
 from roicomp_dialects.roi import tensor_ops as roi
-from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of, unit_stride_axis
+from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
 from roicomp_dialects.syntax import element_of
 
 Tensors = dict[SSAValue, Tensor]
@@ -54,27 +54,28 @@ def in_place(value: SSAValue, tensors: Tensors, converts: bool = False) -> Tenso
     if not isinstance(op, roi.ReshapeOp | roi.TransposeOp | roi.SliceOp):
         return copy
     source = in_place(op.input, tensors, converts)
-    axes, steps, offsets = list(range(len(source.sizes))), [1] * len(copy.sizes), [0] * len(source.sizes)
     if origin_of(value) is not value and source.layout == layout_of(op.input):
         return source.reshaped(copy.sizes, layout_of(value))
     if isinstance(op, roi.SliceOp):
-        steps[op.option("axis")], offsets[op.option("axis")] = op.option("step"), Value(op.start)
-    elif isinstance(op, roi.TransposeOp):
-        axes = list(op.option("axes"))
-    elif (axes := _kept_axes(source.sizes, copy.sizes)) is None:
-        return copy
-    unit = unit_stride_axis(source.layout, len(source.sizes))
-    unit = next((k for k, axis in enumerate(axes) if axis == unit and steps[k] == 1), None)
-    layout = (
-        "strided_rows"
-        if unit == len(axes) - 1
-        else "strided_channels"
-        if unit == 1 == len(axes) - 3
-        else "strided"
-    )
-    parts = {"offsets": unwrap(offsets), "sizes": unwrap(copy.sizes), "axes": axes, "steps": steps}
-    view = taps.ViewOp.make([sized_type(source.element, copy.sizes, layout)], tensor=source.ssa, **parts)
-    return Tensor(emit(view)[0], copy.sizes)
+        is_cut = [axis == op.option("axis") for axis in range(len(copy.sizes))]
+        offsets = [Value(op.start) if cut else 0 for cut in is_cut]
+        steps = [op.option("step") if cut else 1 for cut in is_cut]
+        return _view(source, copy.sizes, range(len(is_cut)), offsets, steps)
+    axes = op.option("axes") if isinstance(op, roi.TransposeOp) else _kept_axes(source.sizes, copy.sizes)
+    return copy if axes is None else _view(source, copy.sizes, axes, [0] * len(source.sizes), [1] * len(axes))
+
+
+def _view(
+    source: Tensor,
+    sizes: Sequence[Value],
+    axes: Sequence[int],
+    offsets: Sequence[Value | int],
+    steps: list[int],
+) -> Tensor:
+    """Its type promises nothing about its strides. The loops stage works out those that are static."""
+    parts = {"offsets": unwrap(offsets), "sizes": unwrap(sizes), "axes": axes, "steps": steps}
+    view = taps.ViewOp.make([sized_type(source.element, sizes, "strided")], tensor=source.ssa, **parts)
+    return Tensor(emit(view)[0], tuple(sizes))
 
 
 def _is_argument(x: Tensor) -> bool:

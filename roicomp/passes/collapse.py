@@ -84,8 +84,8 @@ def _merge(
                 read.operands[1 + axes[1]] = (Value(start) * length + Value(inner)).ssa
     for test in tests:
         with building(test):
-            start, border = map(Value, test.operands)
-            test.operands = unwrap([start * length + Value(inner), border * length])
+            position, border = map(Value, test.operands)
+            test.operands = unwrap([position * length + Value(inner), border * length])
     return total
 
 

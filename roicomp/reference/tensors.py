@@ -13,7 +13,7 @@ from roicomp_dialects.roi import tensor_ops as ops
 from roicomp_dialects.syntax import shape_of
 
 _PREDICATES = {"gt": np.greater, "ge": np.greater_equal, "eq": np.equal}
-_WITHOUT_UFUNC: dict[Any, Callable[..., np.ndarray]] = {
+_WITHOUT_UFUNC: dict[Any, Callable[..., Any]] = {
     declared.RELU: lambda x: np.maximum(x, 0),
     declared.SIGMOID: lambda x: 1 / (1 + np.exp(-x)),
     declared.SELECT: lambda a, b, x, y, predicate: np.where(_PREDICATES[predicate](a, b), x, y),

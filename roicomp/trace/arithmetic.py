@@ -66,7 +66,8 @@ def _loop_element(ufunc: str, element: str) -> str | None:
 
 
 def _element(op: ElementwiseDef, operands: Sequence[Any], by_torch: bool) -> str:
-    found = element = (promotion.torch_element if by_torch else promotion.numpy_element)(operands)
+    element = _common_element(operands, by_torch)
+    found: str | None = element
     if element in FLOATS:
         found = None if op.elements == "integer" else element
     elif by_torch and op.elements == "float":

@@ -99,6 +99,7 @@ def pinned(trace: Trace, x: Tensor, axis: int, name: str, value: int | None = No
         )
     if not pin(size, value):
         # A size that is computed follows its one source, unless that would cost a kernel for each N or K.
+        source: Any
         source, *others = trace.sources_of([size]) or [size]
         if (
             others
@@ -155,7 +156,7 @@ def iota(trace: Trace, size: Size, trailing: int = 0) -> Tensor:
 def pin_colours(*shapes: Shape) -> None:
     """For an op that steps through pixels: a short last axis takes vectors only if it is static."""
     for shape in shapes:
-        if len(shape) > 2 and (count := example(shape[-1])) in range(2, FEW_CHANNELS + 1):
+        if len(shape) > 2 and (count := example(shape[-1]) or 0) in range(2, FEW_CHANNELS + 1):
             pin(shape[-1], count)
 
 
@@ -212,13 +213,14 @@ def transpose(trace: Trace, x: Tensor, axes: Sequence[Any] | None = None) -> Ten
         raise ArgumentError(f"transpose needs each axis of {show(x.shape)} once, got {axes}")
     if order == unchanged:
         return x
-    pin_colours(x.shape, TRANSPOSE.shape({"axes": order}, x.shape))
+    shape: Any = TRANSPOSE.shape({"axes": order}, x.shape)
+    pin_colours(x.shape, shape)
     # NHWC to NCHW moves nothing if the result is channels-last. But a computed batch of pictures can as well
     # be stored the other way, and a network that takes it wants planes.
     pictures = x.id >= 0 and static(x.shape[-1]) in range(FEW_CHANNELS + 1)
     stays = order == (0, 3, 1, 2) and x.layout == "contiguous" and not pictures
     layout = "channels_last" if stays else "contiguous"
-    result = (TRANSPOSE.shape({"axes": order}, x.shape), x.element, layout)
+    result = (shape, x.element, layout)
     return trace.emit("roi.transpose", result, (("axes", order),), input=x)
 
 

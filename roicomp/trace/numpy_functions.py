@@ -22,7 +22,9 @@ from roicomp.trace.tracing import Tensor
 from roicomp_dialects.declarations import OPS
 from roicomp_dialects.declarations.tensor import ElementwiseDef
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+Table = dict[Any, Callable[..., Any]]
+
+FUNCTIONS: Table = {}
 """By NumPy's function or ufunc, one that takes as many of its arguments as graphs can."""
 
 
@@ -93,7 +95,7 @@ def _ceil(x: Any) -> Any:
 
 def _sign(value: Any) -> Any:
     x = _array(value)
-    return np.where(x > 0, 1, x if x.element[0] == "u" else np.where(x < 0, -1, x + 0))[()]
+    return _where(x > 0, 1, x if x.element[0] == "u" else _where(x < 0, -1, x + 0))[()]
 
 
 FUNCTIONS |= {
@@ -101,7 +103,7 @@ FUNCTIONS |= {
     for op in OPS.values()
     if isinstance(op, ElementwiseDef) and op.ufunc
 }
-FUNCTIONS |= {
+_UFUNCS: Table = {
     np.greater: _ufunc(arithmetic.compare, "gt"),
     np.greater_equal: _ufunc(arithmetic.compare, "ge"),
     np.less: _ufunc(arithmetic.compare, "lt"),
@@ -120,15 +122,16 @@ FUNCTIONS |= {
     np.square: lambda x: np.power(x, 2),
     np.exp2: lambda x: np.power(2.0, _floats(x)),
     np.log10: partial(_scaled, np.log2, math.log10(2)),
-    np.absolute: lambda x: as_new(arithmetic.absolute(current_trace(), x._array()), x),
+    np.absolute: lambda x: as_new(arithmetic.absolute(current_trace(), _array(x)), x),
     np.positive: lambda x: +_array(x),
     np.sign: _sign,
     np.ceil: _ceil,
-    np.trunc: lambda x: np.where(np.less(x, 0), np.ceil(x), np.floor(x))[()],
+    np.trunc: lambda x: _where(np.less(x, 0), np.ceil(x), np.floor(x))[()],
     np.divmod: lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)),
     **dict.fromkeys((np.deg2rad, np.radians), partial(_scaled, operator.pos, math.pi / 180)),
     **dict.fromkeys((np.rad2deg, np.degrees), partial(_scaled, operator.pos, 180 / math.pi)),
 }
+FUNCTIONS |= _UFUNCS
 
 
 @_traces(np.where)
@@ -159,7 +162,7 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Any]:
     return lambda a, axis=None, *, keepdims=False: a._reduce(function, axis, keepdims)
 
 
-FUNCTIONS |= {
+_REDUCTIONS: Table = {
     np.sum: _reduction(reductions.total),
     np.mean: _reduction(reductions.mean),
     **dict.fromkeys((np.max, np.amax), _reduction(reductions.largest)),
@@ -170,6 +173,7 @@ FUNCTIONS |= {
     np.all: _reduction(reductions.all_true),
     np.count_nonzero: lambda a, axis=None, *, keepdims=False: _truth(a).sum(axis, keepdims=keepdims),
 }
+FUNCTIONS |= _REDUCTIONS
 
 
 @_traces(np.linalg.norm)
@@ -203,11 +207,14 @@ FUNCTIONS |= {
 }
 
 
+def _converted(value: Any, dtype: Any) -> Any:
+    return _array(value) if dtype is None else _array(value).astype(dtype, copy=False)
+
+
 @_traces(np.asarray)
 def _asarray(a: Any, dtype: Any = None) -> Any:
-    """NumPy comes here only with `like=`."""
-    x = _array(a)
-    return x if dtype is None or element_named(dtype) == x.element else x.astype(dtype)
+    """NumPy comes here only with `like=`. The result shares memory with a closed-over array."""
+    return _converted(current_trace().exposed_tensor(a, "a") if isinstance(a, np.ndarray) else a, dtype)
 
 
 @_traces(np.expand_dims)
@@ -275,7 +282,7 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     x, axis = _with_axis(a, axis)
     count = repeats if isinstance(repeats, Dim) else integer(repeats, "repeats", 0, math.inf)
     before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
-    spread = np.broadcast_to(np.expand_dims(x, axis + 1), (*before, count, *after))
+    spread = _broadcast_to(np.expand_dims(x, axis + 1), (*before, count, *after))
     return spread.copy().reshape(movement.with_size(x.shape, axis, x.shape[axis] * count))
 
 
@@ -295,6 +302,10 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     return _new(indexing.take(trace, x, range(x.ndim), every, 0))
 
 
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
 def _pairs(value: Any, rank: int, name: str) -> list[Any]:
     """For each axis, what goes before it and after it."""
 
@@ -305,8 +316,7 @@ def _pairs(value: Any, rank: int, name: str) -> list[Any]:
             raise ArgumentError(f"{name} must be a number, a pair, or a pair for each of {rank} axes")
         return items * count if len(items) == 1 else items
 
-    first = value[0] if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else None
-    by_axis = isinstance(first, list | tuple) or getattr(first, "ndim", 0)
+    by_axis = _is_sequence(value) and len(value) and _is_sequence(value[0])
     return [spread(pair, 2) for pair in (spread(value, rank) if by_axis else [value] * rank)]
 
 
@@ -315,7 +325,7 @@ def _margin(x: Any, axis: int, width: Size, after: bool, mode: str, fill: Any) -
     if mode == "constant":
         return _full(shape, fill, x.element)
     if mode == "edge":
-        return np.broadcast_to(_along(x, axis, -1) if after else _along(x, axis, 0, 1), shape)
+        return _broadcast_to(_along(x, axis, -1) if after else _along(x, axis, 0, 1), shape)
     skip = int(mode == "reflect")
     if (example(width + skip - length) or 0) > 0:
         raise trace_error(
@@ -355,7 +365,7 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, d
         element = element_named(dtype)
         if element in FLOATS or (element != "bool" and arithmetic.fits(fill_value, element)):
             return current_trace().full(fill_value, _shape(shape), element)
-    return _new(movement.broadcast_to(current_trace(), _asarray(fill_value, dtype), _shape(shape)))
+    return _new(movement.broadcast_to(current_trace(), _converted(fill_value, dtype), _shape(shape)))
 
 
 @_traces(np.full_like)
@@ -379,7 +389,7 @@ def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> A
         raise trace_error("np.arange with like= takes ints and sizes, and no step of 0; scale its result")
     start, stop, step = as_size(start), as_size(stop), int(step)
     count = combine("max", ((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step), 0)
-    return _asarray(_new(movement.iota(current_trace(), count)) * step + start, dtype)
+    return _converted(_new(movement.iota(current_trace(), count)) * step + start, dtype)
 
 
 @_traces(np.linspace)
@@ -387,7 +397,7 @@ def _linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, ax
     """NumPy comes here if an end is traced."""
     trace, (count,) = current_trace(), _shape(num, "num")
     element = promotion.numpy_element([*(arithmetic.as_operand(trace, x) for x in (start, stop)), 1.0])
-    start, stop = _asarray(start, element), _asarray(stop, element)
+    start, stop = _converted(start, element), _converted(stop, element)
     delta = stop - start
     positions = _new(movement.iota(trace, count, delta.ndim))
     y = positions.astype(delta.element) * (delta / combine("max", count - bool(endpoint), 1)) + start

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from roicomp.errors import ArgumentError
 from roicomp.graph.graph import SizeKey
 from roicomp.trace.scope import ACTIVE, torch_operator, trace_error, trace_of
 from roicomp_dialects.declarations.sizes import SIZE_OPS
@@ -35,9 +34,14 @@ def _operators(exact: Callable[[Any, Any], Any] | None, real: Callable[[Any, Any
     return (lambda self, other: apply(self, other, 1)), (lambda self, other: apply(self, other, -1))
 
 
-def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
+def _on_value(function: Any) -> Callable[..., Any]:
     """A method that applies the function to the size as Python sees it."""
     return lambda self, *others: function(self.read(), *others)
+
+
+def _on_values(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    """The same for an operator that sizes lack, and its reflection."""
+    return _on_value(function), _on_value(lambda value, other: function(other, value))
 
 
 def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -68,6 +72,8 @@ def _typed(size: "Size", *operands: Any) -> Any:
 
 def combine(operation: str, a: "Size", b: "Size") -> "Size":
     _, fold, identity, commutes = SIZE_OPS[operation]
+    x: Any
+    y: Any
     x, y = getattr(a, "key", a), getattr(b, "key", b)  # ints if they are static
     if isinstance(x, int):
         if isinstance(y, int):
@@ -95,7 +101,7 @@ def minus_one_if_negative(size: "Size") -> "Size":
 def _floor_divide(a: "Size", b: "Size") -> "Size":
     divisor = example(b)
     if divisor is not None and divisor <= 0:
-        raise ArgumentError(f"a dynamic size can be divided only by a positive size, got {divisor}")
+        return int(a) // int(b)
     return combine("div", a + (b - 1) * minus_one_if_negative(a), b)
 
 
@@ -138,11 +144,15 @@ class Dim:
     __floordiv__, __rfloordiv__ = _operators(_floor_divide, operator.floordiv)
     __mod__, __rmod__ = _operators(lambda a, b: a - _floor_divide(a, b) * b, operator.mod)
     __truediv__, __rtruediv__ = _operators(None, operator.truediv)
-    _real_power, __rpow__ = _operators(None, operator.pow)
+    _real_power, _real_exponent = _operators(None, operator.pow)
 
     def __pow__(self, exponent: Any) -> Any:
-        is_whole = type(exponent) is int and 0 <= exponent < 64
-        return product([self] * exponent) if is_whole else self._real_power(exponent)
+        if type(exponent) is int and 0 <= exponent < 64:
+            return product([self] * exponent)
+        return self.read() ** exponent if isinstance(exponent, (int, Dim)) else self._real_power(exponent)
+
+    def __rpow__(self, base: Any) -> Any:
+        return base ** self.read() if isinstance(base, int) else self._real_exponent(base)
 
     def __pos__(self) -> "Size":
         return self
@@ -188,9 +198,13 @@ class Dim:
 
     __index__ = __int__ = _on_value(int)
     __float__, __bool__, __hash__, __round__ = map(_on_value, (float, bool, hash, round))
-    __str__, __format__, __divmod__ = map(_on_value, (str, format, divmod))
-    __lshift__, __rshift__ = map(_on_value, (operator.lshift, operator.rshift))
-    __and__, __or__ = map(_on_value, (operator.and_, operator.or_))
+    __str__, __format__, __invert__ = map(_on_value, (str, format, operator.invert))
+    __divmod__, __rdivmod__ = _on_values(divmod)
+    __lshift__, __rlshift__ = _on_values(operator.lshift)
+    __rshift__, __rrshift__ = _on_values(operator.rshift)
+    __and__, __rand__ = _on_values(operator.and_)
+    __or__, __ror__ = _on_values(operator.or_)
+    __xor__, __rxor__ = _on_values(operator.xor)
     __eq__, __ne__, __lt__ = map(_comparison, (operator.eq, operator.ne, operator.lt))
     __le__, __gt__, __ge__ = map(_comparison, (operator.le, operator.gt, operator.ge))
 

@@ -20,9 +20,14 @@ from roicomp.trace.sizes import Dim, Size, example, product, shapes_agree, show
 from roicomp.trace.tracing import Tensor, Trace
 from roicomp_dialects.declarations import tensor_ops as ops
 
-_REFLECTED = {
-    **{np.add: "radd", np.subtract: "rsub", np.multiply: "rmul", np.divide: "rtruediv", np.power: "rpow"},
-    **{np.floor_divide: "rfloordiv", np.remainder: "rmod"},
+_REFLECTED: dict[np.ufunc, str] = {
+    np.add: "__radd__",
+    np.subtract: "__rsub__",
+    np.multiply: "__rmul__",
+    np.divide: "__rtruediv__",
+    np.floor_divide: "__rfloordiv__",
+    np.remainder: "__rmod__",
+    np.power: "__rpow__",
 }
 """A NumPy scalar on the left of these operators leaves them to a PyTorch tensor on the right."""
 
@@ -44,7 +49,7 @@ def _unsupported(what: str, name: str = "") -> Exception:
 
 def _unsupported_options(what: str, keywords: Any, known: str) -> Exception:
     given = ", ".join(f"{name}=" for name in keywords) or "so many arguments"
-    return trace_error(f"{what} cannot be traced with {given}: {known}. For another type, use astype")
+    return trace_error(f"{what} cannot be traced with {given}: {known}")
 
 
 def _refuse(what: str, name: str) -> Callable[..., NoReturn]:
@@ -56,13 +61,9 @@ def _refuse(what: str, name: str) -> Callable[..., NoReturn]:
 
 def _reader(value: Any) -> Callable[[], Any] | None:
     """For a number that Python may read."""
-    return (
-        value.read
-        if isinstance(value, (Tensor, Dim))
-        else (lambda: value)
-        if type(value) in (int, float)
-        else None
-    )
+    if type(value) in (int, float):
+        return lambda: value
+    return value.read if isinstance(value, (Tensor, Dim)) else None
 
 
 def _operators(function: Callable[[Any, Any], Any], record: Callable[..., Tensor], *op: Any) -> Any:
@@ -92,7 +93,7 @@ def _comparison(name: str) -> Callable[..., Any]:
     return method
 
 
-def _conversion(convert: Callable[..., Any]) -> Callable[..., Any]:
+def _conversion(convert: Any) -> Callable[..., Any]:
     return lambda self, *args, **named: convert(self.read(), *args, **named) if self.read else self._no_data()
 
 
@@ -313,14 +314,14 @@ class Tracer(Tensor):
         trace_of(self)
         name = ufunc.__name__
         what = f"np.{name}" if getattr(np, name, None) is ufunc else name
-        if method != "__call__" or ufunc not in FUNCTIONS:
-            raise (
-                _unsupported(what, name) if method == "__call__" else _unsupported(f"{what}.{method}", method)
-            )
+        if method != "__call__":
+            raise _unsupported(f"{what}.{method}", method)
+        if ufunc not in FUNCTIONS:
+            raise _unsupported(what, name)
         if options:
             raise _unsupported_options(what, options, "assign its result, as in `y = y + x` for `y += x`")
         if self.kind == "torch" and ufunc in _REFLECTED and isinstance(inputs[0], np.generic):
-            return getattr(self, f"__{_REFLECTED[ufunc]}__")(inputs[0])
+            return getattr(self, _REFLECTED[ufunc])(inputs[0])
         y = FUNCTIONS[ufunc](*inputs)
         return y if type(y) is tuple or self.kind != "torch" else as_new(y, self)
 

@@ -299,7 +299,7 @@ class Trace:
         if self.sizes_read and (self.reused or adapter_for(self.values).records(self.values)):
             for size in self.sources_of(self.sizes_read):  # what Python made of one holds only for its value
                 size.key = size.key if size.example is None else size.example
-        table = []
+        table: list[Any] = []
         for size, operation, a, b in self.sizes:
             x, y = getattr(a, "key", a), getattr(b, "key", b)
             table.append((operation, x, y))
@@ -316,6 +316,7 @@ class Trace:
 
 
 def _type_key(tensor_type: TensorType) -> TensorKey:
+    shape: Any
     shape, element, layout = tensor_type
     return (*map(getattr, shape, _KEY, shape),), "uint8" if element == "bool" else element, layout
 

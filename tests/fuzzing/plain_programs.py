@@ -18,6 +18,7 @@ NUMPY_ONLY = ["uint16", "uint32", "uint64"]
 
 NUMBERS = ["2", "3", "-1", "0.5", "-1.5", "True", "100", "2**53 + 1", "s", "-s * 2", "{x}.shape[0]"]
 NUMBERS += ["{x}.shape[-1] ** 2 // 3", "{x}.shape[0] / 4", "{x}.shape[0] * np.int64(2)"]
+NUMBERS += ["2 ** {x}.shape[0]", "len({x}) << 1", "{x}.shape[-1] // -2", "int({x}.shape[0] * 1.5 + 1)"]
 NUMBERS += ["np.float32(1.5)", "np.float64(0.25)", "np.int64(3)", "np.uint8(7)", "np.bool_(True)"]
 VIEWS = [
     "{x}",
@@ -76,7 +77,12 @@ VALUES += ["{x}[[1, 0, -1]]", "{x}[..., [1, 1]]", "{x}[[0, 1], [1, 0]]", "{x}[0,
 VALUES += ["{x}[{y}.argmin(-1) % 2]", "{x}[None, {y}.argmax(0) % 2, ..., None]", "{x}.take({y}.argmax() % 2)"]
 NUMPY_VIEWS = ["np.flip({x})", "np.flip({x}, -1)", "np.moveaxis({x}, 0, -1)", "np.expand_dims({x}, (0, -1))"]
 NUMPY_VIEWS += ["np.split({x}, 2, -1)[1]", "np.split({x}, [1, 3])[1]", "np.array_split({x}, 3, -1)[0]"]
-NUMPY_VIEWS += ["np.squeeze({x})", "np.ravel({x})", "{x}.astype({t!r}, copy=False)"]
+NUMPY_VIEWS += [
+    "np.asarray(w, like={x})",
+    "np.squeeze({x})",
+    "np.ravel({x})",
+    "{x}.astype({t!r}, copy=False)",
+]
 NUMPY_VALUES += ["np.where({x} > 1, {y}, {n})", "np.where({x}, {n}, 2)", "np.where(w > 0, {x}, {y})"]
 NUMPY_VALUES += ["np.logical_and({x}, {y})", "np.logical_or({x}, {n})", "np.logical_not({x})", "np.sign({x})"]
 NUMPY_VALUES += ["np.floor({x})", "np.ceil({x})", "np.trunc({x})", "np.round({x})", "np.isfinite({x} / {y})"]

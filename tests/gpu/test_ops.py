@@ -389,3 +389,18 @@ def test_gradients_that_a_gpu_lacks_are_refused(rng, name):
     f, arrays = at_points(name, rng)
     with pytest.raises(rc.ScheduleError, match="CUDA has no gradient for this op's features"):
         rc.jit(rc.grad(lambda *arrays: f(*arrays).sum())).lower(*arrays, target="cuda:sm_80")
+
+
+def test_numpy_round_an_op(gpu, rng):
+    def f(frame, boxes, rows):
+        maps = frame[None, :, :, ::-1].transpose(0, 3, 1, 2).astype("float32")
+        y = rc.roi_align(maps, boxes[rows] % 7.5, 2)[..., ::-1]
+        return np.where(y > 100, np.log(y), np.pad(y, 1)[1:-1, 1:-1, 2:, 2:]), y.argmax(1)
+
+    arrays = rng.integers(0, 256, (9, 11, 3), np.uint8), np.float32([[1, 2, 6, 7], [0, 8, 4, 12]])
+    for pair in zip(gpu(f, *arrays, np.int32([1, -2, 1])), interpreted(f, *arrays, np.int32([1, -2, 1]))):
+        assert_close(*pair)
+    (taken,) = gpu(lambda x, rows: (x[rows],), np.float32([1, 2]), np.int32([1, 2]))
+    np.testing.assert_array_equal(taken, [2, np.nan])
+    with pytest.raises(rc.ArgumentError, match="cannot compute a sine"):
+        rc.jit(np.sin).lower(arrays[1], target="cuda:sm_80").as_text("llvm")

@@ -150,3 +150,22 @@ def test_gradients_match_finite_differences(rng, name):
 def test_what_is_left_out_is_named_with_a_remedy(f, message):
     with pytest.raises(rc.TraceError, match=message):
         rc.jit(f)(X)
+
+
+def test_a_detectors_tail_is_one_graph(rng):
+    def tail(features, deltas, logits):
+        cells = np.arange(deltas.shape[0])
+        centres = (np.stack([cells % 6, cells // 6], 1) + 0.5).astype("float32") * 8 + np.tanh(deltas[:, :2])
+        halves = np.exp(deltas[:, 2:]) * 6
+        boxes, scores = np.hstack([centres - halves, centres + halves]).clip(0, 48), rc.sigmoid(logits).max(1)
+        keep = rc.nms(boxes, scores, 0.3, classes=logits.argmax(1), max_output=30)
+        found = (keep >= 0) & (scores[keep] > 0.6)
+        kept = np.where(found[:, None], boxes[keep], 0)
+        masks = rc.sigmoid(rc.roi_align(features, kept, 7, 0.25).mean(1))
+        return keep, found, rc.paste_masks(masks, kept, (48, 48), threshold=None)
+
+    arrays = [rng.standard_normal(shape, "float32") for shape in ((1, 4, 12, 12), (36, 4), (36, 2))]
+    (keep, found, pasted), expected = rc.jit(tail)(*arrays), rc.interpret(tail)(*arrays)
+    assert -1 in keep and 0 < found.sum() < (keep >= 0).sum()
+    assert_array_equal([keep, found], expected[:2])
+    assert_allclose(pasted, expected[2], atol=1e-4)
