@@ -22,6 +22,7 @@ PIXELS_PER_POINT = 8
 """About how many pixels can be packed in the time that packing saves on one point."""
 IDLE_LANES = 12
 """Points in lanes take whole vectors, however few they are."""
+CACHED_ELEMENTS = 6 * 2**20
 TINY_MAP, CACHED_MAP = 24, 2**15
 
 
@@ -91,6 +92,13 @@ def _too_large_to_pad(sizes: Sizes) -> bool:
     return channels < VECTOR_CHANNELS and 4 * (padded - sum(map(math.prod, sizes.maps))) > PADDING_BYTES
 
 
+def _too_few_samples(sizes: Sizes) -> bool:
+    """To repay packing each group: under one for a pixel, or under a half if the maps outgrow the cache."""
+    samples = math.prod(sizes.result[2:]) * (sizes.samples or 1)
+    room = CACHED_ELEMENTS - sizes.pixels * sizes.result[1]
+    return (samples < sizes.largest_map) & (largest([room, sizes.largest_map - 2 * samples]) > 0)
+
+
 OF_BOXES: SizeClasses = (("sparse", _too_few_boxes), ("large", _too_large_to_pad))
 
 OF_POINTS: SizeClasses = (
@@ -100,10 +108,7 @@ OF_POINTS: SizeClasses = (
     ),
 )
 
-OF_GROUPS: SizeClasses = (
-    ("sparse", lambda sizes: math.prod(sizes.result[2:]) * (sizes.samples or 1) < sizes.largest_map),
-)
-"""Packing a group's channels pays from about one sample for each pixel."""
+OF_GROUPS: SizeClasses = (("sparse", _too_few_samples),)
 
 OF_SOFTMAXES: SizeClasses = (
     ("tiny", lambda sizes: sizes.largest_map < TINY_MAP),  # too small to fill vectors
