@@ -39,7 +39,9 @@ def _widest(nest: SamplingNest) -> int | None:
 
 def in_window(nest: SamplingNest) -> Schedule:
     """Fill what lies outside the window with wide stores. Inside it, blend two rows and pick from those."""
-    schedule = Schedule().place_plan("r").partition("p").partition("q").separate("p")
+    schedule = (
+        Schedule().interchange("r", "p", "q").place_plan("r").partition("p").partition("q").separate("p")
+    )
     schedule = schedule.unroll("i", at="p").unroll("j", at="p")
     schedule = schedule.vectorize("x", nest.lanes).vectorize("q", nest.lanes)
     return schedule.vectorize("q_out", nest.target.vector_bits // 8).parallelize("r")

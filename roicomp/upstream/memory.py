@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xdsl.dialects import func, memref, vector
-from xdsl.dialects.builtin import DYNAMIC_INDEX, IntegerAttr, MemRefType, VectorType, i1, i32
+from xdsl.dialects.builtin import DYNAMIC_INDEX, IntegerAttr, IntegerType, MemRefType, VectorType, i1, i32
 from xdsl.ir import Operation, SSAValue
 
 from roicomp.ir import rewriting
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, insert, walk
-from roicomp.ir.dsl import Value, constant, iota, maximum, product, result_of, splat, unwrap, where
+from roicomp.ir.dsl import Value, bitcast, constant, iota, maximum, product, result_of, splat, unwrap, where
 from roicomp.upstream.generic import generic
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import element_of, shape_of, terminator
@@ -91,7 +91,14 @@ class _Lowering:
         elif isinstance(op, simd.LoadRunsOp):
             layout = self.layouts[op.buffer]
             start = layout.position(list(map(Value, op.at)))
-            rewriting.replace(op, [_gather(layout, start + k, y.type, None) for k, y in enumerate(op.values)])
+            if element_of(op.values[0]) == element_of(op.buffer):
+                rewriting.replace(
+                    op, [_gather(layout, start + k, y.type, None) for k, y in enumerate(op.values)]
+                )
+            else:
+                rewriting.replace(op, [_gather_words(layout, start, element_of(op.values[0]))])
+        elif isinstance(op, simd.StrideOp):
+            rewriting.replace(op, [self.layouts[op.source].strides[op.option("axis")]])
         elif isinstance(op, simd.PrefetchOp):
             if not any(map(simd.lanes_of, op.at)):
                 locality = IntegerAttr(3, i32)
@@ -112,6 +119,9 @@ class _Lowering:
                 return _dense(op, result_of(alloc), constant(0))
             case simd.ReshapeOp():
                 return _dense(op, self.layouts[op.source].flat, self.layouts[op.source].offset)
+            case simd.FlatOp():  # its indices may be negative
+                source = self.layouts[op.source]
+                return Layout(source.flat, source.offset, [constant(0)], [constant(1)], reversed=True)
             case simd.ViewOp():
                 source, steps = self.layouts[op.source], op.option("steps")
                 strides = [
@@ -186,3 +196,13 @@ def _scattered(layout: Layout, positions: Value, mask: SSAValue | None) -> list[
 
 def _gather(layout: Layout, positions: Value, type: VectorType[Any], mask: SSAValue | None) -> Value:
     return Value(generic("vector.gather", [*_scattered(layout, positions, mask), _zeros(type)], type))
+
+
+def _gather_words(layout: Layout, positions: Value, word: Any) -> Value:
+    """Upstream's gathers take the buffer's own elements, so each word is put together from those."""
+    bits, total = layout.flat.type.bitwidth, constant(0, word)
+    for k in range(word.bitwidth // bits):
+        part = _gather(layout, positions + k, positions.holding(layout.flat.type), None)  # type: ignore[arg-type]
+        part = bitcast(part, IntegerType(bits)) if part.is_float else part
+        total = total | (part.to(word) & (2**bits - 1)) << k * bits
+    return total

@@ -72,6 +72,16 @@ def _lowered(op: Any) -> list[SSAValue]:
             return [constant(1)]
         case simd.IotaOp():
             return [generic("vector.step", [], type)]
+        case simd.InterleaveOp():
+            joined, lanes = op.parts[0], simd.lanes_of(op.parts[0]) or 0
+            for count, part in enumerate(op.parts[1:], 1):
+                mask = [
+                    n for k in range(lanes) for n in (*range(k * count, (k + 1) * count), lanes * count + k)
+                ]
+                joined = generic(
+                    "vector.shuffle", [joined, part], VectorType(type.element_type, [len(mask)]), mask=mask
+                )
+            return [joined]
         case simd.ReduceOp():
             kind = vector.CombiningKindFlag(REDUCTIONS.get(op.option("combiner"), op.option("combiner")))
             return [generic("vector.reduction", op.operands, type, kind=vector.CombiningKindAttr(kind))]

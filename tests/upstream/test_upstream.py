@@ -26,6 +26,7 @@ TO_LLVM = (
 
 rng = np.random.default_rng(0)
 X = rng.random((2, 19, 9, 11), "float32")
+FRAME = rng.integers(0, 256, (9, 70, 3), "uint8")
 BOXES = np.tile(np.float32([[0, 1, 2, 7, 6], [1, 0.5, 0, 9, 8], [1, -3, 1, 30, 25]]), (12, 1))
 
 
@@ -63,6 +64,11 @@ CASES = {
     "gradient": (gradient, X, BOXES),
     "pyramid": (pyramid, X[:, :4].copy(), BOXES[:3]),
     "points": (rc.grid_sample, X[:, :2].copy(), rng.uniform(-1.2, 1.2, (2, 5, 21, 2)).astype("float32")),
+    "crops": (
+        lambda x, b: rc.resized_crop(x, b, (3, 17), antialias=False),
+        FRAME,
+        BOXES[:3, 1:] * [9, 1, 9, 1],
+    ),
     "softmax": (rc.spatial_softmax, X),
     "types": (types, X),
 }
