@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks import ablation, deformable, grids, in_onnxruntime, movement, peers, processes
+from benchmarks import ablation, deformable, grids, images, in_onnxruntime, movement, peers, processes
 from benchmarks.compare import Case, Rival, Section, Settings, compare
 from benchmarks.ours import one_by_one, own, then_numpy
 from benchmarks.report import Row
@@ -193,6 +193,7 @@ SECTIONS = [
         both_ways(f"{HEADS} heatmap", [NUMPY], ON_TENSORS, interface="torch", after_torch_op=True, threads=2),
     ),
     *grids.SECTIONS,
+    *images.SECTIONS,
     *deformable.SECTIONS,
     *movement.SECTIONS,
     *in_onnxruntime.SECTIONS,

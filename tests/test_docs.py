@@ -32,7 +32,9 @@ def blocks_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     blocks = blocks_of(page)
-    imported = re.findall(r"^(?:import|from) (?:roicomp\.)?(torch\w*|cupy)", "".join(blocks), re.MULTILINE)
+    imported = re.findall(
+        r"^(?:import|from) (?:roicomp\.)?(torch\w*|cupy|cv2)", "".join(blocks), re.MULTILINE
+    )
     for library in imported:
         if importlib.util.find_spec(library) is None:
             pytest.skip(f"the page needs {library}")

@@ -100,3 +100,16 @@ def test_a_transformers_model_from_its_folder(example, capsys):
     with pytest.raises(SystemExit, match="2"):
         example(10, ".")
     assert "cannot load ." in capsys.readouterr().err
+
+
+def test_a_batch_from_a_frame(example, images):
+    made = example(11)
+    assert made["batch"].shape == (4, 3, 128, 96) and made["batch"].flags.c_contiguous
+    with images.open("batch.png") as picture:
+        assert np.asarray(picture.convert("RGB")).std() > 30
+
+
+def test_a_detectors_tail_finds_each_coin(example, images):
+    made = example(12)
+    assert made["found"].sum() == made["masks"].any(axis=(1, 2)).sum() == 24
+    assert Path("objects.png").exists()

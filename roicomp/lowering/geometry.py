@@ -137,6 +137,9 @@ class Geometry:
     def check(self, sizes: Sequence[Value]) -> None:
         """Runs once in each call, and may `require` things of operands. `sizes` are the map's H and W."""
 
+    def check_box(self, box: Sequence[Value]) -> None:
+        """Runs once for each scaled box, and may `require` things of it."""
+
     def combiner(self) -> str:
         """How a bin combines its samples, unless the op declares it: "sum", "max", or "max_tap".
 

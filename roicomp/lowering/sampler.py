@@ -155,6 +155,7 @@ class Sampler:
         if self.levels:
             checked(self.levels, constant(len(self.maps)), "level")
         box = self.box({"K": r})
+        self.geometry.check_box(box.coordinates)
         fill = self._fill_of(box)
         return [(box.level * self.images + image).to(i32), fill]
 

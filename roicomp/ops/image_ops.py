@@ -19,13 +19,12 @@ from roicomp.trace.pytorch import is_torch_tensor, opaque
 from roicomp.trace.sizes import Size, agree, example, examples, show, static
 from roicomp.trace.tracing import Tensor, Trace
 from roicomp_dialects.declarations import image_ops
+from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 
 Layout = Literal["HWC", "CHW", "NHWC", "NCHW"]
 
 MAX_SIDE = 2**20
 PIXEL_TYPES = ("uint8", "uint16", *FLOATS)
-MOST_COLOURS = 4
-"""An axis this short holds colours, if the two others are far longer."""
 
 _CROP, _PASTE = SamplingCall(image_ops.RESIZED_CROP), SamplingCall(image_ops.PASTE_MASKS)
 _WARPS = {
@@ -44,7 +43,7 @@ def _checked_sides(value: Any, name: str) -> tuple[Size, Size]:
 
 
 def _image_operands(image: Any, size: tuple[Size, Size], fill: Any, filter: Any) -> dict[str, Any]:
-    if type(image) is not np.ndarray and getattr(image, "mode", None) in ("P", "PA") and filter != "nearest":
+    if hasattr(type(image), "getpalette") and image.mode in ("P", "PA") and filter != "nearest":
         raise ArgumentError(
             "image holds a palette's indices, which cannot be blended. Pass image.convert('RGB'), "
             "or filter='nearest' to keep the indices"
@@ -72,7 +71,7 @@ def _as_maps(trace: Trace, x: Tensor, layout: str) -> Tensor:
     if len(found) == len(layout) and None not in found[-3:]:
         first, middle, last = found[-3:]
         rows, channels, other = (first, last, "CHW") if layout[-1] == "C" else (last, first, "HWC")
-        if rows <= MOST_COLOURS and min(middle, channels) > 8 * MOST_COLOURS:
+        if rows <= FEW_CHANNELS and min(middle, channels) > 8 * FEW_CHANNELS:
             raise ArgumentError(
                 f"image has shape {show(x.shape)}, which as {layout} would be {channels} channels. "
                 f"Pass layout='{'N' * batched}{other}'"

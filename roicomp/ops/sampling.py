@@ -21,6 +21,7 @@ from roicomp.trace.pytorch import is_torch_tensor, opaque
 from roicomp.trace.sizes import Size, example, examples, shapes_agree, show, static
 from roicomp.trace.tracing import Tensor, TensorType, Trace
 from roicomp_dialects.declarations.sampling import Operand, SamplingDef
+from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 from roicomp_dialects.limits import MAX_BINS
 
 
@@ -145,6 +146,8 @@ def _checked_maps(trace: Trace, named: Sequence[tuple[str, Any]], definition: Sa
     maps: list[Tensor] = []
     for name, value in named:
         x = as_tensor(trace, value, name)
+        if remedy := _for_a_picture(x, name) if definition.scalar else "":
+            raise ArgumentError(f"{name} must have shape [N, C, H, W], got {show(x.shape)}. {remedy}")
         if len(x.shape) != 4:
             raise ArgumentError(f"{name} must have shape [N, C, H, W], got {show(x.shape)}")
         result_element(x, name, definition.integer_pixels)
@@ -154,6 +157,20 @@ def _checked_maps(trace: Trace, named: Sequence[tuple[str, Any]], definition: Sa
             raise ArgumentError(f"{name} must share N and C with {show(maps[0].shape)}, got {show(x.shape)}")
         maps.append(pinned(trace, x, 1, name))
     return maps
+
+
+def _for_a_picture(x: Tensor, name: str) -> str:
+    """What to write instead, if the map is plainly a frame or a PIL image."""
+    sizes = examples(x.shape)
+    crops = "To cut boxes out of a picture, use rc.resized_crop, which takes it as it is. Otherwise pass"
+    if len(sizes) == 2:
+        return f"{crops} np.asarray({name})[None, None]"
+    if len(sizes) not in (3, 4) or None in sizes or not 0 < sizes[-1] <= FEW_CHANNELS:
+        return ""
+    if len(sizes) == 3:
+        return f"{crops} np.asarray({name}).transpose(2, 0, 1)[None]"
+    is_batch = x.element == "uint8" and min(sizes[1:3]) > 8 * FEW_CHANNELS
+    return f"For frames of shape [N, H, W, C], pass {name}.transpose(0, 3, 1, 2)" * is_batch
 
 
 def _checked_size(output_size: Any) -> tuple[int, int]:

@@ -145,8 +145,7 @@ def _to_image(box: Box) -> np.ndarray:
     numbers = box.coordinates.astype(np.float64)
     try:
         if box.op.definition is image_ops.WARP_CORNERS:
-            x, y, w = np.r_[numbers.reshape(4, 2).T, np.ones((1, 4))]
-            points = np.array([x, y, w])
+            points = np.r_[numbers.reshape(4, 2).T, np.ones((1, 4))]
             # Columns that are the images of (1, 0, 1), (0, 1, 1) and (1, 1, 1), scaled to suit (0, 0, 1).
             scaled = points[:, [1, 3, 2]] * _solve(points[:, [1, 3, 2]], points[:, 0])
             matrix = scaled @ np.linalg.inv([[1, 0, -1], [0, 1, -1], [1, 1, -1]]) / (*box.size[::-1], 1)
@@ -155,7 +154,9 @@ def _to_image(box: Box) -> np.ndarray:
             matrix = matrix if box.op.option("inverse") else _solve(matrix, np.eye(3))
     except np.linalg.LinAlgError:
         return np.full((3, 3), np.nan)
-    return np.where(np.isfinite(matrix.astype(box.coordinates.dtype)).all(), matrix, np.nan)
+    return np.where(
+        np.isfinite(np.r_[numbers, matrix.astype(box.coordinates.dtype).flat]).all(), matrix, np.nan
+    )
 
 
 def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:

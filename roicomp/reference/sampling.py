@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from roicomp.errors import ArgumentError
 from roicomp.reference.bilinear import (
     AxisTaps,
     SamplePoints,
@@ -21,12 +22,14 @@ from roicomp.reference.bilinear import (
     neighbours,
 )
 from roicomp.reference.boxes import MAX_COORDINATE, Box, Taps, register, round_half_away, row_blocks
+from roicomp.reference.values import dtype_of
 from roicomp_dialects.declarations.sampling_ops import (
     ALIGN,
     ALIGN_ROTATED,
     CROP_AND_RESIZE,
     DEFORM_POOL,
     MULTISCALE_ALIGN,
+    PIXEL_BOXES,
     PS_ALIGN,
 )
 
@@ -236,5 +239,7 @@ def _nearest(t: np.ndarray, length: int) -> AxisTaps:
     constant=_crop_fill,
 )
 def _crop(box: Box) -> Iterator[Taps]:
+    if box.op.boxes and dtype_of(box.op.boxes).kind in "iu" and box.coordinates.max() > 2:
+        raise ArgumentError(PIXEL_BOXES)
     axis_taps = floor_and_ceiling if box.op.option("method") == "bilinear" else _nearest
     return interpolate(box, _crop_points(box), axis_taps)

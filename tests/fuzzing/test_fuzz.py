@@ -13,6 +13,7 @@ import pytest
 from roicomp.passes import base
 from tests.fuzzing import programs
 from tests.fuzzing.harness import Trial
+from tests.fuzzing.pictures import PictureTrial
 from tests.fuzzing.points import PointTrial
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="guard pages need mprotect")
@@ -67,3 +68,10 @@ def test_ops_that_read_operands_take_any_coordinates(seed, cases, monkeypatch):
         trial.check_random_shape(valid=True)
         if case % 8 == 0:
             trial.check_vast_boxes()
+
+
+def test_ops_on_pictures_take_any_frames_and_boxes(seed, cases, monkeypatch):
+    op = PictureTrial.OPS[seed % len(PictureTrial.OPS)]
+    trial = PictureTrial(np.random.default_rng([4, seed]), op, monkeypatch)
+    for _ in range(cases // 2):
+        trial.check()

@@ -195,6 +195,11 @@ def test_an_empty_list_means_no_boxes():
         (lambda: rc.warp(FRAME, AFFINE[0], SIZE), r"pass transforms\[None\]"),
         (lambda: rc.warp(FRAME, CORNERS, SIZE, inverse=True), "inverse applies to matrices"),
         (lambda: rc.warp(FRAME, AFFINE, SIZE, filter="area"), "filter must be one of"),
+        (lambda: rc.roi_align(FRAME, BOXES, SIZE), r"use rc.resized_crop.*transpose\(2, 0, 1\)\[None\]"),
+        (lambda: rc.roi_align(Image.fromarray(FRAME[..., 0]), BOXES, SIZE), r"\[None, None\]"),
+        (lambda: rc.roi_align(FRAME[None], BOXES, SIZE), r"input.transpose\(0, 3, 1, 2\)"),
+        (lambda: rc.crop_and_resize(FLOATS[None], BOXES, SIZE), "look like pixels. Use rc.resized_crop"),
+        (lambda: rc.interpret(rc.crop_and_resize)(FLOATS[None], BOXES, SIZE), "look like pixels"),
         (lambda: rc.paste_masks(MASKS[:, None], PLACES, SIZE), r"Pass masks\[:, 0\]"),
     ],
 )

@@ -108,11 +108,14 @@ def run_upstream(text, arrays, like):
 @needs_mlir
 @pytest.mark.parametrize("name", CASES)
 def test_upstream_compiles_the_kernel_to_the_same_results(name, request):
-    if name in ("few channels", "gradient", "pyramid") and not request.config.getoption("exhaustive"):
+    if name in ("few channels", "gradient", "pyramid", "crops") and not request.config.getoption(
+        "exhaustive"
+    ):
         pytest.skip("a large kernel; run with --exhaustive")
     f, *arrays = CASES[name]
     lowered, expected = rc.jit(f).lower(*arrays), rc.interpret(f)(*arrays)
     hidden = [np.float32([1, 20, 20, 20, 20])] * (f is pyramid)
+    hidden += [np.empty((3, 17, 0), "uint8")] * (name == "crops")
     found = run_upstream(lowered.as_text("mlir"), [*arrays, *hidden], expected)
     np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol=1e-4, atol=1e-5)
 

@@ -61,6 +61,12 @@ CROP_AND_RESIZE = SamplingDef(
 )
 """Boxes are in [0, 1]."""
 
+PIXEL_BOXES = (
+    "crop_and_resize takes boxes as fractions of the map, from 0 to 1, and these integers look like pixels. "
+    "Use rc.resized_crop for boxes in pixels, or divide them by (W - 1, H - 1, W - 1, H - 1)"
+)
+"""The error for integer boxes with a coordinate above 2."""
+
 DEFORM_POOL = SamplingDef(
     "roi.deform_pool",
     (_RATIO, Real("gamma")),

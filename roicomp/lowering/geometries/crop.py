@@ -1,13 +1,16 @@
 """crop_and_resize: one sample in each bin, from the box's first corner to its second, both included."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 from roicomp.ir.builder import INDEX
-from roicomp.ir.dsl import Value, ceil, clamp, where
+from roicomp.ir.dsl import Value, ceil, clamp, maximum, require, where
 from roicomp.ir.dual import plain
 from roicomp.lowering.geometries.pool import round_half_away
 from roicomp.lowering.geometry import Number, Sample, Separable, Span, geometry_of
-from roicomp_dialects.declarations.sampling_ops import CROP_AND_RESIZE
+from roicomp_dialects.declarations.sampling_ops import CROP_AND_RESIZE, PIXEL_BOXES
+from roicomp_dialects.elements import FLOATS
+from roicomp_dialects.syntax import element_of
 
 
 @geometry_of(CROP_AND_RESIZE)
@@ -17,6 +20,10 @@ class Crop(Separable):
 
     def magnitudes(self, box: Sequence[Value], height: Value, width: Value) -> list[Value]:
         return [*box, *(c * (size - 1).to(c.type) for c, size in zip(box, (width, height) * 2))]
+
+    def check_box(self, box: Sequence[Value]) -> None:
+        if self.op.boxes and element_of(self.op.boxes) not in FLOATS:
+            require(reduce(maximum, box) <= 2, PIXEL_BOXES)
 
     def fill(self, scalar: Value) -> Value:
         return scalar
