@@ -71,6 +71,8 @@ class Reference:
     taps: TapsFunction
     slopes: Callable[[Box, np.ndarray], Iterable[Taps]] | None = None
     """The taps' derivative as the box's coordinates move in a direction. None takes a finite difference."""
+    contrast: Callable[[Box], np.ndarray] = lambda box: box.image
+    """What `slopes` weigh: the image less the fill, where that takes the weight that the taps lose."""
     operand_slopes: Callable[[Box, Mapping[str, np.ndarray]], Iterable[Taps]] | None = None
     """The same, as the operands move in a direction each."""
     magnitudes: Callable[[Box], np.ndarray] = lambda box: box.scaled
@@ -279,7 +281,7 @@ def _add_gradient(
 def _derivative(reference: Reference, box: Box, name: str, direction: np.ndarray) -> np.ndarray:
     """How the row's result changes as its box, or the operand of this name, moves in `direction`."""
     if name == "boxes" and reference.slopes:
-        return _gather(box, reference.slopes(box, direction))
+        return _gather(replace(box, image=reference.contrast(box)), reference.slopes(box, direction))
     if name != "boxes" and reference.operand_slopes:
         still = {other: np.zeros(x.shape) for other, x in box.operands.items()}
         return _gather(box, reference.operand_slopes(box, still | {name: direction}))
@@ -292,8 +294,7 @@ def _derivative(reference: Reference, box: Box, name: str, direction: np.ndarray
         there = replace(here, coordinates=here.coordinates + step * direction)
     else:
         there = replace(here, operands=wide | {name: wide[name] + step * direction})
-    after, before = (_gather(at, reference.taps(at)) + reference.constant(at) for at in (there, here))
-    return (after - before) / step
+    return (_gather(there, reference.taps(there)) - _gather(here, reference.taps(here))) / step
 
 
 def row_blocks(rows: int, columns: int) -> list[slice]:

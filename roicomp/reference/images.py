@@ -1,6 +1,7 @@
 """Crops, warps and pasted masks. Positions are float64 unless a comment says why not."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from roicomp.reference.boxes import MAX_COORDINATE, Box, Taps, register
 from roicomp.reference.values import convert
 from roicomp_dialects.declarations import image_ops
+
+STEP = 2.0**-26
 
 AxisTaps = tuple[np.ndarray, np.ndarray]
 """Pixels along one axis, which may be off the image, and their weights."""
@@ -23,12 +26,12 @@ def _hat(distance: np.ndarray) -> np.ndarray:
     return np.maximum(1 - np.abs(distance), 0)
 
 
-def _interpolate(t: np.ndarray, filter: str) -> AxisTaps:
-    """OpenCV's taps around positions t, along a new first axis."""
+def _interpolate(t: np.ndarray, filter: str, nudge: float = 0) -> AxisTaps:
+    """OpenCV's taps around positions t, along a new first axis. A `nudge` moves t for the weights alone."""
     if filter == "nearest":
         return np.rint(t)[None].astype(int), np.ones((1, *np.shape(t)))
     pixels = np.add.outer([0, 1] if filter == "bilinear" else [-1, 0, 1, 2], np.floor(t).astype(int))
-    return pixels, _hat(pixels - t) if filter == "bilinear" else _cubic(pixels - t, -0.75)
+    return pixels, _hat(pixels - t - nudge) if filter == "bilinear" else _cubic(pixels - t - nudge, -0.75)
 
 
 def _separable(rows: list[AxisTaps], columns: list[AxisTaps], box: Box) -> Iterator[Taps]:
@@ -48,9 +51,12 @@ def _coverage(pixels: np.ndarray, weights: np.ndarray, length: int) -> np.ndarra
     return np.where(on.all(axis=0) & (len(pixels) > 0), 1, (weights * on).sum(axis=0))
 
 
+def _fill(box: Box) -> np.ndarray:
+    return box.operands["fill"][:, None, None].astype(np.float64) if box.op.option("filled") else np.zeros(1)
+
+
 def _filled(box: Box, coverage: np.ndarray) -> np.ndarray:
-    fill = box.operands["fill"][:, None, None] if box.op.option("filled") else 0
-    return np.where(coverage == 1, 0, (1 - coverage) * fill)
+    return np.where(coverage == 1, 0, (1 - coverage) * _fill(box))
 
 
 def _rounded(box: Box, values: np.ndarray) -> np.ndarray:
@@ -166,14 +172,19 @@ def _solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
     return np.linalg.solve(matrix, right)
 
 
-def _warp_axes(box: Box) -> list[AxisTaps]:
-    """Arrays of [taps, P, Q]. A position that is not finite, or is far away, has all its taps off."""
+def _positions(box: Box) -> np.ndarray:
+    """[2, P, Q]: each bin's y and x in the image."""
     p, q = np.indices(box.size)
     x, y, z = np.tensordot(_to_image(box), [q, p, np.ones(box.size)], 1)
-    near = (np.abs([x / z, y / z]) <= MAX_COORDINATE).all(axis=0)
-    axes = []
-    for t, length in zip((y / z, x / z), box.image.shape[1:]):
-        pixels, weights = _interpolate(np.where(near, t, 0), box.op.option("filter"))
+    return np.array([y / z, x / z])
+
+
+def _warp_axes(box: Box, nudge: float = 0) -> list[AxisTaps]:
+    """Arrays of [taps, P, Q]. A position that is not finite, or is far away, has all its taps off."""
+    positions, axes = _positions(box), []
+    near = (np.abs(positions) <= MAX_COORDINATE).all(axis=0)
+    for t, length in zip(positions, box.image.shape[1:]):
+        pixels, weights = _interpolate(np.where(near, t, 0), box.op.option("filter"), nudge)
         if box.op.option("border") == "replicate":
             pixels = pixels.clip(0, length - 1)
         elif box.op.option("border") == "reflect":
@@ -187,19 +198,41 @@ def _warp_fill(box: Box) -> np.ndarray:
     return _filled(box, rows * columns)
 
 
+def _warp_taps(box: Box, rows: AxisTaps, columns: AxisTaps) -> Iterator[Taps]:
+    _, height, width = box.image.shape
+    for (y, wy), (x, wx) in product(zip(*rows), zip(*columns)):
+        on = np.nonzero((y >= 0) & (y < height) & (x >= 0) & (x < width))
+        yield Taps(on[0], on[1], y[on], x[on], (wy * wx)[on])
+
+
+def _warp_slopes(box: Box, direction: np.ndarray) -> Iterator[Taps]:
+    """Exactly on a pixel, the slope is that of the cell after it, whichever way the position moves."""
+    ahead, behind = (
+        _positions(replace(box, coordinates=box.coordinates + h * direction)) for h in (STEP, -STEP)
+    )
+    axes = _warp_axes(box)
+    down, across = (
+        (pixels, (nudged - weights) / STEP * speed)
+        for (pixels, weights), (_, nudged), speed in zip(
+            axes, _warp_axes(box, STEP), (ahead - behind) / 2 / STEP
+        )
+    )
+    yield from _warp_taps(box, down, axes[1])
+    yield from _warp_taps(box, axes[0], across)
+
+
 @register(
     image_ops.WARP_AFFINE,
     image_ops.WARP_PERSPECTIVE,
     image_ops.WARP_CORNERS,
+    slopes=_warp_slopes,
+    contrast=lambda box: box.image - np.nan_to_num(_fill(box), posinf=0, neginf=0),
     magnitudes=lambda box: _for_floats(box, _to_image(box) * 0),
     constant=_warp_fill,
     result=_rounded,
 )
 def _warp(box: Box) -> Iterator[Taps]:
-    (rows, columns), (_, height, width) = _warp_axes(box), box.image.shape
-    for (y, wy), (x, wx) in product(zip(*rows), zip(*columns)):
-        on = np.nonzero((y >= 0) & (y < height) & (x >= 0) & (x < width))
-        yield Taps(on[0], on[1], y[on], x[on], (wy * wx)[on])
+    return _warp_taps(box, *_warp_axes(box))
 
 
 def _paste_axes(box: Box) -> list[tuple[np.ndarray, np.ndarray]]:

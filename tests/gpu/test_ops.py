@@ -409,7 +409,7 @@ def test_numpy_round_an_op(gpu, rng):
 def test_crops_warps_and_pasting(gpu, rng):
     image = noise(rng, (12, 14, 3), "float32")
     boxes = np.float32([[1, 2, 13.5, 11], [-4, 3, 5, 20], [np.nan, 0, 1, 1]])
-    matrices = np.float32([[[0.5, 0.2, -1], [-0.1, 0.6, 1]], [[1.1, 0, 2.3], [0.1, 0.9, -9.4]]])
+    matrices = np.float32([[[1, 0, -1], [0, 1, 1]], [[1.1, 0, 2.3], [0.1, 0.9, -9.4]]])
     check(gpu, rng, lambda x, b: rc.resized_crop(x, b, (3, 4), fill=2), (image, boxes), (0,))
     check(gpu, rng, lambda x, m: rc.warp(x, m, (3, 4), fill=2), (image, matrices), (0, 1))
     check(gpu, rng, lambda m, b: rc.paste_masks(m, b, (9, 8), threshold=None), (image[:3], boxes), (0,))
