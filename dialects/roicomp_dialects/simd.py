@@ -434,7 +434,10 @@ class LoadRunsOp(Op):
 
 @irdl_op_definition
 class PrefetchOp(Op):
-    """Start to fetch a cache line. Any index is safe. Of vector indices, the first and middle lanes count."""
+    """Start to fetch a cache line. Any index is safe.
+
+    Vector indices are taken to run along the last axis, so only a lane or two for each line count.
+    """
 
     name = "simd.prefetch"
     buffer = operand_def(MemRefType)

@@ -121,8 +121,8 @@ class Accesses:
                     typ=piece,
                     align=bytes_of(memory.element),
                 )
-            halves = [joined(start, piece, k, count // 2) for k in (first, first + count // 2)]
-            return shuffle(builder, *halves, range(count * piece.count))
+            low, high = [joined(start, piece, k, count // 2) for k in (first, first + count // 2)]
+            return shuffle(builder, low, high, range(count * piece.count))
 
         vectors: list[Any] = []
         while len(vectors) < length:
@@ -136,7 +136,9 @@ class Accesses:
 
     def prefetch(self, memory: MemRef, at: Sequence[Any]) -> None:
         read, into_level_one, data = I32(0), I32(3), I32(1)
-        for lane in {0, *(index.type.count // 2 for index in at if _is_vector(index))}:
+        lanes = max(index.type.count if _is_vector(index) else 1 for index in at)
+        in_line = 64 // (bytes_of(memory.element) * (known(memory.strides[-1]) or 1))
+        for lane in range(0, lanes, max(min(lanes // 2, in_line), 1)):
             place = [self.builder.extract_element(k, I32(lane)) if _is_vector(k) else k for k in at]
             operands = [self.address(memory, place), read, into_level_one, data]
             call(self.builder, "llvm.prefetch", VOID, operands, [POINTER])

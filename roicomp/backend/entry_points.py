@@ -19,7 +19,7 @@ from roicomp.backend.targets import Target
 from roicomp.errors import IRError
 from roicomp.runtime import abi
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import element_of, shape_of
+from roicomp_dialects.syntax import element_of
 
 NULL = ir.Constant(POINTER, None)
 MOST_ELEMENTS = 2.0**48
@@ -92,7 +92,9 @@ class EntryPoint(Emitter):
         if op.option("stages") == "sums":
             # On the stack, where LLVM can promote its elements to registers.
             with self.builder.goto_entry_block():
-                base = self.builder.alloca(llvm_type(element_of(op.result)), math.prod(shape_of(op.result)))
+                base = self.builder.alloca(
+                    llvm_type(element_of(op.result)), math.prod(op.result.type.get_shape())
+                )
             base.type = POINTER
             return self.dense(op, base)
         return replace(self.dense(op, self.bases.get(op, NULL)), in_workspace=op not in self.info.results)

@@ -157,10 +157,12 @@ class EqualSizes:
 
     def along(self, array: SSAValue, axis: int, size: SSAValue) -> bool:
         """Whether an axis of a tensor or a buffer has this size."""
-        static, owner = shape_of(array)[axis], array.owner
-        sized = isinstance(owner, taps.MapOp | taps.ReshapeOp | simd.AllocOp | simd.ReshapeOp)
-        own = static if static is not None else owner.sizes[axis] if sized else (array, axis)
-        return self._root(own) == self._root(size)
+        own: object = shape_of(array)[axis]
+        if own is None and isinstance(
+            array.owner, taps.MapOp | taps.ReshapeOp | simd.AllocOp | simd.ReshapeOp
+        ):
+            own = array.owner.sizes[axis]
+        return self._root((array, axis) if own is None else own) == self._root(size)
 
     def _root(self, key: object) -> object:
         if isinstance(key, SSAValue):

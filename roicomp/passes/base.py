@@ -103,15 +103,12 @@ class NestPass(ModulePass):
     def why_none(self, nests: list[simd.NestOp]) -> str:
         if not nests:
             return f"None has the label {self.on}. "
-        lacks = {
-            nest: [axis for axis in self.needs() if axis not in map(axis_of, loops_in(nest))]
-            for nest in nests
-        }
+        lacks = {nest: [axis for axis in self.needs() if axis not in _axes(nest)] for nest in nests}
         if near := [nest for nest in nests if not lacks[nest]]:
             return "".join(dict.fromkeys(map(self.why_not, near)))
         nest = min(nests, key=lambda nest: (len(lacks[nest]), not is_sampling(nest)))
         axis, last = lacks[nest][0], nest.body.block.last_op
-        if f"{axis}_o" in map(axis_of, loops_in(nest)):
+        if f"{axis}_o" in _axes(nest):
             return f"In {nest.option('label')}, {axis} is already tiled. Name {axis}_o or {axis}_i. "
         if isinstance(last, simd.ParallelOp) and axis in last.option("axis").split("*"):
             return f"In {nest.option('label')}, threads already share {axis}. Apply this before parallelize. "
@@ -160,5 +157,9 @@ class NestPass(ModulePass):
         return found[0]
 
 
+def _axes(nest: simd.NestOp) -> list[str]:
+    return list(dict.fromkeys(map(axis_of, loops_in(nest))))
+
+
 def _describe(nest: simd.NestOp) -> str:
-    return f"{nest.option('label')} ({', '.join(dict.fromkeys(map(axis_of, loops_in(nest))))})"
+    return f"{nest.option('label')} ({', '.join(_axes(nest))})"

@@ -144,7 +144,7 @@ def _on_map(place: Sequence[Value], mask: Value | None) -> list[Value]:
 
 
 def _read_together(gathers: Sequence[simd.LoadOp], readers: Sequence[Operation]) -> list[Value]:
-    image, mask = Buffer(gathers[0].buffer), gathers[0].mask and Value(gathers[0].mask)
+    image, mask = Buffer(gathers[0].buffer), Value(gathers[0].mask) if gathers[0].mask else None
     loads = Words(image, _columns(gathers), mask) if pixels_in_word(image) else _Runs(gathers, mask)
 
     def alone(channel: SSAValue, *place: SSAValue) -> Value:

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from xdsl.dialects import func, scf
-from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.ir import BlockArgument, SSAValue
 
 from roicomp.ir import dsl
 from roicomp.ir.analysis import Access, EqualSizes, defined_in, function_around, index_of
@@ -79,12 +79,12 @@ def _flat_accesses(nest: simd.NestOp, outer: scf.ForOp, inner: scf.ForOp) -> dic
 
 def _memory_order(buffer: SSAValue) -> Sequence[int]:
     """The axes of one of the function's gapless arrays, outermost first. Of any other buffer, none."""
-    owner = buffer.owner
-    if isinstance(owner, Operation):
-        shared = isinstance(owner, simd.DenseOp) and isinstance(owner.parent_op(), func.FuncOp)
-        return owner.option("order") if shared else ()
-    assert isinstance(buffer, BlockArgument)
-    layout = from_attribute(owner.parent_op().attributes["layouts"])[buffer.index]
+    owner, function = buffer.owner, buffer.owner.parent_op()
+    if not isinstance(function, func.FuncOp):
+        return ()
+    if not isinstance(buffer, BlockArgument):
+        return owner.option("order") if isinstance(owner, simd.DenseOp) else ()
+    layout = from_attribute(function.attributes["layouts"])[buffer.index]
     return {"contiguous": range(len(Buffer(buffer).shape)), "channels_last": (0, 2, 3, 1)}.get(layout, ())
 
 

@@ -1,3 +1,4 @@
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -111,7 +112,7 @@ def _skip_unless_touched(
     def any_inside(rows: list[SSAValue], loops: Sequence[scf.ForOp], mapping: Mapping, found: Value) -> Value:
         if not loops:
             inside = (window.nearest(row)[1] for row in recompute(rows, at, mapping))
-            return maximum(found, where(reduce(Value.__or__, inside), 1, 0))
+            return maximum(found, where(reduce(operator.or_, inside), 1, 0))
         loop, *inner = loops
         if not depends_on([*rows, *(each.ub for each in inner)], index_of(loop), at):
             return any_inside(rows, inner, mapping, found)
@@ -136,6 +137,7 @@ def _skip_unless_touched(
 def _confine(store: memref.StoreOp, window: _Window) -> None:
     """A tap outside the band adds zero to a row inside it. A branch would often be mispredicted."""
     addition = store.value.owner
+    assert isinstance(addition, simd.MulAddOp | arith.AddfOp)
     (load,) = (
         v.owner
         for v in addition.operands

@@ -26,7 +26,7 @@ from roicomp.ir.analysis import (
     upper_bound,
 )
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import building, emit, recompute, walk
+from roicomp.ir.builder import Mapping, building, emit, recompute, walk
 from roicomp.ir.dsl import Value, constant, maximum, minimum, product, where
 from roicomp.ir.rewriting import replace
 from roicomp.ir.roles import axis_of, kind_of, role_of
@@ -75,7 +75,8 @@ class Extent:
         if len(self.loops) < 2:
             return constant(self.count) if isinstance(self.count, int) else Value(self.count)
         (outer, size), *_ = self.loops
-        last, mapping = constant(0), {}
+        last = constant(0)
+        mapping: Mapping = {}
         for loop, distance in self.loops:
             index = Value(recompute([loop.ub], outer, mapping)[0]) - 1
             last, mapping[index_of(loop)] = last + index * distance, index.ssa
