@@ -172,15 +172,23 @@ def match_pyramid(last: ir.Node, opset: int) -> Match:
     require(shape[1:] == bins and not views.conditions(), "its zeros may have another shape than its results")
 
     def make_inputs(nodes: Nodes) -> list[ir.Value]:
-        """The zeros say how many rows the result has, so the three tables are cut or padded to that."""
+        """The zeros say how many rows the result has, so the three tables are cut or padded to that.
+
+        Too many `levels` made the scatter fail. They are not cut, and so make the kernel fail.
+        """
         rows = views.emit(nodes, [shape[0]])
-
-        def fitted(table: ir.Value, rank: int, *fill: int) -> ir.Value:
-            missing = nodes.add("Sub", rows, nodes.add("Gather", nodes.add("Shape", table), [0]))
-            return nodes.add("Pad", table, nodes.add("Mul", missing, [0] * rank + [1, 0][:rank]), *fill)
-
         boxes, batch = first.boxes.of_all_rows(nodes), first.batch.of_all_rows(nodes)
-        return [fitted(boxes, 2), fitted(batch, 1), fitted(first.levels, 1, min(numbers) - 1), *maps]
+
+        def missing(table: ir.Value, pads: list[int]) -> ir.Value:
+            count = nodes.add("Sub", rows, nodes.add("Gather", nodes.add("Shape", table), [0]))
+            return nodes.add("Mul", count, pads)
+
+        return [
+            nodes.add("Pad", boxes, missing(boxes, [0, 0, 1, 0])),
+            nodes.add("Pad", batch, missing(batch, [0, 1])),
+            nodes.add("Pad", first.levels, nodes.add("Abs", missing(first.levels, [0, 1])), min(numbers) - 1),
+            *maps,
+        ]
 
     specs = [Spec((None, 4), spec.dtype), *[Spec((None,), "int64")] * 2, *[spec] * len(maps)]
     operator = Operator.of(

@@ -62,8 +62,8 @@ def _max_roi_pool(x: Any, rois: Any, **options: Any) -> Any:
 
 
 def _grid_sample(x: Any, grid: Any, **options: Any) -> Any:
-    """Our bicubic gives NaN for a huge coordinate. Any point this far off the map has the same value."""
-    if options["mode"] == "bicubic" and options["padding_mode"] != "reflection":
+    """At a border, our op gives NaN for a huge coordinate. From this far out, the value no longer changes."""
+    if options["padding_mode"] == "border":
         grid = np.clip(grid, -8, 8)
     return grid_sample(x, grid, **options)
 

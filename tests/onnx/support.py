@@ -63,7 +63,7 @@ def align_inputs(images=2, height=9, width=11, count=6, channels=16):
     return x.astype(np.float32), rois.astype(np.float32), rng.integers(0, images, count)
 
 
-def export(function, arrays, dynamic, dynamo, path):
+def export(function, arrays, dynamic, dynamo, path, opset=None):
     """From PyTorch. `dynamic` names each array's dynamic axes; dynamo's exporter ignores the names."""
     torch = pytest.importorskip("torch")
     pytest.importorskip("onnxscript")
@@ -81,6 +81,7 @@ def export(function, arrays, dynamic, dynamo, path):
         options = {"dynamic_shapes": [[dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in dynamic]]}
     else:
         options = {"dynamic_axes": dict(zip(names, dynamic))}
+    options["opset_version"] = opset
     with warnings.catch_warnings(action="ignore"):
         tensors = list(map(torch.tensor, arrays))
         torch.onnx.export(

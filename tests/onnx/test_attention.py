@@ -10,7 +10,8 @@ import pytest
 import roicomp as rc
 from tests.onnx.support import assert_same_answers, check_mutants, export, op_types, optimized, runner, saved
 
-pytest.importorskip("transformers")
+deformable_detr = pytest.importorskip("transformers.models.deformable_detr.modeling_deformable_detr")
+rt_detr_v2 = pytest.importorskip("transformers.models.rt_detr_v2.modeling_rt_detr_v2")
 
 LEVELS = [(3, 4), (2, 2)]
 DYNAMIC = [{0: "B"}, {0: "B", 1: "Q"}, {0: "B", 1: "Q"}]
@@ -24,15 +25,13 @@ def inputs(batch=2, queries=2, pixels=16):
 
 
 def first_version(value, locations, weights, levels=LEVELS):
-    from transformers.models.deformable_detr.modeling_deformable_detr import MultiScaleDeformableAttention
-
-    return MultiScaleDeformableAttention().forward(value, None, levels, None, locations, weights, 64)
+    return deformable_detr.MultiScaleDeformableAttention().forward(
+        value, None, levels, None, locations, weights, 64
+    )
 
 
 def second_version(value, locations, weights):
-    from transformers.models.rt_detr_v2.modeling_rt_detr_v2 import multi_scale_deformable_attention_v2
-
-    return multi_scale_deformable_attention_v2(
+    return rt_detr_v2.multi_scale_deformable_attention_v2(
         value, LEVELS, locations.flatten(3, 4), weights.flatten(3), [2, 2]
     )
 

@@ -1,5 +1,7 @@
 """torchvision's MultiScaleRoIAlign, from both exporters."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import onnx
 import pytest
@@ -23,18 +25,18 @@ def inputs(first=5, second=4):
     return [x.astype(np.float32) for x in arrays]
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["TorchScript", "dynamo"])
+EXPORTERS = {"TorchScript": (False, None), "opset 11": (False, 11), "dynamo": (True, None)}
+
+
+@pytest.fixture(scope="module", params=EXPORTERS)
 def exported(request, tmp_path_factory):
     pool = torchvision.ops.MultiScaleRoIAlign(["a", "b"], (2, 3), 2)
-    path = tmp_path_factory.mktemp("pyramid") / "m.onnx"
-    export(
-        lambda a, b, *boxes: pool({"a": a, "b": b}, list(boxes), [(256, 256)]),
-        inputs(),
-        DYNAMIC,
-        request.param,
-        path,
-    )
-    return onnx.load(path)
+
+    def function(a, b, *boxes):
+        return pool({"a": a, "b": b}, list(boxes), [(256, 256)])
+
+    (dynamo, opset), path = EXPORTERS[request.param], tmp_path_factory.mktemp("pyramid") / "m.onnx"
+    return onnx.load(export(function, inputs(), DYNAMIC, dynamo, path, opset))
 
 
 @pytest.fixture
@@ -46,7 +48,25 @@ def test_it_becomes_one_kernel(path):
     report = optimized(path)
     assert [each.operator for each in report.replaced] == ["MultiScaleRoiAlign"]
     assert not {"RoiAlign", "NonZero", "ScatterND", "ScatterElements"} & set(op_types(report.model))
-    assert_same_answers(path, report, inputs(), inputs(40, 70), inputs(1, 0), inputs(0, 0))
+    assert_same_answers(path, report, inputs(), inputs(2, 7), inputs(1, 0), inputs(0, 0))
+    if "ScatterElements" in op_types(path):  # dynamo's exporter fixes the sum of two images' counts
+        assert_same_answers(path, report, inputs(40, 70))
+
+
+@pytest.mark.parametrize("dynamo", [False, True], ids=["TorchScript", "dynamo"])
+@pytest.mark.parametrize("patched", [False, True], ids=["our module", "patched torchvision"])
+def test_our_own_export_becomes_one_kernel(patched, dynamo, tmp_path):
+    import roicomp.torch
+
+    pool = (torchvision.ops if patched else roicomp.torch).MultiScaleRoIAlign(["a", "b"], (2, 3), 2)
+
+    def function(a, b, *boxes):
+        return pool({"a": a, "b": b}, list(boxes), [(256, 256)])
+
+    with roicomp.torch.patch() if patched else nullcontext():
+        report = optimized(path := export(function, inputs(), DYNAMIC, dynamo, tmp_path / "m.onnx"))
+    assert ([each.operator for each in report.replaced], report.left) == (["MultiScaleRoiAlign"], ())
+    assert_same_answers(path, report, inputs(2, 7))
 
 
 def test_a_level_that_something_else_reads_is_still_computed(path):
@@ -70,6 +90,9 @@ def test_it_may_start_from_more_rows_but_only_of_zeros(fill, path):
     report = optimized(saved(model, path))
     assert {each.reason for each in report.left} == ({"it does not start from zeros"} if fill else set())
     assert_same_answers(path, report, inputs())
+    for run in (runner(path), runner(report.model, report.library)):
+        with pytest.raises(Exception, match="ONNXRuntimeError"):
+            run(*inputs(20, 4))
 
 
 def test_no_near_miss_changes_the_answer(path, request):

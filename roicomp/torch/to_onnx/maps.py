@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
+from roicomp.torch.tensors import untraced
 from roicomp.torch.to_onnx.nodes import as_size, as_tensor, positions
 
 __all__ = ["deformable_attention", "grid_sample", "soft_argmax", "spatial_softmax"]
@@ -16,8 +17,10 @@ def deformable_attention(
     x: Tensor, shapes: Tensor, locations: Tensor, weights: Tensor, num_points: Sequence[int], method: str
 ) -> Tensor:
     """From [B, M*D, 1, S] to [B, M*D, Nq, 1], in a form that `roicomp onnx` turns back into one kernel."""
-    (_, channels, _, pixels), (_, queries, heads, points) = x.shape, weights.shape
-    value, shapes = x.reshape(-1, channels // heads, pixels), shapes.long()
+    with untraced():  # these sizes are then constants of the model
+        channels, (heads, points) = x.shape[1], weights.shape[2:]
+    pixels, queries, depth = x.shape[3], weights.shape[1], channels // heads
+    value, shapes = x.reshape(-1, depth, pixels), shapes.long()
     if method == "default":
         locations = 2 * locations - 1
     grids = locations.transpose(1, 2).reshape(-1, queries, points, 2)
@@ -30,13 +33,13 @@ def deformable_attention(
         own, grid = value.narrow(2, start, height * width), grids[:, :, end - count : end]
         start = start + height * width
         if method == "default":
-            own = own.reshape(-1, value.shape[1], height, width)
+            own = own.reshape(-1, depth, height, width)
             samples.append(grid_sample(own, grid, align_corners=False))
         else:
             sides = shapes[level].flip(0).to(x.dtype)
             column, row = torch.minimum((grid * sides + 0.5).clamp(min=0), sides - 1).long().unbind(3)
-            index = (row * shapes[level, 1] + column).flatten(1)[:, None].expand(-1, value.shape[1], -1)
-            samples.append(own.gather(2, index).reshape(-1, value.shape[1], queries, count))
+            index = (row * shapes[level, 1] + column).flatten(1)[:, None].expand(-1, depth, -1)
+            samples.append(own.gather(2, index).reshape(-1, depth, queries, count))
     weighted = torch.cat(samples, 3) * weights.transpose(1, 2).reshape(-1, 1, queries, points)
     return weighted.sum(3).reshape(-1, channels, queries, 1)
 
