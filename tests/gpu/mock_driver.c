@@ -30,7 +30,7 @@ int cuGetProcAddress_v2(const char *name, void **address, int since, unsigned lo
         {"cuInit", init}, {"cuDriverGetVersion", version}, {"cuGetErrorString", describe},
         {"cuDeviceGet", device}, {"cuDeviceGetAttribute", attribute}, {"cuDevicePrimaryCtxRetain", retain},
         {"cuCtxPushCurrent", push}, {"cuCtxPopCurrent", pop}, {"cuModuleLoadData", load},
-        {"cuModuleGetFunction", find}, {"cuLaunchKernel", launch},
+        {"cuModuleGetFunction", find}, {"cuLaunchKernel", launch}, {"cuGetProcAddress", cuGetProcAddress_v2},
     };
     *address = NULL;
     for (size_t k = 0; k < sizeof table / sizeof *table; k++)

@@ -64,7 +64,9 @@ def separate_columns(x):
 
 def copies_stay_apart(x):
     y = x * 1
-    others = [y**1, +y, y.astype(y.dtype), y.clip(None, None), y.sum(axis=()), copy.copy(y), y[0, 0]]
+    others = [y**1, +y, y.astype(y.dtype), y.sum(axis=()), copy.copy(y), y[0, 0]]
+    if np.lib.NumpyVersion(np.__version__) >= "2.1.0":
+        others.append(y.clip(None, None))
     y += 1
     return y, others
 
