@@ -1,4 +1,4 @@
-"""Graphs that only move data, against the same function in NumPy, and the cost of tracing a call."""
+"""Graphs that only move data, against the same function in NumPy."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from benchmarks.report import Row
 from benchmarks.timing import QUICK, Contender, check, medians
 from benchmarks.workloads import Problem, noise
 
-FRAME, MAPS, ROWS = (1, 3, 720, 1280), (2, 64, 100, 136), (1, 84, 1, 8400)
+FRAME, MAPS, BINS, ROWS = (1, 3, 720, 1280), (2, 64, 100, 136), (300, 256, 7, 7), (1, 84, 1, 8400)
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ FUNCTIONS: dict[str, Callable[[Any], Any]] = {
     "padded": lambda x: np.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1))),
     "reflected": lambda x: np.pad(x, ((0, 0), (0, 0), (2, 2), (2, 2)), "reflect"),
     "stacked": lambda x: np.stack([x, x]),
+    "bins turned": lambda x: x.swapaxes(2, 3),
     "repeated": lambda x: x.repeat(2, -1),
     "picked channels": lambda x: x[:, _some(x.shape[1])],
     "picked rows": lambda x: x[_some(x.shape[0])],
@@ -81,6 +82,9 @@ MOVES = {
             *("copy", "channels last", "rows flipped", "trimmed", "subsampled", "joined", "padded"),
             *("reflected", "stacked", "repeated", "picked channels"),
         )
+    ],
+    "bins": [
+        Move(BINS, op=name) for name in ("rows flipped", "trimmed", "subsampled", "padded", "bins turned")
     ],
     "scores": [Move(ROWS, op=name, axes="cw") for name in ("transposed", "picked columns")],
     "table": [Move(ROWS, op=name, axes="wc") for name in ("picked rows", "first columns")],

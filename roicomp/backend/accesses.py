@@ -101,8 +101,36 @@ class Accesses:
             span = mask.type.count if mask else (lanes - 1) * stride + 1
             run = self.load_run(base, ir.VectorType(type.element, span), mask)
             return shuffle(self.builder, run, None, range(0, lanes * stride, stride))
-        offsets = self.lane_offsets(memory, at, steps, lanes)
-        mask = mask or _all_lanes(lanes)
+        if stride is None and self.steps_through_pixels(memory, at, steps):
+            return self.load_pixels(memory, at, steps, type, mask)
+        return self.load_anywhere(memory, at, steps, type, mask)
+
+    def steps_through_pixels(self, memory: MemRef, at: Sequence[Any], steps: Sequence[int]) -> bool:
+        """Whether lanes run along the axis before a short last one, as in a window or a flip of an image."""
+        along = len(steps) > 2 and steps[-2] and not any((*steps[:-2], steps[-1], *map(_is_vector, at)))
+        return bool(along) and known(memory.sizes[-1]) in INTERLEAVED
+
+    def load_pixels(
+        self, memory: MemRef, at: Sequence[Any], steps: Sequence[int], type: Any, mask: Any
+    ) -> Any:
+        """They usually lie side by side, and are then read as a run."""
+        builder, depth, loaded = self.builder, memory.sizes[-1], []
+        packed = MemRef(self.address(memory, at), memory.element, [], [depth])
+        with builder.if_else(builder.icmp_signed("==", memory.strides[-2], depth)) as (adjacent, apart):
+            with adjacent:
+                loaded.append((self.load(packed, [I64(0)], [steps[-2]], type, mask), builder.block))
+            with apart:
+                loaded.append((self.load_anywhere(memory, at, steps, type, mask), builder.block))
+        result = builder.phi(type)
+        for choice in loaded:
+            result.add_incoming(*choice)
+        return result
+
+    def load_anywhere(
+        self, memory: MemRef, at: Sequence[Any], steps: Sequence[int], type: Any, mask: Any
+    ) -> Any:
+        base, offsets = self.address(memory, at), self.lane_offsets(memory, at, steps, type.count)
+        mask = mask or _all_lanes(type.count)
         if memory.in_workspace and any(map(_is_vector, at)) and self.can_permute(type):
             return self.look_up(base, offsets, type, mask)
         return self.gather(base, offsets, type, mask)

@@ -150,7 +150,9 @@ class NestKernel(EntryPoint):
 
     def emit(self, op: Any) -> None:
         if op.name in LIBRARY_CALLS:
-            raise ArgumentError(f"a GPU kernel cannot compute {LIBRARY_CALLS[op.name]}; pass that in instead")
+            raise ArgumentError(
+                f"a GPU kernel cannot compute {LIBRARY_CALLS[op.name]} in float64; use float32"
+            )
         super().emit(op)
 
     def simd_require(self, op: Any, *operands: Any) -> None:

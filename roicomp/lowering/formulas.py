@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from xdsl.dialects.builtin import f32, f64, i32, i64
 from roicomp.ir import dsl
 from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import Value, bitcast, constant, fori_loop, is_nan, muladd, result_of, where
-from roicomp.ir.elementary import LOG2_E, exp
+from roicomp.ir.elementary import LOG2_E, exp, sin_cos
 from roicomp_dialects.declarations import tensor_ops as ops
 from roicomp_dialects.declarations.tensor import ElementwiseDef
 
 INT64_MIN = -(2**63)
+TURNS_PER_RADIAN = 0x28BE60DB_9391054A_7F09D5F4_7D4D3770_36D8A566_4F10E410_7F9458EA
+"""1/2π, times 2^224."""
 
 Formula = Callable[..., Value]
 Formulas = dict[ElementwiseDef, Formula]
@@ -63,9 +66,28 @@ def _rint(x: Value) -> Value:
     return where(abs(x) < whole, where(size.equals(0), x * 0, where(x < 0, -size, size)), x)
 
 
-def _library(op: Any) -> Formula:
-    """A call of the C library for each lane, where a polynomial would not hold over the whole range."""
-    return lambda *operands: result_of(op(*dsl.unwrap(operands)))
+def _sine_or_cosine(position: int, x: Value) -> Value:
+    """For float32. Its product with 29 bits of 1/2π is exact in float64, so whole turns drop out exactly."""
+    finite, turns = abs(x) < math.inf, constant(-0.0, f64)
+    for k in range(1, 8):
+        bits = (TURNS_PER_RADIAN >> (224 - 29 * k)) % 2**29
+        product = where(finite, x, 0).to(f64) * (bits / 2 ** (29 * k))
+        turns = turns + (product - (product + 0.5).floor())
+    return where(finite, sin_cos(turns * math.tau)[position].to(f32), math.nan)
+
+
+def _power(a: Value, b: Value) -> Value:
+    """For float32: exp(b ln|a|) in float64, with C's special cases."""
+    exponent = b.to(f64) * _logarithm(abs(a).to(f64), math.log(2), 1)
+    size = where(abs(a).equals(1) | b.equals(0), 1, exp(exponent).to(f32))
+    whole = b.floor().equals(b)
+    turns_sign = whole & (b * 0.5).floor().differs(b * 0.5) & ((a < 0) | (1 / a < 0))
+    return where((a < 0) & (a > -math.inf) & ~whole, math.nan, where(turns_sign, -size, size))
+
+
+def _or_library(formula: Formula, op: Any) -> Formula:
+    """Nothing wider makes a formula exact for float64, so that calls the C library for each lane."""
+    return lambda *x: formula(*x) if x[0].type == f32 else result_of(op(*dsl.unwrap(x)))
 
 
 def _remainder(a: Value, b: Value) -> Value:
@@ -134,8 +156,8 @@ FLOAT_FORMULAS: Formulas = {
     ops.LOG2: lambda x: _logarithm(x, 1, LOG2_E),
     ops.SQRT: dsl.sqrt,
     ops.TANH: _tanh,
-    ops.SIN: _library(math_ops.SinOp),
-    ops.COS: _library(math_ops.CosOp),
+    ops.SIN: _or_library(partial(_sine_or_cosine, 0), math_ops.SinOp),
+    ops.COS: _or_library(partial(_sine_or_cosine, 1), math_ops.CosOp),
     ops.RINT: _rint,
     ops.SIGMOID: lambda x: 1 / (1 + exp(-x)),
     ops.RELU: lambda x: dsl.maximum(x, 0),
@@ -147,7 +169,7 @@ FLOAT_FORMULAS: Formulas = {
     ops.DIV: operator.truediv,
     ops.FLOOR_DIV: _float_floor_div,
     ops.MOD: _float_mod,
-    ops.POW: _library(math_ops.PowFOp),
+    ops.POW: _or_library(_power, math_ops.PowFOp),
     ops.MINIMUM: lambda a, b: where(is_nan(b), b, dsl.minimum(a, b)),
     ops.MAXIMUM: dsl.maximum_or_nan,
     ops.SELECT: _select,

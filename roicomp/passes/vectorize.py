@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument
 
-from roicomp.ir.analysis import upper_bound
+from roicomp.ir.analysis import loops_in, upper_bound
 from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, branch, constant, fori_loop, iota, result_of, splat, where
-from roicomp.ir.rewriting import IDENTITIES, combiner_of, initial_values, replace
-from roicomp.ir.roles import axis_of, kind_of
+from roicomp.ir.rewriting import IDENTITIES, combiner_of, copy_under, initial_values, replace
+from roicomp.ir.roles import axis_of, kind_of, set_axis
 from roicomp.passes.base import NestPass
 from roicomp.passes.borders import split_at_borders
 from roicomp.passes.lanes import Lanes, reduce_lanes
@@ -52,18 +52,21 @@ class Vectorize(NestPass):
 
     By default a short loop becomes one vector. A remainder is masked. More lanes than the machine has become
     several registers. A reduce loop keeps a total for each lane, and combines them at the end.
+    A parallel loop that proves shorter than `least` runs a scalar copy, named as in `short_c`.
     """
 
     name = "roi-vectorize"
 
     axis: str
     lanes: int | None = None
+    least: int | None = None
 
     def needs(self) -> tuple[str, ...]:
         return (self.axis,)
 
     def check_options(self) -> None:
         self.check_range("lanes", 1, MAX_LANES)
+        self.check_range("least", 1, MAX_LANES)
         if self.lanes and self.lanes.bit_count() != 1:
             self.refuse(f"lanes must be a power of two, got {self.lanes}")
 
@@ -75,6 +78,11 @@ class Vectorize(NestPass):
                     f'along {self.axis} of {nest.option("label")}, {reason}. Vectorize the channels, "c"'
                 )
             self.check_growth(loop, 2)
+            if self.least and kind_of(loop) == "parallel":
+                with building(loop):
+                    is_short = Value(loop.ub) < self.least
+                for each in loops_in(copy_under(is_short, loop)):
+                    set_axis(each, f"short_{axis_of(each)}")
             if upper_bound(loop.ub) not in range(DEFAULT_LANES + 1):
                 loop = split_at_borders(loop)
             with building(loop):

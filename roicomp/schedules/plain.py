@@ -19,7 +19,7 @@ from roicomp.ir.analysis import (
     upper_bound,
 )
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import INDEX
+from roicomp.ir.builder import INDEX, known_int
 from roicomp.ir.roles import axis_of, kind_of, role_of
 from roicomp.passes.join import Join
 from roicomp.passes.vectorize import power_of_two_above
@@ -35,12 +35,13 @@ ENOUGH_TASKS = 64
 SQUARE = 64
 """The side of a tile that is transposed."""
 STRIDED_COST = 12
-INTERLEAVED_LANES = 64
-"""Of a copy between interleaved arrays, so that overlapping stores lie far enough apart."""
 TYPICAL_SIZE = 6
 """Assumed of a size that is known only at run time."""
 TASK_ELEMENTS = 16384
 """A flat loop is shared among threads in runs of this length."""
+SHORT_ROW = 16
+TASK_ROWS = 16
+"""Rows may be too short to be a task each."""
 
 
 def in_order(nest: Nest) -> Schedule:
@@ -100,13 +101,35 @@ def along_one_loop(nest: Nest) -> Schedule:
         axis, lanes = str(axis_of(along)), _lanes(along, nest.target)
         # A sum that was hoisted out of a broadcast ends the shared loops early.
         is_next = len(loops_around(along)) == len(shared)
+        colours = _colour_loop(along)
         if kind_of(along) == "parallel" and tasks < ENOUGH_TASKS and is_next:
-            schedule = schedule.tile(axis, 4 * lanes if len(loops_in(along)) > 1 else TASK_ELEMENTS)
+            is_flat = colours or len(loops_in(along)) == 1
+            schedule = schedule.tile(axis, TASK_ELEMENTS if is_flat else 4 * lanes)
             shared, axis = [*shared, f"{axis}_o"], f"{axis}_i"
-        schedule = schedule.vectorize(axis, lanes)
+        elif is_next and len(shared) > 2 and along is nest.loops[-1] and kind_of(along) == "parallel":
+            schedule, shared[-1] = schedule.tile(shared[-1], TASK_ROWS), f"{shared[-1]}_o"
+        if colours:  # the strided stores of a pixel's colours become one
+            schedule = (
+                schedule.unroll(axis_of(colours)).vectorize(axis, lanes).then(optional(Schedule().coalesce()))
+            )
+        else:
+            schedule = schedule.vectorize(axis, lanes, SHORT_ROW if _copies_rows(along) else None)
         if along is nest.loops[-1]:
             schedule = schedule.then(optional(Schedule().stream(STREAM_MEGABYTES)))
     return schedule.parallelize(*shared) if shared else schedule
+
+
+def _copies_rows(along: scf.ForOp) -> bool:
+    """Whether it copies rows that may be as short as those of bins, where masked vectors lose to scalars."""
+    unknown = upper_bound(along.ub) is None and _typical(along.ub) == TYPICAL_SIZE
+    return unknown and len(loops_around(along)) > 2 and kind_of(along) == "parallel" and _only_copies(along)
+
+
+def _colour_loop(along: scf.ForOp) -> scf.ForOp | None:
+    """The only loop inside the vector loop, if it is short and fixed."""
+    _, *inner = loops_in(along)
+    fits = len(inner) == 1 and kind_of(inner[0]) == "parallel" and known_int(inner[0].ub) in INTERLEAVED
+    return inner[0] if fits and kind_of(along) == "parallel" else None
 
 
 def _goes_map_by_map(nest: Nest) -> bool:
@@ -147,13 +170,11 @@ def _typical(size: SSAValue) -> int:
 def _lanes(loop: scf.ForOp, target: Target) -> int:
     """Running sums get several registers, to hide the latency of adding; a plain sum of rows gets most."""
     registers = 2 if kind_of(loop) == "reduce" else 1
-    if kind_of(loop) == "parallel" and len(loops_in(loop)) > 1:
+    if kind_of(loop) == "parallel" and len(loops_in(loop)) > 1 and not _colour_loop(loop):
         registers = target.registers // 4 if len(accesses_in(loop)) <= 2 else 2
     lanes = registers * target.vector_bits // _widest_float(loop)
     if kind_of(loop) == "parallel" and _only_copies(loop):  # it can fill its vectors with narrow elements
-        gapless = all(_distance(access, loop) in (0, 1) for access in accesses_in(loop))
-        bits = max(Buffer(access.memref).element.bitwidth for access in accesses_in(loop))
-        lanes = target.vector_bits // bits if gapless else INTERLEAVED_LANES * target.vector_bits // 512
+        lanes = target.vector_bits // max(Buffer(each.memref).element.bitwidth for each in accesses_in(loop))
     return min(lanes, power_of_two_above(upper_bound(loop.ub) or lanes))
 
 
@@ -202,7 +223,11 @@ def _vector_cost(access: Access, loop: scf.ForOp) -> float:
 def _distance(access: Access, loop: scf.ForOp) -> int | None:
     """In memory, from one iteration to the next. None if the index must be worked out each time."""
     position, distance = index_of(loop), 0
-    for index, stride in zip(access.indices, Buffer(access.memref).strides):
+    buffer = Buffer(access.memref)
+    strides = list(buffer.strides)
+    if len(strides) > 2 and strides[-2] is None and buffer.shape[-1] in INTERLEAVED:
+        strides[-2] = buffer.shape[-1]  # as in a view of an image, and the back end tests for it
+    for index, stride in zip(access.indices, strides):
         terms = Linear.of(index).terms
         if any(term is not position and depends_on([term], position, loop) for term in terms):
             return None

@@ -108,6 +108,8 @@ def take(trace: Trace, x: Tensor, axes: Sequence[int], indices: Sequence[Tensor]
     """Index these axes. The axes that the indices broadcast to go to the result's axis `place`."""
     indices, taken = broadcast(trace, indices)
     pin_colours(x.shape)
+    if list(axes) == [len(x.shape) - 1] != [0]:  # a few columns or colours, as in boxes[:, [1, 0, 3, 2]]
+        pin_colours((1, 1, *taken))
     x = transpose(trace, x, [*axes, *(axis for axis in range(len(x.shape)) if axis not in axes)])
     shape = (*taken, *x.shape[len(axes) :])
     y = trace.emit(TAKE.name, (shape, x.element, "contiguous"), inputs=[x, *indices])

@@ -131,7 +131,8 @@ def broadcast(trace: Trace, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Sh
             if example(size) == 1 != example(common):
                 ranked[k] = pinned(trace, ranked[k], axis, "an operand")
         shape.append(common)
-    pin_colours(*[x.shape for x in ranked if 1 in map(static, x.shape)])
+    if rank > 2 and any([static(x.shape[-2]) == 1 != static(x.shape[-1]) for x in ranked]):
+        pin_colours(*[x.shape for x in ranked])  # one has a value for each colour
     return ranked, tuple(shape)
 
 

@@ -403,7 +403,7 @@ def test_numpy_round_an_op(gpu, rng):
     (taken,) = gpu(lambda x, rows: (x[rows],), np.float32([1, 2]), np.int32([1, 2]))
     np.testing.assert_array_equal(taken, [2, np.nan])
     with pytest.raises(rc.ArgumentError, match="cannot compute a sine"):
-        rc.jit(np.sin).lower(arrays[1], target="cuda:sm_80").as_text("llvm")
+        rc.jit(np.sin).lower(np.ones(2), target="cuda:sm_80").as_text("llvm")
 
 
 def test_crops_warps_and_pasting(gpu, rng):

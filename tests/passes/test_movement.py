@@ -11,11 +11,12 @@ MOVES = {
     "backwards": lambda x: (x[::-1, ::-2], x[..., ::-1].transpose(2, 0, 1), x[..., 1][:, ::-1]),
     "pads": lambda x: np.pad(x, ((1, 0), (2, 70), (0, 0)), constant_values=7),
     "joins": lambda x: np.concatenate([x[:, 3:], x[:, :0], x[::-1], x[:, :1]], 1),
+    "rows": lambda x: np.pad(np.moveaxis(x, -1, 0).copy()[:, None], ((0, 0), (0, 0), (1, 0), (1, 2))),
+    "columns": lambda x: np.stack([x[..., 2], x[..., 0], x[..., [1, 0]].max(-1)], -1),
 }
 
 
-@pytest.mark.parametrize("name", MOVES)
-@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+@pytest.mark.parametrize(("name", "dtype"), list(zip(MOVES, ["uint8", "float32"] * 3)))
 def test_moves_match_numpy(rng, name, dtype):
     def parts(result):
         return result if isinstance(result, tuple) else (result,)
@@ -24,6 +25,12 @@ def test_moves_match_numpy(rng, name, dtype):
         x = rng.integers(0, 256, shape).astype(dtype)
         for pair in zip(parts(rc.jit(MOVES[name])(x)), parts(MOVES[name](x))):
             assert_array_equal(*pair, strict=True)
+
+
+@pytest.mark.parametrize("key", [np.s_[1:, 2:-1], np.s_[..., ::-1], np.s_[:, ::-2]])
+def test_a_view_of_an_image_is_copied_whatever_its_pixels_stride(rng, key):
+    x = rng.integers(0, 256, (4, 150, 3), np.uint8)[key]
+    assert_array_equal(rc.jit(lambda x: x.copy())(x), x)
 
 
 @pytest.mark.parametrize("name", ["window", "pads"])

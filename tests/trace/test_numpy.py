@@ -19,6 +19,7 @@ def wide_range(rng, dtype):
         *rng.uniform(0, 4, 400),
         *np.arange(0, 9, 0.5),
         0.1,
+        np.pi,
         2.0**limits.nmant + 1,
         limits.max,
         np.inf,
@@ -37,6 +38,8 @@ def test_functions_of_floats_hold_over_the_whole_range(rng, dtype):
 
     a = wide_range(rng, dtype)
     pair = np.tile(a, 4), np.concatenate([rng.permutation(a) for _ in range(3)] + [np.full_like(a, 0.1)])
+    special = np.array([0, -0.0, 1, -1, 2, -3, 0.5, -0.5, np.inf, -np.inf, np.nan], dtype)
+    pair = [np.concatenate([x, every.ravel()]) for x, every in zip(pair, np.meshgrid(special, special))]
     found = rc.jit(lambda a, b: (close(a, b), exact(a, b)))(*pair)
     with np.errstate(all="ignore"):
         for actual, expected in zip(found[0], close(*pair)):
