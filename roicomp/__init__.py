@@ -38,6 +38,7 @@ from roicomp.ops.tensor_ops import concatenate, exp, maximum, minimum, relu, sig
 from roicomp.runtime.arrays import Spec
 from roicomp.trace.functions import interpret, jit
 from roicomp.trace.gradients import grad, vjp
+from roicomp.trace.precompiling import precompile
 
 if TYPE_CHECKING:
     from roicomp.compiler.driver import Lowered, parse
@@ -94,6 +95,7 @@ __all__ = [
     "parse",
     "paste_masks",
     "precise_roi_pool",
+    "precompile",
     "profile",
     "ps_roi_align",
     "ps_roi_pool",

@@ -1,10 +1,11 @@
 """The driver: takes a module from any stage, through a schedule, to a kernel."""
 
+import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -41,6 +42,8 @@ from roicomp.schedules.schedule import Schedule, is_ours
 from roicomp_dialects.declarations.size_classes import VARIANTS
 
 TEXT_STAGES = (*STAGES, "mlir", "llvm", "asm")
+
+LOGGER = logging.getLogger("roicomp")
 
 KernelT = TypeVar("KernelT")
 
@@ -216,15 +219,20 @@ class Lowered(Generic[KernelT]):
         return self._whole_generator().binary(symbols)
 
     def compile(self) -> KernelT:
-        """A callable kernel. Its cache key is the scheduled IR, which covers edits and users' passes."""
+        """A callable kernel."""
+        return self.wrap(self.load(partial(LOGGER.info, "compiled %r in %.2f s, as asked", self)))
+
+    def load(self, announce: Callable[[float], None]) -> Kernel:
+        """Its cache key is the scheduled IR, which covers edits and users' passes."""
         if not (self.target.runs_here or self.target.is_gpu):
             raise ArgumentError(
                 f"this machine cannot run {self.target.name} code; export it, or use target='cpu'"
             )
         kind = CudaKernel if self.target.is_gpu else Kernel
+        passes = sum(step.seconds for each in self._carried.values() for step in each._applied)
         key = " ".join([self.target.name, *(str(each.module) for each in self._carried.values())])
         key += f"{self._chooser} {[*self._carried]}" if len(self._carried) > 1 else ""
-        return self.wrap(load_kernel(key, self.binary, kind))
+        return load_kernel(key, self.binary, kind, lambda seconds: announce(passes + seconds))
 
     def report(self, path: str | os.PathLike[str] | None = None) -> str | Path:
         """One HTML page that steps through the passes. Writes it and gives the path, or gives the text."""

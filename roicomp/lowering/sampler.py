@@ -82,7 +82,7 @@ class Sampler:
         self.named_sizes = self._named_sizes()
         self.groups = self.named_sizes["G"] if op.definition.channels == "group" else constant(1)
         self.count = self.named_sizes["K"]
-        channels = constant(op.pooled_shape()[1] or 0)
+        channels = self.maps[0].sizes[1] if (static := op.pooled_shape()[1]) is None else constant(static)
         self.sizes = (self.count, channels, self.named_sizes["P"], self.named_sizes["Q"])
         """Of the result."""
         self._check_sizes()

@@ -25,6 +25,7 @@ from roicomp.reference.boxes import MAX_COORDINATE, Box, Taps, register, round_h
 from roicomp.reference.values import dtype_of
 from roicomp_dialects.declarations.sampling_ops import (
     ALIGN,
+    ALIGN_ANY_SIZE,
     ALIGN_ROTATED,
     CROP_AND_RESIZE,
     DEFORM_POOL,
@@ -92,7 +93,7 @@ def _align_points(box: Box, direction: np.ndarray = STILL) -> Iterator[SamplePoi
     return _grid(*(axis.where(inside(axis.position, length)) for axis, length in axes))
 
 
-@register(ALIGN, MULTISCALE_ALIGN, PS_ALIGN, slopes=_slopes_of(_align_points))
+@register(ALIGN, ALIGN_ANY_SIZE, MULTISCALE_ALIGN, PS_ALIGN, slopes=_slopes_of(_align_points))
 def _align(box: Box) -> Iterator[Taps]:
     return interpolate(box, _align_points(box)) if box.op.is_linear() else _align_maxima(box)
 

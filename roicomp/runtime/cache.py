@@ -3,6 +3,7 @@
 import hashlib
 import os
 import stat
+import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -115,17 +116,28 @@ def _slot(key: str) -> list[Kernel]:
     return []
 
 
-def load_kernel(key: str, build: Callable[[], Binary], kind: type[Kernel] = Kernel) -> Kernel:
-    """The kernel for a key that covers the program, its schedule and its target."""
+def load_kernel(
+    key: str,
+    build: Callable[[], Binary],
+    kind: type[Kernel] = Kernel,
+    announce: Callable[[float], None] = lambda seconds: None,
+) -> Kernel:
+    """The kernel for a key that covers the program, its schedule and its target.
+
+    If it has to be built, `announce` gets the seconds that that took.
+    """
     with building_a_kernel():
         loaded = _slot(key)
         if not loaded:
             path = _entry_for(key)
             # A dump of the passes needs them to run.
             binary = _read(path) if path and not os.environ.get("ROICOMP_DUMP_DIR") else None
+            start, is_new = time.perf_counter(), binary is None
             if binary is None:
                 binary = build()
                 if path and installation.is_unchanged():  # building imports the compiler
                     _write(path, binary)
             loaded.append(kind(binary))
+            if is_new:  # last, since a warning may be raised
+                announce(time.perf_counter() - start)
         return loaded[0]

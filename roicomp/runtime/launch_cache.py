@@ -10,7 +10,7 @@ MAX_LAUNCHES = 4096
 Entry = TypeVar("Entry")
 
 _launches: dict[Hashable, Any] = {}
-recall = _launches.get
+recall, forget = _launches.get, _launches.clear
 
 
 def signatures_of(values: Iterable[Any]) -> tuple[Hashable, ...] | None:

@@ -30,11 +30,21 @@ def transposed(nest: SamplingNest) -> Schedule:
 
 def _widest(nest: SamplingNest) -> int | None:
     """The pixels for each bin past which a filter of one or two taps does better to gather just those."""
-    if nest.facts.samples[-1] not in (1, 2):
+    if nest.facts.samples[-1] * nest.facts.taps not in (1, 2):
         return None
     if not pixels_in_word(nest.features):
         return 16
     return 6 if nest.features.strides[2] == 1 else 2  # where one load has all channels
+
+
+def any_size(nest: SamplingNest) -> Schedule:
+    """`along_rows` of boxes.py, for a channel count and an output size that are known only at run time."""
+    schedule = (
+        Schedule().tile("p", ROWS).tile("q", nest.lanes).interchange("r", "c", "p_o", "q_o", "q_i", "p_i")
+    )
+    schedule = schedule.place_plan("r").separate("p_o").unroll("i", at="p_o").unroll("j", at="p_o")
+    schedule = schedule.vectorize("x", nest.lanes).vectorize("q_i", nest.lanes)
+    return schedule.then(optional(Schedule().prefetch("p_o").prefetch("c", rows=8))).parallelize("r")
 
 
 def in_window(nest: SamplingNest) -> Schedule:
@@ -72,6 +82,7 @@ def _has_window(nest: SamplingNest) -> bool:
 
 
 RECIPES: Table[SamplingNest] = (
+    (lambda nest: nest.length("channel") is None, any_size),
     (_warps, warped),
     (lambda nest: _resizes(nest) and _has_window(nest), in_window),
     (lambda nest: _resizes(nest) and (nest.features.shape[0] or 0) <= LONGEST_STEP, transposed),

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
+from operator import ne
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from roicomp.errors import ArgumentTypeError
 from roicomp.graph.graph import Graph, TensorKey, value_types
+from roicomp.graph.sharing import EXACT_INDICES, suits_any_size, with_any_size, with_usual_boxes
 from roicomp.graph.workload import Shapes, variant_for
 from roicomp.runtime.adapters import Runner, adapter_for, adapter_of
 from roicomp.runtime.arrays import HOST, Spec, as_array
+from roicomp.runtime.converting import bind_converting
 from roicomp.runtime.launch_cache import cached, recall, remember, signatures_of
 from roicomp.runtime.locking import building_a_kernel
 from roicomp.trace.fingerprints import fingerprint, keep_version, version_of
@@ -62,16 +65,26 @@ def kernel_for(graph: Graph, variant: str, schedule: "Schedule | None", device: 
             from roicomp.gpu.launch import CudaKernel, find_device
 
             target, kind = find_device(device).target, CudaKernel
+
+        def announce(seconds: float) -> None:
+            from roicomp.trace import announcing
+
+            announcing.announce(graph, variant, schedule, target, seconds)
+
         subjects: list[Any] = [node.op for node in graph.nodes if isinstance(node.op, type)]
         if subjects := subjects if schedule is None else [*subjects, schedule]:
             # A version means nothing to another process, so on disk the IR is the key.
             versions = list(map(version_of, subjects))
-            kernel = lower(graph, variant, schedule, target=target).compile()
+            kernel = lower(graph, variant, schedule, target=target).load(announce)
             for subject, version in zip(subjects, versions):
                 keep_version(subject, version)
             return kernel
         key = f"{target} {variant} {graph!r}"
-        return load_kernel(key, lambda: lower(graph, variant, target=target).binary(), kind)
+        return load_kernel(key, lambda: lower(graph, variant, target=target).binary(), kind, announce)
+
+
+BOUND: dict[int, list[tuple["Program", str]]] = {}
+"""For each `precompile` in progress, the programs that have been bound meanwhile, with their devices."""
 
 
 class Program:
@@ -108,8 +121,46 @@ class Program:
             return self.kernel.bind(examples)
         devices = [adapter_of(x).device(x) for x in examples]
         device = next((each for each in devices if each != HOST), HOST)
-        variant = variant_for(self.graph, shapes_of(examples))
-        return kernel_for(self.graph, variant, self.schedule, device).bind(examples)
+        for bound in [*BOUND.values()]:
+            bound.append((self, device))
+        shapes = shapes_of(examples)
+        variant = variant_for(self.graph, shapes)
+        if not self._shares_kernels(device) or any([shape and shape[0] > EXACT_INDICES for shape in shapes]):
+            return kernel_for(self.graph, variant, self.schedule, device).bind(examples)
+        graph, extra = self._usual, []
+        if self._any_size and suits_any_size(graph, shapes, variant):
+            graph, variant, extra = (
+                self._any_size,
+                "dense",
+                [np.empty((*self.outputs[0][0][2:], 0), np.uint8)],
+            )  # type: ignore[arg-type]
+        kernel = kernel_for(graph, variant, None, device)
+        converted = [
+            k for k, pair in enumerate(zip(self.graph.arguments, self._usual.arguments)) if ne(*pair)
+        ]
+        return bind_converting(kernel, examples, converted, extra)
+
+    def _shares_kernels(self, device: str) -> bool:
+        """A schedule is for the graph that it was written for, and on a GPU a copy costs a launch."""
+        return self.schedule is None and device == HOST
+
+    @cached_property
+    def _usual(self) -> Graph:
+        return with_usual_boxes(self.graph)
+
+    @cached_property
+    def _any_size(self) -> Graph | None:
+        return with_any_size(self._usual)
+
+    def compile_variants(self, device: str) -> None:
+        """Every kernel that `bind` could ask for."""
+        from roicomp.compiler.variants import chooser
+        from roicomp.lowering.to_roi import build_module
+
+        shares = self._shares_kernels(device)
+        for graph in filter(None, (self._usual, self._any_size) if shares else [self.graph]):
+            for variant in chooser(build_module(graph))[1]:
+                kernel_for(graph, variant, self.schedule, device)
 
     def interpret(self, *values: Any) -> Sequence[np.ndarray]:
         from roicomp.lowering.to_roi import build_module

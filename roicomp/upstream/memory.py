@@ -132,7 +132,7 @@ class _Lowering:
                     source.flat, offset, sizes, strides, source.reversed or min(steps, default=0) < 0
                 )
             case simd.ImageOp():
-                images = []
+                images: list[Layout] = []
                 for k, batch in enumerate(map(self.layouts.__getitem__, op.batches)):
                     number = Value(op.index) - batch.sizes[0] * k
                     offset = batch.position([number])
@@ -151,7 +151,7 @@ class _Lowering:
         (buffer,) = op.results
         sizes, strides = mixed(shape_of(buffer), layout.sizes), mixed(simd.strides_of(buffer), layout.strides)
         place = layout.flat.ssa, [layout.offset.ssa], sizes, strides
-        cast = result_of(memref.ReinterpretCastOp.from_dynamic(*place, buffer.type))  # type: ignore[arg-type]
+        cast = result_of(memref.ReinterpretCastOp.from_dynamic(*place, buffer.type))
         self.layouts[cast.ssa] = layout
         rewriting.replace(op, [cast])
 

@@ -69,7 +69,7 @@ def _lowered(op: Any) -> list[SSAValue]:
         case simd.MulAddOp():
             return [_stock(math.FmaOp, op.inputs, type, fastmath=arith.FastMathFlagsAttr("none"))]
         case simd.ThreadCountOp():
-            return [constant(1)]
+            return [constant(1).ssa]
         case simd.IotaOp():
             return [generic("vector.step", [], type)]
         case simd.InterleaveOp():
@@ -132,7 +132,7 @@ def _drop_signedness(function: func.FuncOp) -> None:
             if (type := _signless(value.type)) != value.type:
                 Rewriter.replace_value_with_new_type(value, type)
                 if isinstance(op, arith.ConstantOp):
-                    op.properties["value"] = IntegerAttr(known_int(op.result), type, truncate_bits=True)  # type: ignore[arg-type]
+                    op.properties["value"] = IntegerAttr(known_int(op.result), type, truncate_bits=True)  # type: ignore[call-overload]
     function.update_function_type()
 
 

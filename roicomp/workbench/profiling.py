@@ -64,7 +64,8 @@ def profile(
     lowered = workload.lower(own_schedule(function) if schedule is None else schedule)
     kernel = lowered.compile()
     workload.bind(kernel)()  # an ordinary call raises for bad arguments, before a nest can act on them
-    launch, rounds = _NestByNest(kernel, values := kernel.arguments(workload.values)), []
+    launch = _NestByNest(kernel, values := kernel.arguments(workload.values))
+    rounds: list[list[float]] = []
     end = time.perf_counter() + seconds
     while len(rounds) < FEWEST_ROUNDS or time.perf_counter() < end:
         launch(*values)

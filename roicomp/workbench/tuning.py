@@ -97,8 +97,8 @@ class Trials(Table, list[Trial]):
     def rows(self) -> list[tuple[str, ...]]:
         rows: list[tuple[str, ...]] = [("", "speed-up", "outcome", "against the default")]
         for k, (schedule, speed_up, outcome) in enumerate(self):
-            steps = ([str(each.spec()) for each in passes] for passes in (self[0].schedule, schedule))
-            changes = "\n".join(line for line in ndiff(*steps) if line[0] in "+-")
+            old, new = ([str(each.spec()) for each in passes] for passes in (self[0].schedule, schedule))
+            changes = "\n".join(line for line in ndiff(old, new) if line[0] in "+-")
             rows.append((str(k), f"{speed_up:.2f}x" if speed_up else "", fill(outcome, 40), changes))
         return rows
 

@@ -277,11 +277,3 @@ def test_a_model_traced_by_fx_while_patched_pickles():
         stored = pickle.dumps(torch.fx.symbolic_trace(copy.deepcopy(pool)))
     assert b"roicomp" not in stored
     close(pickle.loads(stored)(*arguments), pool(*arguments))
-
-
-def test_output_sizes_that_follow_the_data_warn_once(monkeypatch):
-    monkeypatch.setattr(rct.patches.vision._output_sizes, "seen", set())
-    with rct.patch(), pytest.warns(RuntimeWarning, match="each new one costs a compile") as caught:
-        for width in range(8):
-            ops.roi_align(*sample(), (0, width))  # empty, so that the test compiles nothing
-    assert len(caught) == 1

@@ -1,10 +1,7 @@
 """The sampling ops on images and masks. docs/images.md has the maths."""
 
 from roicomp_dialects.declarations.base import Choice, Flag, Options
-from roicomp_dialects.declarations.sampling import Operand, SamplingDef
-
-_SIZE = Operand("size", ("P", "Q", 0), differentiable=False)
-"""It has no elements. Its shape gives the result's size at run time."""
+from roicomp_dialects.declarations.sampling import RUN_TIME_SIZE, Operand, SamplingDef
 
 _FILL = Operand("fill", ("C",), differentiable=False)
 _FILLED = Flag("filled")
@@ -33,7 +30,7 @@ RESIZED_CROP = SamplingDef(
         _FILLED,
         _ROUNDED,
     ),
-    operands=(_SIZE, _FILL),
+    operands=(RUN_TIME_SIZE, _FILL),
     box_gradient=False,
     has_size=False,
     scalar=None,
@@ -52,7 +49,7 @@ def _warp(name: str, columns: int, *options: Flag) -> SamplingDef:
         name,
         (Choice("filter", tuple(TAPS)), border, *options, _FILLED, _ROUNDED),
         box_columns=columns,
-        operands=(_SIZE, _FILL),
+        operands=(RUN_TIME_SIZE, _FILL),
         has_size=False,
         scalar=None,
         size_classes=(),
@@ -75,7 +72,7 @@ PASTE_MASKS = SamplingDef(
     (Choice("covers", ("box", "image")), Flag("thresholded")),
     box_columns=None,
     operands=(
-        _SIZE,
+        RUN_TIME_SIZE,
         Operand("places", ("K", 4), differentiable=False),
         Operand("threshold", (), differentiable=False),
     ),

@@ -34,6 +34,10 @@ class Operand:
         return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in self.axes)
 
 
+RUN_TIME_SIZE = Operand("size", ("P", "Q", 0), differentiable=False)
+"""It has no elements. Its shape gives the result's size at run time."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SamplingDef(OpDef):
     """From maps [N, C, H, W] to a result [K, C, P, Q]. A geometry and a reference say where it samples."""
@@ -44,6 +48,8 @@ class SamplingDef(OpDef):
     operands: tuple[Operand, ...] = ()
     has_size: bool = True
     """Whether P and Q are an attribute. If not, the operands' shapes give them; one that none has is 1."""
+    any_channels: bool = False
+    """Whether the channel count may be dynamic, which suits an op that has no vectors of channels."""
     scalar: Literal["scale", "fill"] | None = "scale"
     """The run-time number that comes with each map: a scale for the boxes, or the value of empty bins."""
     pyramid: bool = False
@@ -105,7 +111,7 @@ class SamplingDef(OpDef):
             return sizes["P"] * sizes["Q"]
         return sizes["G"] if self.channels == "group" else 1
 
-    def result_shape(self, channels: int, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
+    def result_shape(self, channels: Any, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
         if self.channels == "bin":
             channels //= self.channel_multiple(sizes)
         return sizes["K"], channels, sizes["P"], sizes["Q"]

@@ -1,7 +1,9 @@
 """The built-in sampling ops. docs/ops.md has the maths."""
 
+from dataclasses import replace
+
 from roicomp_dialects.declarations.base import Choice, Flag, Integer, Integers, Options, Real
-from roicomp_dialects.declarations.sampling import Operand, SamplingDef
+from roicomp_dialects.declarations.sampling import RUN_TIME_SIZE, Operand, SamplingDef
 from roicomp_dialects.declarations.size_classes import OF_GROUPS, OF_POINTS
 from roicomp_dialects.limits import MAX_CANONICAL_LEVEL, MAX_LEVELS, MAX_POINTS, MAX_SAMPLING_RATIO
 
@@ -21,6 +23,16 @@ ALIGN = SamplingDef(
     combiner=lambda options: _ALIGN_COMBINERS[options["mode"]],
     samples=_ratio,
 )
+
+ALIGN_ANY_SIZE = replace(
+    ALIGN,
+    name="roi.align_any_size",
+    operands=(RUN_TIME_SIZE,),
+    has_size=False,
+    any_channels=True,
+    size_classes=(),
+)
+"""What small calls and crops of few channels run, so that they share one kernel."""
 
 MULTISCALE_ALIGN = SamplingDef(
     "roi.multiscale_align",

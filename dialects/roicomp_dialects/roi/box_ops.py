@@ -121,7 +121,7 @@ class BoxOp(TensorOp):
         ]
 
     def pooled_shape(self) -> Shape:
-        return self.definition.result_shape(shape_of(self.maps[0])[1] or 0, self.axis_sizes())
+        return self.definition.result_shape(shape_of(self.maps[0])[1], self.axis_sizes())
 
     def verify_options(self) -> None:
         """Check the attributes that a subclass adds."""
@@ -155,7 +155,10 @@ class BoxOp(TensorOp):
         check(element_of(first) in (*FLOATS, *integers), f"maps must hold {wanted}, got {first.type}")
         for level in self.maps:
             check_shape(level, (*shape_of(first)[:2], None, None), "a map")
-            check(shape_of(level)[1] is not None, f"the channel count must be static, got {level.type}")
+            check(
+                shape_of(level)[1] is not None or self.definition.any_channels,
+                f"the channel count must be static, got {level.type}",
+            )
             check(element_of(level) == element_of(first), "maps must share an element type")
         if self.definition.scalar is None:
             check(not self.scalars, f"{self.name} takes no scalars")

@@ -9,7 +9,13 @@ from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import Value, ceil, clamp, constant, maximum, minimum, sqrt, where
 from roicomp.ir.dual import Dual, plain
 from roicomp.lowering.geometry import COORDINATE_LIMIT, Number, Sample, Separable, Span, geometry_of
-from roicomp_dialects.declarations.sampling_ops import ALIGN, DEFORM_POOL, MULTISCALE_ALIGN, PS_ALIGN
+from roicomp_dialects.declarations.sampling_ops import (
+    ALIGN,
+    ALIGN_ANY_SIZE,
+    DEFORM_POOL,
+    MULTISCALE_ALIGN,
+    PS_ALIGN,
+)
 
 MARGIN = 4.0
 """Pixels. Covers the rounding of coordinates up to 2^22 when samples far off the map are skipped."""
@@ -43,10 +49,10 @@ class Grid:
 
     @classmethod
     def of_bin(
-        cls, start: Number, extent: Number, bins: int, p: Value, ratio: int, near: tuple[Value, Value]
+        cls, start: Number, extent: Number, bins: int | Value, p: Value, ratio: int, near: tuple[Value, Value]
     ) -> "Grid":
         """With an adaptive ratio, leaves out samples far from the interval `near`, but for one each side."""
-        width = extent / bins
+        width = extent / (bins if isinstance(bins, int) else bins.to(extent.type))
         start = start + p.to(start.type) * width
         if ratio:
             return cls(start, width, constant(ratio, start.type), constant(0), constant(ratio))
@@ -66,7 +72,7 @@ def sample_grid(span: Span, p: Value, ratio: int, aligned: bool) -> Grid:
     return Grid.of_bin(start, extent, span.bins, p, ratio, (constant(-1, start.type), span.length))
 
 
-@geometry_of(ALIGN, PS_ALIGN)
+@geometry_of(ALIGN, ALIGN_ANY_SIZE, PS_ALIGN)
 class Align(Separable):
     def along(self, span: Span, p: Value, u: Value) -> Sample:
         aligned = self.op.options.get("aligned", True)

@@ -1,7 +1,7 @@
 """What the patches share: the record of their changes, and the means of standing in for another's code."""
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial, update_wrapper
 from typing import Any
@@ -74,26 +74,6 @@ def is_being_saved() -> bool:
     """Whether a graph is recorded that may outlive the patch, and so must not need roicomp."""
     # Not `is_exporting()`: up to PyTorch 2.11, torch.compile takes that to be true.
     return torch.jit.is_tracing() or torch.compiler._is_exporting_flag
-
-
-class CompileCounter:
-    """Warns once if a static size seems to follow the data. To choose a kernel by earlier calls instead would
-    make results depend on them."""
-
-    def __init__(self, what: str, many: int):
-        self.what, self.many = what, many
-        self.seen: set[Hashable] = set()
-
-    def note(self, size: Hashable) -> None:
-        if len(self.seen) < self.many:
-            self.seen.add(size)
-            if len(self.seen) == self.many:
-                warnings.warn(
-                    f"roicomp.torch.patch() has met {self.many} {self.what}, and each new one costs a "
-                    "compile of about a second. If they follow the data, make those calls outside the patch.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
 
 
 def _record_gradients(_: Trace, operands: dict[str, Any], op: Any, wanted: Any, *options: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from roicomp.errors import ArgumentError
 from roicomp.ops import point_ops
 from roicomp.torch.dispatch import is_direct
-from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, CompileCounter, gradients, is_within
+from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, gradients, is_within
 from roicomp_dialects.limits import MAX_COORDINATE
 
 MODES = dict(enumerate(("bilinear", "nearest", "bicubic")))
@@ -23,7 +23,6 @@ LEAST_VALUES = 2**16
 VECTOR = 16
 
 _grid_sample = inspect.unwrap(point_ops.grid_sample)
-_channel_counts = CompileCounter("channel counts in grid_sample", many=12)
 
 
 def _is_quicker(x: Tensor, grid: Tensor, mode: str, backward: bool) -> bool:
@@ -48,10 +47,7 @@ def _takes(x: Tensor, grid: Tensor, mode: str, padding: str, backward: bool) -> 
         return False
     # With other options, PyTorch gives a number for a coordinate that is NaN or huge, where we give NaN.
     agrees_anywhere = padding == "zeros" and mode != "nearest"
-    if not (agrees_anywhere or is_within(grid, MAX_COORDINATE / max(*x.shape[2:], 1) / 2)):
-        return False
-    _channel_counts.note(x.shape[1])
-    return True
+    return agrees_anywhere or is_within(grid, MAX_COORDINATE / max(*x.shape[2:], 1) / 2)
 
 
 def _named(mode: int, padding: int, aligned: bool, *_: Any) -> tuple[Any, ...]:

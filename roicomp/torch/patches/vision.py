@@ -17,13 +17,12 @@ from roicomp.errors import ArgumentError, ArgumentTypeError, GradientError
 from roicomp.ops import box_ops
 from roicomp.ops.backward import Backward
 from roicomp.torch.dispatch import NO_FORWARD_MODE, are_ordinary, may_save
-from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, CompileCounter, disguised, is_being_saved
+from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, disguised, is_being_saved
 from roicomp_dialects.declarations.sampling_ops import PS_ALIGN, PS_POOL
 from roicomp_dialects.limits import MAX_LEVELS
 
 _roi_align = inspect.unwrap(box_ops.roi_align)  # `Changes.override` already keeps torch.compile out
 _PS_ALIGN_BACKWARD, _PS_POOL_BACKWARD = Backward(PS_ALIGN), Backward(PS_POOL)
-_output_sizes = CompileCounter("output sizes", many=5)
 
 
 def _with_channel_map(pooled: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,7 +74,6 @@ def _is_safe(rois: Tensor, images: int) -> bool:
 
 def _override(changes: Changes, name: str, key: str, ours: Callable[..., Any]) -> None:
     names = [argument.name for argument in getattr(torch.ops.torchvision, name).default._schema.arguments][2:]
-    size = slice(names.index("pooled_height"), names.index("pooled_width") + 1)
     above_autograd = key != "CPU"
 
     def kernel(original: Callable[..., Any], keyset: Any, x: Tensor, rois: Tensor, *options: Any) -> Any:
@@ -86,7 +84,6 @@ def _override(changes: Changes, name: str, key: str, ours: Callable[..., Any]) -
             return original(keyset, x, rois, *options)
         if above_autograd and torch.is_grad_enabled() and _needs_their_autograd(name, x, rois):
             return original(keyset, x, rois, *options)  # which comes back for our kernels
-        _output_sizes.note(options[size])
         try:
             return ours(x, rois.detach() if rois.requires_grad else rois, *options)
         except ArgumentError:  # torchvision takes more, such as an output size of 0

@@ -1,0 +1,105 @@
+"""Compiles are few and announced. Each test counts them on the logger, with empty caches."""
+
+import logging
+import warnings
+
+import numpy as np
+import pytest
+
+import roicomp as rc
+from roicomp.runtime import cache, launch_cache
+from roicomp.trace import announcing, execution
+from tests.support import assert_close
+
+rng = np.random.default_rng(0)
+BOXES = np.array([[0, 1, 2, 7, 6], [1, 3, 0, 9, 8], [1, -2, 1, 30, 25]])
+
+
+@pytest.fixture
+def compiles(caplog, tmp_path, monkeypatch):
+    """A function that gives the log's lines since it was last called."""
+    monkeypatch.setenv("ROICOMP_CACHE_DIR", str(tmp_path))
+    for cached in (execution.kernel_for, cache._slot, announcing._history):
+        cached.cache_clear()
+    launch_cache.forget()
+    caplog.set_level(logging.INFO, "roicomp")
+
+    def taken():
+        lines = caplog.messages
+        caplog.clear()
+        return lines
+
+    return taken
+
+
+def test_each_compile_is_logged_with_what_was_new(compiles):
+    x = np.ones(3, "float32")
+    for each in (x, x[:2], x.astype("float64")):
+        rc.relu(each)
+    first, second = compiles()
+    assert first.startswith("compiled relu in ") and second.endswith("is float64, not float32")
+    rc.jit(rc.exp).lower(x).compile()
+    assert len(compiles()) == 1
+
+
+def test_one_cause_of_many_compiles_warns_once_at_the_user_s_line(compiles):
+    def scaled(factor):
+        return rc.jit(lambda x: x * factor)(np.ones(3, "float32"))
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        counts = [(scaled(k + 0.5), len(caught))[1] for k in range(8)]
+    assert counts == [0] * 5 + [1] * 3 and len(compiles()) == 8
+    assert "the value of constant keeps changing" in str(caught[0].message) and caught[0].filename == __file__
+
+
+def test_small_calls_and_crops_share_one_kernel(compiles):
+    for channels, size in [(3, (40, 33)), (1, (5, 70)), (4, (17, 12)), (5, (2, 3)), (19, 1), (2, (1, 129))]:
+        x = rng.random((2, channels, 23, 41), "float32")
+        assert_close(rc.roi_align(x, BOXES, size), rc.interpret(rc.roi_align)(x, BOXES, size))
+    assert len(compiles()) == 1
+
+
+def test_crops_of_a_frame_share_one_kernel(compiles):
+    frames = rng.integers(0, 256, (2, 23, 41, 3), "uint8").transpose(0, 3, 1, 2)
+    for size in [(40, 33), (3, 12), (17, 130)]:
+        out = np.empty((3, 3, *size), "float32")
+        assert rc.roi_align(frames, BOXES, size, 1.0, 2, out=out) is out
+        assert_close(out, rc.interpret(rc.roi_align)(frames, BOXES, size, 1.0, 2))
+    assert len(compiles()) == 1
+
+
+def test_the_type_and_strides_of_boxes_compile_nothing(compiles):
+    x = rng.random((2, 2, 9, 11), "float32")
+    f = rc.jit(lambda x, boxes: rc.roi_pool(x, boxes, 2) * 2)
+    wide, expected = np.repeat(BOXES, 2, axis=1), rc.interpret(f)(x, BOXES)
+    for boxes in (
+        BOXES.astype("float32"),
+        BOXES,
+        BOXES.astype("float16"),
+        wide[:, ::2],
+        np.asfortranarray(BOXES / 1),
+    ):
+        assert_close(f(x, boxes), expected)
+    assert len(compiles()) == 1
+    with pytest.raises(rc.ArgumentError, match=r"batch index 0\.5"):
+        f(x, BOXES + 0.5)
+    assert np.isnan(f(x, BOXES * [1, 1, 1, 1e300, 1])).all()
+
+
+def test_boxes_with_another_use_keep_their_type():
+    boxes = BOXES + [0, 1e-12, 0, 0, 0]
+    f = rc.jit(lambda x, boxes: (rc.roi_pool(x, boxes, 1), boxes[:, 1:]))
+    np.testing.assert_array_equal(f(np.ones((2, 1, 4, 4), "float32"), boxes)[1], boxes[:, 1:])
+
+
+def test_after_precompile_no_size_compiles(compiles):
+    def service(boxes, side):
+        x = np.ones((2, 16, side, side), "float32")
+        return rc.roi_align(x, np.resize(BOXES, (boxes, 5)), 2, 1.0, 1).shape
+
+    service(3, 9)  # so that `precompile` meets a call that is cached already
+    assert rc.precompile(service, 3, 9) == (3, 16, 2, 2) and len(compiles()) == 3
+    for boxes, side in [(0, 9), (1, 1), (1, 9), (4, 200), (400, 20), (40, 300)]:
+        service(boxes, side)
+    assert not compiles()
