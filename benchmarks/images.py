@@ -93,8 +93,8 @@ def ours(p: Picture, lowered: bool) -> Callable[[], Any]:
 
 
 def _rival(name: str, p: Picture, call: Callable[[], Any], **options: Any) -> Contender:
-    """It may be a level off. Normalised, that is 1/58 of a largest value of 2.6."""
-    return Contender(name, call, tolerance=0.007 if p.normalised else 0.004, **options)
+    """It may be one level of 255 off."""
+    return Contender(name, call, tolerance=0.004, scale=255 / STD if p.normalised else 255, **options)
 
 
 def opencv(p: Picture) -> Contender | None:

@@ -107,9 +107,9 @@ def split_boxes(
         return sliced(trace, boxes, 1, 1, columns), batch
     if found != columns:
         forms = f"[K, {columns + 1}], [K, {columns}] with batch_index, or a list of [L, {columns}] arrays"
-        raise ArgumentError(
-            f"boxes must be {forms}; got {show(boxes.shape)}" + " with batch_index" * (batch is not None)
-        )
+        given = show(boxes.shape) + " with batch_index" * (batch is not None)
+        remedy = ". Leave out a detector's scores and classes" * ((found or 0) > columns + (batch is None))
+        raise ArgumentError(f"boxes must be {forms}; got {given}{remedy}")
     if batch is not None:
         return boxes, per_box(trace, batch, "batch_index", boxes)
     images = example(maps[0].shape[0])

@@ -13,7 +13,7 @@ from roicomp.ops.sampling import SamplingCall
 from roicomp.ops.types import Array, ArrayLike, ArrayT, OutputSize, Scalar
 from roicomp.runtime.arrays import FLOATS, Spec, stored_as
 from roicomp.trace.execution import call_op
-from roicomp.trace.movement import as_tensor, cast, pinned, reshaped, transpose
+from roicomp.trace.movement import as_tensor, broadcast_to, cast, pinned, reshaped
 from roicomp.trace.options import choice, flag, scalar
 from roicomp.trace.pytorch import is_torch_tensor, opaque
 from roicomp.trace.sizes import Size, agree, example, examples, show, static
@@ -48,16 +48,22 @@ def _image_operands(image: Any, size: tuple[Size, Size], fill: Any, filter: Any)
             "image holds a palette's indices, which cannot be blended. Pass image.convert('RGB'), "
             "or filter='nearest' to keep the indices"
         )
-    if not isinstance(fill, list | tuple):
-        fill = scalar(fill, "fill")
-    if type(fill) is float and fill == 0:  # a simpler kernel serves the usual case
+    if type(fill) in (int, float) and fill == 0:  # a simpler kernel serves the usual case
         fill = None
+    elif not isinstance(fill, (list, tuple)):
+        fill = scalar(fill, "fill")
     return {"image": image, "size": size_operand(size, image), "fill": fill}
 
 
 def _dtype_name(dtype: Any) -> str | None:
     """A name can be an option of a cached launch, where a type cannot."""
     return dtype if dtype is None or (type(dtype) is str and dtype in PIXEL_TYPES) else Spec((), dtype).dtype
+
+
+def _transposed(trace: Trace, x: Tensor, axes: tuple[int, ...], layout: str) -> Tensor:
+    """Unlike a traced transpose, this has no need to guess a layout, or which axis holds colours."""
+    result = (tuple([x.shape[axis] for axis in axes]), x.element, layout)
+    return trace.emit("roi.transpose", result, (("axes", axes),), input=x)
 
 
 def _as_maps(trace: Trace, x: Tensor, layout: str) -> Tensor:
@@ -83,10 +89,7 @@ def _as_maps(trace: Trace, x: Tensor, layout: str) -> Tensor:
         return reshaped(trace, x, (*images, 1, *x.shape[-2:]))
     x = pinned(trace, x, layout.index("C"), "image")
     x = reshaped(trace, x, (*images, *x.shape[-3:]))
-    if layout[-1] != "C":
-        return x
-    result = ((x.shape[0], x.shape[3], *x.shape[1:3]), x.element, "channels_last")
-    return trace.emit("roi.transpose", result, (("axes", (0, 3, 1, 2)),), input=x)
+    return _transposed(trace, x, (0, 3, 1, 2), "channels_last") if layout[-1] == "C" else x
 
 
 def _per_channel(trace: Trace, fill: Any, channels: Any) -> Tensor:
@@ -94,9 +97,7 @@ def _per_channel(trace: Trace, fill: Any, channels: Any) -> Tensor:
         return trace.full(0, (channels,), "float32")
     x = as_tensor(trace, fill, "fill")
     if not x.shape:
-        return trace.emit(
-            "roi.broadcast", ((channels,), x.element, "contiguous"), input=reshaped(trace, x, (1,))
-        )
+        return broadcast_to(trace, x, (channels,))
     if len(x.shape) != 1 or not agree(x.shape[0], channels):
         raise ArgumentError(
             f"fill must be a number, or one for each of the {channels} channels; got shape {show(x.shape)}"
@@ -108,7 +109,8 @@ def _sample_image(
     call: SamplingCall,
     trace: Trace,
     operands: dict[str, Any],
-    size: tuple[Size, Size],
+    height: Size,
+    width: Size,
     layout: str,
     dtype: str | None,
     *options: Any,
@@ -117,21 +119,20 @@ def _sample_image(
     image = as_tensor(trace, operands["image"], "image")
     maps = _as_maps(trace, image, layout)
     dtype = choice(dtype or stored_as(image.element), "dtype", PIXEL_TYPES)
-    if dtype in FLOATS and dtype != maps.element in ("float16", "bfloat16"):  # or it would round twice
-        maps = cast(trace, maps, "float32")
+    if maps.element in ("float16", "bfloat16") and dtype != maps.element:
+        maps = cast(trace, maps, "float32")  # or the result would be rounded twice
     grey, fill = len(image.shape) < len(layout), operands["fill"]
     operands = operands | {
         "image": maps,
-        "size": size_tensor(trace, operands["size"], size),
+        "size": size_tensor(trace, operands["size"], (height, width)),
         "fill": _per_channel(trace, fill, static(maps.shape[1])),
     }
-    interleaved, rounded = layout[-1] == "C" and not grey, "no" if dtype in FLOATS else dtype
-    result = cast(
-        trace, call(trace, operands, False, interleaved, None, *options, fill is not None, rounded), dtype
-    )
+    interleaved = layout[-1] == "C" and not grey
+    options = (*options, fill is not None, "no" if dtype in FLOATS else dtype)
+    result = cast(trace, call(trace, operands, False, interleaved, None, *options), dtype)
     if grey:
         return reshaped(trace, result, (result.shape[0], *result.shape[2:]))
-    return transpose(trace, result, (0, 2, 3, 1)) if interleaved else result
+    return _transposed(trace, result, (0, 2, 3, 1), "contiguous") if interleaved else result
 
 
 def _check_layout(layout: Any, batch_index: Any) -> bool:
@@ -142,10 +143,12 @@ def _check_layout(layout: Any, batch_index: Any) -> bool:
     return batched
 
 
-def _record_crop(trace: Trace, operands: dict[str, Any], size: Any, layout: str, *options: Any) -> Tensor:
+def _record_crop(
+    trace: Trace, operands: dict[str, Any], height: Size, width: Size, layout: str, *options: Any
+) -> Tensor:
     if layout[0] != "N":
         operands = operands | {"boxes": box_table(trace, operands["boxes"])}
-    return _sample_image(_CROP, trace, operands, size, layout, *options)
+    return _sample_image(_CROP, trace, operands, height, width, layout, *options)
 
 
 @opaque
@@ -183,21 +186,40 @@ def resized_crop(
         boxes, batch_index = join_images(boxes, (4,), batch_index)
     operands = _image_operands(image, size, fill, filter)
     operands["boxes"], operands["batch_index"] = boxes, batch_index
-    options = (size, layout, _dtype_name(dtype), filter, antialias, box_format)
+    options = (*size, layout, _dtype_name(dtype), filter, antialias, box_format)
     return call_op(_record_crop, operands, options, out)
 
 
-def _record_warp(trace: Trace, operands: dict[str, Any], inverse: Any, *options: Any) -> Tensor:
-    operands = dict(operands)
+def _record_warp(
+    trace: Trace,
+    operands: dict[str, Any],
+    inverse: Any,
+    height: Size,
+    width: Size,
+    layout: str,
+    *options: Any,
+) -> Tensor:
+    image = as_tensor(trace, operands["image"], "image")
+    operands = operands | {"image": image}
     transforms = as_tensor(trace, operands.pop("transforms"), "transforms")
     if examples(transforms.shape) == [0]:
         transforms = reshaped(trace, transforms, (*transforms.shape, 2, 3))
+        operands["batch_index"] = trace.full(0, transforms.shape[:1], "int32")
     call = _WARPS.get(tuple(examples(transforms.shape[1:])))
     if call is None:
         remedy = ". For one transform, pass transforms[None]" * (tuple(examples(transforms.shape)) in _WARPS)
         raise ArgumentError(
             "transforms must be matrices of shape [K, 2, 3] or [K, 3, 3], or corners of shape [K, 4, 2]; "
             f"got {show(transforms.shape)}{remedy}"
+        )
+    if (
+        layout[0] == "N"
+        and operands["batch_index"] is None
+        and examples(image.shape[:1]) not in ([1], [None])
+    ):
+        raise ArgumentError(
+            "transforms for a batch of images need batch_index. With one transform for each image, "
+            "pass batch_index=np.arange(len(transforms))"
         )
     for axis in (1, 2):
         transforms = pinned(trace, transforms, axis, "transforms")
@@ -206,7 +228,7 @@ def _record_warp(trace: Trace, operands: dict[str, Any], inverse: Any, *options:
         options = (*options, inverse)
     elif flag(inverse, "inverse"):
         raise ArgumentError("inverse applies to matrices; corners are always points in the image")
-    return _sample_image(call, trace, operands, *options)
+    return _sample_image(call, trace, operands, height, width, layout, *options)
 
 
 @opaque
@@ -240,7 +262,7 @@ def warp(
         transforms, batch_index = join_images(transforms, row, batch_index)
     operands = _image_operands(image, size, fill, filter)
     operands["transforms"], operands["batch_index"] = transforms, batch_index
-    return call_op(_record_warp, operands, (inverse, size, layout, _dtype_name(dtype), filter, border), out)
+    return call_op(_record_warp, operands, (inverse, *size, layout, _dtype_name(dtype), filter, border), out)
 
 
 def _transform_shape(transforms: Any) -> tuple[int, ...] | None:

@@ -17,11 +17,14 @@ from roicomp.schedules.schedule import Schedule
 from roicomp.workbench.child import Crash, in_child
 from roicomp.workbench.workload import Workload, own_schedule, require_positive
 from roicomp_dialects.elements import FLOATS
+from roicomp_dialects.roi.box_ops import BoxOp
 from roicomp_dialects.roi.tensor_ops import CastOp
 from roicomp_dialects.syntax import element_of
 
 TOLERANCES = {bf16: 3e-2, f16: 4e-3, f32: 1e-4}
 FLOAT64_TOLERANCE = 1e-10
+ONE_LEVEL = 1e-2
+"""A little over 1/255 of a range that normalising has centred on 0."""
 TIMEOUT = 120
 ROUNDING = "Rounding alone can do this, where a result cancels to almost nothing or samples tie for a maximum"
 
@@ -50,7 +53,10 @@ class Standard:
         ops = list(workload.module.walk())
         elements = {element_of(value) for op in ops for value in (*op.operands, *op.results)}
         self.workload, self.expected = workload, expected
-        self.tolerance = tolerance or max(TOLERANCES.get(element, FLOAT64_TOLERANCE) for element in elements)
+        self.rounds = any(isinstance(op, BoxOp) and op.pooled_element() not in FLOATS for op in ops)
+        """Whether an op rounds pixels, so that a sum near a half may come out one level either way."""
+        usual = max(TOLERANCES.get(element, FLOAT64_TOLERANCE) for element in elements)
+        self.tolerance = tolerance or max(usual, ONE_LEVEL * self.rounds)
         # Truncation turns the least difference into a whole unit.
         self.integer_slack = any(isinstance(op, CastOp) and element_of(op.result) not in FLOATS for op in ops)
 
@@ -70,7 +76,8 @@ class Standard:
             scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0) or 1
             same = (found == wanted) | (np.isnan(found) & np.isnan(wanted))
             errors = np.where(same, 0, np.abs(found - wanted))
-        allowed = self.integer_slack if result.dtype.kind in "iu" else self.tolerance * scale
+        slack = self.integer_slack or (self.rounds and scale > 1)  # a mask of 0 and 1 gets none
+        allowed = slack if result.dtype.kind in "iu" else self.tolerance * scale
         if (wrong := ~(errors <= allowed)).any():
             at = np.unravel_index(wrong.argmax(), wrong.shape)
             raise MismatchError(

@@ -125,7 +125,7 @@ def test_normalising_is_one_kernel_that_copies_nothing_and_serves_every_size(op,
 
     kernels, large = kernel_for.cache_info().misses, image_of((1080, 1920, 3))
     assert f(large, rows[:1], (64, 48)).shape == (1, 3, 64, 48)
-    assert op(large, rows.repeat(9, axis=0), (5, 6)).shape == (9 * len(rows), 5, 6, 3)
+    assert op(large, rows.repeat(9, axis=0), (1, 4)).shape == (9 * len(rows), 1, 4, 3)
     assert kernel_for.cache_info().misses == kernels
     few = (large, rows[:1], (64, 48))
     assert (
@@ -184,4 +184,12 @@ def test_tensors_give_tensors_with_gradients():
     pasted = rc.paste_masks(tensor / 255, torch.from_numpy(boxes[-3:]), (20, 30))
     assert (
         pasted.dtype == torch.bool and (pasted.numpy() == rc.paste_masks(x / 255, boxes[-3:], (20, 30))).all()
+    )
+
+
+def test_verify_allows_a_level_of_rounding():
+    frame, boxes = image_of((40, 50, 3)), np.float32([[5, 5, 20, 9], [0, 0, 36, 30]])
+    f = rc.jit(lambda frame, boxes: rc.resized_crop(frame, boxes, (6, 9)))
+    assert rc.verify(f, frame, boxes, schedule=rc.Schedule()).error == pytest.approx(
+        1 / f(frame, boxes).max()
     )

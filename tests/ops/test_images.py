@@ -193,6 +193,8 @@ def test_an_empty_list_means_no_boxes():
         (lambda: rc.resized_crop(FRAME, BOXES, (1, 2, 3)), r"\(height, width\)"),
         (lambda: rc.resized_crop(FRAME, BOXES, SIZE, batch_index=[0] * 6), "layout='NHWC'"),
         (lambda: rc.warp(FRAME, AFFINE[0], SIZE), r"pass transforms\[None\]"),
+        (lambda: rc.warp(np.stack([FRAME] * 2), AFFINE, SIZE, layout="NHWC"), r"batch_index=np.arange"),
+        (lambda: rc.resized_crop(FRAME[None], np.zeros((2, 6)), SIZE, layout="NHWC"), "scores and classes"),
         (lambda: rc.warp(FRAME, CORNERS, SIZE, inverse=True), "inverse applies to matrices"),
         (lambda: rc.warp(FRAME, AFFINE, SIZE, filter="area"), "filter must be one of"),
         (lambda: rc.roi_align(FRAME, BOXES, SIZE), r"use rc.resized_crop.*transpose\(2, 0, 1\)\[None\]"),
