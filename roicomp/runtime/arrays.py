@@ -100,7 +100,8 @@ def as_array(value: Any, name: str) -> np.ndarray:
         return array.astype(np.uint8)
     if array.dtype not in DTYPE_NAMES:
         if array.dtype.name not in DTYPES:
-            raise ArgumentTypeError(f"{name} must hold one of {', '.join(DTYPES)}; got {array.dtype}")
+            found = repr(value)[:60] if array.dtype == object and not array.ndim else array.dtype
+            raise ArgumentTypeError(f"{name} must hold one of {', '.join(DTYPES)}; got {found}")
         DTYPE_NAMES[array.dtype.newbyteorder("=")] = array.dtype.name
     return array if is_ready(array) else array.astype(array.dtype.newbyteorder("="))
 

@@ -35,7 +35,7 @@ class _ImportHook:
 
     def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if name in _MODULES else ():
-            if (spec := finder.find_spec(name, *where)) is not None:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, *where)) is not None:
                 spec.loader = spec.loader and _PatchingLoader(spec.loader)  # type: ignore[assignment]
                 return spec
         return None

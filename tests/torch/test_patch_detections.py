@@ -1,5 +1,7 @@
 """The patch for what torchvision's detectors do with their boxes afterwards."""
 
+from functools import partial
+
 import pytest
 
 from tests.torch.test_ops import close, rct, torch
@@ -72,6 +74,26 @@ def test_pasted_masks_are_the_same(change, kernels, launches):  # noqa: F811
     with rct.patch():
         close(outcome(), expected, check_stride=True, atol=0.01 if change == "autocast" else 1e-5, rtol=0)
     assert len(launches) == kernels
+
+
+def test_functions_that_the_program_has_replaced_still_run(monkeypatch):
+    detection, ops = torchvision.models.detection, torchvision.ops
+    monkeypatch.setattr(ops.boxes, "nms", lambda boxes, *_: torch.arange(len(boxes)))
+    monkeypatch.setattr(ops.poolers, "roi_align", partial(ops.roi_align, aligned=True))
+    monkeypatch.setattr(detection.transform, "paste_masks_in_image", lambda masks, *_: masks)
+    monkeypatch.setattr(detection.roi_heads, "paste_mask_in_image", lambda mask, *_: mask)
+    boxes, scores, classes = detections(20)
+    maps, masks = {"0": torch.rand(1, 4, 32, 32), "1": torch.rand(1, 4, 16, 16)}, torch.rand(20, 1, 6, 6)
+
+    def outcome():
+        modules = detection.transform, detection.roi_heads
+        pasted = [module.paste_masks_in_image(masks, boxes, (128, 128)) for module in modules]
+        pooled = ops.MultiScaleRoIAlign(list(maps), 2, 2)(maps, [boxes], [(128, 128)])
+        return batched_nms(boxes, scores, classes, 0.1), pooled, pasted
+
+    expected = outcome()
+    with rct.patch():
+        close(outcome(), expected)
 
 
 def test_a_detector_can_be_scripted_while_patched():

@@ -162,6 +162,38 @@ def test_autocast_keeps_its_types_and_gradients(rng, method, calls):
     assert calls
 
 
+def test_attention_keeps_none_of_its_callers_tensors(rng, calls):
+    value, shapes, locations, weights = attention_inputs(rng)
+
+    def outcome():
+        with torch.inference_mode():
+            frozen = torch.tensor(value)
+        moving, learned = torch.tensor(locations), torch.tensor(weights, requires_grad=True)
+        y = MASK2FORMER.multi_scale_deformable_attention(frozen, shapes, moving, learned)
+        moving += 1
+        return grad(y.sum(), learned)
+
+    close(*plain_and_patched(outcome), atol=1e-4, rtol=1e-4)
+    assert calls
+
+
+@pytest.mark.parametrize(
+    ("counts", "method"), [([70, 1], "default"), ([0, 2], "default"), ([1, 1], "discrete")]
+)
+def test_compiled_attention_leaves_to_transformers_what_our_op_would_not_match(counts, method):
+    def attend(value, locations, weights):
+        return module.multi_scale_deformable_attention_v2(
+            value, [(2, 2), (1, 2)], locations, weights, counts, method
+        )
+
+    module, locations = modeling("rt_detr_v2"), torch.rand(1, 3, 2, sum(counts), 2)
+    locations[0, 0] = 1e9
+    arguments = torch.rand(1, 6, 2, 4), locations, torch.rand(locations.shape[:-1])
+    expected = attend(*arguments)
+    with rct.patch():
+        close(torch.compile(attend, backend="eager")(*arguments), expected)
+
+
 def test_every_listed_model_is_patched_and_comes_off():
     modules = list(map(importlib.import_module, dict(ATTENTION.INSTALLERS)))
 
@@ -226,11 +258,14 @@ def test_whole_layers_agree_and_show_their_hooks_the_same(name, masked):
     assert is_patched or not transformers.__version__.startswith("5.27.")
 
 
-def test_an_unknown_signature_is_left_alone(monkeypatch):
-    def newer(value, value_spatial_shapes, sampling_locations, attention_weights, mask=None):
+@pytest.mark.parametrize("author", ["transformers", "the user"])
+def test_an_unknown_function_is_left_alone(author, monkeypatch):
+    def newer(value, value_spatial_shapes, sampling_locations, attention_weights):
         raise NotImplementedError
 
     module = modeling("mask2former")
+    if author == "transformers":
+        newer.__module__, newer.__defaults__ = module.__name__, (None,)
     monkeypatch.setattr(module, "multi_scale_deformable_attention", newer)
     monkeypatch.setattr(module.Mask2FormerPixelDecoderEncoderMultiscaleDeformableAttention, "forward", newer)
     with rct.patch():

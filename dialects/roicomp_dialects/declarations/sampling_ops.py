@@ -104,7 +104,7 @@ GRID_SAMPLE = SamplingDef(
 )
 """The grid holds (x, y), from -1 to 1 across the map."""
 
-NUM_POINTS = Integers("num_points", 1, MAX_POINTS, MAX_LEVELS)
+NUM_POINTS = Integers("num_points", 0, MAX_POINTS, MAX_LEVELS)
 
 DEFORMABLE_ATTENTION = SamplingDef(
     "roi.deformable_attention",

@@ -13,9 +13,17 @@ from torch.autograd import forward_ad
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.ops.point_ops import deformable_attention
 from roicomp.torch.dispatch import is_direct, needs_autograd
-from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, disguised, gradients, is_being_saved, is_within
+from roicomp.torch.patches.base import (
+    FLOAT_DTYPES,
+    Changes,
+    disguised,
+    gradients,
+    is_being_saved,
+    is_original,
+    is_within,
+)
 from roicomp.trace.pytorch import eager
-from roicomp_dialects.limits import MAX_COORDINATE
+from roicomp_dialects.limits import MAX_COORDINATE, MAX_LEVELS, MAX_POINTS
 
 Original = Callable[[Tensor, Tensor, Tensor], Tensor]
 """The library's own code, as a function of the value, the locations and the weights."""
@@ -71,17 +79,18 @@ def _attend(
     elif torch.is_autocast_enabled("cpu"):
         dtypes.append(torch.float32)  # autocast runs the original's grid_sample in that
     value = value.to(reduce(torch.promote_types, dtypes))
-    levels = (
-        shapes.clone() if isinstance(shapes, Tensor) else torch.tensor([*map(tuple, shapes)], device="cpu")
-    )
+    levels = shapes if isinstance(shapes, Tensor) else torch.tensor([*map(tuple, shapes)], device="cpu")
     operands = value, locations, weights, levels
-    if torch.compiler.is_dynamo_compiling():
-        return _ours(*operands, num_points, method)
+    if torch.compiler.is_dynamo_compiling():  # which can neither catch a refusal nor read the locations
+        counts = num_points or [locations.shape[-2]]
+        fits = len(levels) <= MAX_LEVELS and all([0 < count <= MAX_POINTS for count in counts])
+        return _ours(*operands, num_points, method) if fits and method == "default" else original(*tensors)
     if method == "discrete" and not is_within(locations, MAX_COORDINATE / 2 / max(value.shape[1], 1)):
         return original(*tensors)  # it reads a border pixel where we give NaN
     try:
         if needs_autograd(operands):
-            return _Attention.apply(original, (num_points, method), *operands)
+            # The original saves copies too, so its caller may change these, or make them in inference mode.
+            return _Attention.apply(original, (num_points, method), *[x.clone() for x in operands])
         return _ours(*operands, num_points, method)
     except (ArgumentError, ArgumentTypeError):
         pass  # the original takes more, or raises its own error
@@ -139,7 +148,7 @@ def _function_v2_for(theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _replacement(theirs: Any, make: Callable[..., Any]) -> Callable[..., Any] | None:
-    """None unless the library's function has the parameters that ours was written for."""
+    """None unless the function is the library's, with the parameters that ours was written for."""
 
     def parameters(function: Any) -> list[inspect.Parameter]:
         return [
@@ -148,7 +157,7 @@ def _replacement(theirs: Any, make: Callable[..., Any]) -> Callable[..., Any] | 
         ]
 
     ours = make(theirs)
-    return disguised(ours, theirs) if callable(theirs) and parameters(theirs) == parameters(ours) else None
+    return disguised(ours, theirs) if is_original(theirs) and parameters(theirs) == parameters(ours) else None
 
 
 def _install_function(path: str, make: Callable[..., Any], changes: Changes, module: ModuleType) -> None:
@@ -165,7 +174,7 @@ def _install_on_instances(class_name: str, changes: Changes, module: ModuleType)
     if hasattr(module, class_name) and (ours := _replacement(theirs, _function_v2_for)):
 
         def read(layer: Any) -> Any:
-            stored = layer.__dict__[name]
+            stored = vars(layer)[name] if name in vars(layer) else layer.__getattr__(name)
             return ours if stored is theirs else stored
 
         def write(layer: Any, function: Any) -> None:

@@ -56,6 +56,12 @@ def disguised(function: Callable[..., Any], original: Callable[..., Any]) -> Cal
     return function
 
 
+def is_original(function: Any) -> bool:
+    """False for a function that the program has put in a library's place, which a patch must not pass by."""
+    library = str(getattr(function, "__module__", "")).partition(".")[0]
+    return library in ("torchvision", "transformers") and not hasattr(function, "__wrapped__")
+
+
 def are_plain(*tensors: Any) -> bool:
     """Whether these are CPU tensors that no tracer, compiler or transform is watching."""
     if torch.compiler.is_compiling() or not all([isinstance(x, Tensor) and x.is_cpu for x in tensors]):

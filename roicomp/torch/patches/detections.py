@@ -12,7 +12,7 @@ from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.ops.image_ops import paste_masks
 from roicomp.ops.nms import nms
 from roicomp.torch.dispatch import needs_autograd
-from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, are_plain, disguised, is_within
+from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, are_plain, disguised, is_original, is_within
 from roicomp_dialects.limits import MAX_COORDINATE
 
 
@@ -33,9 +33,11 @@ def _nms(
     return original(keyset, boxes, scores, threshold)
 
 
-def _batched_nms_for(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _batched_nms_for(module: ModuleType, name: str) -> Callable[..., Tensor]:
+    original = getattr(module, name)
+
     def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-        if _suppresses(boxes, iou_threshold, scores, idxs):
+        if _suppresses(boxes, iou_threshold, scores, idxs) and is_original(module.nms):
             return nms(boxes.detach(), scores.detach(), float(iou_threshold), classes=idxs.detach())
         return original(boxes, scores, idxs, iou_threshold)
 
@@ -47,7 +49,11 @@ def _paste_masks_for(roi_heads: Any) -> Callable[..., Tensor]:
 
     def paste(masks: Tensor, boxes: Tensor, img_shape: Any, padding: int = 1) -> Tensor:
         """Within a ring of zeros and on boxes of whole pixels, torchvision's rule is `paste_masks`'s."""
-        if are_plain(masks, boxes) and _pastes(masks, boxes, padding):
+        if (
+            are_plain(masks, boxes)
+            and _pastes(masks, boxes, padding)
+            and is_original(roi_heads.paste_mask_in_image)
+        ):
             padded, scale = roi_heads.expand_masks(masks, padding)
             corners = roi_heads.expand_boxes(boxes.detach(), scale).long()
             corners[:, 2:] += 1
@@ -68,10 +74,12 @@ def install(changes: Changes, torchvision: ModuleType) -> None:
     changes.override("torchvision::nms", "CPU", _nms)
     # `batched_nms` calls one of these two, so this also reaches code that has imported it by name.
     for name in ("_batched_nms_vanilla", "_batched_nms_coordinate_trick"):
-        changes.set(torchvision.ops.boxes, name, _batched_nms_for(getattr(torchvision.ops.boxes, name)))
+        changes.set(torchvision.ops.boxes, name, _batched_nms_for(torchvision.ops.boxes, name))
     changes.names += ["torchvision.ops.nms", "torchvision.ops.batched_nms"]
     detection = torchvision.models.detection
     paste = _paste_masks_for(detection.roi_heads)
-    for module in (detection.roi_heads, detection.transform):
-        changes.set(module, "paste_masks_in_image", paste)
-    changes.names.append("torchvision.models.detection.roi_heads.paste_masks_in_image")
+    modules = detection.roi_heads, detection.transform
+    if all([is_original(module.paste_masks_in_image) for module in modules]):
+        for module in modules:
+            changes.set(module, "paste_masks_in_image", paste)
+        changes.names.append("torchvision.models.detection.roi_heads.paste_masks_in_image")

@@ -17,7 +17,7 @@ from roicomp.errors import ArgumentError, ArgumentTypeError, GradientError
 from roicomp.ops import box_ops
 from roicomp.ops.backward import Backward
 from roicomp.torch.dispatch import NO_FORWARD_MODE, are_ordinary, may_save
-from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, disguised, is_being_saved
+from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, disguised, is_being_saved, is_original
 from roicomp_dialects.declarations.sampling_ops import PS_ALIGN, PS_POOL
 from roicomp_dialects.limits import MAX_LEVELS
 
@@ -100,6 +100,8 @@ def _multiscale_for(poolers: Any) -> Callable[..., Tensor]:
     def fits(maps: list[Tensor], boxes: list[Tensor], scales: Any, mapper: Any) -> bool:
         """Whether we would choose the same levels. If not, the original loop calls the patched op."""
         if type(mapper) is not poolers.LevelMapper or mapper.eps != 1e-6 or not boxes:
+            return False
+        if not (is_original(original) and is_original(poolers.roi_align)):
             return False
         if torch._C._are_functorch_transforms_active():  # `functionalize` cannot take our op
             return False
