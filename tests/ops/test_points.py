@@ -166,6 +166,17 @@ def test_no_points_give_an_empty_result_and_zero_gradients(rng, run):
         assert y.size == 0 and dx.shape == arrays[0].shape and not dx.any()
 
 
+@pytest.mark.parametrize("counts", [[0, 6, 0], [0, 0, 0]])
+def test_a_level_may_have_no_points(rng, run, counts):
+    value, _, *samples = attention_inputs(rng, LEVELS, UNEVEN)
+    samples = [x[:, :, :, : sum(counts)] for x in samples]
+    middle = interpreted(
+        rc.deformable_attention, value[:, 35:47], LEVELS[1:2], *(x[:, :, :, None] for x in samples)
+    )
+    assert_close(run(attention_case(counts).f, value, *samples), middle)
+    assert middle.any() == any(counts)
+
+
 def test_new_grids_levels_and_query_counts_compile_nothing(rng):
     def call(levels, queries):
         rc.grid_sample(noise(rng, (2, 3, *levels[0])), noise(rng, (2, queries, queries + 1, 2)))

@@ -177,9 +177,7 @@ def test_attention_keeps_none_of_its_callers_tensors(rng, calls):
     assert calls
 
 
-@pytest.mark.parametrize(
-    ("counts", "method"), [([70, 1], "default"), ([0, 2], "default"), ([1, 1], "discrete")]
-)
+@pytest.mark.parametrize(("counts", "method"), [([70, 1], "default"), ([1, 1], "discrete")])
 def test_compiled_attention_leaves_to_transformers_what_our_op_would_not_match(counts, method):
     def attend(value, locations, weights):
         return module.multi_scale_deformable_attention_v2(

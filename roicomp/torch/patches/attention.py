@@ -82,8 +82,7 @@ def _attend(
     levels = shapes if isinstance(shapes, Tensor) else torch.tensor([*map(tuple, shapes)], device="cpu")
     operands = value, locations, weights, levels
     if torch.compiler.is_dynamo_compiling():  # which can neither catch a refusal nor read the locations
-        counts = num_points or [locations.shape[-2]]
-        fits = len(levels) <= MAX_LEVELS and all([0 < count <= MAX_POINTS for count in counts])
+        fits = len(levels) <= MAX_LEVELS and max(num_points or [locations.shape[-2]]) <= MAX_POINTS
         return _ours(*operands, num_points, method) if fits and method == "default" else original(*tensors)
     if method == "discrete" and not is_within(locations, MAX_COORDINATE / 2 / max(value.shape[1], 1)):
         return original(*tensors)  # it reads a border pixel where we give NaN
