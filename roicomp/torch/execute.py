@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roicomp.graph.graph import FOLD
+from roicomp.graph.graph import FOLD, Graph
 from roicomp.graph.workload import shape_reader
 from roicomp.runtime.arrays import Spec
 from roicomp.runtime.checks import check_arguments
@@ -27,14 +27,14 @@ _FORMATS = {"channels_last": torch.channels_last}
 
 
 @lru_cache(maxsize=1024)
-def _inputs(program: Program) -> tuple[list[str], list[Spec | None]]:
-    names, keys = zip(*program.graph.arguments)
+def _inputs(graph: Graph) -> tuple[list[str], list[Spec | None]]:
+    names, keys = zip(*graph.arguments)
     return [*names], [key and Spec([n if type(n) is int else None for n in key[0]], *key[1:]) for key in keys]
 
 
 def _check(program: Program, values: Values) -> str:
     """Gives the call's device. An exported program can meet other tensors than it was traced with."""
-    return check_arguments(*_inputs(program), values)[1]
+    return check_arguments(*_inputs(program.graph), values)[1]
 
 
 def execute(program: Program, values: Values) -> Sequence[Tensor]:

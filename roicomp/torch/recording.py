@@ -182,7 +182,8 @@ def _form(value: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
         return "dict", tuple((_form(key, tensors), _form(item, tensors)) for key, item in value.items())
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else type(value) if hasattr(value, "_make") else "tuple"
-        return kind, tuple(_form(item, tensors) for item in value)
+        is_plain = "_fields" in vars(type(value))
+        return kind, tuple(_form(item, tensors) for item in value), is_plain
     return "constant", value, repr(value)
 
 
@@ -193,4 +194,7 @@ def rebuild(form: tuple[Any, ...], tensors: list[Tensor]) -> Any:
     if kind == "dict":
         return {rebuild(key, tensors): rebuild(item, tensors) for key, item in content}
     items = [rebuild(item, tensors) for item in content]
-    return items if kind == "list" else tuple(items) if kind == "tuple" else tuple.__new__(kind, items)
+    if kind in ("list", "tuple"):
+        return items if kind == "list" else tuple(items)
+    # A subclass's constructor must not run again. PyTorch 2.9 can make a named tuple only by calling it.
+    return kind(*items) if form[2] else tuple.__new__(kind, items)

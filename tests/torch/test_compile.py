@@ -71,6 +71,7 @@ def test_inductor_forward_and_backward():
     close(*(torch.autograd.grad(y, x, g) for y in (actual, expected)), check_stride=True)
 
 
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)  # for the filter, in PyTorch 2.9
 def test_one_graph_serves_any_box_count_and_map_size():
     module = rct.RoIAlign((2, 3), 1.0, 2, True)
 
@@ -279,6 +280,7 @@ def test_functions_with_effects_break_the_graph():
     assert [counted(torch.zeros(())).item() for _ in range(3)] == [1, 2, 3]
 
 
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)  # for the filter, in PyTorch 2.9
 def test_kernels_gradients_and_filtered_boxes_keep_a_full_graph():
     x, boxes = sample()
     gain = torch.tensor([2.0, 3.0])
