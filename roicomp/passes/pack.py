@@ -32,7 +32,7 @@ from roicomp.ir.rewriting import replace
 from roicomp.ir.roles import axis_of, kind_of, role_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.results import take_over_results
-from roicomp.passes.vectorize import MAX_LANES, power_of_two_above
+from roicomp.passes.vectorize import DEFAULT_LANES, MAX_LANES, power_of_two_above
 from roicomp_dialects import simd
 from roicomp_dialects.elements import ELEMENT_TYPES
 from roicomp_dialects.limits import PADDING_BYTES
@@ -254,6 +254,8 @@ def _allocate_tile(
     bounds = [upper_bound(length.ssa) for length in lengths]
     if (lanes := bounds[inner]) is not None and lanes <= MAX_LANES:
         bounds[inner] = power_of_two_above(lanes)
+        if lanes != buffer.shape[inner]:  # a run of 48 channels, say, needs no more than whole cache lines
+            bounds[inner] = min(power_of_two_above(lanes), lanes + -lanes % DEFAULT_LANES)
     sizes = [length if bound is None else constant(bound) for length, bound in zip(lengths, bounds)]
     largest = [_largest(size, buffer, axis) for axis, size in enumerate(sizes)]
     order = [*(axis for axis in range(len(sizes)) if axis != inner), inner]

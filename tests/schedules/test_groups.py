@@ -68,7 +68,7 @@ def test_an_attention_is_three_nests_and_copies_nothing(queries, expected, monke
 
 def pytest_generate_tests(metafunc):
     if "depth" in metafunc.fixturenames:
-        cases = [(MANY, 2, 20, 3, "float32"), (FEW, 3, 32, 6, "bfloat16")]
+        cases = [(MANY, 2, 37, 3, "float32"), (FEW, 3, 32, 6, "bfloat16")]
         if metafunc.config.getoption("--exhaustive"):
             cases += product((MANY, FEW), (1, 3), (1, 6, 160), (1, 7), ("float16", "float64"))
         metafunc.parametrize(("queries", "heads", "depth", "points", "dtype"), cases)
