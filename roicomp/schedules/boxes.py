@@ -58,7 +58,8 @@ def in_place(nest: SamplingNest) -> Schedule:
         schedule = schedule.sort(BAND) if nest.channels > nest.lanes else schedule
         schedule = schedule.interchange(*nest.order("r"), "c_o", "c_i").then(_channels_in_lanes(nest, width))
     if nest.channels % nest.line == 0:
-        schedule = schedule.then(optional(Schedule().stream(STREAM_MEGABYTES)))
+        # A smaller result streams too, since maps that are read in place need the shared cache themselves.
+        schedule = schedule.then(optional(Schedule().stream(STREAM_MEGABYTES // 2)))
     elif nest.channels > PREFETCHED_CHANNELS and nest.keeps_bins:
         schedule = schedule.prefetch("q")  # bins that share cache lines cannot stream
     return schedule.parallelize("r")
