@@ -84,7 +84,7 @@ def patch() -> Patch:
         for name in filter(sys.modules.get, _MODULES):
             _install(changes, name)
         sys.meta_path.insert(0, hook := _ImportHook())
-        changes.callback(sys.meta_path.remove, hook)
+        changes.callback(lambda: hook in sys.meta_path and sys.meta_path.remove(hook))  # type: ignore[func-returns-value]
         _changes = changes.pop_all()
         _changes.names = changes.names
     return Patch(was_patched=False)

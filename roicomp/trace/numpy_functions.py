@@ -430,7 +430,6 @@ INSTEAD = {
     "nan_to_num": "write np.where(np.isnan(x), 0, x)",
     "roll": "join two slices with np.concatenate",
     "dstack": "use np.stack or np.concatenate with axis=2",
-    "permute": "use np.transpose(x, axes)",
     "unsqueeze": "index with None",
     "shape": "use reshape",
     "reduce": "use sum, max, min, any or all",

@@ -5,7 +5,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any, NoReturn
 
 import numpy as np
@@ -50,6 +50,23 @@ def _unsupported(what: str, name: str = "") -> Exception:
 def _unsupported_options(what: str, keywords: Any, known: str) -> Exception:
     given = ", ".join(f"{name}=" for name in keywords) or "so many arguments"
     return trace_error(f"{what} cannot be traced with {given}: {known}")
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An array's own method takes more arguments than ours. Passing one is no `TypeError`."""
+
+    @wraps(function)
+    def method(*args: Any, **named: Any) -> Any:
+        try:
+            return function(*args, **named)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # from the body, not from the call
+                raise
+        _, *known = inspect.signature(function).parameters
+        unknown = [name for name in named if name not in known]
+        raise _unsupported_options(f".{function.__name__}", unknown, f"it takes {', '.join(known) or 'none'}")
+
+    return method
 
 
 def _refuse(what: str, name: str) -> Callable[..., NoReturn]:
@@ -98,14 +115,13 @@ def _conversion(convert: Any) -> Callable[..., Any]:
 
 
 def _reduction(function: Callable[..., Tensor], name: str) -> Callable[..., Any]:
-    def method(self: "Tracer", axis: Any = None, *others: Any, keepdims: bool = False, **named: Any) -> Any:
-        if others or named:
-            raise _unsupported_options(f".{name}", named, "it takes axis and keepdims=")
+    def method(self: "Tracer", axis: Any = None, *, keepdims: bool = False) -> Any:
         if self.kind == "torch" and name in ("max", "min") and not isinstance(axis, tuple | list | None):
             raise trace_error(f"PyTorch's {name}(dim) gives two results; use a{name}(dim) and arg{name}(dim)")
         return self._reduce(function, axis, keepdims)
 
-    return method
+    method.__name__ = name
+    return _method(method)
 
 
 class Tracer(Tensor):
@@ -188,9 +204,11 @@ class Tracer(Tensor):
         y = as_new(function(trace_of(self), self._array(), axis, keepdims), self)
         return y.astype("uint8") if is_logic and (self.kind, self.element) == ("torch", "uint8") else y
 
+    @_method
     def amax(self, dim: Any = None, keepdim: bool = False) -> Any:
         return self._reduce(reductions.largest, dim, keepdim)
 
+    @_method
     def amin(self, dim: Any = None, keepdim: bool = False) -> Any:
         return self._reduce(reductions.smallest, dim, keepdim)
 
@@ -213,18 +231,17 @@ class Tracer(Tensor):
     def __abs__(self) -> Any:
         return as_new(arithmetic.absolute(trace_of(self), self, native=True), self)
 
+    @_method
     def round(self, decimals: int = 0) -> Any:
         return np.round(self, decimals)
 
-    def clip(self, min: Any = None, max: Any = None, *others: Any, **named: Any) -> Any:
-        if others or named:
-            raise _unsupported_options(".clip", named, "it takes its two bounds")
+    @_method
+    def clip(self, min: Any = None, max: Any = None) -> Any:
         return as_new(arithmetic.clip(trace_of(self), self, min, max, native=True), self)
 
-    def astype(self, dtype: Any, *others: Any, copy: bool = True, **named: Any) -> Any:
+    @_method
+    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
         """Floats become integers by truncation, and saturate."""
-        if others or named:
-            raise _unsupported_options(".astype", named, "it takes a type and copy=")
         trace, x, element = trace_of(self), self._array(), promotion.element_named(dtype)
         if element == x.element and not copy:
             return x
@@ -232,6 +249,7 @@ class Tracer(Tensor):
         y.kind = "scalar" if self.weak else self.kind
         return y
 
+    @_method
     def copy(self) -> Any:
         return self if self.weak else self.astype(self.element)
 
@@ -240,17 +258,18 @@ class Tracer(Tensor):
     def __deepcopy__(self, _: Any) -> Any:
         return self.copy()
 
-    def reshape(self, *shape: Any, **named: Any) -> Any:
+    @_method
+    def reshape(self, *shape: Any) -> Any:
         """Whether this is a view depends on strides, so it counts as one."""
-        if named:
-            raise _unsupported_options(".reshape", named, "it takes a shape")
         return self._view(
             movement.reshape(trace_of(self), self._tensor(), shape[0] if len(shape) == 1 else shape)
         )
 
+    @_method
     def ravel(self) -> Any:
         return self.reshape(-1)
 
+    @_method
     def flatten(self, *given: Any, start_dim: Any = 0, end_dim: Any = -1) -> Any:
         if self.kind != "torch" or not self.shape:
             if given not in ((), ("C",)):
@@ -261,6 +280,7 @@ class Tracer(Tensor):
             *self.shape[:first], product(self.shape[first : last + 1]), *self.shape[last + 1 :]
         )
 
+    @_method
     def squeeze(self, axis: Any = None) -> Any:
         given = range(self.ndim) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
         trace, x = trace_of(self), self._tensor()
@@ -275,16 +295,23 @@ class Tracer(Tensor):
             movement.reshaped(trace, x, tuple(n for k, n in enumerate(x.shape) if k not in axes))
         )
 
+    @_method
     def swapaxes(self, axis1: Any, axis2: Any) -> Any:
         a, b = (movement.axis_of(self, axis) if self.shape else 0 for axis in (axis1, axis2))
         return self.transpose([{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)])
 
+    @_method
     def transpose(self, *axes: Any) -> Any:
         if self.kind == "torch" and len(axes) == 2 and self.shape:
             return self.swapaxes(*axes)
         order = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list | None) else axes or None
         return self._view(movement.transpose(trace_of(self), self._tensor(), order))
 
+    @_method
+    def permute(self, *dims: Any) -> Any:
+        return self.transpose(dims[0] if len(dims) == 1 and isinstance(dims[0], tuple | list) else dims)
+
+    @_method
     def take(self, indices: Any, axis: Any = None) -> Any:
         return as_new(np.take(self, indices, axis), self)
 

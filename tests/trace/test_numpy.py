@@ -146,6 +146,8 @@ def test_gradients_match_finite_differences(rng, name):
         (lambda x: x.nonzero(), r"\.nonzero cannot be traced: .*np\.where"),
         (np.add.accumulate, r"np\.add\.accumulate cannot be traced"),
         (lambda x: np.sum(x, dtype=int), r"np\.sum cannot be traced with dtype="),
+        (lambda x: x.copy(order="F"), r"\.copy cannot be traced with order="),
+        (lambda x: x.sum(0, int), r"\.sum cannot be traced with so many arguments: it takes axis, keepdims"),
         (lambda x: x[x > 0], r"mask .*np\.where"),
         (lambda x: x & x, r"np\.bitwise_and does not take float64"),
     ],

@@ -277,7 +277,7 @@ def test_tensors_keep_their_own_spellings_and_types(torch):
     def f(x, n):
         scale = torch.tensor(2.0, dtype=torch.float64)
         types = x.dtype == torch.float32, n / 2, n * 0.5, n.sum(), x * n, scale * x, x * np.float64(2)
-        return x.transpose(0, 1), x[None].transpose(-1, 0), x.amax(1), x.sum(()), types
+        return x.transpose(0, 1), x[None].transpose(-1, 0), x.permute(1, 0), x.amax(1), x.sum(()), types
 
     assert_as_plain(f, torch.tensor(X), torch.tensor(X).to(torch.uint8))
 
@@ -286,7 +286,7 @@ def test_tensors_keep_their_own_spellings_and_types(torch):
     "f",
     [
         lambda x, held: x.max(1),
-        lambda x, held: x.permute(1, 0),
+        lambda x, held: x.squeeze(dim=0),
         lambda x, held: x.size(0),
         lambda x, held: held.add_(x),
         lambda x, held: operator.iadd(held, x),

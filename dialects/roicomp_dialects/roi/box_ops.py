@@ -87,9 +87,6 @@ class BoxOp(TensorOp):
             return declared
         return GEOMETRIES[type(self)](self).combiner() if type(self) in GEOMETRIES else "sum"
 
-    def takes_maximum(self) -> bool:
-        return self.combiner() != "sum"
-
     def is_linear(self) -> bool:
         """Whether the result is a sum over the maps' pixels, so that their gradient ignores their values."""
         return self.combiner() == "sum"
