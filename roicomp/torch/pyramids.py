@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Union
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.ops.box_ops import multiscale_roi_align
 
-Boxes = Tensor | Sequence[Tensor]
+Boxes = Union[Tensor, Sequence[Tensor]]  # noqa: UP007  (PyTorch 2.9 cannot pickle an fx graph that has a `|`)
 
 
 def _octaves(large: Any, small: Any) -> int:
@@ -70,7 +70,7 @@ def pool_pyramid(
         if any([getattr(features, "ndim", None) != 4 for features in maps]):
             raise ArgumentError(f"x must hold [N, C, H, W] tensors under {list(names)}")
         scales = infer_scales(maps, image_shapes)
-    octaves = [-math.log2(s) if isinstance(s, int | float) and s > 0 else math.nan for s in scales]
+    octaves = [-math.log2(s) if isinstance(s, (int, float)) and s > 0 else math.nan for s in scales]
     steps = [coarser - finer for finer, coarser in pairwise(octaves)]
     # The op's rule is torchvision's where strides double, and stands where torchvision has none.
     if all([step == 1 for step in steps]) or min(steps) < 0 or not all([n.is_integer() for n in octaves]):

@@ -22,7 +22,7 @@ def _suppresses(boxes: Tensor, threshold: Any, *columns: Tensor) -> bool:
     if boxes.dtype not in (torch.float32, torch.float64) or columns[0].dtype != boxes.dtype:
         return False
     fit = boxes.shape[1:] == (4,) and all([x.shape == boxes.shape[:1] for x in columns])
-    return fit and isinstance(threshold, int | float) and 0 <= threshold <= 1
+    return fit and isinstance(threshold, (int, float)) and 0 <= threshold <= 1
 
 
 def _nms(
