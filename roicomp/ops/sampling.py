@@ -67,7 +67,7 @@ class SamplingCall:
     ) -> Any:
         """Record the op or, with a `cotangent`, its gradient for the map."""
         definition = self.definition
-        boxes, batch, levels = (operands.pop(name, None) for name in ("boxes", "batch_index", "levels"))
+        boxes, batch, levels = map(operands.pop, ("boxes", "batch_index", "levels"), (None, None, None))
         params = [self._checked_operand(trace, operands.pop(each.name), each) for each in definition.operands]
         named = list(operands.items())
         maps = _checked_maps(trace, named[: len(named) // 2] if definition.scalar else named, definition)
@@ -146,7 +146,8 @@ def _checked_maps(trace: Trace, named: Sequence[tuple[str, Any]], definition: Sa
     maps: list[Tensor] = []
     for name, value in named:
         x = as_tensor(trace, value, name)
-        if remedy := _for_a_picture(x, name) if definition.scalar else "":
+        is_suspect = definition.scalar and (len(x.shape) != 4 or x.element == "uint8")
+        if remedy := _for_a_picture(x, name) if is_suspect else "":
             raise ArgumentError(f"{name} must have shape [N, C, H, W], got {show(x.shape)}. {remedy}")
         if len(x.shape) != 4:
             raise ArgumentError(f"{name} must have shape [N, C, H, W], got {show(x.shape)}")

@@ -36,7 +36,8 @@ class Fuse(TapsPass):
             if not reads or has_effects(producer):
                 continue
             consumers = dict.fromkeys(map(_consumer, reads))
-            if _moves_data(producer) or (reads == users and _computed_once(producer, reads)):
+            chooses = all(map(_only_chooses, (producer, *consumers)))
+            if _moves_data(producer) or chooses or (reads == users and _computed_once(producer, reads)):
                 recompute_at(producer, reads)
                 for consumer in consumers:
                     simplify(consumer)
@@ -62,6 +63,14 @@ def _moves_data(producer: taps.MapOp) -> bool:
         or tuple(op.result_types) == (INDEX,)
         for op in producer.body.ops
     )
+
+
+def _only_chooses(op: Operation) -> bool:
+    """Whether it is a small map that takes each element from one of several places, as a pad does."""
+    moves = (taps.ReadOp, taps.YieldOp, scf.IfOp, scf.YieldOp, simd.CompareOp)
+    ops = walk(op)[1:]
+    chooses = all(isinstance(each, moves) or tuple(each.result_types) == (INDEX,) for each in ops)
+    return isinstance(op, taps.MapOp) and chooses and sum(isinstance(each, scf.IfOp) for each in ops) <= 2
 
 
 def _computed_once(producer: taps.MapOp, reads: list[taps.ReadOp]) -> bool:
@@ -111,7 +120,7 @@ def recompute_at(producer: taps.MapOp, reads: list[taps.ReadOp]) -> None:
     if gathers(producer):
         _adopt_axes(producer, reads[0])
     yielded: dict[SSAValue, SSAValue] = dict(zip(producer.results, terminator(producer.body).operands))
-    shared = not _moves_data(producer)
+    shared = not (_moves_data(producer) or _only_chooses(producer))
     mapping: dict[SSAValue, SSAValue] = {}
     for read in [op for op in reads[0].parent.ops if op in reads] if shared else reads:  # type: ignore[union-attr]
         if not (shared and mapping):

@@ -91,22 +91,25 @@ def along_one_loop(nest: Nest) -> Schedule:
     along = _vector_loop(nest) if branches <= MOST_BRANCHES else None
     schedule, tasks = Schedule(), 1
     shared: list[str] = []
+    colours = along and _colour_loop(nest, along)
+    others = [loop for loop in nest.loops if loop is not colours]
+    if colours and colours is not nest.loops[-1]:  # so that each pixel is fetched once
+        schedule = schedule.interchange(*map(axis_of, (*others, colours)))
     # Splitting a task's number into indices takes divisions, so share no more loops than are needed.
-    for loop in nest.loops:
+    for loop in others:
         if kind_of(loop) != "parallel" or loop is along or tasks >= ENOUGH_TASKS:
             break
         shared.append(axis_of(loop))
         tasks *= _typical(loop.ub)
     if along is not None:
-        axis, lanes = str(axis_of(along)), _lanes(along, nest.target)
+        axis, lanes = str(axis_of(along)), _lanes(along, nest.target, bool(colours))
         # A sum that was hoisted out of a broadcast ends the shared loops early.
-        is_next = len(loops_around(along)) == len(shared)
-        colours = _colour_loop(along)
+        is_next = len([loop for loop in loops_around(along) if loop is not colours]) == len(shared)
         if kind_of(along) == "parallel" and tasks < ENOUGH_TASKS and is_next:
             is_flat = colours or len(loops_in(along)) == 1
             schedule = schedule.tile(axis, TASK_ELEMENTS if is_flat else 4 * lanes)
             shared, axis = [*shared, f"{axis}_o"], f"{axis}_i"
-        elif is_next and len(shared) > 2 and along is nest.loops[-1] and kind_of(along) == "parallel":
+        elif is_next and len(shared) > 2 and along is others[-1] and kind_of(along) == "parallel":
             schedule, shared[-1] = schedule.tile(shared[-1], TASK_ROWS), f"{shared[-1]}_o"
         if colours:  # the strided stores of a pixel's colours become one
             schedule = (
@@ -125,11 +128,19 @@ def _copies_rows(along: scf.ForOp) -> bool:
     return unknown and len(loops_around(along)) > 2 and kind_of(along) == "parallel" and _only_copies(along)
 
 
-def _colour_loop(along: scf.ForOp) -> scf.ForOp | None:
-    """The only loop inside the vector loop, if it is short and fixed."""
-    _, *inner = loops_in(along)
-    fits = len(inner) == 1 and kind_of(inner[0]) == "parallel" and known_int(inner[0].ub) in INTERLEAVED
-    return inner[0] if fits and kind_of(along) == "parallel" else None
+def _colour_loop(nest: Nest, along: scf.ForOp) -> scf.ForOp | None:
+    """In a plain map, a short fixed loop over what lies interleaved between the vector loop's elements."""
+    is_plain = all(kind_of(loop) == "parallel" for loop in nest.loops)
+    is_perfect = len(loops_around(nest.loops[-1])) == len(nest.loops) - 1
+    for loop in nest.loops if is_plain and is_perfect else ():
+        if loop is not along and (count := known_int(loop.ub)) in INTERLEAVED:
+            steps = [(_distance(access, loop), _distance(access, along)) for access in accesses_in(along)]
+            is_innermost = [along, loop] == nest.loops[-2:]
+            if is_innermost or (
+                along is nest.loops[-1] and any(s in ((1, count), (-1, count)) for s in steps)
+            ):
+                return loop
+    return None
 
 
 def _goes_map_by_map(nest: Nest) -> bool:
@@ -167,10 +178,10 @@ def _typical(size: SSAValue) -> int:
     return upper_bound(size) or TYPICAL_SIZE
 
 
-def _lanes(loop: scf.ForOp, target: Target) -> int:
+def _lanes(loop: scf.ForOp, target: Target, has_colours: bool) -> int:
     """Running sums get several registers, to hide the latency of adding; a plain sum of rows gets most."""
     registers = 2 if kind_of(loop) == "reduce" else 1
-    if kind_of(loop) == "parallel" and len(loops_in(loop)) > 1 and not _colour_loop(loop):
+    if kind_of(loop) == "parallel" and len(loops_in(loop)) > 1 and not has_colours:
         registers = target.registers // 4 if len(accesses_in(loop)) <= 2 else 2
     lanes = registers * target.vector_bits // _widest_float(loop)
     if kind_of(loop) == "parallel" and _only_copies(loop):  # it can fill its vectors with narrow elements

@@ -39,6 +39,8 @@ def integer(value: Any, name: str, low: float, high: float) -> int:
 
 
 def flag(value: Any, name: str) -> bool:
+    if type(value) is bool:
+        return value
     if isinstance(value, (int, np.bool_, np.integer)) and value in (0, 1):
         return bool(value)
     raise _wrong_type(value, name, "True or False")

@@ -24,7 +24,6 @@ TensorType = tuple[Shape, str, str]
 Check = tuple[Callable[..., None], list[Any]]
 """A function that raises for bad float arguments. Its operands are arguments' positions, or floats."""
 
-_FEW_CHANNELS = frozenset(range(VECTOR_CHANNELS + 1))
 _ID, _KEY = attrgetter("id"), repeat("key")
 """With `map`, they spare a Python frame for each operand and each shape. An int is its own key."""
 
@@ -191,11 +190,8 @@ class Trace:
             element = "bool" if element == "uint8" and is_bool(given) else element
             shape = [Dim(owner, (position, axis), size) for axis, size in enumerate(sizes)]
             # These are short and innermost, so a kernel gains most from knowing them. Ops pin any others.
-            if (
-                sizes[1] in _FEW_CHANNELS
-                if "channels" in layout
-                else len(sizes) == 2 and sizes[1] in (4, 5, 6)
-            ):
+            is_table = len(sizes) == 2 and sizes[1] in (4, 5, 6)
+            if is_table or ("channels" in layout and sizes[1] in range(VECTOR_CHANNELS + 1)):
                 shape[1] = sizes[1]
             tensor = self.tensor_class(owner, ~position, tuple(shape), element, layout, kind)
         self.arguments.append((name, None if tensor.weak else (tensor.shape, tensor.element, tensor.layout)))

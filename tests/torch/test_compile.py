@@ -380,3 +380,10 @@ def test_a_schedule_survives_encoding():
         close(scheduled(torch.ones(5)), torch.full((2,), torch.inf))
     assert rct.encoding.decode(calls.arguments[0][0]).schedule == scheduled.schedule
     close(compiled(lambda x: scheduled(x), dynamic=True)(torch.ones(7)), torch.full((3,), torch.inf))
+
+
+def test_a_size_that_python_reads_never_goes_stale():
+    f = rc.jit(lambda x: x / len(x))
+    compiled = torch.compile(lambda x: f(x) + 1, backend="aot_eager", dynamic=True)
+    for rows in (2, 5):
+        torch.testing.assert_close(compiled(torch.ones(rows, 3)), torch.full((rows, 3), 1 + 1 / rows))
