@@ -167,6 +167,20 @@ def _parse_operand(parser: Parser) -> SSAValue:
     return values[operand.index]
 
 
+def walk(scope: Operation) -> list[Operation]:
+    """An op and all the ops inside it, in order. Several times quicker than xDSL's nested generators."""
+    found = [scope]
+    for region in scope.regions:
+        op = region.first_block.first_op if region.first_block is not None else None
+        while op is not None:
+            if op.regions:
+                found += walk(op)
+            else:
+                found.append(op)
+            op = op.next_op
+    return found
+
+
 def terminator(region: Region) -> Operation:
     last = region.block.last_op
     assert last is not None

@@ -19,7 +19,7 @@ from roicomp.backend.targets import Target
 from roicomp.errors import IRError
 from roicomp.runtime import abi
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import element_of
+from roicomp_dialects.syntax import element_of, walk
 
 NULL = ir.Constant(POINTER, None)
 MOST_ELEMENTS = 2.0**48
@@ -140,7 +140,7 @@ class EntryPoint(Emitter):
         if not isinstance(shared, simd.ParallelOp):
             return I64(1)
         most = lanewise(builder, "smin", self.threads, self.evaluate(shared.count))
-        images = [op for op in nest.walk() if isinstance(op, simd.ImageOp)]
+        images = [op for op in walk(nest) if isinstance(op, simd.ImageOp)]
         if not (images and self.info.private[nest]):
             return most
         copy = self.largest([reduce(builder.add, map(self.widened_bytes, op.batches)) for op in images])
@@ -172,7 +172,7 @@ class Prepare(EntryPoint):
             if isinstance(op, simd.RequireOp):
                 condition, *values = map(self.evaluate, op.operands)
                 self.fail_unless(condition, op.option("message"), values)
-        for alloc in (op for op in info.function.walk() if isinstance(op, simd.AllocOp)):
+        for alloc in (op for op in walk(info.function) if isinstance(op, simd.AllocOp)):
             factors = [builder.sitofp(self.largest([size, I64(1)]), F64) for size in self.factors(alloc)]
             elements = reduce(builder.fmul, factors, F64(1))
             self.fail_unless(
@@ -242,7 +242,7 @@ class Run(EntryPoint):
             else:
                 self.atomic_add(done, runs)
         self.wait(done, runs)
-        if any(isinstance(op, simd.RequireOp) for op in nest.walk()):
+        if any(isinstance(op, simd.RequireOp) for op in walk(nest)):
             with builder.if_then(builder.icmp_signed("!=", self.status(), I64(0))):
                 builder.ret_void()
 

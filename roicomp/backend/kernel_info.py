@@ -12,7 +12,7 @@ from roicomp.runtime.abi import Signature
 from roicomp.runtime.arrays import CHANNELS_LAST, Spec
 from roicomp_dialects import simd
 from roicomp_dialects.elements import DTYPE_NAMES
-from roicomp_dialects.syntax import element_of, from_attribute, shape_of, terminator
+from roicomp_dialects.syntax import element_of, from_attribute, shape_of, terminator, walk
 
 VIEWS = (simd.ReshapeOp, simd.ViewOp, simd.FlatOp, simd.ImageOp)
 
@@ -28,14 +28,14 @@ class KernelInfo:
                 op.regions or isinstance(op, memref.LoadOp | memref.StoreOp | simd.AccessOp)
             ):
                 raise IRError(f"{op.name} must lie inside a simd.nest")
-        if sum(isinstance(op, simd.NestOp) for op in function.walk()) > len(self.nests):
+        if sum(isinstance(op, simd.NestOp) for op in walk(function)) > len(self.nests):
             raise IRError("a simd.nest must lie directly in the function")
         self.returned = list(terminator(function.body).operands)
         self.results = [_allocation_of(result) for result in self.returned]
         if len(set(self.results)) < len(self.results):
             raise IRError("each result needs a simd.alloc of its own")
         self.private = {
-            nest: [op for op in nest.walk() if isinstance(op, simd.AllocOp)] for nest in self.nests
+            nest: [op for op in walk(nest) if isinstance(op, simd.AllocOp)] for nest in self.nests
         }
         self.slots = self.share_slots(
             [op for op in ops if isinstance(op, simd.AllocOp) and op not in self.results]
@@ -64,7 +64,7 @@ class KernelInfo:
     def find_sizes(self) -> set[SSAValue]:
         """The values that are known before any memory is read."""
         sizes: set[SSAValue] = {argument for argument in self.function.args if argument.type != f64}
-        for op in self.function.walk():
+        for op in walk(self.function):
             if not (op.regions or isinstance(op, memref.LoadOp | simd.LoadOp)) and sizes.issuperset(
                 op.operands
             ):
@@ -75,7 +75,7 @@ class KernelInfo:
         return self.signature.messages.index(message) + 1
 
     def describe(self) -> Signature:
-        arguments, ops = self.function.args, list(self.function.walk())
+        arguments, ops = self.function.args, list(walk(self.function))
         layouts = from_attribute(self.function.attributes.get("layouts")) or ()
         if not isinstance(layouts, tuple) or len(layouts) != len(arguments):
             raise IRError("the function's `layouts` attribute must name a layout for each argument")

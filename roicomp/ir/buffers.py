@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from xdsl.dialects import memref
-from xdsl.dialects.builtin import UnitAttr, VectorType
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
 from roicomp.ir.builder import INDEX, building, emit
-from roicomp.ir.dsl import Value, constant, index, result_of, unwrap
+from roicomp.ir.dsl import Value, constant, index, result_of, unwrap, vector_of
 from roicomp.ir.roles import Sampling
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import Shape, element_of, shape_of
@@ -111,7 +111,7 @@ class Buffer:
 
     def load(self, at: Sequence[Value], steps: Sequence[int], lanes: int, mask: Value | None) -> Value:
         parts = self._place(at, steps, mask)
-        return result_of(simd.LoadOp.make([VectorType(self.element, [lanes])], **parts))
+        return result_of(simd.LoadOp.make([vector_of(self.element, lanes)], **parts))
 
     def store(
         self,

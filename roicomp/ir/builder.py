@@ -1,9 +1,11 @@
 """Where new ops go, and the folding that keeps them few."""
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import Any
 
 from xdsl.dialects import arith, memref
@@ -23,6 +25,7 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from roicomp_dialects import simd, taps
 from roicomp_dialects.declarations.sizes import SIZE_OPS_IN_IR
+from roicomp_dialects.syntax import walk
 
 INDEX = IndexType()
 
@@ -85,13 +88,18 @@ def emit(op: Operation) -> tuple[SSAValue, ...]:
     return (known if isinstance(known, SSAValue) else literal(known, op.results[0].type),)
 
 
-def literal(number: float, type: Any) -> SSAValue:
+@lru_cache(maxsize=4096)
+def _attribute(number: float, sign: float, type: Any) -> Attribute:
+    """Making one takes longer than making its op. `sign` is there to tell 0.0 from -0.0."""
     if type == i1:
-        attribute: Attribute = IntegerAttr.from_bool(bool(number))
-    elif isinstance(type, IndexType) or hasattr(type, "signedness"):
-        attribute = IntegerAttr(int(number), type)
-    else:
-        attribute = FloatAttr(float(number), type)
+        return IntegerAttr.from_bool(bool(number))
+    if isinstance(type, IndexType) or hasattr(type, "signedness"):
+        return IntegerAttr(int(number), type)
+    return FloatAttr(float(number), type)
+
+
+def literal(number: float, type: Any) -> SSAValue:
+    attribute = _attribute(number, math.copysign(1, number), type)
     op = arith.ConstantOp.create(result_types=[type], properties={"value": attribute})
     insert(op)
     return op.results[0]
@@ -211,20 +219,6 @@ def ops_of(block: Block) -> list[Operation]:
         ops.append(op)
         op = op.next_op
     return ops
-
-
-def walk(scope: Operation) -> list[Operation]:
-    """An op and all the ops inside it, in order. Several times quicker than xDSL's nested generators."""
-    found = [scope]
-    for region in scope.regions:
-        op = region.first_block.first_op if region.first_block is not None else None
-        while op is not None:
-            if op.regions:
-                found += walk(op)
-            else:
-                found.append(op)
-            op = op.next_op
-    return found
 
 
 def inputs_of(op: Operation) -> Sequence[SSAValue]:

@@ -5,6 +5,7 @@ Python numbers take the type of the value they meet. Nothing is fused or reorder
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NoReturn
 
 from xdsl.dialects import arith, math, scf, vector
@@ -17,6 +18,11 @@ from roicomp.ir.roles import set_axis
 from roicomp_dialects import simd
 from roicomp_dialects.elements import FLOATS
 from roicomp_dialects.syntax import element_of
+
+
+@cache
+def vector_of(element: Attribute, lanes: int) -> VectorType[Any]:
+    return VectorType(element, [lanes])
 
 
 def _binary(on_ints: Any, on_floats: Any = None, flip: bool = False) -> Callable[..., Any]:
@@ -60,7 +66,7 @@ class Value:
 
     def holding(self, element: Attribute) -> Attribute:
         lanes = simd.lanes_of(self.ssa)
-        return element if lanes is None else VectorType(element, [lanes])
+        return element if lanes is None else vector_of(element, lanes)
 
     def to(self, element: Attribute) -> "Value":
         if element == self.type:
@@ -132,7 +138,7 @@ def unwrap(values: Sequence[Value | int]) -> list[SSAValue]:
 def splat(value: Value, lanes: int | None) -> Value:
     if lanes is None or simd.lanes_of(value.ssa):
         return value
-    return result_of(vector.BroadcastOp(value.ssa, VectorType(value.type, [lanes])))
+    return result_of(vector.BroadcastOp(value.ssa, vector_of(value.type, lanes)))
 
 
 def iota(lanes: int) -> Value:

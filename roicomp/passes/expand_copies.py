@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from roicomp.ir.analysis import is_image, is_scratch, upper_bound
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import building, emit
+from roicomp.ir.builder import building, emit, walk
 from roicomp.ir.dsl import Value, constant, loop, minimum, product, splat, unwrap
 from roicomp.ir.rewriting import replace
 from roicomp.passes.base import NestPass
@@ -31,10 +31,10 @@ class ExpandCopies(NestPass):
             self.refuse(f"lanes must be a power of two up to 32, got {self.lanes!r}")
 
     def matches(self, nest: simd.NestOp) -> bool:
-        return any(isinstance(op, simd.CopyOp | simd.ClearOp) for op in nest.walk())
+        return any(isinstance(op, simd.CopyOp | simd.ClearOp) for op in walk(nest))
 
     def rewrite(self, nest: simd.NestOp) -> None:
-        for op in [op for op in nest.walk() if isinstance(op, simd.CopyOp | simd.ClearOp)]:
+        for op in [op for op in walk(nest) if isinstance(op, simd.CopyOp | simd.ClearOp)]:
             with building(op):
                 if isinstance(op, simd.CopyOp):
                     _Copy(Buffer(op.source), Buffer(op.to), self.lanes).emit()

@@ -10,7 +10,18 @@ from xdsl.ir import Block, Operation, SSAValue
 from roicomp.ir.analysis import Access, Linear, accesses_in, index_of
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import Mapping, clone, copy_names, known_int, made_for
-from roicomp.ir.dsl import Value, branch, constant, fori_loop, iota, result_of, splat, unwrap, where
+from roicomp.ir.dsl import (
+    Value,
+    branch,
+    constant,
+    fori_loop,
+    iota,
+    result_of,
+    splat,
+    unwrap,
+    vector_of,
+    where,
+)
 from roicomp.ir.roles import axis_of, kind_of
 from roicomp.ir.simplify import STRUCTURE, has_effects
 from roicomp_dialects import simd
@@ -117,7 +128,7 @@ class Lanes:
         operands = list(map(self.vector, op.operands))
         if isinstance(op, simd.SelectOp) and op.operands[0] not in self.varying:
             operands[0] = self.first(op.operands[0])
-        type = VectorType(op.results[0].type, [self.lanes])
+        type = vector_of(op.results[0].type, self.lanes)
         parts = {"attributes": op.attributes, "properties": op.properties}
         return [result_of(op.create(operands=unwrap(operands), result_types=[type], **parts))]  # type: ignore[arg-type]
 

@@ -13,7 +13,7 @@ from roicomp.ir.analysis import (
     redirect,
 )
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import Mapping, building, recompute
+from roicomp.ir.builder import Mapping, building, recompute, walk
 from roicomp.ir.dsl import Value, constant
 from roicomp.ir.rewriting import run_body
 from roicomp.ir.roles import is_plan, role_of
@@ -51,7 +51,7 @@ class PlacePlan(NestPass):
 
     def place(self, plan: simd.NestOp, loop: scf.ForOp) -> None:
         builder, tables = plan.body.block.last_op, written_in(plan)
-        readers = [op for op in loop.walk() if tables.intersection(op.operands)]
+        readers = [op for op in walk(loop) if tables.intersection(op.operands)]
         reads = [op for op in readers if isinstance(op, Access)]
         boxes = {read.indices[0] for read in reads}
         untouched = (
@@ -59,7 +59,7 @@ class PlacePlan(NestPass):
             and role_of(builder) == "box"
             and all(
                 isinstance(op, Access) and op.indices[0] is index_of(builder)  # type: ignore[arg-type]
-                for op in plan.walk()
+                for op in walk(plan)
                 if tables.intersection(op.operands) and not isinstance(op, memref.DimOp)
             )
         )

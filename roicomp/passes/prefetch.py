@@ -78,7 +78,7 @@ class Prefetch(NestPass):
     def tiles(self, loop: scf.ForOp) -> list[tuple[scf.ForOp, SSAValue]]:
         return [
             (inner, part)
-            for copy in loop.walk()
+            for copy in walk(loop)
             if isinstance(copy, simd.CopyOp) and copy.parent
             for part in copy.operands
             if defined_in(part, loop) and _span(part)
