@@ -2,10 +2,22 @@ from dataclasses import dataclass
 
 from xdsl.dialects import scf
 
-from roicomp.ir.analysis import index_of, upper_bound
+from roicomp.ir.analysis import index_of, largest_size, upper_bound
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import Mapping, building, emit, recompute
-from roicomp.ir.dsl import Value, branch, ceil_div, constant, fori_loop, loop, maximum, minimum, where
+from roicomp.ir.dsl import (
+    Value,
+    branch,
+    ceil_div,
+    constant,
+    fori_loop,
+    loop,
+    maximum,
+    minimum,
+    product,
+    when,
+    where,
+)
 from roicomp.ir.rewriting import replace
 from roicomp.ir.roles import Sampling, role_of
 from roicomp.passes.prefetch import CACHE_LINE_BITS
@@ -15,8 +27,8 @@ from roicomp_dialects.syntax import terminator
 
 SQUARE = 16
 """The bins of a row that are transposed back at a time."""
-SCRATCH = 3 * 2**17
-"""The most numbers in each of the two large buffers."""
+SCRATCH_BYTES = 3 * 2**19
+"""For each of the two large buffers, unless the map is far larger."""
 LONGEST_STEP = 8
 """Pixels that lie further apart in memory are not read as one run."""
 
@@ -86,7 +98,9 @@ class _TwoPasses:
         self.strips = where(Value(gather.window.count) > 0, ceil_div(stop - self.start, self.strip), 0)
         self.padded_bins = ceil_div(self.bins, SQUARE) * SQUARE
         largest = maximum(self.runs * self.strips * self.strip, self.channels * self.padded_bins) * self.lanes
-        self.fits = (abs(self.to_pixel) <= LONGEST_STEP) & (largest <= SCRATCH)
+        elements = product([largest_size(self.image, axis) for axis in range(3)])
+        self.capacity = maximum(elements // 16, SCRATCH_BYTES * 8 // gather.pixel.type.bitwidth)
+        self.fits = (abs(self.to_pixel) <= LONGEST_STEP) & (largest <= self.capacity)
 
     def extent(self, first: Value, count: Value) -> tuple[Value, Value]:
         """Where some pixels of a row start and stop in its run, counted from the row's pixel 0."""
@@ -96,13 +110,12 @@ class _TwoPasses:
 
     def blend_rows(self) -> Buffer:
         element, length = self.gather.pixel.type, self.strips * self.strip
-        columns = Buffer.allocate(
-            "columns", element, [self.lanes, self.runs * length], (1, 0), constant(SCRATCH)
-        )
+        columns = Buffer.allocate("columns", element, [self.lanes, self.runs * length], (1, 0), self.capacity)
         strip = Buffer.allocate("strip", element, [self.lanes, self.strip])
         # Strips are too short for the CPU to see where they lead, so each fetches its like in the next tile.
         ahead = (self.first_row(self.rows - 1) - self.first_row(constant(0)) + 2) * self.to_row
-        emit(simd.ClearOp.make(buffer=strip.ssa))  # stale subnormals in unused lanes would be slow
+        with when(self.rows < self.lanes):  # stale subnormals in the unused lanes would be slow
+            emit(simd.ClearOp.make(buffer=strip.ssa))
         with loop("run", "parallel", self.runs) as run, loop("strip", "parallel", self.strips) as k:
             # The last strip may start early, to end within the row.
             start = minimum(self.start + k * self.strip, self.last_strip)
@@ -139,9 +152,7 @@ class _TwoPasses:
 
     def sum_columns(self, columns: Buffer) -> Buffer:
         sizes = [constant(self.lanes), constant(self.channels), constant(SQUARE)]
-        sums = Buffer.allocate(
-            "sums", columns.element, [*sizes[:2], self.padded_bins], None, constant(SCRATCH)
-        )
+        sums = Buffer.allocate("sums", columns.element, [*sizes[:2], self.padded_bins], None, self.capacity)
         square = Buffer.allocate("square", columns.element, sizes, (1, 2, 0))
         with loop("square", "parallel", ceil_div(self.bins, SQUARE)) as k:
             count = minimum(self.bins - k * SQUARE, SQUARE)

@@ -18,14 +18,17 @@ def transposed(nest: SamplingNest) -> Schedule:
     """Resize a few rows at a time, down and then across, and finish each row with its bins in lanes."""
     channels, strip = ["c"] if nest.loop("channel") else [], STRIP_VECTORS * nest.lanes
     widest = _widest(nest)
-    schedule = Schedule().tile("p", ROWS).interchange("r", "p_o", "p_i", "q", *channels).place_plan("r")
-    schedule = schedule.separate_transposed("p_o", widest, strip)
+    schedule = Schedule().tile("p", ROWS).interchange("r", "p_o", "p_i", "q", *channels)
+    schedule = (
+        schedule.split_for_threads("p_o").place_plan("p_o_part").separate_transposed("p_o", widest, strip)
+    )
     schedule = schedule.vectorize("x", strip).vectorize("lane", ROWS).expand_copies(nest.lanes)
     schedule = (schedule.unroll("c") if channels else schedule).vectorize("q", nest.lanes)
     if widest:
         schedule = schedule.unroll("wide_i", "wide_j", *[f"wide_{c}" for c in channels], at="wide_p_i")
         schedule = schedule.vectorize("wide_q", nest.lanes)
-    return schedule.then(optional(Schedule().coalesce().stream(STREAM_MEGABYTES))).parallelize("r")
+    tuning = Schedule().coalesce().stream(STREAM_MEGABYTES)
+    return schedule.then(optional(tuning)).parallelize("r", "p_o_part")
 
 
 def _widest(nest: SamplingNest) -> int | None:

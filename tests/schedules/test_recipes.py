@@ -56,6 +56,7 @@ def scheduled(monkeypatch, f, *specs, target=TARGET):
 
 LAST = {"layout": "channels_last"}
 MAPS, HEATMAPS = rc.Spec((1, 64, 50, 50)), rc.Spec((2, 17, 64, 48))
+FRAME = rc.Spec((None, None, 3), "uint8")
 PACKED = "packed_images: tile group interchange maps bins unroll vectorize prefetch expand-copies parallelize"
 
 CPU = [
@@ -134,6 +135,24 @@ CPU = [
         "grid_sample_slope",
         "dots_across_points: merge tile precompute vectorize unroll vectorize coalesce"
         " prefetch prefetch prefetch parallelize",
+    ),
+    (
+        (partial(rc.resized_crop, output_size=32), FRAME, rc.Spec((None, 4))),
+        "resized_crop",
+        "transposed: tile interchange split-for-threads place-plan separate-transposed vectorize vectorize"
+        " expand-copies unroll vectorize coalesce stream parallelize vectorize",
+    ),
+    (
+        (partial(rc.warp, output_size=32), FRAME, rc.Spec((None, 2, 3))),
+        "warp_affine",
+        "warped: tile tile interchange precompute vectorize unroll vectorize coalesce"
+        " stream prefetch parallelize",
+    ),
+    (
+        (partial(rc.paste_masks, image_size=99), rc.Spec((None, 28, 28)), rc.Spec((None, 4))),
+        "paste_masks",
+        "in_window: interchange place-plan partition partition separate unroll unroll"
+        " vectorize vectorize vectorize parallelize vectorize",
     ),
     ((rc.spatial_softmax, HEATMAPS), "softmax", "map_by_map: join vectorize prefetch stream parallelize"),
     ((rc.spatial_soft_argmax, HEATMAPS), "moments", "map_by_map: vectorize prefetch parallelize"),
