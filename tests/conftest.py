@@ -8,6 +8,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--vectors", metavar="PATH", help="check published cases; write it as --vectors=PATH")
+    parser.addoption("--slow", action="store_true", help="run the tests that are marked slow too")
     parser.addoption("--exhaustive", action="store_true", help="try every op x type x layout, not a cover")
     parser.addoption(
         "--gpu", action="store_true", help="run the GPU tests on hardware too; they fail without"
@@ -24,6 +25,12 @@ def pytest_configure(config):
         os.environ["ROICOMP_CACHE_DIR"] = cache.name
     gc.set_threshold(50_000)  # compiling makes many objects, and collecting took a quarter of the run
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (config.getoption("--slow") or config.getoption("--exhaustive")):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture
