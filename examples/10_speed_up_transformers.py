@@ -4,6 +4,7 @@ With no MODEL, it builds a Deformable DETR with random weights, which takes as l
 """
 
 import argparse
+import inspect
 import time
 
 import torch
@@ -29,6 +30,10 @@ else:
         model = model_class.from_pretrained(options.model, dtype=torch.float32)
     except (OSError, ValueError) as error:
         parser.error(f"cannot load {options.model}: {error}")
+try:
+    inspect.signature(model.forward).bind(pixel_values=None)
+except TypeError as error:
+    parser.error(f"this example passes only an image, but the model's forward is {error}")
 image = torch.randn(1, 3, *options.size)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from roicomp.graph.graph import FOLD, Graph, Node, SizeKey, TensorKey, value_types
+from roicomp.graph.graph import FOLD, Graph, SizeKey, TensorKey, value_types
 from roicomp_dialects.declarations import definition_of
 from roicomp_dialects.declarations.base import resolve
 from roicomp_dialects.declarations.sampling import SamplingDef
@@ -43,10 +43,6 @@ def leading_ops(declared: Sequence[tuple[Op, Any]]) -> list[tuple[Op, Any]]:
     ]
 
 
-def _leading_nodes(graph: Graph) -> list[tuple[Node, Any]]:
-    return leading_ops([(node, definition_of(node.op)) for node in graph.nodes])
-
-
 def sizes_of(definition: Any, options: Any, maps: Shapes, result: Sequence[Any]) -> Sizes:
     """What a leading op's size classes go by. The `result` of a gradient is its cotangent."""
     if isinstance(definition, SamplingDef):
@@ -54,17 +50,11 @@ def sizes_of(definition: Any, options: Any, maps: Shapes, result: Sequence[Any])
     return Sizes([[1, 1, *maps[0][2:]]], maps[0][2:])
 
 
-def variants_of(graph: Graph) -> list[str]:
-    """All that `variant_for` can give."""
-    names = [name for _, definition in _leading_nodes(graph) for name, _ in definition.size_classes]
-    return list(dict.fromkeys(["dense", *names]))
-
-
 def variant_for(graph: Graph, shapes: Shapes) -> str:
     """The size class of the op that has the most work, of those whose sizes are known."""
     types, shape_of = value_types(graph), shape_reader(graph, shapes)
     known = []
-    for node, definition in _leading_nodes(graph):
+    for node, definition in leading_ops([(node, definition_of(node.op)) for node in graph.nodes]):
         operands = dict(node.operands)
         maps = [shape_of(types[id]) for id in operands.get("maps") or operands["input"]]
         result = types[operands["cotangent"][0]] if operands.get("cotangent") else node.results[0]

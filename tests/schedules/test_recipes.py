@@ -6,10 +6,9 @@ from functools import partial
 import pytest
 
 import roicomp as rc
-from roicomp.graph.graph import Graph, Node
-from roicomp.graph.workload import variants_of
+from roicomp.graph.workload import leading_ops
 from roicomp.schedules import defaults, gpu, recipes
-from roicomp_dialects.declarations import OPS
+from roicomp_dialects.declarations import OPS, definition_of
 
 TARGET = "cpu:avx512"
 MANY, FEW = 512, 2
@@ -221,9 +220,9 @@ def test_a_softmax_keeps_its_schedule_whatever_the_class_of_a_box_op_beside_it()
 
 def test_a_graph_has_at_most_three_variants():
     def variants(*ops):
-        nodes = [Node(op, (("temperature", (0,)),) * ("soft" in op), (), (), ()) for op in ops]
-        return variants_of(Graph((), (), tuple(nodes), ()))
+        leading = leading_ops([(op, definition_of(op)) for op in ops])
+        return {"dense", *(name for _, definition in leading for name, _ in definition.size_classes)}
 
-    assert variants("roi.add") == ["dense"]
-    assert variants("roi.spatial_softmax", "roi.add") == ["dense", "tiny", "long"]
+    assert variants("roi.add") == {"dense"}
+    assert variants("roi.spatial_softmax", "roi.add") == {"dense", "tiny", "long"}
     assert len(variants(*OPS, "roi.spatial_softmax")) == 3

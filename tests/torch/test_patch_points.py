@@ -162,6 +162,16 @@ def test_autocast_keeps_its_types_and_gradients(rng, method, calls):
     assert calls
 
 
+@pytest.mark.parametrize("op", [grid_sample, attention])
+def test_a_subclass_of_tensor_stays_one(op):
+    class Marked(torch.Tensor):
+        pass
+
+    x, boxes = sample()
+    expected, actual = plain_and_patched(lambda: op(x.as_subclass(Marked), boxes))
+    assert type(actual) is type(expected) is Marked
+
+
 def test_attention_keeps_none_of_its_callers_tensors(rng, calls):
     value, shapes, locations, weights = attention_inputs(rng)
 

@@ -16,6 +16,7 @@ from roicomp.torch.dispatch import is_direct, needs_autograd
 from roicomp.torch.patches.base import (
     FLOAT_DTYPES,
     Changes,
+    are_tensors,
     disguised,
     gradients,
     is_being_saved,
@@ -58,7 +59,7 @@ class _Attention(torch.autograd.Function):
 
 
 def _takes(tensors: Sequence[Tensor]) -> bool:
-    if is_being_saved() or not all([isinstance(x, Tensor) for x in tensors]):
+    if is_being_saved() or not are_tensors(tensors):
         return False
     if not all([x.device.type == "cpu" and x.dtype in FLOAT_DTYPES for x in tensors]):
         return False

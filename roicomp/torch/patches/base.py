@@ -62,9 +62,14 @@ def is_original(function: Any) -> bool:
     return library in ("torchvision", "transformers") and not hasattr(function, "__wrapped__")
 
 
+def are_tensors(values: Sequence[Any]) -> bool:
+    """Not of a subclass, whose `__torch_function__` must see the library's own calls."""
+    return all([type(x) in (Tensor, torch.nn.Parameter) for x in values])
+
+
 def are_plain(*tensors: Any) -> bool:
     """Whether these are CPU tensors that no tracer, compiler or transform is watching."""
-    if torch.compiler.is_compiling() or not all([isinstance(x, Tensor) and x.is_cpu for x in tensors]):
+    if torch.compiler.is_compiling() or not (are_tensors(tensors) and all([x.is_cpu for x in tensors])):
         return False
     return is_direct(tensors)
 

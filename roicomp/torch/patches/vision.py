@@ -17,7 +17,14 @@ from roicomp.errors import ArgumentError, ArgumentTypeError, GradientError
 from roicomp.ops import box_ops
 from roicomp.ops.backward import Backward
 from roicomp.torch.dispatch import NO_FORWARD_MODE, are_ordinary, may_save
-from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, disguised, is_being_saved, is_original
+from roicomp.torch.patches.base import (
+    FLOAT_DTYPES,
+    Changes,
+    are_tensors,
+    disguised,
+    is_being_saved,
+    is_original,
+)
 from roicomp_dialects.declarations.sampling_ops import PS_ALIGN, PS_POOL
 from roicomp_dialects.limits import MAX_LEVELS
 
@@ -109,6 +116,7 @@ def _multiscale_for(poolers: Any) -> Callable[..., Tensor]:
         return (
             1 < len(maps) <= MAX_LEVELS
             and scales == [2.0**-level for level in levels]
+            and are_tensors(maps)
             and all([x.dtype == maps[0].dtype for x in maps])
             and all([x.device.type == "cpu" for x in (*maps, *boxes)])
             and all([_supported(maps[0], table) for table in boxes])
