@@ -6,6 +6,7 @@ An op's first operand group is bare. Each further group goes by its name, and is
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from types import ModuleType
 from typing import Any, Self
 
@@ -14,7 +15,9 @@ from xdsl.dialects.builtin import (
     ArrayAttr,
     BoolAttr,
     DenseArrayBase,
+    FileLineColLoc,
     FloatAttr,
+    IntAttr,
     IntegerAttr,
     StringAttr,
     f64,
@@ -65,6 +68,11 @@ def from_attribute(attribute: Attribute | None) -> Any:
         case DenseArrayBase():
             return tuple(attribute.get_values())
     return attribute
+
+
+@lru_cache(maxsize=4096)
+def location(file: str, line: int, column: int = 0) -> FileLineColLoc:
+    return FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(column))
 
 
 def shape_of(value: SSAValue[Any]) -> Shape:

@@ -15,24 +15,18 @@ from xdsl.dialects.builtin import (
     UNKNOWN_LOC,
     CallSiteLoc,
     FileLineColLoc,
-    IntAttr,
     LocationAttr,
     ModuleOp,
-    StringAttr,
 )
 from xdsl.ir import Attribute, Operation
 from xdsl.passes import ModulePass
 
 from roicomp.ir.builder import ON_INSERT, walk
 from roicomp.ir.names import name_after_variables
+from roicomp_dialects.syntax import location
 
 PLUMBING = ("roicomp.ir.", "contextlib", "xdsl.")
 """Modules that emit ops on their callers' behalf."""
-
-
-@lru_cache(maxsize=4096)
-def location(file: str, line: int, column: int = 0) -> FileLineColLoc:
-    return FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(column))
 
 
 def source_of(where: Attribute) -> FileLineColLoc | None:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from xdsl.context import Context
 from xdsl.dialects import arith, builtin, func, math, memref, scf, vector
-from xdsl.dialects.builtin import CallSiteLoc, FileLineColLoc, IntAttr, ModuleOp, StringAttr, UnknownLoc
+from xdsl.dialects.builtin import CallSiteLoc, ModuleOp, UnknownLoc
 from xdsl.ir import Operation
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import DiagnosticException, ParseError
@@ -17,6 +17,7 @@ from roicomp.ir.locations import source_of
 from roicomp_dialects.roi import ROI
 from roicomp_dialects.roi.box_ops import GEOMETRIES
 from roicomp_dialects.simd import SIMD
+from roicomp_dialects.syntax import location
 from roicomp_dialects.taps import TAPS
 
 DIALECTS = (
@@ -60,9 +61,8 @@ class _LocatingParser(Parser):
     def parse_operation(self) -> Operation:
         text, start = self.lexer.input.content, self.pos
         self.line, self.counted = self.line + text.count("\n", self.counted, start), start
-        place = IntAttr(self.line), IntAttr(start - text.rfind("\n", 0, start))
+        here = location(self.lexer.input.name, self.line, start - text.rfind("\n", 0, start))
         op = super().parse_operation()
-        here = FileLineColLoc(StringAttr(self.lexer.input.name), *place)
         op.location = here if isinstance(op.location, UnknownLoc) else CallSiteLoc(op.location, here)
         return op
 

@@ -14,12 +14,11 @@ from xdsl.utils.exceptions import VerifyException
 
 from roicomp.errors import ArgumentError
 from roicomp.graph.graph import Graph, Node, SizeKey, TensorKey
-from roicomp.ir.locations import location
 from roicomp.lowering.roi_builder import Builder, Result, Size, dense_layout
 from roicomp_dialects.elements import ELEMENT_TYPES
 from roicomp_dialects.roi import ROI, tensor_ops
 from roicomp_dialects.roi.types import tensor_type
-from roicomp_dialects.syntax import element_of, shape_of
+from roicomp_dialects.syntax import element_of, location, shape_of
 
 _OP_CLASSES: dict[Any, Any] = {op.name: op for op in ROI.operations}
 
