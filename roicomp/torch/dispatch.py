@@ -22,7 +22,7 @@ from torch._C._functorch import is_legacy_batchedtensor
 from torch._guards import detect_fake_mode
 from torch.autograd import forward_ad
 
-from roicomp.errors import GradientError
+from roicomp.errors import ArgumentError, GradientError
 from roicomp.graph.vjp import can_save
 from roicomp.runtime.arrays import result_layout
 from roicomp.torch.encoding import decode, encode
@@ -175,6 +175,10 @@ class _Transformable(_Differentiable):
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], _: Compute, program: Program, *values: Any) -> Any:
+        if not info.batch_size:
+            raise ArgumentError(
+                "vmap runs roicomp's ops in a loop, so its batch must hold at least one; got 0"
+            )
         return _run_rows(program, values, axes[2:], info.batch_size), 0
 
 

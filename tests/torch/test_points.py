@@ -40,3 +40,8 @@ def test_levels_and_queries_stay_dynamic(rng, how):
     close(model(*first), Attention()(*first))
     with torch.compiler.set_stance("fail_on_recompile"):
         close(model(*second), Attention()(*second))
+
+
+def test_vmap_names_an_empty_batch():
+    with pytest.raises(rc.ArgumentError, match="at least one"):
+        torch.vmap(rc.grid_sample)(torch.ones(0, 1, 1, 2, 2), torch.ones(0, 1, 2, 2, 2))
