@@ -51,7 +51,8 @@ def _run(op: Operation, operands: list[Any]) -> Sequence[Any]:
         case SpatialOp():
             return spatial.evaluate(op, *operands[:3])  # saved values only spare work
         case NmsOp():
-            return [nms.evaluate(*operands[:3], operands[3] if op.classes else None, operands[-1])]
+            corners, scores, threshold, *classes, limit = operands
+            return [nms.evaluate(corners, scores, threshold, classes[0] if classes else None, limit)]
         case TensorOp():
             return [tensors.evaluate(op, *operands)]
     if op.name not in SIZE_OPS_IN_IR:

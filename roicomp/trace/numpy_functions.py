@@ -89,6 +89,13 @@ def _scaled(function: Callable[[Any], Any], factor: float, value: Any) -> Any:
     return (function(x if x.element == "float64" else x.astype("float32")) * factor).astype(x.element)
 
 
+@_traces(np.where)
+def _where(condition: Any, *values: Any) -> Any:
+    if len(values) != 2:
+        raise trace_error(f"np.where needs three arguments here. With one, {INSTEAD['nonzero']}")
+    return _new(arithmetic.where(current_trace(), condition, *values))
+
+
 def _ceil(x: Any) -> Any:
     return -np.floor(-_array(x)) if x.element in FLOATS else np.floor(x)
 
@@ -132,13 +139,6 @@ _UFUNCS: Table = {
     **dict.fromkeys((np.rad2deg, np.degrees), partial(_scaled, operator.pos, 180 / math.pi)),
 }
 FUNCTIONS |= _UFUNCS
-
-
-@_traces(np.where)
-def _where(condition: Any, *values: Any) -> Any:
-    if len(values) != 2:
-        raise trace_error(f"np.where needs three arguments here. With one, {INSTEAD['nonzero']}")
-    return _new(arithmetic.where(current_trace(), condition, *values))
 
 
 @_traces(np.clip)

@@ -197,7 +197,8 @@ class Dim:
         raise trace_error("PyTorch's size(dim) cannot be traced; use shape[dim]")
 
     __index__ = __int__ = _on_value(int)
-    __float__, __bool__, __hash__, __round__ = map(_on_value, (float, bool, hash, round))
+    __float__, __bool__ = _on_value(float), _on_value(bool)
+    __hash__, __round__ = _on_value(hash), _on_value(round)
     __str__, __format__, __invert__ = map(_on_value, (str, format, operator.invert))
     __divmod__, __rdivmod__ = _on_values(divmod)
     __lshift__, __rlshift__ = _on_values(operator.lshift)

@@ -312,9 +312,9 @@ class Trace:
 
 
 def _type_key(tensor_type: TensorType) -> TensorKey:
-    shape: Any
     shape, element, layout = tensor_type
-    return (*map(getattr, shape, _KEY, shape),), "uint8" if element == "bool" else element, layout
+    keys: Any = map(getattr, shape, _KEY, shape)
+    return (*keys,), "uint8" if element == "bool" else element, layout
 
 
 def to_float(number: Any) -> float:

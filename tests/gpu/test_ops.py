@@ -391,6 +391,7 @@ def test_gradients_that_a_gpu_lacks_are_refused(rng, name):
         rc.jit(rc.grad(lambda *arrays: f(*arrays).sum())).lower(*arrays, target="cuda:sm_80")
 
 
+@pytest.mark.slow
 def test_numpy_round_an_op(gpu, rng):
     def f(frame, boxes, rows):
         maps = frame[None, :, :, ::-1].transpose(0, 3, 1, 2).astype("float32")

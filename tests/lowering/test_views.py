@@ -20,6 +20,10 @@ def buffers(f, *args):
     return rc.jit(f).lower(*args, schedule=rc.Schedule().fuse()).as_text("loops").count("simd.alloc")
 
 
+def slow_but(names, *quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
 AHEAD = {
     "hwc": (FRAME, lambda x: x.transpose(2, 0, 1)[None]),
     "bgr_as_float": (FRAME, lambda x: x[None, ..., ::-1].astype("float32").transpose(0, 3, 1, 2)),
@@ -31,13 +35,14 @@ AHEAD = {
 }
 
 
-@pytest.mark.parametrize("name", AHEAD)
+@pytest.mark.parametrize("name", slow_but(AHEAD, "bgr_as_float", "window"))
 def test_a_sampling_op_reads_in_place(name):
     x, move = AHEAD[name]
     assert buffers(lambda x: align(move(x)), x) == buffers(align, move(x).copy())
     assert_close(rc.jit(lambda x: align(move(x)))(x), rc.interpret(align)(move(x)))
 
 
+@pytest.mark.slow
 def test_gradients_read_in_place_too():
     def loss(x, boxes):
         maps = x[:, 3:0:-1].astype("float64")
@@ -48,6 +53,7 @@ def test_gradients_read_in_place_too():
         assert_close(*pair, 10)
 
 
+@pytest.mark.slow
 def test_a_cast_that_rounds_is_kept():
     def f(x):
         return align(x.astype("float16").astype("float32"))
@@ -88,7 +94,9 @@ OPS = {
 
 def pytest_generate_tests(metafunc):
     if "op_name" in metafunc.fixturenames:
-        metafunc.parametrize("op_name", OPS if metafunc.config.option.exhaustive else ["align", "warp"])
+        metafunc.parametrize(
+            "op_name", OPS if metafunc.config.option.exhaustive else slow_but(["align", "warp"], "align")
+        )
 
 
 def test_flips_and_slices_after_an_op_fold_into_its_stores(op_name):

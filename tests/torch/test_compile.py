@@ -382,6 +382,7 @@ def test_a_schedule_survives_encoding():
     close(compiled(lambda x: scheduled(x), dynamic=True)(torch.ones(7)), torch.full((3,), torch.inf))
 
 
+@pytest.mark.slow
 def test_a_size_that_python_reads_never_goes_stale():
     f = rc.jit(lambda x: x / len(x))
     compiled = torch.compile(lambda x: f(x) + 1, backend="aot_eager", dynamic=True)

@@ -50,7 +50,7 @@ def test_functions_of_floats_hold_over_the_whole_range(rng, dtype):
             assert_array_equal(*(np.signbit(x[~np.isnan(x)]) for x in (actual, expected)))
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int64", "uint64"])
+@pytest.mark.parametrize("dtype", ["uint64", pytest.param("int8", marks=pytest.mark.slow), "int64"])
 def test_integers_divide_and_compare_exactly(rng, dtype):
     def f(a, b):
         return a // b, a % b, a < b, np.where(a >= 5, a & b, ~a ^ b), a.min(0), a.argmax(1), (a == b).any(1)
@@ -105,6 +105,7 @@ def test_constructors_with_dynamic_sizes_compile_once():
     assert graph_of(constructors, np.ones((7, 9))) == graph_of(constructors, np.ones((8, 11)))
 
 
+@pytest.mark.slow
 def test_constructors_with_like_need_no_size_while_tracing():
     def f(x):
         n = x.shape[0]
@@ -157,6 +158,7 @@ def test_what_is_left_out_is_named_with_a_remedy(f, message):
         rc.jit(f)(X)
 
 
+@pytest.mark.slow
 def test_a_detectors_tail_is_one_graph(rng):
     def tail(features, deltas, logits):
         cells = np.arange(deltas.shape[0])
