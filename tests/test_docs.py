@@ -33,7 +33,7 @@ def blocks_of(page):
 def test_the_code_runs(page, tmp_path, monkeypatch):
     blocks = blocks_of(page)
     imported = re.findall(
-        r"^(?:import|from) (?:roicomp\.)?(torch\w*|cupy|jax|cv2)", "".join(blocks), re.MULTILINE
+        r"^(?:import|from) (?:roicomp\.)?(torch\w*|onnx\w*|cupy|jax|cv2)", "".join(blocks), re.MULTILINE
     )
     for library in imported:
         if importlib.util.find_spec(library) is None:

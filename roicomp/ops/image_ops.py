@@ -15,7 +15,7 @@ from roicomp.runtime.arrays import FLOATS, Spec, stored_as
 from roicomp.trace.execution import call_op
 from roicomp.trace.movement import as_tensor, broadcast_to, cast, pinned, reshaped
 from roicomp.trace.options import choice, flag, scalar
-from roicomp.trace.pytorch import is_torch_tensor, opaque
+from roicomp.trace.pytorch import is_exporting_onnx, is_torch_tensor, opaque
 from roicomp.trace.sizes import Size, agree, example, examples, show, static
 from roicomp.trace.tracing import Tensor, Trace
 from roicomp_dialects.declarations import image_ops
@@ -321,4 +321,6 @@ def paste_masks(
     pasted = call_op(_record_paste, operands, (size, covers))
     if threshold is None or isinstance(pasted, Tensor):
         return pasted
+    if is_exporting_onnx():  # ONNX has no view as another type
+        return pasted != 0
     return pasted.view(sys.modules["torch"].bool if is_torch_tensor(pasted) else np.bool_)

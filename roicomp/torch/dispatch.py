@@ -27,10 +27,10 @@ from roicomp.graph.vjp import can_save
 from roicomp.runtime.arrays import result_layout
 from roicomp.torch.encoding import decode, encode
 from roicomp.torch.execute import Values, empty_results, execute
-from roicomp.torch.tensors import DEVICES, describe, is_exporting_onnx, shape_only
+from roicomp.torch.tensors import DEVICES, describe, shape_only
 from roicomp.trace.execution import Program
 from roicomp.trace.gradients import SplitProgram
-from roicomp.trace.pytorch import eager
+from roicomp.trace.pytorch import eager, is_exporting_onnx
 
 Compute = Callable[[Program, Values], Sequence[Tensor]]
 

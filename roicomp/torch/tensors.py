@@ -1,6 +1,5 @@
 """Tensors as kernels see them: their types, layouts and memory, and which devices kernels can reach."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -18,6 +17,7 @@ from roicomp.runtime.arrays import (
     numpy_dtype,
     stored_as,
 )
+from roicomp.trace.pytorch import is_exporting_onnx
 
 DEVICES = {"cpu": "CPU", "cuda": "CUDA"}
 """The device types that have kernels, each with its dispatch key."""
@@ -36,11 +36,6 @@ def _examples(sizes: Sequence[Any], unknown: int | None) -> tuple[Any, ...]:
     """
     hints = [n if type(n) is int else n.node.hint for n in sizes]
     return tuple([unknown if n is None else n for n in hints])
-
-
-def is_exporting_onnx() -> bool:
-    """torch.onnx is slow to import, and nothing exports without it."""
-    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 @contextmanager

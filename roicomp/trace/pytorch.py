@@ -47,6 +47,12 @@ def dynamo_is_tracing() -> bool:
         return False
 
 
+def is_exporting_onnx() -> bool:
+    """Whether any thread is inside torch.onnx.export."""
+    onnx = sys.modules.get("torch.onnx")
+    return onnx is not None and onnx.is_in_onnx_export()
+
+
 def opaque(function: Entry) -> Entry:
     """Mark a public function, so that torch.compile does not read our bytecode.
 

@@ -1,5 +1,7 @@
 """`torch.onnx.export` gives standard ONNX, which onnxruntime runs at other sizes as the interpreter does."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -135,6 +137,47 @@ def test_the_point_ops(dynamo, tmp_path):
     run = export(point_ops, point_inputs(0, 2, 5), [(0,), (0, 1), (0, 1)], dynamo, tmp_path / "m.onnx")
     arrays = point_inputs(1, 3, 7)
     assert_same(run(arrays), rc.interpret(point_ops)(*arrays))
+
+
+def image_inputs(seed, height, width, count):
+    rng = np.random.default_rng(seed)
+    boxes = box_inputs(seed, 1, height // 2, width // 2, count)[1][:, 1:]
+    matrices = np.eye(3) + rng.normal(size=(count, 3, 3)) * [[0.3, 0.3, 3], [0.3, 0.3, 3], [0.01, 0.01, 0]]
+    corners = np.array([[0, 0], [9, 0], [9, 8], [0, 8]]) + rng.normal(size=(count, 4, 2))
+    arrays = rng.random((height, width, 3)), boxes, matrices, corners, rng.random((count, 4, 5))
+    return [x.astype(np.float32) for x in arrays]
+
+
+def image_ops(image, boxes, matrices, corners, masks):
+    return (
+        rc.resized_crop(image, boxes, (4, 5), fill=0.5),
+        rc.resized_crop(image, boxes, (4, 5), filter="bicubic", antialias=False, box_format="cxcywh"),
+        rc.warp(image, matrices[:, :2], (4, 5), fill=0.5),
+        rc.warp(image, corners, (4, 5), filter="nearest", border="reflect"),
+        rc.paste_masks(masks, boxes, (12, 13)),
+    )
+
+
+def more_image_ops(image, boxes, matrices, corners, masks):
+    forms = product(["nearest", "bilinear", "bicubic", "area"], [False, True])
+    return (
+        *[rc.resized_crop(image, boxes, (4, 5), filter=name, antialias=each) for name, each in forms],
+        rc.resized_crop(image * 300, boxes, (4, 5), box_format="xywh", dtype="uint8"),
+        rc.warp(image, matrices, (4, 5), filter="bicubic", border="replicate", inverse=True),
+        rc.warp(image, matrices, (4, 5)),
+        rc.paste_masks(masks, boxes, (12, 13), threshold=None, covers="image"),
+    )
+
+
+@pytest.mark.parametrize("function", [image_ops, more_image_ops])
+@BOTH
+def test_the_image_ops(function, dynamo, tmp_path, request):
+    if (dynamo or function is more_image_ops) and not request.config.getoption("--exhaustive"):
+        pytest.skip("it takes long to export; pass --exhaustive")
+    run = export(function, image_inputs(0, 14, 12, 6), [(0, 1), *[(0,)] * 4], dynamo, tmp_path / "m.onnx")
+    for sizes in ((17, 20, 9), (9, 9, 0)):
+        arrays = image_inputs(1, *sizes)
+        assert_same(run(arrays), rc.interpret(function)(*arrays))
 
 
 @BOTH

@@ -205,7 +205,7 @@ def crop_and_resize(x: Tensor, boxes: Tensor, batch: Tensor, fill: Scale, size: 
     return torch.where(on_rows[:, None, :, None] & on_columns[:, None, None], _sample(x, points, batch), fill)
 
 
-def _weighted(x: Tensor, batch: Tensor, rows: Tensor, columns: Tensor, by_bin: bool) -> Tensor:
+def weighted(x: Tensor, batch: Tensor, rows: Tensor, columns: Tensor, by_bin: bool) -> Tensor:
     """Sums with weights [K, P, H] and [K, Q, W]. The images are stacked, and other images' rows weigh 0."""
     (images, channels, height, width), size = x.shape, (rows.shape[1], columns.shape[1])
     own = (batch[:, None] == positions(images, batch)).to(x.dtype)
@@ -229,7 +229,7 @@ def precise_pool(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: An
         integral = t - t * t.abs() / 2
         return torch.where(step > 0, (integral[:, 1:] - integral[:, :-1]) / step, 0).to(x.dtype)
 
-    return _weighted(x, batch, weights(1, size[0], x.shape[2]), weights(0, size[1], x.shape[3]), by_bin=False)
+    return weighted(x, batch, weights(1, size[0], x.shape[2]), weights(0, size[1], x.shape[3]), by_bin=False)
 
 
 def ps_pool(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Any) -> Tensor:
@@ -243,7 +243,7 @@ def ps_pool(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Any) ->
         window = (inside & (pixels < as_tensor(length, x) - 1)).to(x.dtype)
         return window / window.sum(2, keepdim=True).clamp(min=1)
 
-    return _weighted(x, batch, weights(1, size[0], x.shape[2]), weights(0, size[1], x.shape[3]), by_bin=True)
+    return weighted(x, batch, weights(1, size[0], x.shape[2]), weights(0, size[1], x.shape[3]), by_bin=True)
 
 
 def nms(boxes: Tensor, scores: Tensor, threshold: Any, limit: Any, classes: Tensor | None = None) -> Tensor:

@@ -14,7 +14,7 @@ from roicomp.graph.graph import Graph, Node
 from roicomp.graph.workload import shape_reader
 from roicomp.torch.execute import SYMBOLIC_FOLD, Values
 from roicomp.torch.tensors import TORCH_DTYPES
-from roicomp.torch.to_onnx import boxes, maps
+from roicomp.torch.to_onnx import boxes, images, maps
 from roicomp.torch.to_onnx.nodes import as_tensor, inexpressible
 from roicomp.trace.execution import shapes_of
 from roicomp_dialects.declarations import definition_of
@@ -72,6 +72,8 @@ _SAMPLING_OPS: dict[str, Callable[..., Tensor]] = {
         for name in ("align", "multiscale_align", "align_rotated", "crop_and_resize")
     },
     **{name: getattr(boxes, name) for name in ("pool", "precise_pool", "deform_pool", "ps_align", "ps_pool")},
+    **{name: getattr(images, name) for name in ("resized_crop", "paste_masks")},
+    **{name: getattr(images, name) for name in ("warp_affine", "warp_perspective", "warp_corners")},
 }
 """These take the map, any boxes and batch indices, any scalar, their other operands, and their options."""
 
@@ -119,19 +121,20 @@ class _Walk:
         if name == "pull" or "cotangent" in groups:
             raise inexpressible("gradients")
         if isinstance(node.op, str) and name in _SAMPLING_OPS:
-            return self.sample(node, _SAMPLING_OPS[name], _wide(dtype))
+            wide = torch.promote_types(self.values[groups["maps"][0]].dtype, torch.float32)
+            return self.sample(node, _SAMPLING_OPS[name], wide)
         if name == "full":
             value = self.values[groups["value"][0]] if groups else (options | sizes)["value"]
             if isinstance(value, float) and not shape:
                 self.numbers[id] = value
             return as_tensor(value, torch.empty((), dtype=_wide(dtype), device=self.device)).expand(shape)
         given = [self.values[k] for ids in groups.values() for k in ids]
-        wide = [_converted(x, _wide(x.dtype)) for x in given]
+        widened = [_converted(x, _wide(x.dtype)) for x in given]
         match name:
             case "cast" if (
                 given[0].is_floating_point() and not dtype.is_floating_point and dtype.itemsize < 4
             ):
-                return wide[0].clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+                return widened[0].clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
             case "cast" | "watch":
                 return given[0]
             case "iota":
@@ -143,12 +146,12 @@ class _Walk:
             case "slice":
                 return _sliced(given[0], shape, sizes["start"], **options)
             case "nms":
-                return boxes.nms(*wide[:3], sizes["limit"], *wide[3:])
+                return boxes.nms(*widened[:3], sizes["limit"], *widened[3:])
             case "and" | "or" | "xor":
                 return _bitwise(name, *given)
         if name not in _TENSOR_OPS:
             raise inexpressible(name)
-        return _TENSOR_OPS[name](*wide, **options)
+        return _TENSOR_OPS[name](*widened, **options)
 
     def sample(self, node: Node, function: Callable[..., Tensor], dtype: torch.dtype) -> Tensor:
         definition, options, groups = definition_of(node.op), node.options, dict(node.operands)
