@@ -1,5 +1,7 @@
 """A stable sort of a tensor's indices: a radix sort, least significant byte first."""
 
+from typing import Any
+
 from xdsl.dialects.builtin import Signedness, i32, i64
 
 from roicomp.ir.buffers import Buffer
@@ -13,7 +15,7 @@ DIGITS = 2**DIGIT_BITS
 
 def sort_key(number: Value) -> Value:
     """An integer whose bits, read as unsigned, have the numbers' order. NaN is greatest, and -0 equals 0."""
-    type = arithmetic_type(number.type) if number.is_float else number.type
+    type: Any = arithmetic_type(number.type) if number.is_float else number.type
     bits, key_type = (64, i64) if type.bitwidth == 64 else (32, i32)
     top = -(2 ** (bits - 1))
     if not number.is_float:

@@ -11,9 +11,10 @@ from xdsl.passes import ModulePass
 
 from roicomp.backend.targets import Target, find_target
 from roicomp.errors import ScheduleError
-from roicomp.ir.analysis import nests_of
+from roicomp.ir.analysis import loops_in, nests_of
 from roicomp.ir.builder import walk
 from roicomp.ir.program import function_of, stage_of
+from roicomp.ir.roles import axis_of, is_sampling
 from roicomp.ir.text import make_context
 from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
@@ -120,5 +121,8 @@ class Pipeline:
 
 
 def _is_settled(nest: simd.NestOp) -> bool:
-    """Whether it has been packed, vectorised or shared among threads, after which no recipe fits it."""
+    """Whether no recipe fits it: it is packed, vectorised or shared, or an axis has several loops."""
+    axes = [axis for axis in map(axis_of, loops_in(nest)) if axis.role not in ("tap_row", "tap_column")]
+    if is_sampling(nest) and len(set(axes)) < len(axes):
+        return True
     return any(isinstance(op, simd.CopyOp | simd.AccessOp | simd.ParallelOp) for op in walk(nest))

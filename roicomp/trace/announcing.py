@@ -6,7 +6,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from roicomp.graph.graph import Graph
+from roicomp.graph.graph import Graph, Node
 from roicomp.graph.sharing import MOVES
 from roicomp.trace.scope import user_place
 
@@ -36,14 +36,16 @@ def _history(ops: tuple[str, ...]) -> _History:
 
 
 def announce(graph: Graph, variant: str, schedule: object, target: str, seconds: float) -> None:
-    ops = tuple(name for node in graph.nodes if (name := getattr(node.op, "name", node.op)) not in MOVES)
+    ops = tuple(_name(node) for node in graph.nodes if node.op not in MOVES)
     facts = _facts(graph) | {
         VARIANT: variant,
         "the target": target,
         "the schedule": str(schedule or "default"),
     }
-    history, names = _history(ops), [name.removeprefix("roi.") for name in dict.fromkeys(ops)]
-    what = ", ".join([name for name in names if name != "full"] or names)
+    history, what = (
+        _history(ops),
+        ", ".join(name for name in dict.fromkeys(ops) if name != "constant") or "a copy",
+    )
     earlier = min(history.kernels, key=lambda other: len(_differences(facts, other)), default=None)
     history.kernels.append(facts)
     if earlier is None:
@@ -65,6 +67,11 @@ def announce(graph: Graph, variant: str, schedule: object, target: str, seconds:
             warnings.warn_explicit(message, RuntimeWarning, *user_place())
 
 
+def _name(node: Node) -> str:
+    name = str(getattr(node.op, "name", node.op)).removeprefix("roi.")
+    return "constant" if name == "full" else name
+
+
 def _differences(a: Facts, b: Facts) -> list[str]:
     return [key for key in a | b if a.get(key) != b.get(key)]
 
@@ -77,9 +84,8 @@ def _facts(graph: Graph) -> Facts:
             f"axis {axis} of {name}": str(size) for axis, size in enumerate(shape) if isinstance(size, int)
         }
     for node in graph.nodes:
-        name = str(getattr(node.op, "name", node.op)).removeprefix("roi.")
-        seen[name] += 1
-        name = {"full": "constant"}.get(name, name) + f" number {seen[name]}" * (seen[name] > 1)
+        seen[name := _name(node)] += 1
+        name += f" number {seen[name]}" * (seen[name] > 1)
         sizes = [(key, size) for key, size in node.sizes if isinstance(size, int)]
         facts |= {f"the {key} of {name}": str(value) for key, value in (*node.attributes, *sizes)}
     return facts

@@ -10,7 +10,7 @@ import numpy as np
 from roicomp.errors import ArgumentTypeError
 from roicomp.graph.graph import Graph, TensorKey, value_types
 from roicomp.graph.sharing import EXACT_INDICES, suits_any_size, with_any_size, with_usual_boxes
-from roicomp.graph.workload import Shapes, variant_for
+from roicomp.graph.workload import Shapes, shape_reader, variant_for
 from roicomp.runtime.adapters import Runner, adapter_for, adapter_of
 from roicomp.runtime.arrays import HOST, Spec, as_array
 from roicomp.runtime.converting import bind_converting
@@ -129,11 +129,8 @@ class Program:
             return kernel_for(self.graph, variant, self.schedule, device).bind(examples)
         graph, extra = self._usual, []
         if self._any_size and suits_any_size(graph, shapes, variant):
-            graph, variant, extra = (
-                self._any_size,
-                "dense",
-                [np.empty((*self.outputs[0][0][2:], 0), np.uint8)],
-            )  # type: ignore[arg-type]
+            size = shape_reader(graph, shapes)(self.outputs[0])[2:]
+            graph, variant, extra = self._any_size, "dense", [np.empty((*size, 0), np.uint8)]
         kernel = kernel_for(graph, variant, None, device)
         converted = [
             k for k, pair in enumerate(zip(self.graph.arguments, self._usual.arguments)) if ne(*pair)

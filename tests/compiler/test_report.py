@@ -84,6 +84,7 @@ def test_a_notebook_gets_a_frame_of_its_own(lowered):
     assert html.unescape(frame[1]).startswith("<!DOCTYPE html>")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_the_report_in_a_browser(lowered, tmp_path):
     path = lowered.report(tmp_path / "report.html")

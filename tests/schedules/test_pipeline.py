@@ -43,6 +43,7 @@ def test_passes_around_the_default_run_on_their_own_stages(target):
     assert [name for name in found if name != "watch"] == names(None, target) and found[-1] == "watch"
 
 
+@pytest.mark.slow
 def test_the_default_takes_up_where_a_schedule_stops():
     lowered = pool.lower(X, BOXES, schedule=S.fuse().tile("c", 8).default())
     assert [each.size for each in lowered.schedule if each.name == "roi-tile" and each.axis == "c"] == [8]

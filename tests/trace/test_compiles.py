@@ -60,6 +60,7 @@ def test_small_calls_and_crops_share_one_kernel(compiles):
     assert len(compiles()) == 1
 
 
+@pytest.mark.slow
 def test_crops_of_a_frame_share_one_kernel(compiles):
     frames = rng.integers(0, 256, (2, 23, 41, 3), "uint8").transpose(0, 3, 1, 2)
     for size in [(40, 33), (3, 12), (17, 130)]:
@@ -93,6 +94,7 @@ def test_boxes_with_another_use_keep_their_type():
     np.testing.assert_array_equal(f(np.ones((2, 1, 4, 4), "float32"), boxes)[1], boxes[:, 1:])
 
 
+@pytest.mark.slow
 def test_after_precompile_no_size_compiles(compiles):
     def service(boxes, side):
         x = np.ones((2, 16, side, side), "float32")

@@ -105,6 +105,7 @@ def run_upstream(text, arrays, like):
     return np.ndarray(shape, like.dtype, memory, strides=strides)
 
 
+@pytest.mark.slow
 @needs_mlir
 @pytest.mark.parametrize("name", CASES)
 def test_upstream_compiles_the_kernel_to_the_same_results(name, request):
@@ -120,6 +121,7 @@ def test_upstream_compiles_the_kernel_to_the_same_results(name, request):
     np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @needs_mlir
 @pytest.mark.parametrize("name", ["gradient", "points"])
 def test_our_kernels_survive_upstream_s_canonicaliser(name):
