@@ -258,7 +258,12 @@ def _split(ary: Any, indices_or_sections: Any, axis: Any = 0, *, equal: bool) ->
     return [_along(x, axis, *bounds) for bounds in pairwise([None, *given, None])]
 
 
-FUNCTIONS |= {np.split: partial(_split, equal=True), np.array_split: partial(_split, equal=False)}
+FUNCTIONS |= {
+    np.split: partial(_split, equal=True),
+    np.array_split: partial(_split, equal=False),
+    np.hsplit: lambda ary, indices_or_sections: np.split(ary, indices_or_sections, min(ary.ndim - 1, 1)),
+    np.vsplit: lambda ary, indices_or_sections: np.split(ary, indices_or_sections, 0),
+}
 
 
 @_traces(np.hstack)
@@ -270,6 +275,12 @@ def _hstack(tup: Sequence[Any]) -> Any:
 @_traces(np.vstack)
 def _vstack(tup: Sequence[Any]) -> Any:
     return np.concatenate([x[(*[None] * (2 - x.ndim), ...)] for x in map(_array, tup)])
+
+
+@_traces(np.dstack)
+def _dstack(tup: Sequence[Any]) -> Any:
+    added = {0: (None, None, None), 1: (None, ..., None), 2: (..., None)}
+    return np.concatenate([x[added.get(x.ndim, ...)] for x in map(_array, tup)], 2)
 
 
 @_traces(np.column_stack)
@@ -419,7 +430,7 @@ INSTEAD = {
     ),
     **dict.fromkeys(("std", "var"), "the variance is ((x - x.mean()) ** 2).mean()"),
     **dict.fromkeys(("left_shift", "right_shift"), "multiply by a power of 2, or use // with one"),
-    **dict.fromkeys(("put", "fill", "copyto", "place", "putmask"), "make a new array with np.where"),
+    **dict.fromkeys(("put", "fill", "place", "putmask"), "make a new array with np.where"),
     **dict.fromkeys(("item", "tolist"), "return the array, and convert it outside the function"),
     **dict.fromkeys(("tile", "meshgrid"), "use np.broadcast_to or np.repeat"),
     "tan": "write np.sin(x) / np.cos(x)",
@@ -429,7 +440,12 @@ INSTEAD = {
     "reciprocal": "write 1 / x",
     "nan_to_num": "write np.where(np.isnan(x), 0, x)",
     "roll": "join two slices with np.concatenate",
-    "dstack": "use np.stack or np.concatenate with axis=2",
+    "unravel_index": "write divmod(index, width)",
+    "rot90": "write np.flip(x, 1).swapaxes(0, 1)",
+    "fabs": "use abs",
+    "empty_like": "use np.zeros_like",
+    "copyto": "give np.full like=x, or make a new array with np.where",
+    **dict.fromkeys(("atleast_1d", "atleast_2d", "atleast_3d"), "index with None"),
     "unsqueeze": "index with None",
     "shape": "use reshape",
     "reduce": "use sum, max, min, any or all",

@@ -379,8 +379,8 @@ class Tracer(Tensor):
         raise trace_error(
             "a traced value has no data, so Python cannot branch on it or convert it. Choose with np.where, "
             "or decide outside the function and pass an int or a bool. For np.array([a, b]) write "
-            "np.stack([a, b]), for np.ascontiguousarray(x) write x.copy(), and to index a plain array "
-            "with traced indices write np.asarray(table, like=indices)[indices]"
+            "np.stack([a, b]), and for np.ascontiguousarray(x) write x.copy(). np.full needs like=x for a "
+            "traced value, and a plain table takes traced indices as np.asarray(table, like=indices)[indices]"
         )
 
     def __hash__(self) -> int:

@@ -87,6 +87,8 @@ NUMPY_VALUES += ["np.where({x} > 1, {y}, {n})", "np.where({x}, {n}, 2)", "np.whe
 NUMPY_VALUES += ["np.logical_and({x}, {y})", "np.logical_or({x}, {n})", "np.logical_not({x})", "np.sign({x})"]
 NUMPY_VALUES += ["np.floor({x})", "np.ceil({x})", "np.trunc({x})", "np.round({x})", "np.isfinite({x} / {y})"]
 NUMPY_VALUES += ["np.isnan({x})", "np.argmax({x}, keepdims=True)", "np.min({x}, -1)", "divmod({x}, 3)[1]"]
+NUMPY_VIEWS += ["np.hsplit({x}, [1])[1]", "np.vsplit({x}, 2)[0]"]
+NUMPY_VALUES += ["np.dstack([{x}, {y}])"]
 NUMPY_VALUES += ["np.hstack([{x}, {y}])", "np.vstack([{x}, {y}])", "np.column_stack([{x}, {y}])"]
 NUMPY_VALUES += [
     "np.zeros_like({x})",
