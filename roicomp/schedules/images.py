@@ -51,13 +51,13 @@ def any_size(nest: SamplingNest) -> Schedule:
 
 
 def in_window(nest: SamplingNest) -> Schedule:
-    """Fill what lies outside the window with wide stores. Inside it, blend two rows and pick from those."""
-    schedule = (
-        Schedule().interchange("r", "p", "q").place_plan("r").partition("p").partition("q").separate("p")
-    )
-    schedule = schedule.unroll("i", at="p").unroll("j", at="p")
+    """Fill what lies outside the window with wide stores. Inside it, blend rows and pick from those."""
+    schedule = Schedule().interchange("r", "p", "q").place_plan("r").partition("p")
+    schedule = schedule.tile("p", ROWS // 2).interchange("q", "p_i").partition("q").separate("p_o")
+    schedule = schedule.unroll("i", at="p_o").unroll("j", at="p_o")
     schedule = schedule.vectorize("x", nest.lanes).vectorize("q", nest.lanes)
-    return schedule.vectorize("q_out", nest.target.vector_bits // 8).parallelize("r")
+    schedule = schedule.vectorize("q_out", nest.target.vector_bits // 8)
+    return schedule.then(optional(Schedule().stream())).parallelize("r")
 
 
 def warped(nest: SamplingNest) -> Schedule:
