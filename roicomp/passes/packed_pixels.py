@@ -110,6 +110,6 @@ def store_together(stores: Sequence[simd.StoreOp]) -> None:
 
     stores = sorted(stores, key=_slot)
     first, buffer = stores[0], Buffer(stores[0].buffer)
-    mask = first.mask and interleave([first.mask] * len(stores))
+    mask = None if first.mask is None else interleave([first.mask] * len(stores))
     steps = [int(stride == 1) for stride in buffer.strides]
     buffer.store(list(map(Value, first.at)), steps, interleave([store.value for store in stores]), mask)

@@ -1,4 +1,6 @@
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from xdsl.dialects import scf
 
@@ -45,8 +47,8 @@ class SeparateTransposed(Separate):
     Its speed depends neither on how far a box shrinks nor on whether channels are interleaved. Tile the rows
     of bins, with `at` the outer loop. Then vectorize the new loops `x`, which takes a `strip` of a row's
     elements at a time, and `lane`, and expand the copies.
-    A box keeps its loops, as `wide_q` and so on, if it has over `widest` pixels for each bin, if its scratch
-    would be too large, or if the map's pixels are far apart in memory.
+    A box keeps its loops, as `wide_q` and so on, if it has over `widest` pixels for each bin, or if its
+    scratch would be too large.
     """
 
     name = "roi-separate-transposed"
@@ -86,7 +88,10 @@ class _TwoPasses:
         self.rows, self.bins = map(Value, recompute([down.ub, across.ub], gather.scope, {}))
         self.lanes, self.image = upper_bound(down.ub) or 0, Buffer(gather.read.memref)
         self.channels = self.image.shape[0] or 0
-        self.to_channel, self.to_row, self.to_pixel = map(self.image.stride, range(3))
+        self.to_channel, self.to_row, to_pixel = map(self.image.stride, range(3))
+        self.scattered = abs(to_pixel) > LONGEST_STEP
+        self.to_pixel = where(self.scattered, 1, to_pixel)
+        """Within a run. Scattered pixels, as of a rotated view, are read one by one to make one."""
         self.interleaved = (self.channels - 1) * abs(self.to_channel) < abs(self.to_pixel)
         self.runs = where(self.interleaved, 1, self.channels)
 
@@ -100,7 +105,7 @@ class _TwoPasses:
         largest = maximum(self.runs * self.strips * self.strip, self.channels * self.padded_bins) * self.lanes
         elements = product([largest_size(self.image, axis) for axis in range(3)])
         self.capacity = maximum(elements // 16, SCRATCH_BYTES * 8 // gather.pixel.type.bitwidth)
-        self.fits = (abs(self.to_pixel) <= LONGEST_STEP) & (largest <= self.capacity)
+        self.fits = largest <= self.capacity
 
     def extent(self, first: Value, count: Value) -> tuple[Value, Value]:
         """Where some pixels of a row start and stop in its run, counted from the row's pixel 0."""
@@ -112,39 +117,52 @@ class _TwoPasses:
         element, length = self.gather.pixel.type, self.strips * self.strip
         columns = Buffer.allocate("columns", element, [self.lanes, self.runs * length], (1, 0), self.capacity)
         strip = Buffer.allocate("strip", element, [self.lanes, self.strip])
-        # Strips are too short for the CPU to see where they lead, so each fetches its like in the next tile.
-        ahead = (self.first_row(self.rows - 1) - self.first_row(constant(0)) + 2) * self.to_row
         with when(self.rows < self.lanes):  # stale subnormals in the unused lanes would be slow
             emit(simd.ClearOp.make(buffer=strip.ssa))
         with loop("run", "parallel", self.runs) as run, loop("strip", "parallel", self.strips) as k:
             # The last strip may start early, to end within the row.
             start = minimum(self.start + k * self.strip, self.last_strip)
-
-            def fill_strip(count: Value | int) -> list[Value]:
-                with loop("row", "parallel", self.rows) as row, loop("x", "parallel", count) as x:
-                    strip[row, x] = self.blend(row, run * self.to_channel + start, x, ahead)
-                return []
-
-            branch(self.filled < self.strip, lambda: fill_strip(self.filled), lambda: fill_strip(self.strip))
+            self.fill_strip(strip, run * self.to_channel, start)
             part = columns.view([constant(0), run * length + start - self.start], strip.sizes(), [1, 1])
             emit(simd.CopyOp.make(source=strip.ssa, to=part.ssa))
         return columns
+
+    def fill_strip(self, strip: Buffer, run: Value, start: Value) -> None:
+        memory = self.image.flat()
+        # Strips are too short for the CPU to see where they lead, so each fetches its like in the next tile.
+        ahead = (self.first_row(self.rows - 1) - self.first_row(constant(0)) + 2) * self.to_row
+
+        def neighbour(offset: Value, x: Value) -> Value:
+            for line in range(0, self.strip, CACHE_LINE_BITS // memory.element.bitwidth):
+                memory.prefetch([offset + (run + start + ahead) + line])
+            return memory[offset + (run + start) + x]
+
+        def scattered(offset: Value, x: Value) -> Value:
+            return memory[offset + run + (start + x) * self.image.stride(2)]
+
+        def fill(axis: str, count: Value | int, read: Callable[[Value, Value], Value]) -> list[Value]:
+            with loop("row", "parallel", self.rows) as row, loop(axis, "parallel", count) as x:
+                strip[row, x] = self.blend(row, lambda y: read(y * self.to_row, x))
+            return []
+
+        short, whole = (partial(fill, "x", count, neighbour) for count in (self.filled, self.strip))
+        along_memory = partial(branch, self.filled < self.strip, short, whole)
+        branch(self.scattered, partial(fill, "far_x", self.filled, scattered), along_memory)
 
     def first_row(self, row: Value) -> Value:
         mapping: Mapping = {index_of(self.down): row.ssa, index_of(self.gather.down): constant(0).ssa}
         return Value(recompute([self.gather.read.indices[1]], self.gather.scope, mapping)[0])
 
-    def blend(self, row: Value, start: Value, x: Value, ahead: Value) -> Value:
-        taps, scope, memory = self.gather.down, self.gather.scope, self.image.flat()
+    def blend(self, row: Value, read: Callable[[Value], Value]) -> Value:
+        """The sum over the taps of a row of bins, where `read(y)` gives each one's pixel."""
+        taps, scope = self.gather.down, self.gather.scope
 
         def add_row(i: Value, total: Value) -> list[Value]:
             mapping: Mapping = dict(
                 zip((index_of(self.down), *taps.body.block.args), (row.ssa, i.ssa, total.ssa))
             )
             (y,) = map(Value, recompute([self.gather.read.indices[1]], scope, mapping))
-            for line in range(0, self.strip, CACHE_LINE_BITS // memory.element.bitwidth):
-                memory.prefetch([y * self.to_row + (start + ahead) + line])
-            mapping[self.gather.across.results[0]] = memory[y * self.to_row + start + x].to(total.type).ssa
+            mapping[self.gather.across.results[0]] = read(y).to(total.type).ssa
             return list(map(Value, recompute(terminator(taps.body).operands, scope, mapping)))
 
         count, zero = map(Value, recompute([taps.ub, *taps.iter_args], scope, {index_of(self.down): row.ssa}))

@@ -98,7 +98,7 @@ def _opencv(filter: str, start: float, zoom: float, p: int, shrinks: bool) -> Ax
     if shrinks:
         pixels = np.arange(int(low), int(np.ceil(high)))
         return pixels, (np.minimum(pixels + 1, high) - np.maximum(pixels, low)) / scale
-    second = max(np.float32(p + 1 - (int(low) + 1 - start) * zoom), 0) % 1
+    second = max(float(np.float32(p + 1 - (int(low) + 1 - start) * zoom)), 0) % 1
     return int(low) + np.arange(2), np.array([1 - second, second])
 
 
@@ -115,7 +115,7 @@ def _crop_axes(box: Box) -> list[list[AxisTaps]]:
         taps = [
             _pillow(filter, start - origin, (end - start) / bins, p, length)
             if box.op.option("antialias")
-            else _opencv(filter, start - origin, bins / (end - start), p, (extents >= box.size).all())
+            else _opencv(filter, start - origin, bins / (end - start), p, all(extents >= box.size))
             for p in range(bins)
         ]
         axes.append([(origin + pixels.clip(0, length - 1), weights) for pixels, weights in taps])
