@@ -26,4 +26,4 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: python -m pip install -e . filecheck pytest pytest-timeout
-      - run: python -m pytest @.ci/portable.txt
+      - run: python -m pytest --slow @.ci/portable.txt

@@ -45,6 +45,7 @@ class Kernel:
         self.run: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.library[abi.RUN])
         vars(self.run)["library"] = self.library  # a late thread may outlive the kernel
         offsets = self.signature.offsets
+        self.sizes_block: Any = ctypes.c_int64 * offsets.size_words
         self.call_block = ctypes.c_int64 * offsets.call_words
         self.call_format = struct.Struct(f"Q{8 * (abi.WORKSPACE - 1)}x{offsets.address_format}")
 

@@ -70,10 +70,10 @@ class Launch:
         """The sizes block for this many threads, which the kernel has checked and completed."""
         if (sizes := self.prepared.get(count)) is None:
             offsets = self.kernel.signature.offsets
-            sizes = (ctypes.c_int64 * offsets.size_words)()
+            sizes = self.kernel.sizes_block()
             sizes[abi.THREADS] = count
             for k, words in offsets.input_shapes.items():
-                sizes[words], sizes[offsets.input_strides[k]] = map(list, self.arrays[k][:2])
+                sizes[words], sizes[offsets.input_strides[k]] = self.arrays[k][:2]
             if status := self.kernel.prepare(sizes):
                 self.fail(status, sizes)
             self.prepared[count] = sizes

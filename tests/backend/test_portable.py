@@ -14,6 +14,7 @@ from tests.backend.test_targets import KERNELS, case
 from tests.support import assert_close
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_hosts_kernels_agree_with_the_interpreter_on_any_threads(name, rng, monkeypatch):
     f, arrays = case(name, rng)

@@ -67,7 +67,7 @@ def test_no_size_class_branches_on_a_size():
     assert conditions and all(isinstance(each, _RunTimeSize | int) for each in conditions)
 
 
-@pytest.mark.parametrize("source", ["function", "text"])
+@pytest.mark.parametrize("source", ["function", pytest.param("text", marks=pytest.mark.slow)])
 def test_one_kernel_gives_the_bits_of_each_variant(rng, source):
     lowered = align.lower(rc.Spec((None, 16, None, None)), BOXES)
     kernel = lowered.compile().kernel if source == "function" else rc.parse(lowered.as_text("roi")).compile()
@@ -82,6 +82,7 @@ def test_one_kernel_gives_the_bits_of_each_variant(rng, source):
             kernel(x[:, :, :0], boxes)
 
 
+@pytest.mark.slow
 def test_only_variants_that_a_call_could_need_are_carried():
     assert align.lower(rc.Spec((None, 64, None, None)), BOXES).variants == ["dense", "sparse"]
     assert align.lower(MAP, BOXES, schedule=rc.Schedule()).variants == ["dense"]

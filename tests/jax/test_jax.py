@@ -71,7 +71,10 @@ def test_bools_and_results_of_64_bits(stage):
 
 
 @WAYS
-@pytest.mark.parametrize(("f", "argnums"), [(rc.interpret(align), (0, 1)), (align, (0,)), (pool, (0,))])
+@pytest.mark.parametrize(
+    ("f", "argnums"),
+    [(rc.interpret(align), (0, 1)), (align, (0,)), pytest.param(pool, (0,), marks=pytest.mark.slow)],
+)
 def test_gradients(stage, f, argnums):
     found = stage(jax.grad(lambda *args: (f(*args) ** 2).sum(), argnums))(jnp.asarray(X), jnp.asarray(BOXES))
     y, pull = rc.vjp(rc.interpret(f), X, BOXES, argnums=argnums)
@@ -86,6 +89,7 @@ def test_a_closed_over_parameter_and_an_unused_result():
     np.testing.assert_allclose(jax.jit(jax.grad(loss))(2.0), X.sum(), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_second_derivative():
     def loss(x):
         return (align(x, BOXES) ** 2).sum() / 2

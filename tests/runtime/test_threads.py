@@ -17,6 +17,7 @@ from tests.children import in_child
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
 
+@pytest.mark.slow
 def test_many_threads_compile_once_and_call_at_once(tmp_path):
     def body():
         from concurrent.futures import ThreadPoolExecutor
@@ -63,6 +64,7 @@ def test_fork_while_another_thread_is_busy(tmp_path, busy_with):
         import warnings
 
         warnings.simplefilter("ignore", DeprecationWarning)  # of fork beside threads
+        warnings.filterwarnings("ignore", "roicomp has compiled")  # which is the point here
         rc.set_num_threads(3)
         x, done = np.ones(2**19, "float32"), threading.Event()
         if not compiling:

@@ -200,6 +200,7 @@ def test_tune_keeps_the_default_unless_the_gain_lasts(clock):
     assert rc.tune(shift, X, seconds=1, progress=False) == default
 
 
+@pytest.mark.slow
 def test_tune_without_fork(monkeypatch):
     """As on Windows. The child is a new process, and its crash is one more wrong kernel."""
     monkeypatch.setattr(child, "CAN_FORK", False)
