@@ -13,7 +13,6 @@ import sympy
 
 from roicomp.onnx.nodes import (
     Match,
-    Mismatch,
     Nodes,
     Operator,
     attribute,
@@ -106,15 +105,13 @@ def _join(views: Views, sampled: ir.Value, rows: Size) -> View:
 
 def _result(views: Views, total: ir.Value, expected: View) -> ir.Value:
     """The value further on that holds the sums as [B, Nq, M*D]."""
-    pending = [total]
-    while pending:
-        value = pending.pop()
-        if views.same(views.follow(*moves_to(value)), expected):
-            return value
+    value = total
+    while not views.same(views.follow(*moves_to(value)), expected):
         users = [node for node, position in value.uses() if position == 0 and node.graph is total.graph]
         moved = [node.outputs[0] for node in users if is_op(node, *MOVES, "Identity")]
-        pending += [each for each in moved if moves_to(each)[0] is total]
-    raise Mismatch("its result is not rearranged to [B, Nq, M*D]")
+        require(len(moved) == 1 and moves_to(moved[0])[0] is total, "its result does not become [B, Nq, M*D]")
+        value = moved[0]
+    return value
 
 
 def _attention(value: Any, shapes: Any, locations: Any, weights: Any, num_points: tuple[int, ...]) -> Any:
@@ -122,7 +119,9 @@ def _attention(value: Any, shapes: Any, locations: Any, weights: Any, num_points
 
 
 def match_attention(total: ir.Node, opset: int) -> Match:
-    sampled, weighted = _factors(total) or ()
+    factors = _factors(total)
+    assert factors is not None
+    sampled, weighted = factors
     samplers = [node for node in map(_sampler, _parts(sampled)) if node]
     for node in samplers:
         require(grid_options(node, opset) == _OPTIONS, "it does not sample bilinearly, unaligned, with zeros")

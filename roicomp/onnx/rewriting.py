@@ -30,7 +30,8 @@ class Rewriter:
     """Changes a model in place. `kernels` has one for each of the operators that it then needs, by name."""
 
     def __init__(self, model: ir.Model, target: str):
-        self.model, self.target, self.opset = model, target, model.opset_imports.get("", 1)
+        self.model, self.target = model, target
+        self.opset = model.opset_imports.get("") or model.opset_imports.get("ai.onnx", 1)
         self.kernels: dict[str, Lowered[Any]] = {}
         self.operators: dict[Operator, str] = {}
         self.replaced: list[Replaced] = []
@@ -43,7 +44,7 @@ class Rewriter:
             InlinePass()(model)
         declared = {x: x.shape for node in model.graph.all_nodes() for x in node.outputs}
         taken = {x.name for graph in model.graphs() for x in (*graph.inputs, *graph.initializers.values())}
-        taken |= {x.name for x in (*declared, *model.graph.all_nodes())}
+        taken |= {x.name for x in declared} | {node.name for node in model.graph.all_nodes()}
         self._names = (name for k in count() if (name := f"{DOMAIN}_{k}") not in taken)
         ShapeInferencePass(strict_mode=False)(model)
         for subject, starts, match in _MATCHERS:

@@ -1,18 +1,20 @@
 """A model's sizes as polynomials in those that only a run can tell, and what a proof assumes of them."""
 
 from functools import reduce
+from typing import Any, TypeAlias
 
 import onnx_ir as ir
 import sympy
 
 from roicomp.onnx.nodes import Mismatch, Nodes, attribute, constant, integers, is_op, operand, origin, require
 
-Size = sympy.Expr
+Size: TypeAlias = Any
+"""A SymPy expression with integer coefficients, or an int."""
 Shape = tuple[Size, ...]
 
 
-def quotient(a: Size, b: Size) -> Size | None:
-    """a / b, if that is a whole number whatever the symbols are."""
+def quotient(a: Size, b: Size) -> Size:
+    """a / b if that is a whole number whatever the symbols are, and otherwise None."""
     numerator, denominator = sympy.cancel(a / b).as_numer_denom()
     return numerator if denominator == 1 else None
 
@@ -28,20 +30,22 @@ class Sizes:
         self._assumed: list[Size] = []
         self._bounds: list[Size] = []
 
-    def _symbol(self, kind: str, value: ir.Value, position: int, name: str | None = None) -> Size:
-        """For a tensor's "axis" or "element". Axes that the model gives one name are equal."""
-        key = name or (kind, value, position)
-        if key not in self._symbols:
-            symbol = self._symbols[key] = sympy.Symbol(f"s{len(self._symbols)}", integer=True, positive=True)
-            self._places[symbol] = kind, value, position
+    def _symbol(self, kind: str, value: ir.Value, position: int) -> Size:
+        """For a tensor's "axis" or "element". Nothing checks a model's names for sizes, so none is used."""
+        place = kind, value, position
+        if place not in self._symbols:
+            symbol = self._symbols[place] = sympy.Symbol(
+                f"s{len(self._symbols)}", integer=True, positive=True
+            )
+            self._places[symbol] = place
             self._assumed += [symbol - 1] * (kind == "element")
-        return self._symbols[key]
+        return self._symbols[place]
 
     def axis(self, value: ir.Value, axis: int) -> Size:
         size = None if value.shape is None else value.shape[axis]
-        if isinstance(size, int) and size >= 0:
-            return sympy.Integer(size)
-        return self._symbol("axis", value, axis, getattr(size, "value", None))
+        return (
+            sympy.Integer(size) if isinstance(size, int) and size >= 0 else self._symbol("axis", value, axis)
+        )
 
     def shape(self, value: ir.Value) -> Shape:
         value = origin(value)
@@ -74,7 +78,7 @@ class Sizes:
         if node.op_type == "Concat":
             return [size for k in range(len(node.inputs)) for size in self.numbers(operand(node, k))]
         if is_op(node, "Reshape", "Squeeze", "Unsqueeze"):
-            require(value.shape is None or len(value.shape) <= 1, "sizes are held in a matrix")
+            require(value.shape is not None and len(value.shape) <= 1, "sizes are held in a matrix")
             return self.numbers(operand(node, 0))
         if node.op_type == "Gather":
             whole, picks = self.numbers(operand(node, 0)), integers(node, 1)
@@ -90,11 +94,11 @@ class Sizes:
         require(len(a) == len(b) and all(x.is_nonnegative for x in a + b), "a size may be negative")
         return [x + y if node.op_type == "Add" else x * y for x, y in zip(a, b)]
 
-    def resolved(self, size: Size | int) -> Size:
+    def resolved(self, size: Size) -> Size:
         """In one normal form, under all that has been assumed."""
         return sympy.expand(sympy.sympify(size).xreplace(self._bindings))
 
-    def assume_equal(self, a: Size | int, b: Size | int, reason: str) -> bool:
+    def assume_equal(self, a: Size, b: Size, reason: str) -> bool:
         """Go on as if they were equal, unless they cannot be. Says whether that eliminated a symbol."""
         a, b = self.resolved(a), self.resolved(b)
         if a == b:
@@ -118,7 +122,7 @@ class Sizes:
         require(not any(self.resolved(size).is_negative for size in open_bounds), "a slice is cut short")
         return [*dict.fromkeys(self._assumed + open_bounds)]
 
-    def emit(self, nodes: Nodes, sizes: list[Size | int]) -> ir.Value:
+    def emit(self, nodes: Nodes, sizes: list[Size]) -> ir.Value:
         """An int64 vector of these sizes."""
         if all(sympy.sympify(size).is_Integer for size in sizes):
             return nodes.constant(list(map(int, sizes)))

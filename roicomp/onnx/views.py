@@ -20,8 +20,8 @@ _TO_THE_END = 2**31 - 1
 class Run(NamedTuple):
     """Elements at equal distances in the source."""
 
-    size: Size | int
-    stride: Size | int
+    size: Size
+    stride: Size
 
 
 Axis = tuple[Run, ...]
@@ -31,10 +31,10 @@ Axis = tuple[Run, ...]
 @dataclass(frozen=True)
 class View:
     axes: tuple[Axis, ...]
-    offset: Size | int = 0
+    offset: Size = 0
 
     @classmethod
-    def dense(cls, shape: Sequence[Size | int]) -> "View":
+    def dense(cls, shape: Sequence[Size]) -> "View":
         return cls(tuple((Run(size, sympy.prod(shape[k + 1 :])),) for k, size in enumerate(shape)))
 
     @property
@@ -182,7 +182,7 @@ def _regrouped(runs: list[Run], shape: Sequence[Size]) -> tuple[Axis, ...]:
 
 def _take(runs: list[Run], size: Size, inner: bool) -> Axis:
     """Remove an axis of this size from one end of the runs."""
-    taken, end = [], -1 if inner else 0
+    taken, end = list[Run](), -1 if inner else 0
     while size != 1:
         if not runs:
             raise _Unrelated(size, sympy.Integer(1))

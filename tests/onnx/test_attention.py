@@ -48,7 +48,9 @@ def ops_that_run(report, arrays, folder):
 
 
 @pytest.mark.parametrize("function", [first_version, second_version, ours])
-@pytest.mark.parametrize("dynamo", [False, True], ids=["TorchScript", "dynamo"])
+@pytest.mark.parametrize(
+    "dynamo", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["TorchScript", "dynamo"]
+)
 def test_it_becomes_one_kernel(function, dynamo, tmp_path):
     report = optimized(path := export(function, inputs(3, 5), DYNAMIC, dynamo, tmp_path / "m.onnx"))
     assert ([each.operator for each in report.replaced], report.left) == (["DeformableAttention"], ())
@@ -59,6 +61,7 @@ def test_it_becomes_one_kernel(function, dynamo, tmp_path):
 
 
 @pytest.mark.parametrize(("batch", "queries"), [(1, 1), (2, 3)])
+@pytest.mark.slow
 def test_fixed_sizes_need_no_check(batch, queries, tmp_path):
     arrays = inputs(batch, queries)
     report = optimized(path := export(first_version, arrays, [{}] * 3, False, tmp_path / "m.onnx"))
@@ -87,6 +90,7 @@ def test_levels_of_any_size_and_the_original_where_the_sizes_do_not_fit(tmp_path
     assert "GridSample" in ops_that_run(report, too_long, tmp_path)
 
 
+@pytest.mark.slow
 def test_what_is_not_attention_has_its_nodes_replaced_singly(tmp_path):
     model = onnx.load(path := export(first_version, inputs(), DYNAMIC, False, tmp_path / "m.onnx"))
     next(node for node in model.graph.node if node.op_type == "Sub").op_type = "Add"

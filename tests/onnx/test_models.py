@@ -56,6 +56,7 @@ def test_the_command_and_then_a_process_with_no_roicomp(path, tmp_path, capsys):
     np.testing.assert_allclose(np.load(tmp_path / "result.npy"), runner(path)(*align_inputs())[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_each_variant_and_any_number_of_threads(path, as_users_have_it):
     report, arrays = optimized(path), align_inputs(2, 120, 100, 3000)
     assert_same_answers(path, report, arrays, align_inputs(1, 90, 70, 2), align_inputs(count=0))
@@ -182,6 +183,7 @@ def test_bad_arguments(path, tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs x86-64 code")
+@pytest.mark.slow
 def test_a_model_is_the_same_for_any_target(path, tmp_path):
     ours, baseline = optimized(path), optimize(path, tmp_path / "old.onnx", target="cpu:sse2")
     assert op_types(baseline.model) == ["RoiAlign_0"]

@@ -28,7 +28,10 @@ def inputs(first=5, second=4):
 EXPORTERS = {"TorchScript": (False, None), "opset 11": (False, 11), "dynamo": (True, None)}
 
 
-@pytest.fixture(scope="module", params=EXPORTERS)
+@pytest.fixture(
+    scope="module",
+    params=["TorchScript", *(pytest.param(x, marks=pytest.mark.slow) for x in ("opset 11", "dynamo"))],
+)
 def exported(request, tmp_path_factory):
     pool = torchvision.ops.MultiScaleRoIAlign(["a", "b"], (2, 3), 2)
 
@@ -53,8 +56,11 @@ def test_it_becomes_one_kernel(path):
         assert_same_answers(path, report, inputs(40, 70))
 
 
-@pytest.mark.parametrize("dynamo", [False, True], ids=["TorchScript", "dynamo"])
+@pytest.mark.parametrize(
+    "dynamo", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["TorchScript", "dynamo"]
+)
 @pytest.mark.parametrize("patched", [False, True], ids=["our module", "patched torchvision"])
+@pytest.mark.slow
 def test_our_own_export_becomes_one_kernel(patched, dynamo, tmp_path):
     import roicomp.torch
 
@@ -69,6 +75,7 @@ def test_our_own_export_becomes_one_kernel(patched, dynamo, tmp_path):
     assert_same_answers(path, report, inputs(2, 7))
 
 
+@pytest.mark.slow
 def test_a_level_that_something_else_reads_is_still_computed(path):
     model = onnx.load(path)
     level = next(node.output[0] for node in model.graph.node if node.op_type == "RoiAlign")
@@ -79,6 +86,7 @@ def test_a_level_that_something_else_reads_is_still_computed(path):
 
 
 @pytest.mark.parametrize("fill", [0, 1])
+@pytest.mark.slow
 def test_it_may_start_from_more_rows_but_only_of_zeros(fill, path):
     model = onnx.load(path)
     model.graph.initializer.append(

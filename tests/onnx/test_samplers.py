@@ -54,6 +54,7 @@ def test_max_roi_pool_truncates_a_batch_index(tmp_path):
         (20, 'GridSample <mode = "cubic", padding_mode = "border", align_corners = 1>'),
     ],
 )
+@pytest.mark.slow
 def test_grid_sample(opset, node, rng, tmp_path):
     signature = "float[N, 16, H, W] x, float[N, P, Q, 2] grid"
     path = one_node(opset, signature, f"{node} (x, grid)", tmp_path / "m.onnx")
@@ -63,6 +64,7 @@ def test_grid_sample(opset, node, rng, tmp_path):
     assert_same_answers(path, report, (align_inputs()[0], grid))
 
 
+@pytest.mark.slow
 def test_the_node_cases_of_onnx(tmp_path):
     """They all go in one model."""
     for name in ("roialign", "gridsample"):
@@ -82,6 +84,7 @@ def test_the_node_cases_of_onnx(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "double"])
+@pytest.mark.slow
 def test_other_floats(dtype, tmp_path):
     path = saved(ALIGN.replace("float[", f"{dtype}["), tmp_path / "m.onnx")
     report, (x, rois, batch) = optimized(path), align_inputs()

@@ -14,7 +14,9 @@ pytest.importorskip("onnxscript")
 import roicomp.torch as modules  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-BOTH = pytest.mark.parametrize("dynamo", [False, True], ids=["TorchScript", "dynamo"])
+BOTH = pytest.mark.parametrize(
+    "dynamo", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["TorchScript", "dynamo"]
+)
 SIZE, SCALE, LEVELS = (2, 3), 0.5, [(3, 4), (2, 2)]
 
 
@@ -83,6 +85,7 @@ def box_ops(x, rois, offset):
 
 
 @BOTH
+@pytest.mark.slow
 def test_the_box_ops(dynamo, tmp_path):
     run = export(box_ops, box_inputs(0, 2, 9, 11, 5), [(0, 2, 3), (0,), (0,)], dynamo, tmp_path / "m.onnx")
     for sizes in ((3, 14, 8, 9), (2, 9, 11, 1), (2, 9, 11, 0)):
@@ -99,6 +102,7 @@ def head(x, rois):
 
 
 @BOTH
+@pytest.mark.slow
 def test_modules_and_jit_functions(dynamo, tmp_path):
     parts = [
         modules.RoIAlign(SIZE, SCALE, 2),
@@ -171,6 +175,7 @@ def more_image_ops(image, boxes, matrices, corners, masks):
 
 @pytest.mark.parametrize("function", [image_ops, more_image_ops])
 @BOTH
+@pytest.mark.slow
 def test_the_image_ops(function, dynamo, tmp_path, request):
     if (dynamo or function is more_image_ops) and not request.config.getoption("--exhaustive"):
         pytest.skip("it takes long to export; pass --exhaustive")
@@ -181,6 +186,7 @@ def test_the_image_ops(function, dynamo, tmp_path, request):
 
 
 @BOTH
+@pytest.mark.slow
 def test_nms(dynamo, tmp_path):
     def inputs(count):
         _, rois, offset = box_inputs(count, 3, 6, 6, count + 3)
@@ -208,6 +214,7 @@ def test_it_names_what_onnx_cannot_express(function, named, dynamo, tmp_path):
         export(function, box_inputs(0, 2, 9, 11, 5)[:2], [(), ()], dynamo, tmp_path / "m.onnx")
 
 
+@pytest.mark.slow
 def test_an_opset_with_no_aligned_boxes_is_refused(tmp_path):
     with pytest.raises(rc.TraceError, match="RoiAlign in opset 13; pass opset_version=16"):
         arrays = box_inputs(0, 2, 9, 11, 5)[:2]
@@ -221,6 +228,7 @@ def test_an_opset_with_no_aligned_boxes_is_refused(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_program_from_torch_export(tmp_path):
     arrays = box_inputs(0, 2, 9, 11, 5)[:2]
     program = torch.export.export(modules.RoIAlign(SIZE, SCALE, 2), tuple(map(torch.tensor, arrays)))

@@ -1,6 +1,7 @@
 """The box ops, in ONNX. Most become its RoiAlign, which also samples at a point: a box with no extent."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -139,7 +140,11 @@ def pool(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Any, argma
         (rois.shape[0], x.shape[1], *size),
     )
     return onnx_node(
-        "MaxRoiPool", (x, rois), attributes, shape, lambda *xs: box_ops.roi_pool(*xs, size, scale)
+        "MaxRoiPool",
+        (x, rois),
+        attributes,
+        shape,
+        partial(box_ops.roi_pool, output_size=size, spatial_scale=scale),
     )
 
 
@@ -246,7 +251,9 @@ def ps_pool(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Any) ->
     return weighted(x, batch, weights(1, size[0], x.shape[2]), weights(0, size[1], x.shape[3]), by_bin=True)
 
 
-def nms(boxes: Tensor, scores: Tensor, threshold: Any, limit: Any, classes: Tensor | None = None) -> Tensor:
+def nms(
+    limit: Any, boxes: Tensor, scores: Tensor, threshold: Tensor, classes: Tensor | None = None
+) -> Tensor:
     """ONNX's op gets each box's rank as its score, in the row of its class, so it decides no ties."""
     count, order = scores.shape[0], scores.argsort(descending=True)
     ranks = positions(count, order)

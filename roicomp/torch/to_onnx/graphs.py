@@ -146,7 +146,7 @@ class _Walk:
             case "slice":
                 return _sliced(given[0], shape, sizes["start"], **options)
             case "nms":
-                return boxes.nms(*widened[:3], sizes["limit"], *widened[3:])
+                return boxes.nms(sizes["limit"], *widened)
             case "and" | "or" | "xor":
                 return _bitwise(name, *given)
         if name not in _TENSOR_OPS:
@@ -160,7 +160,9 @@ class _Walk:
         def tensors(group: str, dtype: torch.dtype = dtype) -> list[Any]:
             return [_converted(self.values[id], dtype) for id in groups.get(group, ())]
 
-        scalars = [self.numbers.get(id, x) for id, x in zip(groups.get("scalars", ()), tensors("scalars"))]
+        scalars: list[Any] = [
+            self.numbers.get(id, x) for id, x in zip(groups.get("scalars", ()), tensors("scalars"))
+        ]
         x, scalars = (tensors("maps"), [scalars]) if definition.pyramid else (tensors("maps")[0], scalars)
         params = [
             _converted(self.values[id], dtype) if each.differentiable else self.values[id]

@@ -162,7 +162,7 @@ def _warp(to_image: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return warp
 
 
-warp_affine, warp_perspective, warp_corners = map(_warp, (_from_affine, _from_matrix, _from_corners))
+warp_affine, warp_perspective, warp_corners = _warp(_from_affine), _warp(_from_matrix), _warp(_from_corners)
 
 
 def paste_masks(
