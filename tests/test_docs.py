@@ -70,4 +70,4 @@ def test_the_ir_page_lists_every_op():
     for dialect in (ROI, TAPS, SIMD):
         (section,) = (text for text in sections if text.startswith(dialect.name))
         assert {op.name.partition(".")[2] for op in dialect.operations} <= named_in(section)
-    assert {name.partition(".")[2] for name in FORMULAS} <= named_in(sections[-1])
+    assert {name.partition(".")[2] for name in FORMULAS} <= named_in(section)  # that of simd
