@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
 from roicomp.backend.targets import find_target
 from roicomp.errors import ArgumentError
 from roicomp.onnx.library import build_library
 from roicomp.onnx.report import Report
 from roicomp.onnx.rewriting import DOMAIN, Rewriter
+from roicomp.onnx.samplers import is_sampler
 
 
 def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
@@ -37,6 +39,9 @@ def _load(path: Path) -> ir.Model:
         for tensor in _tensors(model):
             tensor.numpy()
         model.graph.sort()
+        ir.to_proto(model)  # a damaged name reads as bytes, which cannot be saved
+        if any(is_sampler(node) for function in model.functions.values() for node in function.all_nodes()):
+            InlinePass()(model)
     except Exception as error:  # protobuf, onnx and NumPy each have their own
         raise ArgumentError(f"cannot read {path} as an ONNX model: {error}") from error
     if any(domain.startswith(f"{DOMAIN}.") for domain in model.opset_imports):

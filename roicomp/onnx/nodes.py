@@ -89,7 +89,7 @@ def integers(node: ir.Node, position: int, name: str = "", default: Iterable[int
 
 
 def float_type(value: ir.Value, role: str) -> str:
-    require(value.dtype is not None, f"the model does not give the type of {role}")
+    require(value.dtype not in (None, ir.DataType.UNDEFINED), f"the model does not give the type of {role}")
     name = value.dtype.numpy().name  # type: ignore[union-attr]
     require(name in FLOATS, f"{role} holds {name}")
     return name

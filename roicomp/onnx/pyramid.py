@@ -128,7 +128,7 @@ def _shape_of_zeros(views: Views, value: ir.Value) -> Shape:
     if node.op_type == "Expand":
         require(is_number(operand(node, 0), 0), reason)
     elif (fill := attribute(node, "value")) is not None:
-        require(not fill.numpy().any(), reason)
+        require(isinstance(fill, ir.TensorProtocol) and not fill.numpy().any(), reason)
     return tuple(views.numbers(operand(node, len(node.inputs) - 1)))
 
 

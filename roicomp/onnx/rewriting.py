@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, ShapeInferencePass
+from onnx_ir.passes.common import ShapeInferencePass
 
 from roicomp.compiler.driver import Lowered
 from roicomp.errors import Error
@@ -40,8 +40,6 @@ class Rewriter:
 
     def rewrite(self) -> None:
         model = self.model
-        if any(is_sampler(node) for function in model.functions.values() for node in function.all_nodes()):
-            InlinePass()(model)
         declared = {x: x.shape for node in model.graph.all_nodes() for x in node.outputs}
         taken = {x.name for graph in model.graphs() for x in (*graph.inputs, *graph.initializers.values())}
         taken |= {x.name for x in declared} | {node.name for node in model.graph.all_nodes()}

@@ -17,7 +17,7 @@ from roicomp.trace.movement import as_tensor, broadcast_to, cast, pinned, reshap
 from roicomp.trace.options import choice, flag, scalar
 from roicomp.trace.pytorch import is_exporting_onnx, is_torch_tensor, opaque
 from roicomp.trace.sizes import Size, agree, example, examples, show, static
-from roicomp.trace.tracing import Tensor, Trace
+from roicomp.trace.tracing import Tensor, Trace, is_bool
 from roicomp_dialects.declarations import image_ops
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 
@@ -42,8 +42,22 @@ def _checked_sides(value: Any, name: str) -> tuple[Size, Size]:
     return checked_size(pair[0], name, MAX_SIDE), checked_size(pair[1], name, MAX_SIDE)
 
 
+def _has_mode(image: Any, *modes: str) -> bool:
+    """For a PIL image, or a batch of them."""
+    if isinstance(image, list | tuple):
+        return any([_has_mode(each, *modes) for each in image])
+    return hasattr(type(image), "getpalette") and image.mode in modes
+
+
+def _as_given(result: Any, image: Any, dtype: Any, out: Any) -> Any:
+    """A mask of bools is sampled as zeros and ones, and gives bools."""
+    return (
+        result != 0 if dtype is None and out is None and (is_bool(image) or _has_mode(image, "1")) else result
+    )
+
+
 def _image_operands(image: Any, size: tuple[Size, Size], fill: Any, filter: Any) -> dict[str, Any]:
-    if hasattr(type(image), "getpalette") and image.mode in ("P", "PA") and filter != "nearest":
+    if _has_mode(image, "P", "PA") and filter != "nearest":
         raise ArgumentError(
             "image holds a palette's indices, which cannot be blended. Pass image.convert('RGB'), "
             "or filter='nearest' to keep the indices"
@@ -74,13 +88,14 @@ def _as_maps(trace: Trace, x: Tensor, layout: str) -> Tensor:
         raise ArgumentError(
             f"image must have shape [{', '.join(layout)}], or no C if it is grey; got {show(x.shape)}{remedy}"
         )
-    if len(found) == len(layout) and None not in found[-3:]:
+    if len(found) > 2 and None not in found[-3:]:
         first, middle, last = found[-3:]
-        rows, channels, other = (first, last, "CHW") if layout[-1] == "C" else (last, first, "HWC")
-        if rows <= FEW_CHANNELS and min(middle, channels) > 8 * FEW_CHANNELS:
+        grey = len(found) < len(layout)
+        side, count, other = (first, last, "CHW") if layout[-1] == "C" and not grey else (last, first, "HWC")
+        if side <= FEW_CHANNELS and min(middle, count) > 4 * FEW_CHANNELS:
             raise ArgumentError(
-                f"image has shape {show(x.shape)}, which as {layout} would be {channels} channels. "
-                f"Pass layout='{'N' * batched}{other}'"
+                f"image has shape {show(x.shape)}, which as {layout} would be {count} "
+                f"{'grey images' if grey else 'channels'}. Pass layout='{'N' * (len(found) == 4)}{other}'"
             )
     if stored_as(x.element) not in PIXEL_TYPES:
         raise ArgumentTypeError(f"image must hold one of {', '.join(PIXEL_TYPES)}; got {x.element}")
@@ -187,7 +202,7 @@ def resized_crop(
     operands = _image_operands(image, size, fill, filter)
     operands["boxes"], operands["batch_index"] = boxes, batch_index
     options = (*size, layout, _dtype_name(dtype), filter, antialias, box_format)
-    return call_op(_record_crop, operands, options, out)
+    return _as_given(call_op(_record_crop, operands, options, out), image, dtype, out)
 
 
 def _record_warp(
@@ -262,14 +277,23 @@ def warp(
         transforms, batch_index = join_images(transforms, row, batch_index)
     operands = _image_operands(image, size, fill, filter)
     operands["transforms"], operands["batch_index"] = transforms, batch_index
-    return call_op(_record_warp, operands, (inverse, *size, layout, _dtype_name(dtype), filter, border), out)
+    options = (inverse, *size, layout, _dtype_name(dtype), filter, border)
+    return _as_given(call_op(_record_warp, operands, options, out), image, dtype, out)
 
 
 def _transform_shape(transforms: Any) -> tuple[int, ...] | None:
     """That of one transform, if these are a list with an array for each image."""
-    arrays = transforms if isinstance(transforms, list | tuple) else ()
-    shapes = [examples(x.shape) for x in arrays if len(getattr(x, "shape", ())) == 3]
-    return tuple(shapes[0][1:]) if shapes else None
+    shapes = [_leading_shape(x) for x in transforms] if isinstance(transforms, list | tuple) else []
+    if shapes and set(shapes) == {(0,)}:
+        return 2, 3
+    return next((shape[1:] for shape in shapes if len(shape) == 3), None)
+
+
+def _leading_shape(value: Any) -> tuple[int, ...]:
+    """Nested lists go by their first items."""
+    if isinstance(value, list | tuple):
+        return len(value), *(_leading_shape(value[0]) if value else ())
+    return tuple(examples(getattr(value, "shape", ())))
 
 
 def _record_paste(trace: Trace, operands: dict[str, Any], size: Any, covers: Any) -> Tensor:

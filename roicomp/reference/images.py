@@ -152,6 +152,9 @@ def _to_image(box: Box) -> np.ndarray:
     try:
         if box.op.definition is image_ops.WARP_CORNERS:
             points = np.r_[numbers.reshape(4, 2).T, np.ones((1, 4))]
+            sides = np.diff(numbers.reshape(4, 2)[[3, 0, 1, 2, 3, 0]], axis=0)
+            if (sides[:-1, 0] * sides[1:, 1] == sides[:-1, 1] * sides[1:, 0]).any():  # three in a line
+                raise np.linalg.LinAlgError
             # Columns that are the images of (1, 0, 1), (0, 1, 1) and (1, 1, 1), scaled to suit (0, 0, 1).
             scaled = points[:, [1, 3, 2]] * _solve(points[:, [1, 3, 2]], points[:, 0])
             matrix = scaled @ np.linalg.inv([[1, 0, -1], [0, 1, -1], [1, 1, -1]]) / (*box.size[::-1], 1)

@@ -9,7 +9,7 @@ import numpy as np
 from roicomp.runtime.arrays import FLOATS
 from roicomp.trace import promotion
 from roicomp.trace.movement import as_tensor, broadcast, cast, copied, typed_integer
-from roicomp.trace.scope import trace_error
+from roicomp.trace.scope import as_numpy, trace_error
 from roicomp.trace.sizes import Dim, Shape, example, pin, static
 from roicomp.trace.tracing import Tensor, Trace, is_number
 from roicomp_dialects.declarations import tensor_ops as ops
@@ -42,7 +42,7 @@ def as_operand(trace: Trace, value: Any) -> Any:
         return typed_integer(trace, value)
     if is_number(value):
         return value
-    x = as_tensor(trace, value)
+    x = as_numpy(as_tensor, trace, value)
     if x is not value:
         # The 1s of a closed-over [1, C, 1, 1] are there to stretch, also in a call that has just one box.
         for size in x.shape:

@@ -9,7 +9,7 @@ import numpy as np
 from roicomp.errors import ArgumentError
 from roicomp.runtime.arrays import FLOATS
 from roicomp.trace.movement import (
-    as_tensor,
+    as_typed,
     broadcast,
     cast,
     holds_traced,
@@ -96,7 +96,7 @@ def _element_at(trace: Trace, x: Tensor, axis: int, index: Any) -> Tensor:
 def as_indices(trace: Trace, value: Any) -> Tensor:
     if isinstance(value, (list, tuple, range)) and not holds_traced(value):
         value = np.array(value, None if len(value) else np.int64)
-    x = as_tensor(trace, value, "indices")
+    x = as_typed(trace, value, "indices")
     if x.element == "bool" or (x.element == "uint8" and x.kind == "torch"):
         raise trace_error(NO_MASKS)
     if x.element in FLOATS:

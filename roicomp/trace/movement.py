@@ -46,6 +46,13 @@ def axis_of(x: Tensor, axis: Any) -> int:
     return integer(axis, f"an axis of a tensor of shape {show(x.shape)}", -rank, rank - 1) % rank
 
 
+def listed(value: Any) -> Sequence[Any]:
+    """Axes or sizes, which NumPy takes singly or in any sequence."""
+    if isinstance(value, list | tuple | range):
+        return value
+    return value.tolist() if isinstance(value, np.ndarray) and value.ndim else (value,)
+
+
 def holds_traced(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(holds_traced, value))
@@ -185,7 +192,7 @@ def _missing_size(whole: Shape, others: Sequence[Size]) -> Size | None:
 
 
 def reshape(trace: Trace, x: Tensor, shape: Any) -> Tensor:
-    shape = shape if isinstance(shape, list | tuple) else (shape,)
+    shape = listed(shape)
     if not all(isinstance(size, (int, Dim, Integral)) for size in shape):
         raise ArgumentTypeError(f"reshape takes ints and sizes from .shape, got {shape}")
     sizes: list[Any] = [as_size(size) for size in shape]
@@ -207,9 +214,9 @@ def reshape(trace: Trace, x: Tensor, shape: Any) -> Tensor:
     return reshaped(trace, x, tuple(sizes))
 
 
-def transpose(trace: Trace, x: Tensor, axes: Sequence[Any] | None = None) -> Tensor:
+def transpose(trace: Trace, x: Tensor, axes: Any = None) -> Tensor:
     unchanged = tuple(range(len(x.shape)))
-    order = unchanged[::-1] if axes is None else tuple([axis_of(x, axis) for axis in axes])
+    order = unchanged[::-1] if axes is None else tuple([axis_of(x, axis) for axis in listed(axes)])
     if tuple(sorted(order)) != unchanged:
         raise ArgumentError(f"transpose needs each axis of {show(x.shape)} once, got {axes}")
     if order == unchanged:

@@ -51,8 +51,7 @@ def _new(y: Tensor) -> Any:
 
 
 def _axes(axis: Any, rank: int) -> list[int]:
-    given = axis if isinstance(axis, tuple | list) else [axis]
-    axes = [integer(one, "axis", -rank, rank - 1) % rank for one in given]
+    axes = [integer(one, "axis", -rank, rank - 1) % rank for one in movement.listed(axis)]
     if len(set(axes)) < len(axes):
         raise ArgumentError(f"axis must name each axis at most once, got {axis}")
     return axes
@@ -202,9 +201,14 @@ FUNCTIONS |= {
     np.swapaxes: lambda a, axis1, axis2: a.swapaxes(axis1, axis2),
     np.fliplr: lambda m: _array(m)[:, ::-1],
     np.flipud: lambda m: _array(m)[::-1],
-    np.concatenate: lambda arrays, axis=0: _new(movement.concatenate(current_trace(), arrays, axis)),
     np.stack: lambda arrays, axis=0: _new(movement.stack(current_trace(), arrays, axis)),
 }
+
+
+@_traces(np.concatenate)
+def _concatenate(arrays: Sequence[Any], axis: Any = 0) -> Any:
+    parts = [_array(x).reshape(-1) for x in arrays] if axis is None else arrays
+    return _new(movement.concatenate(current_trace(), parts, axis or 0))
 
 
 def _converted(value: Any, dtype: Any) -> Any:
@@ -219,7 +223,7 @@ def _asarray(a: Any, dtype: Any = None) -> Any:
 
 @_traces(np.expand_dims)
 def _expand_dims(a: Any, axis: Any) -> Any:
-    rank = a.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
+    rank = a.ndim + len(movement.listed(axis))
     axes = _axes(axis, rank)
     return _array(a)[(*[None if k in axes else slice(None) for k in range(rank)], ...)]
 
@@ -250,7 +254,7 @@ def _broadcast_to(array: Any, shape: Any) -> Any:
 def _split(ary: Any, indices_or_sections: Any, axis: Any = 0, *, equal: bool) -> list[Any]:
     x, (axis,) = _array(ary), _axes(axis, ary.ndim)
     length, given = x.shape[axis], indices_or_sections
-    if isinstance(given, Integral | Dim):
+    if not np.iterable(given):
         count = integer(given, "the number of sections", 1, math.inf)
         if equal and length % count:
             raise ArgumentError(f"axis {axis} of {show(x.shape)} does not split into {count} equal parts")
@@ -291,6 +295,8 @@ def _column_stack(tup: Sequence[Any]) -> Any:
 @_traces(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     x, axis = _with_axis(a, axis)
+    if np.iterable(repeats):
+        return _take(x, np.repeat(np.arange(int(x.shape[axis])), repeats), axis)
     count = repeats if isinstance(repeats, Dim) else integer(repeats, "repeats", 0, math.inf)
     before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
     spread = _broadcast_to(np.expand_dims(x, axis + 1), (*before, count, *after))
@@ -321,8 +327,7 @@ def _pairs(value: Any, rank: int, name: str) -> list[Any]:
     """For each axis, what goes before it and after it."""
 
     def spread(items: Any, count: int) -> list[Any]:
-        items = items.tolist() if isinstance(items, np.ndarray) else items
-        items = list(items) if isinstance(items, list | tuple) else [items]
+        items = list(movement.listed(items))
         if len(items) not in (1, count):
             raise ArgumentError(f"{name} must be a number, a pair, or a pair for each of {rank} axes")
         return items * count if len(items) == 1 else items
@@ -334,6 +339,8 @@ def _pairs(value: Any, rank: int, name: str) -> list[Any]:
 def _margin(x: Any, axis: int, width: Size, after: bool, mode: str, fill: Any) -> Any:
     shape, length = movement.with_size(x.shape, axis, width), x.shape[axis]
     if mode == "constant":
+        if type(fill) in (int, float) and x.element not in FLOATS and not arithmetic.fits(fill, x.element):
+            fill = np.pad(np.empty(0, x.element), 1, constant_values=fill)[0]  # it wraps, unlike np.full's
         return _full(shape, fill, x.element)
     if mode == "edge":
         return _broadcast_to(_along(x, axis, -1) if after else _along(x, axis, 0, 1), shape)
@@ -364,7 +371,10 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
 
 
 def _shape(shape: Any, name: str = "a shape") -> tuple[Size, ...]:
-    sizes = tuple(map(as_size, shape if isinstance(shape, list | tuple | np.ndarray) else [shape]))
+    given = movement.listed(shape)
+    sizes = tuple(
+        [as_size(n) if isinstance(n, Dim) else integer(n, name, -math.inf, math.inf) for n in given]
+    )
     if any((example(size) or 0) < 0 for size in sizes):
         raise ArgumentError(f"{name} must hold sizes of 0 or more, got {show(sizes)}")
     return sizes
@@ -376,6 +386,7 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, d
         element = element_named(dtype)
         if element in FLOATS or (element != "bool" and arithmetic.fits(fill_value, element)):
             return current_trace().full(fill_value, _shape(shape), element)
+        fill_value = np.full((), fill_value, element)  # NumPy's own cast, or its error
     return _new(movement.broadcast_to(current_trace(), _converted(fill_value, dtype), _shape(shape)))
 
 
@@ -439,6 +450,14 @@ INSTEAD = {
     "expm1": "write np.exp(x) - 1",
     "reciprocal": "write 1 / x",
     "nan_to_num": "write np.where(np.isnan(x), 0, x)",
+    "fabs": "write abs(x)",
+    "fix": "write np.trunc(x)",
+    "fmod": "write a % b, which has the sign of b",
+    "append": "use np.concatenate",
+    "empty_like": "use np.zeros_like",
+    "rot90": "write np.flip(x, 1).swapaxes(0, 1)",
+    **dict.fromkeys(("hsplit", "vsplit", "dsplit", "unstack"), "use np.split with an axis"),
+    **dict.fromkeys(("atleast_1d", "atleast_2d", "atleast_3d"), "index with None"),
     "roll": "join two slices with np.concatenate",
     "unravel_index": "write divmod(index, width)",
     "rot90": "write np.flip(x, 1).swapaxes(0, 1)",

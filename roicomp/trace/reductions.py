@@ -5,7 +5,7 @@ from typing import Any
 from roicomp.errors import ArgumentError
 from roicomp.runtime.arrays import FLOATS
 from roicomp.trace.arithmetic import compare, elementwise, invert, where
-from roicomp.trace.movement import axis_of, cast, iota, pin_colours, reshape, reshaped
+from roicomp.trace.movement import axis_of, cast, iota, listed, pin_colours, reshape, reshaped
 from roicomp.trace.options import flag
 from roicomp.trace.sizes import example, show
 from roicomp.trace.tracing import Tensor, Trace
@@ -14,7 +14,7 @@ from roicomp_dialects.declarations.tensor import ReductionDef
 
 
 def _reduce(trace: Trace, op: ReductionDef, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
-    given = range(len(x.shape)) if axis is None else axis if isinstance(axis, tuple | list) else (axis,)
+    given = range(len(x.shape)) if axis is None else listed(axis)
     axes = tuple(sorted({axis_of(x, one) for one in given}))
     if len(axes) != len(given):
         raise ArgumentError(f"axis must name each axis at most once, got {axis}")

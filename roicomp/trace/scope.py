@@ -1,11 +1,12 @@
 """Which trace is recording, and errors that point at the traced line."""
 
 import sys
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from roicomp.errors import TraceError
+from roicomp.errors import ArgumentTypeError, TraceError
 from roicomp.trace.pytorch import is_torch_tensor
 
 if TYPE_CHECKING:
@@ -53,6 +54,14 @@ def trace_error(message: str, line: str | None = None) -> TraceError:
     if trace := ACTIVE.get():
         trace.refusal = trace.refusal or message
     return TraceError(message)
+
+
+def as_numpy(function: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    """Call our form of one of NumPy's functions. A type that it refuses may well be one that NumPy takes."""
+    try:
+        return function(*args, **named)
+    except ArgumentTypeError as error:
+        raise trace_error(str(error)) from None
 
 
 def torch_operator(function: Any, args: Any, kwargs: Any) -> Any:

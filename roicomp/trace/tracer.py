@@ -10,12 +10,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from roicomp.errors import ArgumentError
+from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.runtime.arrays import FLOATS, numpy_dtype
 from roicomp.trace import aliasing, arithmetic, indexing, movement, promotion, reductions
 from roicomp.trace.aliasing import as_new
 from roicomp.trace.numpy_functions import FUNCTIONS, INSTEAD
-from roicomp.trace.scope import torch_operator, trace_error, trace_of
+from roicomp.trace.scope import as_numpy, torch_operator, trace_error, trace_of
 from roicomp.trace.sizes import Dim, Size, example, product, shapes_agree, show
 from roicomp.trace.tracing import Tensor, Trace
 from roicomp_dialects.declarations import tensor_ops as ops
@@ -59,6 +59,8 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     def method(*args: Any, **named: Any) -> Any:
         try:
             return function(*args, **named)
+        except ArgumentTypeError as error:
+            raise trace_error(str(error)) from None
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:  # from the body, not from the call
                 raise
@@ -282,7 +284,7 @@ class Tracer(Tensor):
 
     @_method
     def squeeze(self, axis: Any = None) -> Any:
-        given = range(self.ndim) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
+        given = range(self.ndim) if axis is None else movement.listed(axis)
         trace, x = trace_of(self), self._tensor()
         axes = [movement.axis_of(x, one) for one in (given if self.shape else ())]
         if axis is None or self.kind == "torch":  # these leave a longer axis as it is
@@ -304,12 +306,12 @@ class Tracer(Tensor):
     def transpose(self, *axes: Any) -> Any:
         if self.kind == "torch" and len(axes) == 2 and self.shape:
             return self.swapaxes(*axes)
-        order = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list | None) else axes or None
+        order = axes[0] if len(axes) == 1 else axes or None
         return self._view(movement.transpose(trace_of(self), self._tensor(), order))
 
     @_method
     def permute(self, *dims: Any) -> Any:
-        return self.transpose(dims[0] if len(dims) == 1 and isinstance(dims[0], tuple | list) else dims)
+        return self.transpose(dims[0] if len(dims) == 1 else dims)
 
     @_method
     def take(self, indices: Any, axis: Any = None) -> Any:
@@ -355,7 +357,7 @@ class Tracer(Tensor):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         trace_of(self)
         if function in FUNCTIONS and _takes(function, len(args), tuple(kwargs)):
-            return FUNCTIONS[function](*args, **kwargs)
+            return as_numpy(FUNCTIONS[function], *args, **kwargs)
         what = f"{function.__module__.replace('numpy', 'np')}.{function.__name__}"
         if function not in FUNCTIONS:
             raise _unsupported(what, function.__name__)
@@ -379,8 +381,9 @@ class Tracer(Tensor):
         raise trace_error(
             "a traced value has no data, so Python cannot branch on it or convert it. Choose with np.where, "
             "or decide outside the function and pass an int or a bool. For np.array([a, b]) write "
-            "np.stack([a, b]), and for np.ascontiguousarray(x) write x.copy(). np.full needs like=x for a "
-            "traced value, and a plain table takes traced indices as np.asarray(table, like=indices)[indices]"
+            "np.stack([a, b]), for np.float32(x) or np.asarray(x, dtype) write x.astype(dtype), and for "
+            "np.ascontiguousarray(x) write x.copy(). np.full needs like=x for a traced value, and a plain "
+            "table takes traced indices as np.asarray(table, like=indices)[indices]"
         )
 
     def __hash__(self) -> int:

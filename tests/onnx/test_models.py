@@ -149,6 +149,7 @@ def _disconnect(path):
     [
         _truncate,
         _disconnect,
+        lambda path: path.write_bytes(path.read_bytes().replace(b"rois", b"r\xffis")),
         lambda path: path.write_bytes(b""),
         lambda path: path.write_text("not a model"),
         lambda path: path.unlink(),

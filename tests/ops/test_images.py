@@ -166,14 +166,30 @@ def test_bad_rows_have_one_result(run):
     floats = run(rc.resized_crop)(FLOATS, np.r_[empty, bad], SIZE, fill=7)
     assert (floats[:3] == 7).all() and np.isnan(floats[3:]).all()
     assert np.isnan(run(rc.warp)(FLOATS, singular, SIZE, fill=7)).all()
+    flat = np.float32([np.roll([[0, 0], [5, 0], [9, 0], [0, 9]], k, 0) for k in range(4)])
+    assert (run(rc.warp)(FRAME, flat, SIZE, fill=7) == 7).all()
     assert not run(rc.paste_masks)(
         np.ones((6, 3, 3), "float32"), np.r_[empty, bad], (20, 30), threshold=0
     ).any()
 
 
+def test_each_images_transforms_may_be_a_list():
+    listed = warp(np.stack([FRAME] * 2), [list(AFFINE), AFFINE[:1].tolist()], SIZE, layout="NHWC")
+    np.testing.assert_array_equal(listed, warp(FRAME, AFFINE[[0, 1, 0]], SIZE))
+
+
+@pytest.mark.parametrize("held", [np.asarray, Image.fromarray])
+def test_a_mask_of_bools_gives_bools(held):
+    mask = FRAME[..., 0] > 128
+    for op, rows in ((crop, BOXES), (warp, AFFINE)):
+        expected = op(mask.astype("uint8"), rows, SIZE).astype(bool)
+        np.testing.assert_array_equal(op(held(mask), rows, SIZE), expected, strict=True)
+
+
 def test_an_empty_list_means_no_boxes():
     none = np.array([])
     assert crop(FRAME, none, SIZE).shape == warp(FRAME, none, SIZE).shape == (0, *SIZE, 3)
+    assert warp(np.stack([FRAME] * 2), [none, []], SIZE, layout="NHWC").shape == (0, *SIZE, 3)
     assert paste(none, none, SIZE).shape == (0, *SIZE)
     assert rc.interpret(rc.roi_align)(np.zeros((2, 3, 4, 4)), none, 2).shape == (0, 3, 2, 2)
 
@@ -185,6 +201,9 @@ def test_an_empty_list_means_no_boxes():
         (lambda: rc.resized_crop(FRAME, BOXES[0], SIZE), r"pass \[box\]"),
         (lambda: rc.resized_crop(FRAME.transpose(2, 0, 1), BOXES, SIZE), "Pass layout='CHW'"),
         (lambda: rc.resized_crop(FRAME, BOXES, SIZE, layout="CHW"), "Pass layout='HWC'"),
+        (lambda: rc.resized_crop(np.zeros((3, 32, 100)), BOXES, SIZE), "Pass layout='CHW'"),
+        (lambda: rc.resized_crop(FRAME, [BOXES], SIZE, layout="NHWC"), "45 grey images. Pass layout='HWC'"),
+        (lambda: rc.warp([Image.new("P", SIZE)], AFFINE, SIZE, layout="NHWC"), r"convert\('RGB'\)"),
         (lambda: rc.resized_crop(FRAME[None], BOXES, SIZE), "pass layout='NHWC'"),
         (lambda: rc.resized_crop(FRAME.astype(int), BOXES, SIZE), "image must hold one of uint8"),
         (lambda: rc.resized_crop(Image.fromarray(FRAME).convert("P"), BOXES, SIZE), r"convert\('RGB'\)"),

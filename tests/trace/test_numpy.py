@@ -94,6 +94,23 @@ def test_a_plain_table_takes_traced_indices():
         rc.jit(lambda k: X[k])(np.uint8([2]))
 
 
+def test_axes_sizes_and_counts_in_any_form():
+    def f(x):
+        order = np.argsort([2, 0, 1])
+        moved = x.transpose(order), np.moveaxis(x, range(2), order[:2]), x.reshape(np.array([5, -1]))
+        taken = np.take(x, 1, 0), x.take(x.shape[1] - 1, 1), np.repeat(x, [2, 0, 1], 0)
+        return moved, taken, np.split(x, np.array(3)), np.concatenate([x, x[0]], None)
+
+    assert_as_plain(f, X)
+
+
+@pytest.mark.parametrize("fill", [300, -1])
+def test_a_fill_that_does_not_fit_does_as_in_numpy(fill):
+    assert_as_plain(lambda x: np.pad(x, 1, constant_values=fill), np.uint8([1]))
+    with pytest.raises(OverflowError):
+        rc.interpret(lambda x: np.full_like(x, fill))(np.uint8([1]))
+
+
 def constructors(x):
     n, size = x.shape[0], np.array([x.shape[1], x.shape[0]])
     ramps = np.arange(n), np.arange(0.5, n + 0.5), np.arange(1, n + 1, dtype="float32"), np.linspace(0, 1, n)
@@ -150,6 +167,10 @@ def test_gradients_match_finite_differences(rng, name):
         (lambda x: x.copy(order="F"), r"\.copy cannot be traced with order="),
         (lambda x: x.sum(0, int), r"\.sum cannot be traced with so many arguments: it takes axis, keepdims"),
         (lambda x: x[x > 0], r"mask .*np\.where"),
+        (lambda x: x * 1j, r"test_numpy\.py:\d+: operand must hold"),
+        (lambda x: x.astype(complex), "dtype must be one of"),
+        (lambda x: np.pad(x, {0: 1}), "pad_width must be an int"),
+        (np.float32, r"x\.astype\(dtype\)"),
         (lambda x: x & x, r"np\.bitwise_and does not take float64"),
     ],
 )

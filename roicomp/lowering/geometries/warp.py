@@ -35,11 +35,19 @@ def _inverse(matrix: Sequence[Number]) -> list[Number]:
     return [cofactor(column, row) / determinant for row in range(3) for column in range(3)]
 
 
+def _cross(corner: Sequence[Number], after: Sequence[Number], before: Sequence[Number]) -> Number:
+    (x, y), (xa, ya), (xb, yb) = corner, after, before
+    return (xb - x) * (ya - y) - (xa - x) * (yb - y)
+
+
 def _from_corners(corners: Sequence[Number], width: Value, height: Value) -> list[Number]:
     """The map that takes (0, 0), (width, 0), (width, height) and (0, height) to four points."""
     (x0, x1, x2, x3), (y0, y1, y2, y3) = corners[::2], corners[1::2]
     skew_x, skew_y = x0 - x1 + x2 - x3, y0 - y1 + y2 - y3
-    area = (x1 - x2) * (y3 - y2) - (x3 - x2) * (y1 - y2)
+    points = list(zip(corners[::2], corners[1::2]))
+    *others, area = (_cross(*[points[(k + step) % 4] for step in (0, 1, 3)]) for k in (3, 0, 1, 2))
+    for other in others:  # with three points in a line there is no such map
+        area = where(plain(other).equals(0), 0, area)
     g = (skew_x * (y3 - y2) - skew_y * (x3 - x2)) / area
     h = (skew_y * (x1 - x2) - skew_x * (y1 - y2)) / area
     rows = [
