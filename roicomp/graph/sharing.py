@@ -9,8 +9,9 @@ from roicomp.graph.graph import Graph, Node, TensorKey, value_types
 from roicomp.graph.workload import Shapes, shape_reader
 from roicomp.runtime.arrays import FLOATS
 from roicomp_dialects.declarations import definition_of
+from roicomp_dialects.declarations.image_ops import PASTE_MASKS
 from roicomp_dialects.declarations.sampling import SamplingDef
-from roicomp_dialects.declarations.sampling_ops import ALIGN, ALIGN_ANY_SIZE
+from roicomp_dialects.declarations.sampling_ops import ALIGN, ALIGN_ANY_SIZE, CROP_AND_RESIZE
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 
 MOVES = ("roi.slice", "roi.reshape")
@@ -35,8 +36,8 @@ def with_usual_boxes(graph: Graph) -> Graph:
         first_results.append(first_results[-1] + len(node.results))
     for node, first in reversed(list(zip(graph.nodes, first_results))):
         for group, ids in node.operands:
-            uses = wanted.get(first, set()) if node.op in MOVES else {_use(node, group, types)}
-            for id in ids:
+            for position, id in enumerate(ids):
+                uses = wanted.get(first, set()) if node.op in MOVES else {_use(node, group, position, types)}
                 wanted.setdefault(id, set()).update(uses)
     elements = {id: element for id, uses in wanted.items() if id < 0 and (element := _usual(uses, types[id]))}
     nodes = []
@@ -52,11 +53,20 @@ def with_usual_boxes(graph: Graph) -> Graph:
     return graph._replace(arguments=tuple(arguments), nodes=tuple(nodes))
 
 
-def _use(node: Node, group: str, types: Sequence[TensorKey]) -> str:
+def _use(node: Node, group: str, position: int, types: Sequence[TensorKey]) -> str:
     """The type that an operand is read as, "index" for batch indices, or "" for any other use."""
-    if not isinstance(definition_of(node.op), SamplingDef) or group not in ("boxes", "batch"):
+    definition, operands = definition_of(node.op), dict(node.operands)
+    if node.op == "roi.nms" and group != "threshold":
+        element = types[operands[group][0]][1]
+        return "float32" if group == "boxes" and element != "float64" else element
+    if not isinstance(definition, SamplingDef):
         return ""
-    is_double = types[dict(node.operands)["maps"][0]][1] == "float64"
+    is_place = definition is PASTE_MASKS and (group, position) == ("params", 1)
+    if group not in ("boxes", "batch") and not is_place:
+        return ""
+    if definition is CROP_AND_RESIZE and group == "boxes" and types[operands[group][0]][1] not in FLOATS:
+        return ""  # its kernel checks that integers are no pixels
+    is_double = types[operands["maps"][0]][1] == "float64"
     return "index" if group == "batch" else "float64" if is_double else "float32"
 
 

@@ -70,6 +70,14 @@ def test_crops_of_a_frame_share_one_kernel(compiles):
     assert len(compiles()) == 1
 
 
+def test_a_detectors_columns_compile_once_for_any_count(compiles):
+    rows, masks = np.float32([[1, 1, 7, 6, 0.5], [1, 1, 7, 7, 0.9]]), np.ones((2, 2, 2), "float32")
+    assert [rc.nms(rows[:k, :4], rows[:k, 4], 0.5).tolist() for k in range(3)] == [[], [0], [1]]
+    for boxes in (rows[:, :4], rows[:, :4].astype(int), rows[:, :4].tolist()):
+        assert (rc.paste_masks(masks, boxes, 9) == rc.interpret(rc.paste_masks)(masks, boxes, 9)).all()
+    assert len(compiles()) == 2
+
+
 def test_the_type_and_strides_of_boxes_compile_nothing(compiles):
     x = rng.random((2, 2, 9, 11), "float32")
     f = rc.jit(lambda x, boxes: rc.roi_pool(x, boxes, 2) * 2)
