@@ -23,7 +23,7 @@ _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4
 _HALF_PI_HIGH, _HALF_PI_LOW = 1.570796325802803, 9.920935796805404e-10
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total = constant(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
         total = muladd(total, x, coefficient)
@@ -54,7 +54,7 @@ def exp2_of_negative(x: Value) -> Value:
     """2^x for x <= 0, with subnormal results flushed to 0."""
     x = maximum(x, -_FORMATS[x.type][2])
     rounded = x + _rounder(x)
-    return _polynomial(x - (rounded - _rounder(x)), _fraction_coefficients(x.type)) * _power_of_two(rounded)
+    return polynomial(x - (rounded - _rounder(x)), _fraction_coefficients(x.type)) * _power_of_two(rounded)
 
 
 def exp(x: Value) -> Value:
@@ -65,7 +65,7 @@ def exp(x: Value) -> Value:
     # Scaling in two steps reaches subnormals and infinity.
     half = muladd(n, 0.5, _rounder(x))
     rest = n - (half - _rounder(x)) + _rounder(x)
-    return _polynomial(fraction, _fraction_coefficients(x.type)) * _power_of_two(half) * _power_of_two(rest)
+    return polynomial(fraction, _fraction_coefficients(x.type)) * _power_of_two(half) * _power_of_two(rest)
 
 
 def sin_cos(angle: Any) -> tuple[Any, Any]:
@@ -76,8 +76,8 @@ def sin_cos(angle: Any) -> tuple[Any, Any]:
     x = angle.to(f64)
     quarters = (x * (2 / math.pi) + 0.5).floor()
     x = x - quarters * _HALF_PI_HIGH - quarters * _HALF_PI_LOW
-    sin = x * _polynomial(x * x, [(-1) ** k / math.factorial(2 * k + 1) for k in range(9)])
-    cos = _polynomial(x * x, [(-1) ** k / math.factorial(2 * k) for k in range(10)])
+    sin = x * polynomial(x * x, [(-1) ** k / math.factorial(2 * k + 1) for k in range(9)])
+    cos = polynomial(x * x, [(-1) ** k / math.factorial(2 * k) for k in range(10)])
     quadrant = quarters.to(INDEX)
     odd, opposite = (quadrant & 1).differs(0), (quadrant & 2).differs(0)
     sin, cos = where(odd, cos, sin), where(odd, -sin, cos)

@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import f32, f64, i32, i64
 from roicomp.ir import dsl
 from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import Value, bitcast, constant, fori_loop, is_nan, muladd, result_of, where
-from roicomp.ir.elementary import LOG2_E, exp, sin_cos
+from roicomp.ir.elementary import LOG2_E, exp, polynomial, sin_cos
 from roicomp_dialects.declarations import tensor_ops as ops
 from roicomp_dialects.declarations.tensor import ElementwiseDef
 
@@ -32,11 +32,7 @@ def _limits(x: Value) -> np.finfo:
 
 def _series(x: Value, coefficient: Callable[[int], float], terms: tuple[int, int]) -> Value:
     """The sum of coefficient(k) * x^k. `terms` has their number for float32 and for float64."""
-    count = terms[x.type != f32]
-    total = constant(coefficient(count - 1), x.type)
-    for k in reversed(range(count - 1)):
-        total = muladd(total, x, coefficient(k))
-    return total
+    return polynomial(x, [*map(coefficient, range(terms[x.type != f32]))])
 
 
 def _logarithm(x: Value, of_two: float, of_e: float) -> Value:

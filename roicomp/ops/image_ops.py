@@ -14,7 +14,7 @@ from roicomp.ops.types import Array, ArrayLike, ArrayT, OutputSize, Scalar
 from roicomp.runtime.arrays import FLOATS, Spec, stored_as
 from roicomp.trace.execution import call_op
 from roicomp.trace.movement import as_tensor, broadcast_to, cast, pinned, reshaped
-from roicomp.trace.options import choice, flag, scalar
+from roicomp.trace.options import choice, flag, pair, scalar
 from roicomp.trace.pytorch import is_exporting_onnx, is_torch_tensor, opaque
 from roicomp.trace.sizes import Size, agree, example, examples, show, static
 from roicomp.trace.tracing import Tensor, Trace, is_bool
@@ -35,11 +35,8 @@ _WARPS = {
 
 
 def _checked_sides(value: Any, name: str) -> tuple[Size, Size]:
-    pair = value.tolist() if isinstance(value, np.ndarray) or is_torch_tensor(value) else value
-    pair = pair if isinstance(pair, (tuple, list)) else (pair, pair)
-    if len(pair) != 2:
-        raise ArgumentError(f"{name} must be an int or (height, width), got {value!r}")
-    return checked_size(pair[0], name, MAX_SIDE), checked_size(pair[1], name, MAX_SIDE)
+    height, width = pair(value, name)
+    return checked_size(height, name, MAX_SIDE), checked_size(width, name, MAX_SIDE)
 
 
 def _has_mode(image: Any, *modes: str) -> bool:
@@ -158,6 +155,13 @@ def _check_layout(layout: Any, batch_index: Any) -> bool:
     return batched
 
 
+def _check_format(boxes: Any, box_format: Any) -> None:
+    """torchvision's `BoundingBoxes` know their own."""
+    for each in boxes if isinstance(boxes, list | tuple) else [boxes]:
+        if hasattr(each, "canvas_size") and (own := each.format.name.lower()) != box_format:
+            raise ArgumentError(f"boxes are {own}, but box_format is {box_format!r}; pass box_format={own!r}")
+
+
 def _record_crop(
     trace: Trace, operands: dict[str, Any], height: Size, width: Size, layout: str, *options: Any
 ) -> Tensor:
@@ -197,6 +201,7 @@ def resized_crop(
         out: an array to write the result to and return.
     """
     size = _checked_sides(output_size, "output_size")
+    _check_format(boxes, box_format)
     if _check_layout(layout, batch_index) and is_list_of_images(boxes):
         boxes, batch_index = join_images(boxes, (4,), batch_index)
     operands = _image_operands(image, size, fill, filter)

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.ops.box_arguments import is_list_of_images, join_images, per_box, split_boxes
 from roicomp.ops.types import Array, ArrayLike, ArrayT, OutputSize, Scalar
@@ -16,8 +14,8 @@ from roicomp.runtime.arrays import FLOATS, stored_as
 from roicomp.trace.execution import call_op
 from roicomp.trace.fingerprints import version_of
 from roicomp.trace.movement import as_tensor, pinned
-from roicomp.trace.options import checked, flag, integer, scalar
-from roicomp.trace.pytorch import is_torch_tensor, opaque
+from roicomp.trace.options import checked, flag, integer, pair, scalar
+from roicomp.trace.pytorch import opaque
 from roicomp.trace.sizes import Size, example, examples, shapes_agree, show, static
 from roicomp.trace.tracing import Tensor, TensorType, Trace
 from roicomp_dialects.declarations.sampling import Operand, SamplingDef
@@ -175,15 +173,8 @@ def _for_a_picture(x: Tensor, name: str) -> str:
 
 
 def _checked_size(output_size: Any) -> tuple[int, int]:
-    pair = (
-        output_size.tolist()
-        if isinstance(output_size, np.ndarray) or is_torch_tensor(output_size)
-        else output_size
-    )
-    pair = pair if isinstance(pair, (tuple, list)) else (pair, pair)
-    if len(pair) != 2:
-        raise ArgumentError(f"output_size must be an int or (rows, columns), got {output_size!r}")
-    return integer(pair[0], "output_size", 0, MAX_BINS), integer(pair[1], "output_size", 0, MAX_BINS)
+    height, width = pair(output_size, "output_size")
+    return integer(height, "output_size", 0, MAX_BINS), integer(width, "output_size", 0, MAX_BINS)
 
 
 def _checked_scalar(trace: Trace, value: Any, name: str) -> Tensor:

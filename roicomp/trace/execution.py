@@ -124,6 +124,24 @@ class Program:
         for bound in [*BOUND.values()]:
             bound.append((self, device))
         shapes = shapes_of(examples)
+        if (0,) in shapes and self._shares_kernels(device):
+            results = [(shape_reader(self.graph, shapes)(key), *key[1:]) for key in self.outputs]
+            if all([0 in shape for shape, *_ in results]):
+                return self._with_no_rows(examples, results)
+        return self._bind_kernel(examples, shapes, device)
+
+    def _with_no_rows(self, examples: Sequence[Any], results: Sequence[Any]) -> Runner:
+        """`np.array([])` has a rank of its own, so a frame with no boxes would stall for a new kernel."""
+        allocators = [adapter_for(examples).allocator(*result, HOST) for result in results]
+
+        def runner(*values: Any, out: Any = None) -> Sequence[Any]:
+            if out is None:
+                return [allocate() for allocate in allocators]
+            return self._bind_kernel(values, shapes_of(values), HOST)(*values, out=out)
+
+        return runner
+
+    def _bind_kernel(self, examples: Sequence[Any], shapes: Shapes, device: str) -> Runner:
         variant = variant_for(self.graph, shapes)
         if not self._shares_kernels(device) or any([shape and shape[0] > EXACT_INDICES for shape in shapes]):
             return kernel_for(self.graph, variant, self.schedule, device).bind(examples)

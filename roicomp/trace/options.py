@@ -38,6 +38,15 @@ def integer(value: Any, name: str, low: float, high: float) -> int:
     return value
 
 
+def pair(value: Any, name: str) -> Sequence[Any]:
+    """A height and a width, or one number for both."""
+    sides = value.tolist() if isinstance(value, np.ndarray) or is_torch_tensor(value) else value
+    sides = sides if isinstance(sides, (tuple, list)) else (sides, sides)
+    if len(sides) != 2:
+        raise ArgumentError(f"{name} must be an int or (height, width), got {value!r}")
+    return sides
+
+
 def flag(value: Any, name: str) -> bool:
     if type(value) is bool:
         return value

@@ -110,6 +110,8 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _onnx(args: argparse.Namespace) -> None:
+    if "-" in (args.model, args.output):
+        raise ArgumentError("a model needs a path and not -, since its data and its library lie beside it")
     try:
         from roicomp.onnx import optimize
     except ModuleNotFoundError as error:

@@ -186,6 +186,13 @@ def test_a_mask_of_bools_gives_bools(held):
         np.testing.assert_array_equal(op(held(mask), rows, SIZE), expected, strict=True)
 
 
+def test_boxes_that_know_their_format_must_agree():
+    tensors = pytest.importorskip("torchvision.tv_tensors")
+    boxes = tensors.BoundingBoxes(BOXES, format="XYWH", canvas_size=FRAME.shape[:2])
+    with pytest.raises(rc.ArgumentError, match="pass box_format='xywh'"):
+        rc.resized_crop(FRAME, boxes, SIZE)
+
+
 def test_an_empty_list_means_no_boxes():
     none = np.array([])
     assert crop(FRAME, none, SIZE).shape == warp(FRAME, none, SIZE).shape == (0, *SIZE, 3)

@@ -70,6 +70,13 @@ def test_crops_of_a_frame_share_one_kernel(compiles):
     assert len(compiles()) == 1
 
 
+def test_an_empty_list_of_boxes_compiles_nothing(compiles):
+    frame, none = np.zeros((9, 9, 3), "uint8"), np.array([])
+    batch = rc.jit(lambda frame, boxes: rc.resized_crop(frame, boxes, 4) / np.float32(255))(frame, none)
+    assert (batch.shape, batch.dtype) == ((0, 4, 4, 3), np.float32)
+    assert rc.nms([], [], 0.5).dtype == np.int64 and not compiles()
+
+
 def test_a_detectors_columns_compile_once_for_any_count(compiles):
     rows, masks = np.float32([[1, 1, 7, 6, 0.5], [1, 1, 7, 7, 0.9]]), np.ones((2, 2, 2), "float32")
     assert [rc.nms(rows[:k, :4], rows[:k, 4], 0.5).tolist() for k in range(3)] == [[], [0], [1]]
