@@ -44,7 +44,7 @@ def test_the_interpreter_runs_without_the_compiler():
         "print(*sys.modules)"
     )
     assert "roicomp.reference" in loaded
-    arithmetic = {"roicomp.ir.dsl", "roicomp.lowering.to_taps", "roicomp.lowering.geometries"}
+    arithmetic = {"roicomp.lowering.formulas", "roicomp.lowering.to_taps", "roicomp.lowering.geometries"}
     assert not {*arithmetic, "roicomp.passes", "roicomp.backend", "llvmlite"} & set(loaded)
 
 

@@ -138,6 +138,9 @@ def test_every_op_prints_and_parses_back():
     texts.append(rc.parse(WINNERS_GRADIENT).as_text("taps"))
     points = rc.jit(rc.grad(lambda x, grid: rc.grid_sample(x, grid).sum(), 1))
     texts.append(points.lower(rc.Spec((1, 2, 3, 3)), rc.Spec((1, 4, 4, 2))).as_text("taps"))
+    flipped = rc.jit(rc.grad(lambda x, grid: rc.grid_sample(x[:, :, ::-1], grid).max()))
+    any_size = flipped.lower(rc.Spec((None, 2, None, None)), rc.Spec((None, None, None, 2)))
+    texts += [any_size.as_text("taps"), any_size.as_text("loops")]
     frame = rc.Spec((None, None, 3), "uint8", "strided")
     texts.append(rc.jit(rc.warp).lower(frame, rc.Spec((None, 2, 3)), 16, filter="nearest").as_text("loops"))
     texts.append(rc.jit(rc.nms).lower(rc.Spec((9, 4)), rc.Spec((9,)), 0.5, max_output=3).as_text("taps"))

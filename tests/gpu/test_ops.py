@@ -322,7 +322,8 @@ def test_spatial_op_and_its_gradients(gpu, rng, name, size, dtype):
 @pytest.mark.parametrize("dtype", ["uint8", "int64"])
 def test_integers_are_exact(gpu, rng, dtype):
     def f(a, b):
-        return a * b + 1, np.maximum(a, b), a.sum(1), np.max(a, axis=1), a.sum(0)
+        wide = a.astype("int64")  # NumPy sums uint8 as uint64, and PyTorch as int64
+        return a * b + 1, np.maximum(a, b), wide.sum(1), np.max(a, axis=1), wide.sum(0)
 
     a, b = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (2, 3, 700), dtype)
     for actual, expected in zip(gpu(f, a, b), f(a, b)):
