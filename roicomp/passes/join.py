@@ -52,8 +52,12 @@ class Join(NestPass):
 
     def group(self, last: simd.NestOp) -> list[simd.NestOp]:
         nests, group = nests_of(function_around(last)), [last]
+        checked: set[SSAValue] = set()
         for nest in reversed(nests[: nests.index(last)] if self.chain(last) else []):
-            if _lengths(self.chain(nest)) != _lengths(self.chain(last)):
+            if not written_in(nest):  # a check, which nests may pass unless it reads what they write
+                checked.update(*(roots_of(value) for op in walk(nest) for value in op.operands))
+                continue
+            if _lengths(self.chain(nest)) != _lengths(self.chain(last)) or written_in(nest) & checked:
                 break
             written = set().union(*map(written_in, (nest, *group)))
             if not all(self.keeps_to_its_part(each, written) for each in (nest, *group)):

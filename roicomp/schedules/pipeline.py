@@ -1,5 +1,6 @@
 """From a schedule to the passes that run: the lowerings that each needs, and the default's own steps."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -21,9 +22,12 @@ from roicomp.lowering.to_taps import LowerToTaps
 from roicomp.passes.base import STAGES, lowerings_to
 from roicomp.schedules.defaults import default_schedule, tensor_schedule
 from roicomp.schedules.gpu import gpu_schedule, gpu_tensor_schedule
+from roicomp.schedules.migration import is_loop_step, is_outdated
 from roicomp.schedules.schedule import is_stock
 from roicomp_dialects import simd
 from roicomp_dialects.declarations.size_classes import VARIANTS
+
+LOGGER = logging.getLogger("roicomp")
 
 
 class Planned(NamedTuple):
@@ -64,8 +68,21 @@ class Pipeline:
     target: Target
     variant: str
 
+    def __post_init__(self) -> None:
+        self._ops = {op.name.removeprefix("roi.") for op in walk(self.module)}
+
     def of(self, passes: Sequence[ModulePass]) -> Iterator[Planned]:
         for k, each in enumerate(passes):
+            if stage_for(each) == "loops" and stage_of(self.module) != "loops":
+                yield from self.lowerings("taps")
+                if is_outdated(passes[k:], self.module, self._ops):
+                    LOGGER.warning(
+                        "the schedule is for nests that this program had in roicomp 0.1.0, so it gets the"
+                        " default. Store `lowered.schedule` in its place, or run rc.tune again"
+                    )
+                    own = [x for x in passes[k:] if not is_loop_step(x) and not isinstance(x, Default)]
+                    yield from self._default(own)
+                    return
             if isinstance(each, Default):
                 yield from self._aimed(each)._default(passes[k + 1 :])
                 return

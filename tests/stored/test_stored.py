@@ -11,7 +11,7 @@ import pytest
 import roicomp as rc
 from tests import stored
 from tests.gpu import mocks
-from tests.stored import programs
+from tests.stored import programs, scheduled
 from tests.stored.programs import as_list, call_module
 from tests.support import assert_close, in_layout
 
@@ -68,6 +68,44 @@ def test_schedule_text(request, folder, name, saved):
     else:
         results = rc.parse(saved["roi"], schedule=schedule).compile()(*inputs)
     assert_as_recorded(results, folder, name)
+
+
+TEXTS = json.loads((VERSIONS[0] / "scheduled.json").read_text())
+QUICK = "align-both-dense align-both-channels frames-forward-dense frames-forward-cuda expectation-both-dense"
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_schedule_text_on_a_traced_function(request, name):
+    if name not in QUICK.split() and not request.config.getoption("exhaustive"):
+        pytest.skip("needs --exhaustive")
+    f, inputs, target = scheduled.program(name)
+    compiled = rc.jit(f, schedule=rc.Schedule.parse(TEXTS[name]))
+    if target.startswith("cuda"):
+        cupy = request.getfixturevalue("driver").cupy
+        results = [y.get() for y in as_list(compiled(*map(cupy.asarray, inputs)))]
+    else:
+        results = as_list(compiled(*inputs))
+    for actual, expected in zip(results, as_list(rc.interpret(f)(*inputs)), strict=True):
+        assert_close(actual, expected, slack=10)
+
+
+def test_only_an_outdated_schedule_gives_way_to_the_default(caplog):
+    def lower(name, text):
+        f, inputs, target = scheduled.program(name)
+        return rc.jit(f).lower(*inputs, schedule=rc.Schedule.parse(text), target=target).schedule
+
+    text = TEXTS["frames-forward-dense"]
+    upgraded = lower("frames-forward-dense", text)
+    assert "roicomp 0.1.0" in caplog.text and "roi-parallelize" in str(upgraded)
+    caplog.clear()
+    assert lower("frames-forward-dense", str(upgraded)) == upgraded and "0.1.0" not in caplog.text
+    for name, wrong, label in [
+        ("frames-forward-dense", text.replace('"plan"', '"plna"'), "plna"),
+        ("align-forward-dense", 'roi-parallelize{on="cast" axes="d0"}', "cast"),
+        ("align-forward-dense", 'roi-parallelize{on="align_slope_2" axes="r"}', "align_slope_2"),
+    ]:
+        with pytest.raises(rc.ScheduleError, match=f"None has the label {label}"):
+            lower(name, wrong)
 
 
 @files("*.pickle")
