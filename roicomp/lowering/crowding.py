@@ -6,8 +6,8 @@ float64. Both nests lie in a `simd.fallback`, where no schedule can change them.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import reduce
 
 from xdsl.dialects.builtin import f64, i1, i32, i64
@@ -96,11 +96,14 @@ class Crowding:
             self.crowded = Buffer.allocate("crowded", i32, [1])
             if not self.plans:
                 self.windows = Buffer.allocate("windows", i32, [self.sizes[0], 2, 2])
-            with nest("census"):
-                self.crowded[0] = where(self.is_crowded(), 1, 0)
+            self.take_census()
             with nest("crowded"):
                 self.sum_regions()
         emit(simd.FallbackOp.make(body=Region(body)))
+
+    def take_census(self) -> None:
+        with nest("census"):
+            self.crowded[0] = where(self.is_crowded(), 1, 0)
 
     def mapping(self, at: dict[int, Value]) -> Mapping:
         return {self.op.body.block.args[axis]: position.ssa for axis, position in at.items()}
@@ -299,16 +302,21 @@ class Crowding:
 
     def visit_taps(self, mapping: Mapping, width: Value, add: Add, value: Value | None = None) -> None:
         """Call `add` for each tap of one bin, with the bin's own cotangent or with `value`."""
+        with self.add_at(mapping) as copy:
+            value = Value(copy.value) if value is None else value
+            if isinstance(copy, taps.IndexedAddOp):
+                add(list(map(Value, copy.at[2:])), None, value)
+            else:
+                argmax = None if copy.argmax is None else Value(copy.argmax)
+                MatrixRow(copy, self.plans).distribute(value, argmax, width, add)
+
+    @contextmanager
+    def add_at(self, mapping: Mapping) -> Iterator[taps.ScatterOp | taps.IndexedAddOp]:
+        """A copy of the add for one bin. It is never inserted, since only its operands are wanted."""
         recompute(self.add.operands, self.op, mapping)
         operands = [mapping.get(operand, operand) for operand in self.add.operands]
-        # A copy that is never inserted, since only its operands are wanted.
         copy = self.add.create(operands=operands, attributes=self.add.attributes)
-        value = Value(copy.value) if value is None else value
-        if isinstance(copy, taps.IndexedAddOp):
-            add(list(map(Value, copy.at[2:])), None, value)
-        else:
-            argmax = None if copy.argmax is None else Value(copy.argmax)
-            MatrixRow(copy, self.plans).distribute(value, argmax, width, add)
+        yield copy
         copy.drop_all_references()
 
 

@@ -19,10 +19,10 @@ from roicomp.ir.program import expect_stage, make_labels_unique
 from roicomp.ir.rewriting import SUM_BLOCK, replace, split, sums_of
 from roicomp.ir.roles import PLAN_BOX, Sampling, axes_of, axis_of
 from roicomp.ir.simplify import simplify
+from roicomp.lowering.counted_crowding import CountedCrowding
 from roicomp.lowering.crowding import Crowding
 from roicomp.lowering.matrix_row import MatrixRow
 from roicomp.lowering.plans import InlinePlan, Plan, StoredPlan, can_store
-from roicomp.lowering.sampled_crowding import SampledCrowding
 from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of, memory_order, unit_stride_axis
 from roicomp_dialects.syntax import element_of, shape_of, terminator, to_attribute
@@ -220,7 +220,7 @@ class LoopLowering:
         plans = [self.plans[plan] for plan in add.plans] if isinstance(add, taps.ScatterOp) else []
         if add and adds_own_bin(op, add) and not any(isinstance(plan, InlinePlan) for plan in plans):
             return Crowding
-        return SampledCrowding if plans and set(op.disjoint_axes()) <= {0, 1} else None
+        return CountedCrowding if plans and set(op.disjoint_axes()) <= {0, 1} else None
 
     def expand_rows(self, scope: Operation | None, sums: Sequence[SSAValue]) -> None:
         assert scope is not None

@@ -12,6 +12,7 @@ from roicomp.ir.simplify import delete_unread_plans, simplify
 from roicomp.passes.expand_copies import ExpandCopies
 from roicomp.passes.long_sums import block_long_sums
 from roicomp.passes.parallelize import Parallelize
+from roicomp.passes.prefetch import Prefetch
 from roicomp.passes.spill import spill
 from roicomp.passes.vectorize import DEFAULT_LANES, Vectorize, power_of_two_above
 from roicomp_dialects import simd
@@ -43,6 +44,7 @@ def finish(module: ModuleOp, on_gpu: bool = False) -> None:
 
 
 def _inline(fallback: simd.FallbackOp) -> None:
+    """Its loops' roles say how to schedule them."""
     nests = [op for op in fallback.body.ops if isinstance(op, simd.NestOp)]
     Rewriter.inline_block(fallback.body.block, InsertPoint.before(fallback))
     Rewriter.erase_op(fallback)
@@ -50,6 +52,8 @@ def _inline(fallback: simd.FallbackOp) -> None:
         if lanes := [loop for loop in loops_in(nest) if role_of(loop) == "lane"]:
             width = power_of_two_above(max(upper_bound(loop.ub) or 1 for loop in lanes))
             Vectorize(axis_of(lanes[0]), min(width, DEFAULT_LANES)).rewrite(nest)
+        for rows in [axis_of(loop) for loop in loops_in(nest) if role_of(loop) == "bin_row"]:
+            Prefetch(rows, apart=True).rewrite(nest)
         if tasks := [axis_of(loop) for loop in loops_in(nest) if role_of(loop) == "task"]:
             Parallelize(tuple(tasks)).rewrite(nest)
 

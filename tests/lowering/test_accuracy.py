@@ -25,6 +25,7 @@ EXHAUSTIVE = {
     "ps_align": lambda x, b: rc.ps_roi_align(x, b, 2, 1, 2),
     "precise": lambda x, b: rc.precise_roi_pool(x, b, 2),
     "crop": lambda x, b: rc.crop_and_resize(x, b[:, 1:] / 256, 2, batch_index=b[:, 0]),
+    "deformed": lambda x, b: rc.deform_roi_pool(x, b, b[:, 1:].reshape(-1, 1, 2, 2)[:, [0, 0]] * 0, 2),
     "winners of many bins": lambda x, b: rc.roi_pool(x, b, 4),
 }
 
@@ -97,7 +98,7 @@ def test_a_very_long_bin(op, schedule):
         assert y.item() == pytest.approx(0.3, rel=2e-4)
 
 
-@pytest.mark.parametrize("period", [1, 32])
+@pytest.mark.parametrize("period", [1, 64])
 def test_many_points_on_one_pixel(rng, period):
     """Every so many points fall on one place, which a census that skipped them in step would miss."""
     grid = rng.uniform(-1, 0.5, (1, 1, 1_600_000, 2)).astype("float32")
@@ -117,3 +118,35 @@ def test_many_queries_of_one_head_on_one_pixel(rng):
 
     found = rc.jit(gradient_of(op))(np.zeros((1, 256, 2, 24), "float32"), locations, np.float32([0.1]))
     np.testing.assert_allclose(found[0, -1], [[0] * 24, [16_000] * 24], rtol=1e-6)
+
+
+def crowd_unevenly(places, corner):
+    """Move all of `places` to a corner, but for one in each run of 128, which a sample might take for all."""
+    run = np.arange(len(places) // 128)
+    crowded = np.ones(len(places), bool)
+    crowded[run * 128 + ((run * 0x9E3779B9 >> 25) & 127)] = False
+    places[:] = np.where(crowded[:, None], corner, places / 2)
+    return crowded.sum()
+
+
+def test_no_point_escapes_the_count(rng):
+    grid = rng.random((2, 1000, 1024, 2), "float32")
+    terms = crowd_unevenly(grid[0].reshape(-1, 2), 1)
+    x, slope = np.zeros((2, 1, 200, 300), "float32"), np.float32([0.1])
+    corner = rc.jit(gradient_of(partial(rc.grid_sample, align_corners=True)))(x, grid, slope)[0, 0, -1, -1]
+    assert corner == pytest.approx(terms * float(slope[0]), rel=1e-6)
+
+
+@pytest.mark.parametrize("points", [1, 4])
+def test_no_query_escapes_the_count(rng, points):
+    places = rng.random((400_000, 2), "float32")
+    terms = crowd_unevenly(places, 127.5 / 128)
+    locations = rng.random((1, len(places), 2, 1, points, 2), "float32") / 2
+    locations[0, :, 1, 0, -1] = places
+    value, slope = np.zeros((1, 128 * 128, 2, 2), "float32"), np.float32([0.1])
+
+    def attend(value, locations):
+        return rc.deformable_attention(value, [(128, 128)], locations, locations[..., 0] * 0 + 1)
+
+    corner = rc.jit(gradient_of(attend))(value, locations, slope)[0, -1, 1]
+    assert corner == pytest.approx([terms * float(slope[0])] * 2, rel=1e-6)
