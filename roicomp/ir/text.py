@@ -89,6 +89,8 @@ class Source:
         except Exception as error:  # attributes' constructors raise all sorts
             position = error.span.start if isinstance(error, ParseError) else parser.pos if parser else 0
             message = error.msg if isinstance(error, ParseError) else _reason(error)
+            if message.startswith(" "):  # xDSL gives only the context, such as " in block definition"
+                message = f"unexpected text{message}"
             raise self.error(*_place_after(self.text[:position]), message) from None
         self.start = _place(module.body.block.first_op if len(module.body.blocks) == 1 else None) or (1, 1)
         return module

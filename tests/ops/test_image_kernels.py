@@ -128,12 +128,7 @@ def test_normalising_is_one_kernel_that_copies_nothing_and_serves_every_size(op,
     assert op(large, rows.repeat(9, axis=0), (1, 4)).shape == (9 * len(rows), 1, 4, 3)
     assert kernel_for.cache_info().misses == kernels
     few = (large, rows[:1], (64, 48))
-    assert (
-        f.lower(*few)
-        .compile()
-        .kernel.workspace_size(large, rows[:1], np.empty((64, 48, 0), "uint8"), MEAN, STD)
-        < 4e6
-    )
+    assert f.lower(*few).compile().workspace_size(*few) / rc.get_num_threads() < 4e6 < large.nbytes
 
 
 @pytest.mark.parametrize(
