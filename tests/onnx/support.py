@@ -145,7 +145,7 @@ def _others(value):
 
 
 def check_mutants(path, arrays, operator):
-    """Each mutant that still runs must keep its answer. Gives how many were left, and how many replaced."""
+    """Each mutant that still runs must keep its answer. Counts those not replaced whole, and the others."""
     counts = [0, 0]
     for mutant in mutants(onnx.load(path)):
         changed = saved(mutant, path.with_name("mutant.onnx"))
@@ -155,5 +155,5 @@ def check_mutants(path, arrays, operator):
             continue
         report = optimized(changed)
         assert_same_answers(changed, report, arrays)
-        counts[any(each.operator == operator for each in report.replaced)] += 1
+        counts[[each.operator for each in report.replaced] == [operator]] += 1
     return counts
