@@ -52,7 +52,7 @@ class Rewriter:
                     if node.graph is not None and node not in self._fallbacks and starts(node):
                         self._replace(match(node, self.opset), reported[0])
                 except (Mismatch, Error) as reason:
-                    self.left.insert(reported[1], Left(subject or node.op_type, node.name or "", str(reason)))
+                    self.left.insert(reported[1], Left(subject or node.op_type, _label(node), str(reason)))
         for value, shape in declared.items():
             value.shape = shape
 
@@ -67,7 +67,7 @@ class Rewriter:
         for node in match.samplers:
             require(node.domain or self._is_known(node.op_type), f"opset {self.opset} is too new or too old")
         op_type, old, nodes = self._name_of(match.operator), match.result, Nodes(self._names)
-        last, names = old.producer(), tuple(node.name or "" for node in match.samplers)
+        last, names = old.producer(), tuple(map(_label, match.samplers))
         assert last is not None and last.graph is not None
         graph = last.graph
         nodes.put(ir.node(op_type, match.make_inputs(nodes), domain=DOMAIN, name=last.name))
@@ -100,6 +100,11 @@ class Rewriter:
         except onnx.defs.SchemaError:
             return False
         return changed <= NEWEST_DEFINITION and self.opset <= onnx.defs.onnx_opset_version()
+
+
+def _label(node: ir.Node) -> str:
+    """A node need not have a name, but its result does."""
+    return node.name or next((value.name for value in node.outputs if value.name), "")
 
 
 def _branch(nodes: list[ir.Node], outputs: Any) -> ir.Graph:
