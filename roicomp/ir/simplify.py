@@ -61,7 +61,7 @@ def simplify(scope: Operation) -> None:
     _hoist(scope)
     for region in scope.regions:
         _merge(region.block, {}, written_in(scope) if not isinstance(scope, func.FuncOp) else None)
-        _delete_unused(region.block)
+        delete_unused(region.block)
 
 
 def delete_unread_plans(function: func.FuncOp) -> None:
@@ -72,7 +72,7 @@ def delete_unread_plans(function: func.FuncOp) -> None:
         if all(any(op.is_ancestor(use.operation) for op in own) for table in tables for use in table.uses):
             for op in own:
                 function.body.block.erase_op(op)
-    _delete_unused(function.body.block)
+    delete_unused(function.body.block)
 
 
 class _Footprint(NamedTuple):
@@ -172,7 +172,7 @@ def _fingerprint(op: Operation, local: dict[SSAValue, int]) -> object:
     return op.name, tuple(operands), tuple(options), tuple(op.result_types), tuple(inner)
 
 
-def _delete_unused(block: Block) -> None:
+def delete_unused(block: Block) -> None:
     for op in reversed(ops_of(block)):
         unused = not any([result.first_use for result in op.results]) and not op.has_trait(IsTerminator)
         if unused and (type(op) is simd.AllocOp or not has_effects(op)):
@@ -180,4 +180,4 @@ def _delete_unused(block: Block) -> None:
         else:
             for region in op.regions:
                 for inner in region.blocks:
-                    _delete_unused(inner)
+                    delete_unused(inner)

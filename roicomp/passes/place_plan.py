@@ -1,13 +1,16 @@
 from dataclasses import dataclass
 
 from xdsl.dialects import memref, scf
+from xdsl.ir import SSAValue
 
+from roicomp.ir import dsl
 from roicomp.ir.analysis import (
     Access,
     accesses_in,
     defined_in,
     function_around,
     index_of,
+    loops_around,
     loops_in,
     nests_of,
     redirect,
@@ -15,10 +18,11 @@ from roicomp.ir.analysis import (
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import Mapping, building, recompute, walk
 from roicomp.ir.dsl import Value, constant
-from roicomp.ir.rewriting import run_body
-from roicomp.ir.roles import is_plan, role_of
-from roicomp.ir.simplify import delete_unread_plans, read_in, written_in
+from roicomp.ir.rewriting import replace, run_body
+from roicomp.ir.roles import axis_of, is_plan, kind_of, role_of
+from roicomp.ir.simplify import delete_unread_plans, delete_unused, read_in, written_in
 from roicomp.passes.base import NestPass
+from roicomp.passes.chains import perfect_chain, run_chain
 from roicomp_dialects import simd
 
 
@@ -45,9 +49,32 @@ class PlacePlan(NestPass):
         ]
         if not plans:
             self.refuse(f"no shared plan is read inside {self.at}. Name the loop over boxes, once")
+        tables = {table for plan in plans for table in written_in(plan)}
+        if any(
+            op.memref in tables and not loop.is_ancestor(op)
+            for outer in loops_around(loop)
+            for op in accesses_in(outer)
+        ):
+            loop = self.sink_reads(nest, loop, tables)
         for plan in plans:
             self.place(plan, loop)
         delete_unread_plans(function)
+
+    def sink_reads(self, nest: simd.NestOp, loop: scf.ForOp, tables: set[SSAValue]) -> scf.ForOp:
+        """Move in what the outer loops compute from the plan. It would keep the shared one, and its cost."""
+        chain = perfect_chain(self, [*loops_around(loop), loop])
+        mapping: Mapping = {index_of(outer): index_of(outer) for outer in chain}
+        planned = set(tables)
+        for op in (op for outer in chain[:-1] for op in outer.body.ops):
+            if any(planned.intersection(inner.operands) for inner in (op, *walk(op))):
+                planned.update(op.results)
+            else:
+                mapping.update(zip(op.results, op.results))
+        with building(loop), dsl.loop(axis_of(loop), kind_of(loop), Value(loop.ub)) as k:
+            run_chain(chain, {**mapping, index_of(loop): k.ssa})
+        replace(loop)
+        delete_unused(chain[0].body.block)
+        return self.only_loop(nest, self.at)
 
     def place(self, plan: simd.NestOp, loop: scf.ForOp) -> None:
         builder, tables = plan.body.block.last_op, written_in(plan)

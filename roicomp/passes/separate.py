@@ -65,12 +65,12 @@ class Separate(NestPass):
         if not (stored and isinstance(window, simd.WithinOp) and isinstance(reads[0], memref.LoadOp)):
             self.refuse("only a sum or maximum over stored plans, read straight from the map, separates")
         scope = at.body.block.find_ancestor_op_in_block(down)
-        if scope is None or any(defined_in(v, scope) for v in (window.start, window.count, reads[0].memref)):
-            self.refuse(f"the box must be chosen outside {self.at}. Name r, or a loop inside it")
-        if written_in(scope) & read_in(down):
+        if scope is not None and written_in(scope) & read_in(down):
             self.refuse(
                 f"a plan is built inside the loops of {self.at}. Place it at {self.at} or further out"
             )
+        if scope is None or any(defined_in(v, scope) for v in (window.start, window.count, reads[0].memref)):
+            self.refuse(f"the box must be chosen outside {self.at}. Name r, or a loop inside it")
         return SeparableGather(scope, down, across, reads[0], window)
 
     def rewrite(self, nest: simd.NestOp) -> None:

@@ -188,3 +188,9 @@ def test_verify_allows_a_level_of_rounding():
     assert rc.verify(f, frame, boxes, schedule=rc.Schedule()).error == pytest.approx(
         1 / f(frame, boxes).max()
     )
+
+
+def test_a_crop_is_planned_only_where_it_is_used():
+    crop = rc.jit(partial(rc.resized_crop, output_size=(8, 8)))
+    text = crop.lower(np.zeros((40, 50, 3), "uint8"), np.float32([[1, 2, 30, 35]])).as_text("loops")
+    assert 'role = "gather"' in text and 'role = "plan"' not in text

@@ -118,7 +118,8 @@ def test_upstream_compiles_the_kernel_to_the_same_results(name, request):
     hidden = [np.float32([1, 20, 20, 20, 20])] * (f is pyramid)
     hidden += [np.empty((3, 17, 0), "uint8")] * (name == "crops")
     found = run_upstream(lowered.as_text("mlir"), [*arrays, *hidden], expected)
-    np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol=1e-4, atol=1e-5)
+    slack = 1 if name == "crops" else 1e-5  # a pixel halfway between two levels may round to either
+    np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol=1e-4, atol=slack)
 
 
 @pytest.mark.slow
