@@ -58,6 +58,7 @@ SIZES = [(19, 37), (1, 1), (33, 70)]
 
 
 @pytest.mark.parametrize("antialias", [True, False])
+@pytest.mark.slow
 def test_crops_of_any_view(antialias):
     for image in views_of(image_of((50, 171, 3))):
         for size in SIZES:
@@ -82,6 +83,7 @@ def test_warps_of_any_view():
         ((40, 90, 19), "float64", {"filter": "bicubic", "antialias": False}),
     ],
 )
+@pytest.mark.slow
 def test_crops_of_other_kinds(shape, dtype, options):
     assert_matches(
         lambda x, b: rc.resized_crop(x, b, (19, 21), **options), image_of(shape, dtype), boxes_in(40, 90)
@@ -98,6 +100,7 @@ def test_crops_of_other_kinds(shape, dtype, options):
         ((40, 90, 19), "float64", "corners", {"fill": 3}),
     ],
 )
+@pytest.mark.slow
 def test_warps_of_other_kinds(shape, dtype, form, options):
     transforms = transforms_in(40, 90, form)
     assert_matches(lambda x, t: rc.warp(x, t, (19, 21), **options), image_of(shape, dtype), transforms)
@@ -139,6 +142,7 @@ def test_normalising_is_one_kernel_that_copies_nothing_and_serves_every_size(op,
         (lambda x, b: rc.paste_masks(x, b, (20, 30), threshold=None), boxes_in(20, 30), (9, 4, 5)),
     ],
 )
+@pytest.mark.slow
 def test_the_images_gradient_is_the_adjoint(f, rows, shape):
     x = image_of(shape, "float32")
     linear = interpreted(f, x, rows).astype(float) - interpreted(f, 0 * x, rows)
