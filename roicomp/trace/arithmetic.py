@@ -173,8 +173,10 @@ def where(trace: Trace, condition: Any, x: Any, y: Any) -> Tensor:
 
 def invert(trace: Trace, x: Tensor) -> Tensor:
     """It also reverses the order of any integers, with no overflow."""
-    ones = True if x.element == "bool" else promotion.limits_of(x.element)[1] if x.element[0] == "u" else -1
-    return elementwise(trace, ops.XOR, x, ones)
+    if x.element == "bool":
+        return elementwise(trace, ops.XOR, x, True)
+    ones = promotion.limits_of(x.element)[1] if x.element[0] == "u" else -1
+    return elementwise(trace, ops.SUB, ones, x)  # an argmax then exports where ONNX has no xor of integers
 
 
 def absolute(trace: Trace, x: Tensor, native: bool = False) -> Tensor:

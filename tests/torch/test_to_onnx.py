@@ -215,6 +215,20 @@ def test_it_names_what_onnx_cannot_express(function, named, dynamo, tmp_path):
 
 
 @pytest.mark.slow
+@BOTH
+def test_indices_along_a_dynamic_axis(dynamo, tmp_path):
+    x, k = np.arange(20, dtype="float32").reshape(4, 5), np.array([3, -4, 0])
+
+    def f(x, k):
+        return x[k, k // 2], np.where((k >= 0)[:, None], x[k], 0), x.argmax(0), np.pad(x, 1, "reflect")
+
+    run = export(rc.jit(f), [x, k], [[0], [0]], dynamo, tmp_path / "model.onnx")
+    assert_same(run([np.r_[x, -x], k[:2]]), f(np.r_[x, -x], k[:2]))
+    for bad in (4, -5):
+        with pytest.raises(Exception, match="(?i)out of data bounds|invalid ind"):
+            run([x, np.array([0, bad])])
+
+
 def test_an_opset_with_no_aligned_boxes_is_refused(tmp_path):
     with pytest.raises(rc.TraceError, match="RoiAlign in opset 13; pass opset_version=16"):
         arrays = box_inputs(0, 2, 9, 11, 5)[:2]

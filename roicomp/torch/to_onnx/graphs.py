@@ -39,6 +39,12 @@ def _bitwise(name: str, a: Tensor, b: Tensor) -> Tensor:
     return (function(*bits).long() * places).sum(-1)
 
 
+def _position(index: Tensor, length: Any) -> Tensor:
+    """Counted from the start. A bad one stays bad, even if the exporter adds up several axes' indices."""
+    position = torch.where(index < 0, index + as_tensor(length, index), index)
+    return torch.where((position >= 0) & (position < as_tensor(length, index)), position, 2**40)
+
+
 _PREDICATES = {"gt": operator.gt, "ge": operator.ge, "eq": operator.eq}
 _TENSOR_OPS: dict[str, Callable[..., Tensor]] = {
     **{
@@ -59,7 +65,7 @@ _TENSOR_OPS: dict[str, Callable[..., Tensor]] = {
     "max": lambda x, axes: x.amax(axes),
     "transpose": lambda x, axes: x.permute(axes),
     "concatenate": lambda *parts, axis: torch.cat(parts, axis),
-    "take": lambda x, *indices: x[tuple(k.remainder(x.shape[axis]) for axis, k in enumerate(indices))],
+    "take": lambda x, *indices: x[tuple(_position(k, x.shape[axis]) for axis, k in enumerate(indices))],
     "spatial_softmax": maps.spatial_softmax,
     "soft_argmax": maps.soft_argmax,
 }
