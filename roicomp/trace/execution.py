@@ -132,7 +132,8 @@ class Program:
 
     def _with_no_rows(self, examples: Sequence[Any], results: Sequence[Any]) -> Runner:
         """`np.array([])` has a rank of its own, so a frame with no boxes would stall for a new kernel."""
-        allocators = [adapter_for(examples).allocator(*result, HOST) for result in results]
+        adapter = adapter_for(examples)
+        allocators = [adapter.allocator(shape, element, layout, HOST) for shape, element, layout in results]
 
         def runner(*values: Any, out: Any = None) -> Sequence[Any]:
             if out is None:

@@ -295,7 +295,7 @@ def _column_stack(tup: Sequence[Any]) -> Any:
 @_traces(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     x, axis = _with_axis(a, axis)
-    if np.iterable(repeats):
+    if _is_sequence(repeats):
         return _take(x, np.repeat(np.arange(int(x.shape[axis])), repeats), axis)
     count = repeats if isinstance(repeats, Dim) else integer(repeats, "repeats", 0, math.inf)
     before, after = x.shape[: axis + 1], x.shape[axis + 1 :]

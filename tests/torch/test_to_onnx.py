@@ -225,7 +225,7 @@ def test_indices_along_a_dynamic_axis(dynamo, tmp_path):
     run = export(rc.jit(f), [x, k], [[0], [0]], dynamo, tmp_path / "model.onnx")
     assert_same(run([np.r_[x, -x], k[:2]]), f(np.r_[x, -x], k[:2]))
     for bad in (4, -5):
-        with pytest.raises(Exception, match="(?i)out of data bounds|invalid ind"):
+        with pytest.raises(Exception, match=r"(?i)out of data bounds|invalid ind"):
             run([x, np.array([0, bad])])
 
 
