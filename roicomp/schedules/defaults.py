@@ -21,7 +21,6 @@ from roicomp.schedules import boxes, dots, groups, images, plain, points
 from roicomp.schedules.recipes import Nest, SamplingNest, Table, choose, passes_of
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd, taps
-from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 from roicomp_dialects.syntax import shape_of
 
 SAMPLING_RECIPES: Table[SamplingNest] = (
@@ -51,7 +50,7 @@ def tensor_schedule(module: ModuleOp, variant: str) -> Iterator[ModulePass]:
     for each in [op for op in function_of(module).body.ops if isinstance(op, taps.TabulateOp)]:
         # Dot products want channels along memory, and all of them at once.
         channels = [shape_of(level)[1] or 0 for level in planar_maps(each)]
-        if channels and channels[0] > FEW_CHANNELS and variant != "sparse":
+        if channels and channels[0] > dots.most_gathered_channels(each) and variant != "sparse":
             yield Relayout(each.option("label"))
     yield Collapse()
 

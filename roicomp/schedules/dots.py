@@ -1,6 +1,7 @@
 """CPU recipes for a geometry's gradient: for each sample, dot products over channels, then the chain rule."""
 
 from xdsl.dialects import scf
+from xdsl.ir import Operation
 
 from roicomp.ir.analysis import index_of, loops_around, loops_in, map_accesses, upper_bound
 from roicomp.ir.buffers import Buffer
@@ -15,6 +16,8 @@ from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 BINS_AT_ONCE = 16
 RUNNING_SUMS = 8
 FEW_SAMPLES, MOST_SAMPLES = 3, 64
+SOME_CHANNELS = 16
+"""Up to these, gathering every channel costs less than working out each sample's geometry in scalars."""
 
 
 def samples_in_lanes(nest: Nest) -> Schedule:
@@ -25,7 +28,9 @@ def samples_in_lanes(nest: Nest) -> Schedule:
     schedule, outer, axis = Schedule(), loops_around(along)[::-1], str(axis_of(along))
     if upper_bound(along.ub) is None and kind_of(along) == "parallel":
         schedule, outer, axis = schedule.tile(axis, 64 * BINS_AT_ONCE), [*outer, along], f"{axis}_i"
-    schedule = schedule.unroll("c") if (nest.length("channel") or 0) <= FEW_CHANNELS else schedule
+    schedule = (
+        schedule.unroll("c") if (nest.length("channel") or 0) <= most_gathered_channels(nest.op) else schedule
+    )
     schedule = schedule.vectorize(axis, _lanes(nest, along)).then(optional(Schedule().coalesce()))
     return _shared(nest, schedule, outer, tiled=along)
 
@@ -123,10 +128,22 @@ def _has_fixed_samples(nest: Nest) -> bool:
     return all(known_int(loop.ub) in range(1, MOST_SAMPLES + 1) for loop in loops) and len(loops) == 2
 
 
+def most_gathered_channels(op: Operation) -> int:
+    """Beyond these, channels are the better axis for vectors. It holds for taps and for loops alike."""
+    loops = loops_in(op)
+    adaptive = any(
+        role_of(loop) == "tap_column" and upper_bound(loop.ub) not in range(MOST_SAMPLES + 1)
+        for loop in loops
+    )
+    columns = max((known_int(loop.ub) or 0 for loop in loops if role_of(loop) == "bin_column"), default=0)
+    return SOME_CHANNELS if adaptive and columns > FEW_SAMPLES else FEW_CHANNELS
+
+
 def _gathers_channels(nest: Nest) -> bool:
     """Whether channels would be a poor axis for vectors."""
     planar = Buffer(map_accesses(nest.op)[0].memref).strides[0] != 1
-    return (nest.length("channel") or 0) <= FEW_CHANNELS or (planar and not _has_small_boxes(nest))
+    few = (nest.length("channel") or 0) <= most_gathered_channels(nest.op)
+    return few or (planar and not _has_small_boxes(nest))
 
 
 def _can_list_samples(nest: Nest) -> bool:
