@@ -1,6 +1,5 @@
 """The forms that `boxes` may take, and how each becomes one table of coordinates and its batch indices."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +30,7 @@ def _traced_in(value: Any) -> Any:
     return _traced_in(next(filter(holds_traced, value))) if isinstance(value, list | tuple) else value
 
 
-def join_images(images: Sequence[Any], row: tuple[int, ...], batch_index: Any) -> tuple[Any, Any]:
+def join_images(images: Any, row: tuple[int, ...], batch_index: Any) -> tuple[Any, Any]:
     """One table of shape [K, *row] and its batch indices. Outside a graph, any N then shares one kernel."""
     if batch_index is not None:
         if images:

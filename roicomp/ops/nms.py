@@ -71,5 +71,6 @@ def nms(
     if max_output is not None:
         return kept
     if type(kept) is np.ndarray:  # quicker than a mask
-        return kept[: kept.argmin()] if len(kept) and kept[-1] < 0 else kept
+        found: Any = kept[: kept.argmin()] if len(kept) and kept[-1] < 0 else kept
+        return found
     return kept[kept >= 0]

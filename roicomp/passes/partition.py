@@ -45,8 +45,9 @@ def _range_test(loop: scf.ForOp) -> tuple[scf.IfOp, Value, Value] | None:
 
     def bound(test: SSAValue, predicate: str) -> Value | None:
         op = test.owner
-        compares = isinstance(op, simd.CompareOp) and op.option("predicate") == predicate
-        if compares and op.operands[0] is index_of(loop) and not defined_in(op.operands[1], loop):
+        if not isinstance(op, simd.CompareOp) or op.option("predicate") != predicate:
+            return None
+        if op.operands[0] is index_of(loop) and not defined_in(op.operands[1], loop):
             return Value(op.operands[1])
         return None
 

@@ -1,6 +1,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from xdsl.dialects import scf
 
@@ -104,7 +105,8 @@ class _TwoPasses:
         self.padded_bins = ceil_div(self.bins, SQUARE) * SQUARE
         largest = maximum(self.runs * self.strips * self.strip, self.channels * self.padded_bins) * self.lanes
         elements = product([largest_size(self.image, axis) for axis in range(3)])
-        self.capacity = maximum(elements // 16, SCRATCH_BYTES * 8 // gather.pixel.type.bitwidth)
+        pixel_type: Any = gather.pixel.type
+        self.capacity = maximum(elements // 16, SCRATCH_BYTES * 8 // pixel_type.bitwidth)
         self.fits = largest <= self.capacity
 
     def extent(self, first: Value, count: Value) -> tuple[Value, Value]:
@@ -189,7 +191,7 @@ class _TwoPasses:
         def add_column(j: Value, *totals: Value) -> list[Value]:
             mapping: Mapping = {index_of(self.across): q.ssa, index_of(taps): j.ssa}
             (x,) = map(Value, recompute([self.gather.window.value], scope, mapping))
-            updated = []
+            updated: list[Value] = []
             for c, total in enumerate(totals):
                 pixel = columns[lane, x * self.to_pixel - self.start + c * to_channel]
                 own = mapping | {self.gather.pixel: pixel.ssa, taps.body.block.args[1]: total.ssa}

@@ -42,11 +42,11 @@ def _examples(sizes: Sequence[Any], unknown: int | None) -> tuple[Any, ...]:
 def untraced() -> Iterator[None]:
     """Hide what happens inside from torch.jit's tracer, which makes sizes tensors and records each call."""
     state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def require_readable(tensor: Tensor, name: str) -> None:
