@@ -31,4 +31,4 @@ class MovedModules:
         sys.modules[module.__name__] = import_module(MOVED[module.__name__])
 
 
-sys.meta_path.insert(0, MovedModules())  # type: ignore[arg-type]
+sys.meta_path.insert(0, MovedModules())

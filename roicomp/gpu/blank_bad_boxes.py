@@ -33,7 +33,9 @@ class BlankBadBoxes(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         function = expect_stage(op, "roi", self.name)
         function.attributes[MARK] = UnitAttr()
-        for each in [op for op in function.body.ops if isinstance(op, BoxOp) and op.boxes is not None]:
+        for each in [op for op in function.body.ops if isinstance(op, BoxOp)]:
+            if each.boxes is None or each.batch is None:
+                continue
             with building(each):
                 boxes = _blanked(_cast(each.boxes, f64), each.batch, _size(each.maps[0]))
                 if each.levels is not None:
