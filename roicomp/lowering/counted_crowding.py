@@ -63,7 +63,7 @@ class CountedCrowding(Crowding):
     def count_box(self, at: dict[int, Value], counters: Buffer) -> None:
         counts = [known_int(count) for plan in self.plans for count in plan.op.sample.counts]
         if None not in counts and not any(isinstance(plan, StoredPlan) for plan in self.plans):
-            return self.count_in_runs(at, counters, [*self.sizes[2:], *map(constant, counts)])
+            return self.count_in_runs(at, counters, [*self.sizes[2:], *(constant(n or 0) for n in counts)])
 
         def count(pixel: Sequence[Value], weight: Value | None, amount: Value) -> None:
             adds = amount.differs(0) if weight is None else amount.differs(0) & weight.differs(0)

@@ -73,6 +73,7 @@ def program(name):
     x = last(x) if size == "last" else x.astype("float16") if size == "half" else x
     if op == "frames":
         x = (x * 40 + 128).clip(0, 255).astype("uint8").transpose(0, 2, 3, 1).copy()
+    boxes = boxes * 2 if op == "sliced" else boxes  # it halves the batch indices too
     f = (OPS | GRAPHS)[op]
     f = f if gradients == "forward" else with_gradients(f, (0, 1) if gradients == "both" else (0,))
     return f, (x, boxes), "cuda:sm_80" if size == "cuda" else "cpu:avx2"
