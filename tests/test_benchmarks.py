@@ -33,6 +33,7 @@ def keep_thread_count():
     rc.set_num_threads(count)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("modules", "peer", "problem"),
     [

@@ -29,6 +29,7 @@ def blocks_of(page):
     return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in PYTHON.finditer(text)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     blocks = blocks_of(page)

@@ -61,6 +61,7 @@ def test_mistakes_with_a_photograph(example, images, capsys, arguments, message)
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "printed"),
     [

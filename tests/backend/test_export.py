@@ -104,12 +104,14 @@ def vector_cases(rng):
     }
 
 
+@pytest.mark.slow
 def test_neon(tmp_path, rng):
     tools = {"compiler": "aarch64-linux-gnu-gcc", "launcher": ["qemu-aarch64"], "flags": ["-static"]}
     native = platform.machine() == "aarch64"
     check_exports(tmp_path, vector_cases(rng), "cpu:neon", **({} if native else tools))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "names"),
     [

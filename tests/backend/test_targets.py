@@ -58,12 +58,14 @@ def case(name, rng):
     return rc.jit(f), (x, random_corners(rng, count, shape).astype("float32"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernels_agree_with_the_interpreter(target, name, rng):
     f, arrays = case(name, rng)
     assert_close(f.lower(*arrays, target=target).compile()(*arrays), rc.interpret(f)(*arrays))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernels_compile_for_neon(name, rng):
     f, arrays = case(name, rng)

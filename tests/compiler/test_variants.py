@@ -67,6 +67,7 @@ def test_no_size_class_branches_on_a_size():
     assert conditions and all(isinstance(each, _RunTimeSize | int) for each in conditions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["function", pytest.param("text", marks=pytest.mark.slow)])
 def test_one_kernel_gives_the_bits_of_each_variant(rng, source):
     lowered = align.lower(rc.Spec((None, 16, None, None)), BOXES)

@@ -121,6 +121,7 @@ def test_verifiers_refuse(op, old, new, reason):
         check(op.replace(old, new, 1))
 
 
+@pytest.mark.slow
 def test_every_op_prints_and_parses_back():
     @rc.jit
     def graph(x, boxes):

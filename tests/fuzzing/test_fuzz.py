@@ -40,6 +40,7 @@ def test_the_default_schedule_runs_any_graph(seed, cases, monkeypatch):
             trial.check_traced_shape()
 
 
+@pytest.mark.slow
 def test_a_schedule_is_refused_or_right(seed, cases, monkeypatch):
     rng = np.random.default_rng([1, seed])
     monkeypatch.setattr(base, "MAX_OPS", 5000)  # larger kernels take long to compile
@@ -51,6 +52,7 @@ def test_a_schedule_is_refused_or_right(seed, cases, monkeypatch):
         trial.check_random_shape(valid=single)
 
 
+@pytest.mark.slow
 def test_one_kernel_takes_any_shapes_strides_and_boxes(seed, cases, monkeypatch):
     rng = np.random.default_rng([2, seed])
     trial = Trial(rng, programs.one_op(rng), monkeypatch)
@@ -61,6 +63,7 @@ def test_one_kernel_takes_any_shapes_strides_and_boxes(seed, cases, monkeypatch)
             trial.check_vast_boxes()
 
 
+@pytest.mark.slow
 def test_ops_that_read_operands_take_any_coordinates(seed, cases, monkeypatch):
     trial = PointTrial(np.random.default_rng([3, seed]), seed, monkeypatch)
     trial.compile(scheduled=trial.rng.random() < 0.2)
@@ -70,6 +73,7 @@ def test_ops_that_read_operands_take_any_coordinates(seed, cases, monkeypatch):
             trial.check_vast_boxes()
 
 
+@pytest.mark.slow
 def test_ops_on_pictures_take_any_frames_and_boxes(seed, cases, monkeypatch):
     op = PictureTrial.OPS[seed % len(PictureTrial.OPS)]
     trial = PictureTrial(np.random.default_rng([4, seed]), op, monkeypatch)

@@ -154,6 +154,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("case", cases, ids=lambda case: f"{case[0]}-{case[1][0]}{case[1][1]}-{case[2]}")
 
 
+@pytest.mark.slow
 def test_box_op_and_its_gradients(request, gpu, rng, case):
     op, (layout, channels), dtype = case
     shape = op.shape(2, channels, 7, 11)
@@ -166,6 +167,7 @@ def test_box_op_and_its_gradients(request, gpu, rng, case):
     assert np.isnan(y[-5:].astype(float)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("channels", "layout", "channels_last"),
     [
@@ -251,6 +253,7 @@ def test_bins_too_long_for_their_lists(gpu, rng, name):
     check(gpu, rng, OPS[name].bind((1, 32)), [x, boxes], ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(256, 2), (0, 3), (2, 300)])
 @pytest.mark.parametrize("channels", [2, 9])
 def test_long_and_empty_sides(gpu, rng, size, channels):
@@ -305,6 +308,7 @@ def test_argmax(gpu, rng):
         np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "size", "dtype"),
     [

@@ -117,6 +117,7 @@ def test_blank_bad_boxes_ir(file_check):
     file_check(forward.lower(X, BOXES, schedule=S), "roi", S.then(BlankBadBoxes()), checks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype"), [("align", "float16"), ("max", "float32"), ("ps_align", "float64")]
 )
@@ -132,6 +133,7 @@ def test_own_output_on_the_cpu_keeps_every_bit(rng, name, dtype):
     assert results[0] == results[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "schedule",
     [
@@ -246,6 +248,7 @@ def test_a_gradients_scratch_does_not_grow_with_the_map(driver):
     assert scratch(4096) == scratch(2**16) < 640 * 256
 
 
+@pytest.mark.slow
 def test_every_benchmark_problem_lowers(monkeypatch):
     pytest.importorskip("torchvision")
     from benchmarks import gpu

@@ -125,6 +125,7 @@ def mutated(text, chance):
     return text[: token.start()] + new + text[token.end() :]
 
 
+@pytest.mark.slow
 def test_mutated_text_compiles_or_is_refused_at_a_line(text, request):
     chance, compiled, refused = random.Random(0), 0, 0
     texts = [text, medley.lower(X, BOXES, schedule=PLAIN).as_text("roi")]

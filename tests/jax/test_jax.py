@@ -99,6 +99,7 @@ def test_a_second_derivative():
     assert_is(found, gradient(jnp.asarray(X)))
 
 
+@pytest.mark.slow
 @WAYS
 def test_vmap(stage):
     xs, boxes = jnp.stack([X, 2 * X], 1), jnp.asarray(BOXES)

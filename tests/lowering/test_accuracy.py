@@ -52,6 +52,7 @@ def check_crowd(op, x, schedule, copies=400_000, tolerance=1e-5):
     return actual
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*OPS, *EXHAUSTIVE])
 def test_a_crowded_gradient(name, rng, request):
     if name in EXHAUSTIVE and not request.config.getoption("exhaustive"):

@@ -68,6 +68,7 @@ def test_rules_nest(rng, name):
     assert_matches_differences(rng, gradient, *(noise(rng, s, "float64") for s in [(2, 3, 5), (3, 1)]))
 
 
+@pytest.mark.slow
 def test_compiled_gradients_match_the_interpreter(rng):
     gradient = rc.grad(lambda a, b: sum((rule(a, b) ** 2).mean() for rule in RULES.values()), (0, 1))
     a, b = noise(rng, (2, 3, 5)), noise(rng, (3, 1))

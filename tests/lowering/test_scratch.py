@@ -53,6 +53,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("f", "channels", "dtype", "variant"), CASES.values(), ids=CASES)
 def test_a_kernel_for_any_sizes_keeps_to_the_bound(f, channels, dtype, variant, threads):
     text = rc.jit(f).lower(rc.Spec((None, channels, None, None), dtype), rc.Spec((None, 5))).as_text("roi")
@@ -64,6 +65,7 @@ def test_a_kernel_for_any_sizes_keeps_to_the_bound(f, channels, dtype, variant, 
         assert kernel.workspace_size(x, boxes) <= 4 * x.size + TAPS + count * 2**22
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("f", [gradient_of(align), pool], ids=["align", "pool"])
 def test_boxes_that_overflow_their_rows_give_the_same_result(f, rng):
     """Alone, a large box has room for its lists. Among many rows of no box, it must list them again."""
@@ -78,6 +80,7 @@ def test_boxes_that_overflow_their_rows_give_the_same_result(f, rng):
     assert_close(among[0][:12], expected[0] if isinstance(expected, tuple) else expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["dense", "large"])
 def test_a_large_tile_goes_unpadded_and_fewer_threads_share_it(variant, rng, threads):
     x, f = rng.random((1, 5, 600, 700), "float32"), gradient_of(align)

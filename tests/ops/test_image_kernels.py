@@ -151,6 +151,7 @@ def test_the_images_gradient_is_the_adjoint(f, rows, shape):
     assert np.vdot(pulled.astype(float), x) == pytest.approx(np.vdot(linear, cotangent), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "options"),
     [
@@ -172,6 +173,7 @@ def test_the_transforms_gradient_is_a_finite_difference(form, options):
         assert np.vdot(pulled, 2 * step) == pytest.approx(np.vdot(change, cotangent), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_tensors_give_tensors_with_gradients():
     torch = pytest.importorskip("torch")
     x, boxes = image_of((3, 20, 30), "float32"), boxes_in(20, 30)

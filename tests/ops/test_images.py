@@ -156,6 +156,7 @@ def test_what_is_off_the_image_is_fill():
     assert np.isnan(half[:, :, :7]).all() and not np.isnan(half[:, :, 7:]).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [rc.interpret, rc.jit])
 def test_bad_rows_have_one_result(run):
     empty = np.float32([[5, 5, 5, 9], [9, 9, 3, 20], [100, 100, 120, 130]])

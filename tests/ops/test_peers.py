@@ -58,6 +58,7 @@ def test_torchvision(run, rng, x, boxes, name, options):
     assert_agrees_with_autograd(run, rng, ours, theirs, (x, boxes), argnums)
 
 
+@pytest.mark.slow
 def test_torchvision_multiscale(run, rng):
     ops = pytest.importorskip("torchvision.ops")
     maps = [noise(rng, (2, 5, 512 // stride, 640 // stride)) for stride in (4, 8, 16, 32)]

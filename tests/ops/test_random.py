@@ -50,6 +50,7 @@ def rng(request):
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
 
 
+@pytest.mark.slow
 def test_compiled_box_op(request, rng, op, dtype, layout, channels):
     exhaustive = request.config.getoption("--exhaustive")
     sparse = (BOX_OPS.index(op) + 2 * DTYPES.index(dtype)) % 5 < 2
@@ -68,6 +69,7 @@ def test_compiled_box_op(request, rng, op, dtype, layout, channels):
         assert f(x, boxes).transpose((0, 2, 3, 1) if channels_last else (0, 1, 2, 3)).flags.c_contiguous
 
 
+@pytest.mark.slow
 def test_compiled_spatial_op(rng, op, dtype, layout, channels):
     for images, height, width, _ in WORKLOADS:
         x = in_layout(random_map(rng, (images, channels, height, width), dtype), layout)
@@ -76,6 +78,7 @@ def test_compiled_spatial_op(rng, op, dtype, layout, channels):
         assert_matches_interpreter(rng, SPATIAL_OPS[op], arrays, [1] if dtype == "uint8" else [0, 1], slack=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("storage", "layouts", "depth"),
     [("float32", LAYOUTS, 3), ("float16", ["contiguous"] * 3, 19), ("bfloat16", ["channels_last"] * 3, 16)],

@@ -85,6 +85,7 @@ def assert_rows_are_left_out(run, case, boxes, rows, value):
         assert_close(actual[~rows], expected, slack=10)
 
 
+@pytest.mark.slow
 def test_a_box_that_is_not_finite_gives_nan_and_harms_no_other(run, case):
     boxes = case.random_boxes(26)
     rows = np.zeros(len(boxes), bool)
@@ -109,6 +110,7 @@ def test_a_bad_batch_index_is_an_error_that_names_the_row(run, case, index):
         run(case.f, case.x, boxes)
 
 
+@pytest.mark.slow
 def test_no_boxes(run, case):
     boxes = case.random_boxes(0)
     y, dx, *dboxes = case.results(run, boxes, case.cotangent(boxes))

@@ -209,6 +209,7 @@ def test_a_million_terms_in_one_line_lose_no_accuracy(run, shape):
     assert run(one_bin("align"), x, boxes) == pytest.approx(0.1, rel=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels", [1, 5])
 def test_two_million_bins_on_one_pixel_lose_no_accuracy(channels):
     cotangent = np.broadcast_to(np.float32(0.1), (10_000, channels, 14, 14))
@@ -218,6 +219,7 @@ def test_two_million_bins_on_one_pixel_lose_no_accuracy(channels):
     assert total(dx, np.tile(rows((0, 0, 1, 1)), (10_000, 1))) == pytest.approx(196_000, rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bit_maps_are_summed_in_float32(run, dtype):
     x = np.ones((1, 1, 100, 100), numpy_dtype(dtype))

@@ -193,6 +193,7 @@ def three_threads(monkeypatch):
     rc.set_num_threads(before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", LEGAL)
 def test_results_on_awkward_sizes(case, rng, three_threads):
     f, schedule = LEGAL[case]

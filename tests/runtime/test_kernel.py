@@ -51,6 +51,7 @@ def boxes(rng):
     return random_corners(rng, 6, SHAPE).astype("float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_awkward_inputs_give_what_their_copies_give(x, boxes, form):
     grad = rc.roi_align(x, boxes, SIZE)
@@ -153,6 +154,7 @@ def test_idle_memory_is_bounded(monkeypatch):
         assert sum(block.size for block in memory._idle) <= 2**22 + memory.SMALLEST_BLOCK
 
 
+@pytest.mark.slow
 @linux
 def test_a_long_run_does_not_grow():
     def body():
@@ -189,6 +191,7 @@ WORKSPACES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("op", "shape", "count", "dtype", "backward"), WORKSPACES)
 def test_the_workspace_is_bounded(monkeypatch, op, shape, count, dtype, backward):
     """By one copy of the input as float32, the plans, and 4 MB for each thread.

@@ -54,6 +54,7 @@ def kernel_for(f, values, variant):
     return rc.Lowered(rc.jit(f).lower(*values, schedule=rc.Schedule()).source, variant=variant).compile()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
 def test_results_and_gradients(case, rng, monkeypatch):
     channels, dtype, layout, variant, mode, padding, aligned = case

@@ -179,6 +179,7 @@ def name(case):
     return case if isinstance(case, str) and ":" not in case else ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("call", "label", "expected"), CPU, ids=name)
 def test_cpu_recipes(call, label, expected, monkeypatch):
     assert scheduled(monkeypatch, *call)[label] == expected
@@ -198,6 +199,7 @@ def test_a_step_that_does_not_apply_is_an_error(monkeypatch):
         scheduled(monkeypatch, *boxes(rc.roi_align))
 
 
+@pytest.mark.slow
 def test_labels_mean_nothing_to_the_compiler():
     """Not even those that the lowering gives to nests that a schedule may delete or move."""
     f, *specs = boxes(rc.roi_align, backward=True)

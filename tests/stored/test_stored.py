@@ -39,6 +39,7 @@ def tensors_for(path):
     return list(map(torch.from_numpy, recorded(path.parent, path.name, "in")))
 
 
+@pytest.mark.slow
 @files("*.mlir")
 def test_roi_text(path):
     kernel = rc.parse(path.read_text()).compile()
@@ -57,6 +58,7 @@ def driver(monkeypatch):
     yield from mocks.install(monkeypatch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("folder", "name", "saved"), SCHEDULES)
 def test_schedule_text(request, folder, name, saved):
     schedule, inputs = rc.Schedule.parse(saved["schedule"]), recorded(folder, name, "in")
@@ -117,6 +119,7 @@ def test_pickle(path, monkeypatch):
     assert_as_recorded([y.detach() for y in results], path.parent, path.name)
 
 
+@pytest.mark.slow
 @files("*.pt2")
 def test_exported_program(path):
     inputs = tensors_for(path)

@@ -59,6 +59,7 @@ HOLDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_a_result_is_not_overwritten_while_it_can_be_seen(ones, holder):
     if holder == "shared memory" and torch.multiprocessing.get_sharing_strategy() != "file_descriptor":

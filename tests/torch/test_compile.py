@@ -39,6 +39,7 @@ class Calls(torch.utils._python_dispatch.TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [
@@ -58,6 +59,7 @@ def test_opcheck(function):
         assert set(torch.library.opcheck(torch.ops.roicomp.run.default, arguments).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 def test_inductor_forward_and_backward():
     x, boxes = sample(torch.bfloat16)
     x = x.to(memory_format=torch.channels_last).requires_grad_()
@@ -280,6 +282,7 @@ def test_functions_with_effects_break_the_graph():
     assert [counted(torch.zeros(())).item() for _ in range(3)] == [1, 2, 3]
 
 
+@pytest.mark.slow
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)  # for the filter, in PyTorch 2.9
 def test_kernels_gradients_and_filtered_boxes_keep_a_full_graph():
     x, boxes = sample()

@@ -36,6 +36,7 @@ def reference_head(x, boxes, gain):
     return {"mean": torch.sigmoid(align(x, boxes) * gain).mean((2, 3)), "corner": boxes[:, 1:3] * 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", BOX_OPS, ids=str)
 def test_box_ops_match_numpy_with_gradients(op, rng):
     shape = op.shape(2, 2, 9, 11)
@@ -85,6 +86,7 @@ def test_a_closed_over_parameter_gets_its_gradient():
     close(gain.grad, x.sum())
 
 
+@pytest.mark.slow
 def test_vjp_and_lowered_kernels_give_tensors():
     x, boxes = sample()
     y, pull = rc.vjp(align, x, boxes, argnums=0)
@@ -295,6 +297,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has threads")
 def test_data_loader_workers_run_cached_kernels_without_xdsl(tmp_path):
     x, boxes = sample()

@@ -253,6 +253,7 @@ def test_program(op, name):
         close(outcome(), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [(0,), ((2, 0),), (2, 1e-60), (2, -1.0), (2, 0.0), (2, 1.0, -7), ((1, 5000),)],

@@ -72,6 +72,7 @@ SKIPPED = {"changes_before_backward", "large_results_are_ordinary"}
 """The first raises without the patch too, and the second is for boxes."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(PROGRAMS) - SKIPPED))
 @pytest.mark.parametrize("op", [grid_sample, attention])
 def test_program(op, name):
@@ -281,6 +282,7 @@ def test_an_unknown_function_is_left_alone(author, monkeypatch):
         assert not [name for name in rct.patched() if "mask2former" in name]
 
 
+@pytest.mark.slow
 def test_a_library_is_patched_when_it_is_imported_and_not_before():
     program = """
 import sys, roicomp.torch as rct

@@ -221,6 +221,7 @@ def test_a_half_precision_module_keeps_a_small_temperature():
     close(rct.SpatialSoftArgmax(1e-9).half().temperature, torch.tensor(1e-9), atol=0, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_mask_r_cnn_on_a_photograph(launches):
     data = pytest.importorskip("skimage.data")
     detection = torchvision.models.detection
@@ -253,6 +254,7 @@ def test_mask_r_cnn_on_a_photograph(launches):
         assert (ours - theirs).norm() <= 1e-2 * theirs.norm()  # rounding flips a few ReLUs
 
 
+@pytest.mark.slow
 def test_training_under_torchrun():
     example = Path(__file__).parents[2] / "examples" / "08_train_with_ddp.py"
     run = subprocess.run([sys.executable, example], capture_output=True, text=True)

@@ -44,6 +44,7 @@ def assert_pull_matches_interpreter(rng, graphs, f, arrays, argnum=0):
     assert_close(found, expected, *(() if found.ndim == 4 else (10, 1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("channels", "size", "dtype", "layout"),
     [

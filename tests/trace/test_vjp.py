@@ -54,6 +54,7 @@ def assert_boxes_match_difference_to_the_right(run, f, x, boxes, cotangent):
     np.testing.assert_allclose(gradient(run, f, (x, boxes), cotangent, 1), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", [op for op in BOX_OPS if op.linear], ids=str)
 def test_adjoint_identity(run, rng, op):
     f, x, boxes, cotangent = problem(rng, op)
@@ -68,6 +69,7 @@ def test_gradient_of_a_maximum(run, rng, op):
     assert_matches_central_difference(run, rng, f, (x, boxes), cotangent, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", WITH_BOX_GRADIENT, ids=str)
 def test_box_gradient(run, rng, op):
     corners = random_corners(rng, 30, (2, 3, 9, 17))

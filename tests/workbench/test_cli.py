@@ -62,6 +62,7 @@ def test_opt_output_compiles(roicomp, text):
     assert "for c_i in 2" in roicomp("compile", "tiled.mlir", "--emit", "nest")
 
 
+@pytest.mark.slow
 def test_the_walk_through_of_a_pass_passes_its_own_checks(roicomp, monkeypatch):
     monkeypatch.setattr(registry, "_users", {})
     page = (Path(__file__).parents[2] / "docs" / "passes.md").read_text("utf-8")
