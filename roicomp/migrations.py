@@ -1,4 +1,4 @@
-"""Modules that have moved since a release. Pickles name their classes by module, so they need the way."""
+"""Aliases for modules that have moved since a release, since pickles name their classes by module."""
 
 import sys
 from importlib import import_module

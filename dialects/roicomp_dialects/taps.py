@@ -1,4 +1,4 @@
-"""The `taps` dialect: tensors defined element by element, with ROI ops as sparse matrices.
+"""The `taps` dialect: tensors defined element by element, with sampling ops as sparse matrices.
 
 A plan lists each bin's samples and each sample's taps, (pixel, weight). `gather` applies it and `scatter`
 applies its transpose. Regions hold scalar arith, math and simd ops, and `scf.for` loops for reductions.

@@ -1,1 +1,1 @@
-"""From the `loops` stage to LLVM IR and machine code. Knows no ROI op and no schedule."""
+"""From the `loops` stage to LLVM IR and machine code. It knows no sampling op and no schedule."""

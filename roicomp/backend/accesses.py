@@ -95,7 +95,7 @@ class Accesses:
             )
         if stride and stride in INTERLEAVED:
             # Interleaved channels: load the whole run, and keep every stride-th element.
-            if self.target.vector_bits == 512:  # masks are free there, and odd lengths are not
+            if self.target.vector_bits == 512:  # on AVX-512 a mask is cheaper than an odd length
                 mask = mask or _all_lanes(lanes)
             mask = mask and self.spread(mask, stride)
             span = mask.type.count if mask else (lanes - 1) * stride + 1

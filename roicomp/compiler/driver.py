@@ -87,7 +87,7 @@ class Lowered(Generic[KernelT]):
             if all_variants and schedule is None and stage_of(module) == "roi" and not self.target.is_gpu:
                 self._chooser, self.variants = chooser(module)
                 self.variant = variant if variant in self.variants else self.variants[0]
-        # A fault in a user's pass is none of the text's.
+        # An error in a user's pass must not be blamed on the IR text.
         with self._blamed() if all(map(is_ours, schedule or ())) else nullcontext():
             self.module = module.clone()
             for each, scheduled in self._passes():

@@ -1,1 +1,1 @@
-"""The lowering that suits a GPU: plans that threads build together, and gradients with no scatter."""
+"""CUDA: a lowering and passes that suit a GPU, the PTX back end, and the launcher with its driver."""

@@ -1,4 +1,4 @@
-"""A scatter turned inside out: each pixel sums the bins that tap it, so a thread can own a pixel.
+"""A scatter rewritten as a gather: each pixel sums the bins that tap it, so a thread can own a pixel.
 
     for r, c, p, q: map[c, y, x] += weight * g  ->  for n, c, y, x: map[c, y, x] = sum over the r, p, q there
 

@@ -1,4 +1,4 @@
-"""Dual numbers: running a geometry on them gives the slope of its weights along one direction."""
+"""Dual numbers: running a geometry on them gives the derivative of its weights along one direction."""
 
 from typing import Any
 

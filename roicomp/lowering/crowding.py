@@ -1,4 +1,4 @@
-"""Keeping a gradient accurate however its boxes crowd.
+"""Keeping a gradient accurate however many boxes overlap.
 
 A serial float32 sum of n terms can be off by n * 2^-24 of their magnitudes. So after the scatter, a census
 bounds the terms of the pixels in each cell of the maps, and a region with a crowded cell is summed again in

@@ -72,7 +72,8 @@ class GeometryGradient:
             *dict.fromkeys([*named, *grouped, "P", "Q"]),
             *("IS" if isinstance(sampler.geometry, Points) else "SI"),
         ]
-        # Threads need more to share than boxes. A sum for each bin must stay small beside the cotangent.
+        # Partial sums for each row of bins give threads more tasks than the boxes alone would. There is one
+        # for each bin only where they stay small beside the cotangent.
         _, channels, rows, _ = (size.known for size in sampler.sizes)
         self.kept_apart = "K" if rows == 0 else "KPQ" if 4 * len(self.directions) <= (channels or 0) else "KP"
 

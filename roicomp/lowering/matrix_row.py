@@ -152,7 +152,7 @@ class MatrixRow:
         return self.over_samples("ordered", [constant(-math.inf, self.float), first], step)
 
     def gather(self, fill: Value, with_argmax: bool) -> list[Value]:
-        if self.combiner == "sum" and _is_zero(fill):  # which an empty sum is anyway
+        if self.combiner == "sum" and _is_zero(fill):  # an empty sum is 0 already, so needs no test
             return [reduce(lambda total, plan: plan.fill(self.r, total), self.plans, self.sum())]
         empty = constant(False, i1)
         for plan, bin in zip(self.plans, self.bins):

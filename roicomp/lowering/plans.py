@@ -254,7 +254,7 @@ class StoredPlan(Plan):
         """Gives the entry for `lengths`, and the window."""
         if not self.may_overflow:
             return [constant(0), *self.list_taps(r, r, self.capacity)[1:]]
-        # Asked of the buffer, which may yet be cut short.
+        # Read the capacity from the buffer itself, since `spill` may shorten its rows later.
         room = result_of(memref.DimOp(self.pixels.ssa, constant(1).ssa))
         fits, *window = self.list_taps(r, r, room)
         require(fits | (room < self.capacity), OVERLAP)

@@ -111,7 +111,7 @@ class SamplingLowering(Sampler):
 
     def maps_gradient(self) -> list[Tensor]:
         _, channels, rows, columns = (size.known or 0 for size in self.sizes)
-        # Many channels do better to visit all of a small bin together, than each its own pixel.
+        # With many channels and small bins, a vector scatter over a bin beats a scalar add per argmax.
         if self.argmax and (channels < MANY_CHANNELS or rows * columns < MANY_BINS):
             return [self.gradient_at_argmax(self.argmax)]
         plans = self.plans()

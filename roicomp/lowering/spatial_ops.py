@@ -61,14 +61,14 @@ class SpatialLowering:
         self.argmax, self.softmax = op.definition.gives_positions, op.option("softmax") is not False
         self.limits = np.finfo(np.float64 if self.float == f64 else np.float32)
         self.check_sizes()
-        # A check keeps its loop serial, so it has a nest and an axis that no schedule is meant for.
+        # A check makes its loop serial, so it gets a nest and an axis of its own, not meant for schedules.
         generate_many("check", self.maps[1:], self.check_temperature, ["field"])
         self.rows_in_stretch, self.stretches = height, constant(1)
         if self.argmax:
             by_rows = height * width >= where(width >= LONG_ROW, LARGE_MAP, HUGE_MAP)
             self.rows_in_stretch, self.stretches = where(by_rows, 1, height), where(by_rows, height, 1)
         self.sizes = [*self.maps, self.stretches, self.rows_in_stretch * width]
-        # Channels-last maps are turned round first, unless that spares nothing: a softmax's result is
+        # Channels-last maps are transposed first, unless reading them in place gains: a softmax's result is
         # contiguous anyway, and each of a few fields would be summed in a pass over them all.
         in_place = self.argmax and (self.saved or (self.maps[1].known or 0) > FEW_FIELDS)
         self.layout = "channels_last" if in_place and layout_of(op.input) == "channels_last" else "contiguous"

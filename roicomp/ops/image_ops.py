@@ -1,4 +1,4 @@
-"""The public ops on images as people hold them, and on masks. docs/images.md has the maths."""
+"""The public ops on images, in their usual layouts, and on masks. docs/images.md has the maths."""
 
 import math
 import sys

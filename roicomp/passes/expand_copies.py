@@ -127,7 +127,7 @@ class _Copy:
         if isinstance(view, simd.ViewOp) and (
             is_image(view.source) or (apart and not is_scratch(view.source))
         ):
-            # An array's channels are more streams than the CPU follows by itself.
+            # Each channel is a stream of its own, and there are more than the hardware prefetcher follows.
             for at in self.rows(written, active[written]):
                 at[read] = at[read] + LOOK_AHEAD
                 self.source.prefetch(at)

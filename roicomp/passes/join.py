@@ -54,7 +54,7 @@ class Join(NestPass):
         nests, group = nests_of(function_around(last)), [last]
         checked: set[SSAValue] = set()
         for nest in reversed(nests[: nests.index(last)] if self.chain(last) else []):
-            if not written_in(nest):  # a check, which nests may pass unless it reads what they write
+            if not written_in(nest):  # a check; a nest may move past it unless it reads that nest's output
                 checked.update(*(roots_of(value) for op in walk(nest) for value in op.operands))
                 continue
             if _lengths(self.chain(nest)) != _lengths(self.chain(last)) or written_in(nest) & checked:

@@ -265,7 +265,7 @@ def _allocate_tile(
         isinstance(image, simd.ImageOp) and lanes and channels and channels == buffer.shape[inner] != lanes
     ):
         return Buffer.allocate("tile", element, sizes, order, product(largest), stages=stages)
-    # Padded, all the channels of a large image would outgrow it. Its pixels then lie side by side.
+    # Where padding the channels to a vector would make the tile far outgrow the image, they stay unpadded.
     plane, pixels = (product([each[axis] for axis in order[:-1]]) for each in (largest, sizes))
     whole = sum((product(Buffer(batch).sizes()) for batch in image.batches), constant(0))
     capacity = minimum(

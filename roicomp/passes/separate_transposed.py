@@ -131,7 +131,7 @@ class _TwoPasses:
 
     def fill_strip(self, strip: Buffer, run: Value, start: Value) -> None:
         memory = self.image.flat()
-        # Strips are too short for the CPU to see where they lead, so each fetches its like in the next tile.
+        # Strips are too short for the hardware prefetcher, so each prefetches its place in the next tile.
         ahead = (self.first_row(self.rows - 1) - self.first_row(constant(0)) + 2) * self.to_row
 
         def neighbour(offset: Value, x: Value) -> Value:

@@ -166,7 +166,7 @@ def _adds_to_unpadded_tile(nest: SamplingNest) -> bool:
 def _windows_suffice(nest: SamplingNest) -> bool:
     """Only a box that taps all of its window is sure to repay copying it from a large image."""
     dense_taps = nest.variant == "large" and nest.adaptive and (nest.scatters or _few_channels(nest))
-    # Whole images spare a 16-bit gradient its float32 sums, which would be a copy of their own.
+    # With windows, a 16-bit gradient would need a float32 copy of the maps to sum in. Whole images do not.
     return (nest.sparse or dense_taps) and not nest.rounded
 
 

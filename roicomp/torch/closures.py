@@ -1,4 +1,4 @@
-"""Finding the objects that a function may reach besides its arguments, and a way to each.
+"""Finding the objects that a function may reach besides its arguments, and the path to each.
 
 This never decides what the function reads: a trace does. It only tells torch.compile where a tensor is.
 """

@@ -74,7 +74,7 @@ def run(program: Program, values: Values) -> Sequence[Tensor]:
     if is_direct(values):
         return _with_autograd(execute, program, values)
     if _are_functorch_transforms_active():
-        # `apply` passes torch function modes by, and `dynamo.py` has one that must see each tensor.
+        # `apply` bypasses torch function modes. Taking views shows each tensor to the mode in `recording.py`.
         return _Transformable.apply(run, program, *[x if type(x) is float else x.view_as(x) for x in values])
     if any([type(x) is not float and is_legacy_batchedtensor(x) for x in values]):
         return _run_batched(program, values)
@@ -93,7 +93,7 @@ def _run_rows(program: Program, values: Values, axes: Sequence[int | None], coun
 def _run_batched(program: Program, values: Values) -> Sequence[Tensor]:
     """For the older vmap behind `is_grads_batched` and `vectorize=True`, which cannot loop over our op."""
     for level in range(_MAX_VMAP_LEVELS):
-        # A tensor that is not batched at this level gets a batch of none.
+        # A tensor that is not batched at this level gets a batch axis of size 0.
         batches = [x if type(x) is float else torch._remove_batch_dim(x, level, 0, 0) for x in values]
         counts = [len(x) if isinstance(x, Tensor) else 0 for x in batches]
         if any(counts):

@@ -109,7 +109,7 @@ def _has_pending_change(output: Any, reach: Reach) -> bool:
                 return True
         elif id(kept) in reach.objects:
             return True
-    # It turns NumPy code into graph nodes, which may write to any array that the graph takes.
+    # Dynamo turns NumPy code into graph nodes, which may write to any array that the graph takes.
     takes_arrays = any(isinstance(source, NumpyTensorSource) for source in output.input_source_to_var)
     return takes_arrays and any(isinstance(value, np.ndarray) for value, _ in reach.objects.values())
 

@@ -72,7 +72,8 @@ def pool_pyramid(
         scales = infer_scales(maps, image_shapes)
     octaves = [-math.log2(s) if isinstance(s, (int, float)) and s > 0 else math.nan for s in scales]
     steps = [coarser - finer for finer, coarser in pairwise(octaves)]
-    # The op's rule is torchvision's where strides double, and stands where torchvision has none.
+    # The op's own choice of level equals torchvision's where strides double. It also serves for the scales
+    # that torchvision's rule does not cover.
     if all([step == 1 for step in steps]) or min(steps) < 0 or not all([n.is_integer() for n in octaves]):
         return multiscale_roi_align(maps, boxes, spatial_scales=scales, **options)
     levels = _torchvision_levels(boxes, int(octaves[0]), int(octaves[-1]), options)

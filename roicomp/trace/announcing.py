@@ -1,4 +1,4 @@
-"""Telling the user about compiles: a log line for each, and a warning when one cause keeps bringing more."""
+"""Telling the user about compiles: a log line for each, and a warning when one cause keeps recurring."""
 
 import logging
 import warnings

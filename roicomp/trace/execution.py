@@ -73,7 +73,7 @@ def kernel_for(graph: Graph, variant: str, schedule: "Schedule | None", device: 
 
         subjects: list[Any] = [node.op for node in graph.nodes if isinstance(node.op, type)]
         if subjects := subjects if schedule is None else [*subjects, schedule]:
-            # A version means nothing to another process, so on disk the IR is the key.
+            # The version number of a user's op or pass holds only in this process, so the disk key is the IR.
             versions = list(map(version_of, subjects))
             kernel = lower(graph, variant, schedule, target=target).load(announce)
             for subject, version in zip(subjects, versions):

@@ -70,7 +70,7 @@ def _slice(trace: Trace, x: Tensor, axis: int, index: slice) -> Tensor:
         if given is None:
             return default
         position = _position(given, length)
-        if type(given) is int:  # it can pass only the far end
+        if type(given) is int:  # its sign is known, so it needs clamping on one side only
             return combine("max", position, low) if given < 0 else combine("min", position, high)
         return combine("min", combine("max", position, low), high)
 

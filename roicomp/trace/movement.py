@@ -223,8 +223,8 @@ def transpose(trace: Trace, x: Tensor, axes: Any = None) -> Tensor:
         return x
     shape: Any = TRANSPOSE.shape({"axes": order}, x.shape)
     pin_colours(x.shape, shape)
-    # NHWC to NCHW moves nothing if the result is channels-last. But a computed batch of pictures can as well
-    # be stored the other way, and a network that takes it wants planes.
+    # NHWC to NCHW moves nothing if the result is channels-last. But a computed batch of pictures costs no
+    # more to store as contiguous NCHW, which is what a network wants.
     pictures = x.id >= 0 and static(x.shape[-1]) in range(FEW_CHANNELS + 1)
     stays = order == (0, 3, 1, 2) and x.layout == "contiguous" and not pictures
     layout = "channels_last" if stays else "contiguous"

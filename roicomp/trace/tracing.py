@@ -293,7 +293,7 @@ class Trace:
     def graph(self, outputs: Sequence[Tensor]) -> Graph:
         """Types are read only now, since a later op may have pinned a size that an earlier one used."""
         if self.sizes_read and (self.reused or adapter_for(self.values).records(self.values)):
-            for size in self.sources_of(self.sizes_read):  # what Python made of one holds only for its value
+            for size in self.sources_of(self.sizes_read):  # a size that Python has read becomes static
                 size.key = size.key if size.example is None else size.example
         table: list[Any] = []
         for size, operation, a, b in self.sizes:

@@ -1,4 +1,4 @@
-"""A way out to upstream MLIR: a scheduled kernel in func, scf, cf, arith, math, memref and vector alone."""
+"""Conversion to upstream MLIR: a scheduled kernel in func, scf, cf, arith, math, memref and vector alone."""
 
 from dataclasses import dataclass
 

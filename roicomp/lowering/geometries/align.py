@@ -117,6 +117,6 @@ class DeformedAlign(Align):
             starts.append(self.valid_if(abs(plain(start)) <= COORDINATE_LIMIT, start))
         k, near = 1 - span.axis, (constant(-1, span.start.type), span.length)
         grid = Grid.of_bin(starts[k], extents[k], span.bins, p, self.op.option("ratio"), near)
-        if grid.count.known is None:  # an empty bin needs a sample to be invalid
+        if grid.count.known is None:  # an invalid bin needs one sample to carry its NaN
             grid = replace(grid, count=where(self.site.valid, grid.count, 1))
         return self.on_grid(grid, span, u, self.op.option("gamma") * extents[k])

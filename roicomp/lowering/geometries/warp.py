@@ -83,7 +83,7 @@ class Warp(Points):
         x, y, *z = (_dot(matrix[k : k + 3], q, p) for k in range(0, len(matrix), 3))
         position = [y / z[0], x / z[0]] if z else [y, x]
         near = (abs(plain(position[0])) <= COORDINATE_LIMIT) & (abs(plain(position[1])) <= COORDINATE_LIMIT)
-        constant_border = self.op.option("border") == "constant"  # where only a NaN needs moving
+        constant_border = self.op.option("border") == "constant"  # any far point then reads the fill
         position = [
             where(plain(t) > OUT_OF_REACH if constant_border else near, t, OUT_OF_REACH) for t in position
         ]

@@ -90,7 +90,7 @@ def _override(changes: Changes, name: str, key: str, ours: Callable[..., Any]) -
         if not (are_ordinary(keyset) and _supported(x, rois)):
             return original(keyset, x, rois, *options)
         if above_autograd and torch.is_grad_enabled() and _needs_their_autograd(name, x, rois):
-            return original(keyset, x, rois, *options)  # which comes back for our kernels
+            return original(keyset, x, rois, *options)  # their autograd then calls our kernels
         try:
             return ours(x, rois.detach() if rois.requires_grad else rois, *options)
         except ArgumentError:  # torchvision takes more, such as an output size of 0
