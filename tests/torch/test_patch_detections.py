@@ -29,7 +29,7 @@ def test_nms_keeps_the_same_boxes(count, launches):  # noqa: F811
     expected = outcome()
     with rct.patch():
         close(outcome(), expected)
-    assert len(launches) == 2
+    assert len(launches) == (2 if count else 0)  # no boxes need no kernel
 
 
 def test_nms_under_autocast_scripting_tracing_and_compiling():
