@@ -1,5 +1,6 @@
 """Running code that may crash or hang, in another process."""
 
+import ctypes
 import faulthandler
 import multiprocessing
 import os
@@ -75,16 +76,28 @@ def _spawned(use: Callable[[Any], Any], built: Any, timeout: float) -> Outcome:
         raise Crash(f"it did not finish in {timeout:g} s") from None
     if done.returncode:
         raise _died(done.returncode)
-    failed, outcome = pickle.loads(done.stdout)
-    if failed and isinstance(outcome, OSError):  # as ctypes reports a fault on Windows
-        raise Crash(f"it killed the process ({outcome})")
-    return failed, outcome
+    return pickle.loads(done.stdout)
 
 
 def _serve() -> None:
     use, built, threads = pickle.load(sys.stdin.buffer)
     set_num_threads(threads)
+    if sys.platform == "win32":
+        # Windows would unwind a fault through the kernel's frames, which have no tables for that, and hang.
+        handler = ctypes.WINFUNCTYPE(ctypes.c_long, ctypes.POINTER(ctypes.POINTER(ctypes.c_uint32)))(
+            _on_fault
+        )
+        ctypes.windll.kernel32.AddVectoredExceptionHandler(1, handler)
     pickle.dump(_attempt(lambda: use(built)), sys.stdout.buffer)
+    sys.stdout.flush()
+    os._exit(0)  # while the handler is still alive
+
+
+def _on_fault(exception: Any) -> int:
+    """Windows' exception codes from 0xC0000000 are the processor's faults. Others go on to their handlers."""
+    if exception[0][0] >> 28 == 0xC:
+        os._exit(1)
+    return 0
 
 
 def _attempt(work: Callable[[], Any]) -> Outcome:
