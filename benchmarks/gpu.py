@@ -26,7 +26,7 @@ from benchmarks.workloads import WORKLOADS, Problem, arrays, unseen
 
 DEVICE = "cuda"
 FLUSH_BYTES = 2**28
-TESTS = ["-m", "pytest", "-q", "tests/gpu/test_ops.py", "--gpu", "-k", "hardware", "--timeout=0"]
+TESTS = ["-m", "pytest", "-q", "tests/gpu/test_ops.py", "--gpu", "--slow", "-k", "hardware", "--timeout=0"]
 
 BOX = WORKLOADS["box"]
 MAIN = {"box": BOX, "box8": BOX.but(shape=(8, *BOX.shape[1:]), boxes=4096)}

@@ -164,8 +164,8 @@ SECTIONS = [
         "overhead",
         "The cost of a call, on a 1×1 problem",
         [
-            *cases("1x1", TORCHVISION, 1 / 1.5, "NumPy"),
-            *cases("1x1", TORCHVISION, 1 / 1.5, "tensors", interface="torch"),
+            *cases("1x1", TORCHVISION, 1, "NumPy"),
+            *cases("1x1", TORCHVISION, 1, "tensors", interface="torch"),
             *cases("1x1", TORCHVISION, None, "tensors", interface="torch", backward=True),
             *cases("1x1", TORCHVISION, None, "rc.jit", interface="graph"),
         ],
@@ -200,7 +200,7 @@ SECTIONS = [
     Section(
         "start-up",
         "From the start of a process to its first result",
-        cases("mask", [], 1, "empty cache") + cases("mask", [], 5, "warm cache"),
+        cases("mask", [], 3, "empty cache") + cases("mask", [], 10, "warm cache"),
         measure=processes.start_up,
     ),
     Section(
