@@ -5,11 +5,11 @@ import io
 import pickle
 
 import pytest
-from torch.utils.checkpoint import checkpoint
 
 from tests.torch.test_ops import close, rct, sample, torch
 
 ops = pytest.importorskip("torchvision").ops
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 grad, functional = torch.autograd.grad, torch.autograd.functional
