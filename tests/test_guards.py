@@ -100,7 +100,7 @@ def test_a_warm_start_needs_no_xdsl_until_the_source_changes(tmp_path):
 
     assert relu() == ["0.0", "True"]
     assert relu() == ["0.0", "False"]
-    for edited in ("roicomp/passes/tile.py", "roicomp_dialects/simd.py"):
+    for edited in ("roicomp/passes/tile.py", "roicomp_dialects/syntax.py"):
         with (tmp_path / edited).open("a") as file:
             file.write("# edited\n")
         assert relu() == ["0.0", "True"], edited

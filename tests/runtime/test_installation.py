@@ -132,7 +132,7 @@ load(meanwhile=there_and_back)
 
 @pytest.mark.parametrize(
     ("package", "changed"),
-    [("roicomp", "roicomp/errors.py"), ("roicomp_dialects", "roicomp_dialects/simd.py")],
+    [("roicomp", "roicomp/errors.py"), ("roicomp_dialects", "roicomp_dialects/syntax.py")],
 )
 def test_a_process_from_before_an_upgrade_neither_reads_nor_writes(site, builds, package, changed):
     first = f"""

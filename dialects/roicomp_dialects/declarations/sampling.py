@@ -8,6 +8,7 @@ from roicomp_dialects.declarations.base import Fact, OpDef, Options, resolve
 from roicomp_dialects.declarations.size_classes import OF_BOXES, SizeClasses
 
 COMBINERS = ("sum", "max", "max_tap")
+"""A bin is the sum of its samples, their maximum, or the maximum over single weighted taps."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class SamplingDef(OpDef):
     """All channels share their taps; or bin (p, q) of channel c reads channel (c*P + p)*Q + q; or each of G
     equal runs of channels has its own taps."""
     combiner: Fact[str | None] = "sum"
-    """One of COMBINERS: "max_tap" is the greatest weighted tap. None leaves it to the geometry."""
+    """One of COMBINERS. None leaves it to the geometry."""
     samples: Fact[int | None] = None
     """The samples of a bin along each axis, or None if that depends on the operands."""
     size_classes: SizeClasses = OF_BOXES
