@@ -44,7 +44,7 @@ def test_the_interpreter_runs_without_the_compiler():
         "print(*sys.modules)"
     )
     assert "roicomp.reference" in loaded
-    arithmetic = {"roicomp.lowering.formulas", "roicomp.lowering.to_taps", "roicomp.lowering.geometries"}
+    arithmetic = {"roicomp.lowering.taps.formulas", "roicomp.lowering.to_taps", "roicomp.lowering.geometries"}
     assert not {*arithmetic, "roicomp.passes", "roicomp.backend", "llvmlite"} & set(loaded)
 
 
@@ -100,7 +100,7 @@ def test_a_warm_start_needs_no_xdsl_until_the_source_changes(tmp_path):
 
     assert relu() == ["0.0", "True"]
     assert relu() == ["0.0", "False"]
-    for edited in ("roicomp/passes/tile.py", "roicomp_dialects/syntax.py"):
+    for edited in ("roicomp/passes/loops/tile.py", "roicomp_dialects/syntax.py"):
         with (tmp_path / edited).open("a") as file:
             file.write("# edited\n")
         assert relu() == ["0.0", "True"], edited

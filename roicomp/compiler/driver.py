@@ -32,7 +32,7 @@ from roicomp.ir.program import function_of, stage_of
 from roicomp.ir.pseudocode import pseudocode
 from roicomp.ir.text import Source, make_context, verify
 from roicomp.passes.base import STAGES
-from roicomp.passes.finish import finish
+from roicomp.passes.finishing.finish import finish
 from roicomp.runtime.abi import Binary
 from roicomp.runtime.cache import load_kernel
 from roicomp.runtime.kernel import Kernel

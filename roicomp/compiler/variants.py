@@ -13,7 +13,7 @@ from xdsl.transforms.dead_code_elimination import dce
 
 from roicomp.graph.workload import leading_ops, sizes_of
 from roicomp.ir.program import function_of
-from roicomp.lowering.roi_builder import Builder, Size
+from roicomp.lowering.roi.builder import Builder, Size
 from roicomp_dialects.declarations.size_classes import VARIANTS, choose_variant
 from roicomp_dialects.elements import UINT8
 from roicomp_dialects.roi.box_ops import BoxOp

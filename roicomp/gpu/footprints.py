@@ -6,12 +6,12 @@ from functools import reduce
 
 from xdsl.dialects.builtin import i32, i64
 
-from roicomp.ir.bit_sets import WORD, bit_set, each_member, shifted
+from roicomp.gpu.bit_sets import WORD, bit_set, each_member, shifted
 from roicomp.ir.buffers import Buffer, nest
 from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import Value, ceil_div, choose, constant, fori_loop, loop, maximum, minimum, where
 from roicomp.ir.roles import PLAN_BIN, PLAN_BOX
-from roicomp.lowering.plans import FAR, Plan
+from roicomp.lowering.loops.plans import FAR, Plan
 
 STRIP_SIDES = (1, 4, 8)
 """The images, rows and columns in a strip. The 32 pixels where three strips cross share a list of boxes."""

@@ -21,9 +21,9 @@ from roicomp.ir.rewriting import initial_values, replace, run_body
 from roicomp.ir.roles import axis_of, kind_of
 from roicomp.ir.simplify import has_effects, read_in, written_in
 from roicomp.passes.base import NestPass
-from roicomp.passes.chains import perfect_chain, run_chain
-from roicomp.passes.parallelize import Parallelize
-from roicomp.passes.vectorize import IDENTITIES, Vectorize
+from roicomp.passes.loops.perfect_nests import perfect_chain, run_chain
+from roicomp.passes.threads.parallelize import Parallelize
+from roicomp.passes.vectors.vectorize import IDENTITIES, Vectorize
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import to_attribute
 

@@ -9,7 +9,7 @@ from roicomp.errors import ScheduleError
 from roicomp.gpu.pixel_sums import PixelSums
 from roicomp.gpu.plans import BinLists
 from roicomp.ir.builder import known_int
-from roicomp.lowering.plans import InlinePlan, Plan, can_store
+from roicomp.lowering.loops.plans import InlinePlan, Plan, can_store
 from roicomp.lowering.to_loops import LoopLowering, LowerToLoops, adds_own_bin, allocate_results, only_add
 from roicomp_dialects import taps
 from roicomp_dialects.syntax import shape_of

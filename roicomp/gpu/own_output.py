@@ -16,8 +16,8 @@ from roicomp.ir.program import make_labels_unique
 from roicomp.ir.rewriting import replace
 from roicomp.ir.roles import BIN_AXES, TAP_COLUMN, TAP_ROW, axis_of, kind_of, role_of
 from roicomp.passes.base import NestPass
-from roicomp.passes.chains import run_chain
-from roicomp.passes.results import take_over_results
+from roicomp.passes.loops.perfect_nests import run_chain
+from roicomp.passes.memory.results import take_over_results
 from roicomp_dialects import simd
 
 Argmaxes = dict[SSAValue, Buffer | None]

@@ -30,8 +30,8 @@ from roicomp.ir.dsl import (
     where,
 )
 from roicomp.ir.roles import CHANNEL, IMAGE, axes_of
-from roicomp.lowering.matrix_row import MatrixRow
-from roicomp.lowering.plans import InlinePlan, Taps
+from roicomp.lowering.loops.matrix_row import MatrixRow
+from roicomp.lowering.loops.plans import InlinePlan, Taps
 from roicomp.lowering.to_loops import sampling_facts
 from roicomp_dialects import taps
 

@@ -6,7 +6,7 @@ from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX, known_int
 from roicomp.ir.dsl import Value, branch, choose, constant, fori_loop, loop, maximum, where
 from roicomp.ir.roles import PLAN_BIN
-from roicomp.lowering.plans import SHORT, Plan, StoredPlan, Taps, unbounded
+from roicomp.lowering.loops.plans import SHORT, Plan, StoredPlan, Taps, unbounded
 from roicomp_dialects import taps
 
 

@@ -12,9 +12,9 @@ from xdsl.dialects import memref, scf
 from xdsl.dialects.builtin import i32, i64
 from xdsl.ir import SSAValue
 
+from roicomp.gpu.bit_sets import WORD, bit_set, each_member
 from roicomp.ir import buffers
 from roicomp.ir.analysis import count_images, depends_on, index_of, largest_size
-from roicomp.ir.bit_sets import WORD, bit_set, each_member
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX, Mapping, recompute
 from roicomp.ir.dsl import (
@@ -30,7 +30,7 @@ from roicomp.ir.dsl import (
 )
 from roicomp.ir.roles import axis_of
 from roicomp.ir.simplify import simplify
-from roicomp.lowering.plans import FAR
+from roicomp.lowering.loops.plans import FAR
 from roicomp_dialects import simd
 
 

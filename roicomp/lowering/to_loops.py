@@ -19,10 +19,10 @@ from roicomp.ir.program import expect_stage, make_labels_unique
 from roicomp.ir.rewriting import SUM_BLOCK, replace, split, sums_of
 from roicomp.ir.roles import PLAN_BOX, Sampling, axes_of, axis_of
 from roicomp.ir.simplify import simplify
-from roicomp.lowering.counted_crowding import CountedCrowding
-from roicomp.lowering.crowding import Crowding
-from roicomp.lowering.matrix_row import MatrixRow
-from roicomp.lowering.plans import InlinePlan, Plan, StoredPlan, can_store
+from roicomp.lowering.loops.counted_crowding import CountedCrowding
+from roicomp.lowering.loops.crowding import Crowding
+from roicomp.lowering.loops.matrix_row import MatrixRow
+from roicomp.lowering.loops.plans import InlinePlan, Plan, StoredPlan, can_store
 from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of, memory_order, unit_stride_axis
 from roicomp_dialects.syntax import element_of, shape_of, terminator, to_attribute

@@ -14,7 +14,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from roicomp.errors import ArgumentError
 from roicomp.graph.graph import Graph, Node, SizeKey, TensorKey
-from roicomp.lowering.roi_builder import Builder, Result, Size, dense_layout
+from roicomp.lowering.roi.builder import Builder, Result, Size, dense_layout
 from roicomp_dialects.elements import ELEMENT_TYPES
 from roicomp_dialects.roi import ROI, tensor_ops
 from roicomp_dialects.roi.types import tensor_type
@@ -74,7 +74,7 @@ class _Translator(Builder):
             self.saved.update(zip(parts["input"], parts["saved"]))
             return []
         if node.op == "pull":
-            from roicomp.lowering.autodiff import differentiate
+            from roicomp.lowering.roi.autodiff import differentiate
 
             return differentiate(self, **parts)
         parts |= node.options

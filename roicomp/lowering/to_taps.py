@@ -17,12 +17,12 @@ from roicomp.ir.dsl import constant
 from roicomp.ir.program import expect_stage, make_labels_unique
 from roicomp.ir.simplify import simplify
 from roicomp.ir.tensors import Tensor, same_size
-from roicomp.lowering.image_ops import LOWERINGS
-from roicomp.lowering.nms import lower_nms
-from roicomp.lowering.sampling_ops import SamplingLowering
-from roicomp.lowering.spatial_ops import SpatialLowering
-from roicomp.lowering.tensor_ops import TensorLowering
-from roicomp.lowering.views import in_place, maps_in_place, origin_of
+from roicomp.lowering.taps.image_ops import LOWERINGS
+from roicomp.lowering.taps.nms import lower_nms
+from roicomp.lowering.taps.sampling_ops import SamplingLowering
+from roicomp.lowering.taps.spatial_ops import SpatialLowering
+from roicomp.lowering.taps.tensor_ops import TensorLowering
+from roicomp.lowering.taps.views import in_place, maps_in_place, origin_of
 from roicomp_dialects import taps
 from roicomp_dialects.declarations.sizes import SIZE_OPS_IN_IR
 from roicomp_dialects.limits import MAX_PROGRAM_OPS

@@ -1,4 +1,4 @@
-"""The scheduling passes. Each is an ordinary xDSL pass; schedules/registry.py lists them."""
+"""The scheduling passes. Each is an ordinary xDSL pass, and schedules/registry.py lists them all."""
 
 from roicomp.passes.base import NestPass, TapsPass
 

@@ -3,7 +3,7 @@
 import math
 
 from roicomp.ir.roles import role_of
-from roicomp.passes.vectorize import power_of_two_above
+from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules.recipes import SamplingNest, Table, always, optional
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS

@@ -10,13 +10,13 @@ from roicomp.backend.targets import Target
 from roicomp.ir.analysis import loops_in, nests_of, upper_bound
 from roicomp.ir.program import function_of
 from roicomp.ir.roles import is_plan, is_sampling, role_of
-from roicomp.passes.collapse import Collapse
-from roicomp.passes.fuse import Fuse
-from roicomp.passes.inline import Inline
-from roicomp.passes.inline_operands import InlineOperands, inlinable
-from roicomp.passes.relayout import Relayout, planar_maps
-from roicomp.passes.unroll import Unroll
-from roicomp.passes.vectorize import power_of_two_above
+from roicomp.passes.loops.unroll import Unroll
+from roicomp.passes.tensors.collapse import Collapse
+from roicomp.passes.tensors.fuse import Fuse
+from roicomp.passes.tensors.inline import Inline
+from roicomp.passes.tensors.inline_operands import InlineOperands, inlinable
+from roicomp.passes.tensors.relayout import Relayout, planar_maps
+from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules import boxes, dots, groups, images, plain, points
 from roicomp.schedules.recipes import Nest, SamplingNest, Table, choose, passes_of
 from roicomp.schedules.schedule import Schedule

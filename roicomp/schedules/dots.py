@@ -7,7 +7,7 @@ from roicomp.ir.analysis import index_of, loops_around, loops_in, map_accesses, 
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import known_int
 from roicomp.ir.roles import axis_of, kind_of, role_of
-from roicomp.passes.vectorize import power_of_two_above
+from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules.recipes import Nest, Table, always, optional
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd

@@ -25,9 +25,9 @@ from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import walk
 from roicomp.ir.program import function_of
 from roicomp.ir.roles import Sampling, axis_of, is_sampling, kind_of, role_of
-from roicomp.passes.fuse import Fuse
-from roicomp.passes.inline import Inline
-from roicomp.passes.vectorize import power_of_two_above
+from roicomp.passes.tensors.fuse import Fuse
+from roicomp.passes.tensors.inline import Inline
+from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules.recipes import Nest, Table, always, choose, optional, passes_of
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd, taps

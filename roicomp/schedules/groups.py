@@ -4,7 +4,7 @@ from roicomp.ir.analysis import loops_around, loops_in, upper_bound
 from roicomp.ir.builder import inputs_of, sources_of
 from roicomp.ir.rewriting import combiner_of
 from roicomp.ir.roles import Axis, axis_of, kind_of, role_of
-from roicomp.passes.vectorize import power_of_two_above
+from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules.boxes import STREAM_MEGABYTES
 from roicomp.schedules.recipes import SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule

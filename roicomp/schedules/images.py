@@ -1,8 +1,8 @@
 """CPU recipes for the gathers whose result is a picture: crops, warps and pasted masks."""
 
-from roicomp.passes.packed_pixels import pixels_in_word
-from roicomp.passes.partition import Partition
-from roicomp.passes.separate_transposed import LONGEST_STEP
+from roicomp.passes.loops.partition import Partition
+from roicomp.passes.sampling.separate_transposed import LONGEST_STEP
+from roicomp.passes.vectors.packed_pixels import pixels_in_word
 from roicomp.schedules.points import has_own_image
 from roicomp.schedules.recipes import SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule

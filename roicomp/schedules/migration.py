@@ -18,11 +18,11 @@ from roicomp.ir.program import function_of
 from roicomp.ir.roles import axis_of
 from roicomp.ir.text import make_context
 from roicomp.passes.base import NestPass
-from roicomp.passes.group import Sort
-from roicomp.passes.interchange import Interchange
-from roicomp.passes.pack import Pack
-from roicomp.passes.parallelize import Parallelize
-from roicomp.passes.place_plan import PlacePlan
+from roicomp.passes.loops.interchange import Interchange
+from roicomp.passes.memory.pack import Pack
+from roicomp.passes.sampling.group import Sort
+from roicomp.passes.sampling.place_plan import PlacePlan
+from roicomp.passes.threads.parallelize import Parallelize
 from roicomp.schedules.schedule import is_ours
 from roicomp_dialects.syntax import from_attribute
 

@@ -3,8 +3,8 @@
 from roicomp.ir.analysis import index_of, map_accesses
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.roles import BIN_AXES, BIN_ROLES, axis_of, kind_of
-from roicomp.passes.merge import merges_freely
-from roicomp.passes.vectorize import power_of_two_above
+from roicomp.passes.loops.collapse_loops import collapses_freely
+from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules.boxes import STREAM_MEGABYTES, scalars
 from roicomp.schedules.recipes import Nest, SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule
@@ -143,8 +143,8 @@ def _in_runs(nest: Nest, length: int = RUN) -> tuple[Schedule, list[str]]:
     """Cut the points into runs `q_i`, across the ends of rows if that is free. Gives the loops over runs."""
     rows, columns = nest.loop("bin_row"), nest.loop("bin_column")
     assert rows and columns
-    if merges_freely(nest.op, rows, columns):
-        return Schedule().merge("p", "q").tile("q", length), ["q_o"]
+    if collapses_freely(nest.op, rows, columns):
+        return Schedule().collapse_loops("p", "q").tile("q", length), ["q_o"]
     return Schedule().tile("q", length), ["p", "q_o"]
 
 

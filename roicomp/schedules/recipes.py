@@ -24,7 +24,7 @@ from roicomp.ir.analysis import (
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.roles import BIN_ROLES, Sampling, axis_of, kind_of, role_of
 from roicomp.passes.base import NestPass
-from roicomp.passes.results import is_rounded
+from roicomp.passes.memory.results import is_rounded
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd
 

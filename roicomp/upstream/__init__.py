@@ -8,7 +8,7 @@ from xdsl.passes import ModulePass
 from xdsl.transforms.common_subexpression_elimination import cse
 
 from roicomp.ir.program import function_of
-from roicomp.passes.finish import finish
+from roicomp.passes.finishing.finish import finish
 from roicomp.upstream.memory import lower_memory
 from roicomp.upstream.nests import lower_nests
 from roicomp.upstream.numbers import lower_numbers

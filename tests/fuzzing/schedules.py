@@ -48,7 +48,7 @@ def _random_pass(rng, module, favourite):
         passes.Prefetch(outer, other, on=on),
         passes.ExpandCopies(pick(rng, 1, 2, 4, 8), on=on),
         passes.Stream(0, on=on),
-        passes.Merge(axis, other, on=on),
+        passes.CollapseLoops(axis, other, on=on),
         passes.OwnRows(outer, on=on),
         passes.Coalesce(on=on),
         passes.Parallelize(tuple(axes[: rng.integers(1, 4)]), on=on),

@@ -29,7 +29,7 @@ def load(key="key", meanwhile=lambda: None):
     cache.load_kernel(key, build)
 """
 UPGRADE = """
-def upgrade(path="site/roicomp/passes/tile.py"):
+def upgrade(path="site/roicomp/passes/loops/tile.py"):
     with open(path, "a") as file:
         file.write("VERSION = 2\\n")
 """
@@ -73,7 +73,7 @@ def builds(site):
 
 
 def upgrade(site):
-    with (site / "roicomp/passes/tile.py").open("a") as file:
+    with (site / "roicomp/passes/loops/tile.py").open("a") as file:
         file.write("VERSION = 2\n")
 
 
@@ -118,7 +118,7 @@ def test_an_upgrade_during_a_compile_stores_nothing_even_if_it_is_undone(site, b
     undone = """
 def there_and_back():
     import os, pathlib
-    path = pathlib.Path("site/roicomp/passes/tile.py")
+    path = pathlib.Path("site/roicomp/passes/loops/tile.py")
     text, status = path.read_bytes(), path.stat()
     upgrade()
     path.write_bytes(text)

@@ -1,0 +1,1 @@
+"""The parts of `to_loops`: plans as tables, gather and scatter as loops, and accurate gradients."""

@@ -1,0 +1,1 @@
+"""The parts of `to_roi`: building `roi` ops, and differentiating them."""

@@ -1,0 +1,1 @@
+"""The parts of `to_taps`: a lowering for each family of ops."""

@@ -1,0 +1,1 @@
+"""What follows every schedule: the rare paths that bound rounding and memory."""

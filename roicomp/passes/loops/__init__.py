@@ -1,0 +1,1 @@
+"""The classic loop transformations, which apply to any nest."""

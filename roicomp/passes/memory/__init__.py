@@ -1,0 +1,1 @@
+"""Passes that move data: staging tiles, expanding their copies, prefetching and streaming."""

@@ -1,0 +1,153 @@
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from xdsl.dialects import memref, scf
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Operation, SSAValue
+
+from roicomp.ir import dsl
+from roicomp.ir.analysis import (
+    defined_in,
+    index_of,
+    largest_size,
+    loops_around,
+    loops_in,
+    map_accesses,
+    upper_bound,
+)
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import building, recompute, slice_of
+from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, product
+from roicomp.ir.rewriting import copy_under, initial_values, replace, run_body
+from roicomp.ir.roles import Sampling, axis_of, kind_of, role_of
+from roicomp.ir.simplify import read_in, written_in
+from roicomp.passes.base import NestPass
+from roicomp.passes.vectors.vectorize import DEFAULT_LANES
+from roicomp_dialects import simd
+from roicomp_dialects.syntax import terminator
+
+
+@dataclass(frozen=True)
+class Separate(NestPass):
+    """Gather in two passes at loop `at`: blend each bin's rows across the box's window, then pick columns.
+
+    for p, q: sum_i wy * sum_j wx * map[y, x]  ->  for p, x: rows[p, x] = sum_i wy * map[y, x]
+                                                   for p, q: sum_j wx * rows[p, x]
+
+    The new loops are `x`, and `row_p` for each loop `p` that the blend depends on. The first pass reads along
+    memory whatever the boxes are, so it suits maps with few channels or few boxes. It is wasted where samples
+    lie far apart, so a box over `widest` pixels wide keeps its loops, renamed `wide_p` and so on.
+    """
+
+    name = "roi-separate"
+
+    at: str
+    widest: int | None = None
+
+    def check_options(self) -> None:
+        self.check_range("widest", 0, 2**30)
+
+    def needs(self) -> tuple[str, ...]:
+        return (self.at,)
+
+    def matches(self, nest: simd.NestOp) -> bool:
+        return super().matches(nest) and "tap_column" in map(role_of, loops_in(nest))
+
+    def gather_in(self, nest: simd.NestOp) -> "SeparableGather":
+        down, across = self.loop_over(nest, "tap_row"), self.loop_over(nest, "tap_column")
+        at = self.only_loop(nest, self.at)
+        reads = map_accesses(down)
+        plain = (
+            len(reads) == len(down.results) == 1 and across.parent_op() is down and kind_of(down) == "reduce"
+        )
+        window = reads[0].indices[2].owner if plain else None
+        stored = Sampling.of(nest).plan == "stored"
+        if not (stored and isinstance(window, simd.WithinOp) and isinstance(reads[0], memref.LoadOp)):
+            self.refuse("only a sum or maximum over stored plans, read straight from the map, separates")
+        scope = at.body.block.find_ancestor_op_in_block(down)
+        if scope is not None and written_in(scope) & read_in(down):
+            self.refuse(
+                f"a plan is built inside the loops of {self.at}. Place it at {self.at} or further out"
+            )
+        if scope is None or any(defined_in(v, scope) for v in (window.start, window.count, reads[0].memref)):
+            self.refuse(f"the box must be chosen outside {self.at}. Name r, or a loop inside it")
+        return SeparableGather(scope, down, across, reads[0], window)
+
+    def rewrite(self, nest: simd.NestOp) -> None:
+        gather = self.gather_in(nest)
+        scope, down = gather.scope, gather.down
+        if any(upper_bound(loop.ub) is None or defined_in(loop.ub, scope) for loop in gather.row_loops):
+            self.refuse(f"the loops between {self.at} and i need fixed lengths. Name a loop further in")
+        if self.widest is not None:
+            with building(scope):
+                is_wide = Value(gather.window.count) > self.widest
+            keep_for_wide_boxes(scope, is_wide)
+        with building(scope):
+            rows = gather.blend_rows()
+        with building(down):
+            replace(down, gather.pick_columns(rows))
+
+
+def _padded(width: Value) -> Value:
+    """Rows of whole vectors are aligned, and are stored without masks."""
+    return ceil_div(width, DEFAULT_LANES) * DEFAULT_LANES
+
+
+def keep_for_wide_boxes(scope: Operation, is_wide: Value) -> None:
+    """Move `scope` under `if not is_wide`, with a renamed copy of it as the other branch."""
+    for loop in loops_in(copy_under(is_wide, scope)):
+        loop.attributes["axis"] = StringAttr(f"wide_{axis_of(loop)}")
+
+
+class SeparableGather:
+    """The loops over a bin's taps, `down` and `across`, in the op `scope` that the first pass goes before."""
+
+    def __init__(
+        self, scope: Operation, down: scf.ForOp, across: scf.ForOp, read: memref.LoadOp, window: simd.WithinOp
+    ):
+        self.scope, self.down, self.across, self.read, self.window = scope, down, across, read, window
+        user = read.res.get_user_of_unique_use()
+        self.pixel: SSAValue = user.result if isinstance(user, simd.CastOp) else read.res
+        blend = [down.ub, *read.indices[:2], *terminator(down.body).operands]
+        used = {*blend, *(v for op in slice_of(blend, scope, across.results) for v in op.operands)}
+        self.row_loops = [
+            loop
+            for loop in reversed(loops_around(down))
+            if scope.is_ancestor(loop) and index_of(loop) in used
+        ]
+
+    def blend_rows(self) -> Buffer:
+        down, start, width = self.down, Value(self.window.start), Value(self.window.count)
+        sizes = [constant(upper_bound(loop.ub) or 0) for loop in self.row_loops]
+        capacity = product([*sizes, _padded(largest_size(Buffer(self.read.memref), 2))])
+        rows = Buffer.allocate("rows", self.pixel.type, [*sizes, _padded(width)], capacity=capacity)
+        with ExitStack() as loops:
+            outer = {
+                index_of(loop): loops.enter_context(
+                    dsl.loop(f"row_{axis_of(loop)}", "parallel", Value(loop.ub))
+                ).ssa
+                for loop in self.row_loops
+            }
+            x = loops.enter_context(dsl.loop("x", "parallel", width))
+
+            def add_row(i: Value, total: Value) -> list[Value]:
+                mapping = {**outer, index_of(down): i.ssa, down.body.block.args[1]: total.ssa}
+                mapping[self.window.result] = (start + x).ssa
+                (mapping[self.across.results[0]],) = recompute([self.pixel], self.scope, mapping)
+                return list(map(Value, recompute(terminator(down.body).operands, self.scope, mapping)))
+
+            count, initial = map(Value, recompute([down.ub, *down.iter_args], self.scope, dict(outer)))
+            rows[*map(Value, outer.values()), x] = fori_loop(
+                axis_of(down), "reduce", count, [initial], add_row
+            )[0]
+        return rows
+
+    def pick_columns(self, rows: Buffer) -> list[Value]:
+        across, row = self.across, [Value(index_of(loop)) for loop in self.row_loops]
+
+        def add_column(j: Value, total: Value) -> list[Value]:
+            (x,) = recompute([self.window.value], across, {index_of(across): j.ssa})
+            value = rows[*row, Value(x) - Value(self.window.start)].ssa
+            return run_body(across, j, [total], {self.pixel: value, self.read.res: value})
+
+        return fori_loop(axis_of(across), "reduce", Value(across.ub), initial_values(across), add_column)

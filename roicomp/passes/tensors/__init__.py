@@ -1,0 +1,1 @@
+"""Passes on the taps stage, which decide what is stored and what is computed where it is read."""

@@ -1,0 +1,1 @@
+"""Passes that cut a nest into tasks and share those among threads."""

@@ -1,0 +1,62 @@
+from dataclasses import dataclass
+
+from xdsl.ir import Block, Region
+
+from roicomp.ir.analysis import defined_in, index_of
+from roicomp.ir.builder import INDEX, building, emit
+from roicomp.ir.dsl import Value, maximum, product, unflatten, unwrap
+from roicomp.ir.rewriting import replace
+from roicomp.ir.roles import axis_of, kind_of
+from roicomp.ir.simplify import has_effects
+from roicomp.passes.base import NestPass
+from roicomp.passes.loops.perfect_nests import perfect_chain, run_chain
+from roicomp_dialects import simd
+
+
+@dataclass(frozen=True)
+class Parallelize(NestPass):
+    """Share a nest's outermost loops among threads:  for n: for c: body  ->  parallel task in N*C: body."""
+
+    name = "roi-parallelize"
+
+    axes: tuple[str, ...]
+
+    def needs(self) -> tuple[str, ...]:
+        return self.axes
+
+    def check_options(self) -> None:
+        if not self.axes:
+            self.refuse("name one or more axes")
+
+    def rewrite(self, nest: simd.NestOp) -> None:
+        label, named = nest.option("label"), [self.only_loop(nest, axis) for axis in self.axes]
+        for loop in named:
+            if kind_of(loop) != "parallel":
+                remedy = (
+                    'Use the channels, "c": each thread then owns its own'
+                    if kind_of(loop) == "accumulate"
+                    else "Use a loop outside it"
+                )
+                self.refuse(f"along {axis_of(loop)} of {label}, {simd.LOOP_KINDS[kind_of(loop)]}. {remedy}")
+        chain = perfect_chain(self, named)
+        outer = chain[0]
+        if len(chain) != len(set(named)) or outer.parent_op() is not nest:
+            self.refuse(
+                f"{', '.join(self.axes)} must be the outermost loops of {label}. Interchange them there"
+            )
+        if outer.next_op is not None or any(has_effects(op) for op in nest.body.ops if op is not outer):
+            self.refuse(f"{label} does work outside {axis_of(outer)}. Parallelize before that work is placed")
+        for loop in chain:
+            if defined_in(loop.ub, outer):
+                self.refuse(f"the length of {axis_of(loop)} varies. Leave it out")
+        body = Block(arg_types=[INDEX])
+        body.args[0].name_hint = "task"
+        with building(outer):
+            counts = [maximum(Value(loop.ub), 0) for loop in chain]
+            with building(body):
+                run_chain(
+                    chain, dict(zip(map(index_of, chain), unwrap(unflatten(Value(body.args[0]), counts))))
+                )
+            axis = "*".join(map(axis_of, chain))
+            emit(simd.ParallelOp.make(count=product(counts).ssa, axis=axis, body=Region(body)))
+        replace(outer)

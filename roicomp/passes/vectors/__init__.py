@@ -1,0 +1,1 @@
+"""Vectorisation, and the coalescing of the gathers that it makes."""
