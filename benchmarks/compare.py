@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from benchmarks import peers
-from benchmarks.ours import US, check_with_interpreter, floors, is_traced, ours
+from benchmarks.ours import US, check_with_interpreter, floors, ours
 from benchmarks.report import Row, table
 from benchmarks.timing import FULL, QUICK, Contender, Effort, check, medians
 from benchmarks.workloads import Problem
@@ -33,7 +32,7 @@ class Case:
 
 def _is_tiny(case: Case, rivals: list[Contender]) -> bool:
     """A case with no target stays a jit call, and so shows the cost of tracing."""
-    if not (rivals and case.target and is_traced(case.problem)):
+    if not (rivals and case.target and case.problem.traced):
         return False
     for rival in rivals:
         rival.result()  # a first call may compile
@@ -44,7 +43,7 @@ def checked(case: Case, settings: Settings) -> tuple[Contender, list[Contender],
     """Us, the rivals and those beside them, each called once. Raises if any result differs from ours."""
 
     def build(rivals: Sequence[Rival]) -> list[Contender]:
-        wanted = [rival for rival in rivals if settings.peers or rival.__module__ != peers.__name__]
+        wanted = [rival for rival in rivals if settings.peers or rival.__module__ == ours.__module__]
         return [contender for rival in wanted if (contender := rival(case.problem))]
 
     p, rivals, beside = case.problem, build(case.rivals), build(case.beside)
@@ -57,18 +56,23 @@ def checked(case: Case, settings: Settings) -> tuple[Contender, list[Contender],
             contender.result()
     if not any(contender.comparable for contender in rivals + beside):
         check_with_interpreter(p, result)
-    for floor in floors(p, result):
+    for floor in floors(p, us):
         floor.call()
         beside.append(floor)
     return us, rivals, beside
 
 
-def compare(case: Case, settings: Settings, row: Row) -> None:
-    us, rivals, beside = checked(case, settings)
+def time_into(
+    row: Row, settings: Settings, us: Contender, rivals: Sequence[Contender], beside: Sequence[Contender] = ()
+) -> None:
     seconds = medians([us, *rivals, *beside], settings.effort)
     row.ours = seconds[US]
     row.rivals = {contender.name: seconds[contender.name] for contender in rivals}
     row.beside = {contender.name: seconds[contender.name] for contender in beside}
+
+
+def compare(case: Case, settings: Settings, row: Row) -> None:
+    time_into(row, settings, *checked(case, settings))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Deformable attention against its composition from grid_sample; deform_roi_pool; box gradients."""
 
-from collections.abc import Callable
+import io
+import warnings
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -9,15 +10,15 @@ import numpy as np
 
 import roicomp as rc
 from benchmarks import peers
-from benchmarks.compare import Case, Section, Settings
-from benchmarks.ours import US, as_tensor
+from benchmarks.compare import Case, Section, Settings, time_into
+from benchmarks.ours import ONE_THREAD, US, as_tensor, call_on_tensors
 from benchmarks.report import Row
-from benchmarks.timing import Contender, check, medians
-from benchmarks.workloads import WORKLOADS, Problem, arrays, laid_out, noise
+from benchmarks.timing import Contender, check
+from benchmarks.workloads import WORKLOADS, Call, arrays, laid_out, noise
 
 
 @dataclass(frozen=True)
-class Attention(Problem):
+class Attention(Call):
     """`shape` is the batch, a head's channels, and the finest level. Each further level is half its size.
 
     A decoder has `boxes` queries. With none, it is an encoder, with a query on each pixel.
@@ -31,6 +32,24 @@ class Attention(Problem):
     @property
     def levels(self) -> list[tuple[int, int]]:
         return [(-(-self.shape[2] // 2**k), -(-self.shape[3] // 2**k)) for k in range(len(self.points))]
+
+    @property
+    def pixels(self) -> int:
+        return sum(h * w for h, w in self.levels)
+
+    def operands(self) -> tuple[np.ndarray, ...]:
+        return _operands(self)
+
+    def cotangent(self) -> np.ndarray:
+        shape = self.shape[0], self.boxes or self.pixels, self.heads * self.shape[1]
+        return noise(shape, self.dtype, "nchw", self.seed + 1)
+
+    def function(self, value: Any, locations: Any, weights: Any) -> Any:
+        return rc.deformable_attention(value, self.levels, locations, weights, num_points=self.points)
+
+    @property
+    def share_read(self) -> float:
+        return min((self.boxes or self.pixels) * self.points[0] / self.pixels, 1)
 
 
 ENCODERS = {
@@ -48,8 +67,8 @@ DECODERS = {
 
 
 @lru_cache(1)
-def inputs(p: Attention) -> tuple[np.ndarray, ...]:
-    """The value, locations, weights and a cotangent. An encoder samples about 3 pixels around each query."""
+def _operands(p: Attention) -> tuple[np.ndarray, ...]:
+    """The value, locations and weights. An encoder samples about 3 pixels around each query."""
     rng, (batch, depth, _, _) = np.random.default_rng([p.seed, *p.shape]), p.shape
     if p.boxes:
         centres, spread = rng.uniform(0, 1, (batch, p.boxes, 2)), 0.1
@@ -61,13 +80,8 @@ def inputs(p: Attention) -> tuple[np.ndarray, ...]:
     locations = centres[:, :, None, None] + rng.standard_normal((*samples, 2), np.float32) * spread
     weights = np.exp(rng.standard_normal(samples, np.float32))
     weights /= weights.sum(-1, keepdims=True)
-    value = noise((batch, sum(h * w for h, w in p.levels), p.heads, depth), p.dtype, "nchw", p.seed)
-    cotangent = noise((*samples[:2], p.heads * depth), p.dtype, "nchw", p.seed + 1)
-    return value, laid_out(locations.astype(np.float32), "nchw"), laid_out(weights, "nchw"), cotangent
-
-
-def fused(p: Attention, value: Any, locations: Any, weights: Any) -> Any:
-    return rc.deformable_attention(value, p.levels, locations, weights, num_points=p.points)
+    value = noise((batch, p.pixels, p.heads, depth), p.dtype, "nchw", p.seed)
+    return value, laid_out(locations.astype(np.float32), "nchw"), laid_out(weights, "nchw")
 
 
 def composed(p: Attention, value: Any, locations: Any, weights: Any) -> Any:
@@ -85,84 +99,40 @@ def composed(p: Attention, value: Any, locations: Any, weights: Any) -> Any:
     return summed.reshape(batch, heads * depth, -1).transpose(1, 2).contiguous().to(value.dtype)
 
 
-def on_tensors(name: str, function: Callable[..., Any], p: Attention) -> Contender:
-    import torch
-
-    *operands, cotangent = map(as_tensor, inputs(p))
-    operands = [x.requires_grad_(p.backward) for x in operands]
-
-    def call() -> Any:
-        y = function(p, *operands)
-        return (y, *torch.autograd.grad(y, operands, cotangent)) if p.backward else y
-
-    # A point within an ulp of a pixel may take its slope on the other side.
-    close = {"tolerance": peers.REORDERED, "outliers": 1e-3 if p.backward else 0}
-    return Contender(name, call, enter=partial(torch.set_num_threads, p.threads), **close)
-
-
-def ours(p: Attention) -> Contender:
-    if p.interface == "torch":
-        return on_tensors(US, fused, p)
-    *operands, cotangent = inputs(p)
-
-    def both_ways() -> Any:
-        y, pull = rc.vjp(partial(fused, p), *operands)
-        return y, *pull(cotangent)
-
-    call = both_ways if p.backward else partial(fused, p, *operands)
-    return Contender(US, call, enter=partial(rc.set_num_threads, p.threads))
-
-
 def torch(p: Attention) -> Contender:
-    return on_tensors("torch", composed, p)
+    outliers = (
+        1e-3 if p.backward else 0
+    )  # a point within an ulp of a pixel may take its slope on the other side
+    return call_on_tensors("torch", partial(composed, p), p, tolerance=peers.REORDERED, outliers=outliers)
 
 
 @lru_cache(1)
 def _exported(p: Attention) -> bytes:
     import torch
 
-    module = torch.nn.Module()
+    module, file = torch.nn.Module(), io.BytesIO()
     module.forward = lambda value, locations, weights: composed(p, value, locations, weights)
-    program = torch.onnx.export(module.eval(), tuple(map(as_tensor, inputs(p)[:3])), verbose=False)
-    return program.model_proto.SerializeToString()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module.eval(), tuple(map(as_tensor, p.operands())), file, dynamo=False)
+    return file.getvalue()
 
 
-def onnxruntime(p: Attention) -> Contender:
-    import onnxruntime as ort
-
-    ort.disable_telemetry_events()
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = p.threads
-    session = ort.InferenceSession(_exported(p), options, ["CPUExecutionProvider"])
-    feed = {each.name: array for each, array in zip(session.get_inputs(), inputs(p))}
+def onnxruntime(p: Attention) -> Contender | None:
+    if p.backward or p.dtype != "float32":
+        return None
+    session = peers.onnxruntime_session(_exported(p), p.threads)
+    feed = {each.name: array for each, array in zip(session.get_inputs(), p.operands())}
     return Contender("onnxruntime", lambda: session.run(None, feed)[0], tolerance=peers.REORDERED)
 
 
-def openvino(p: Attention) -> Contender:
-    core = peers.openvino_core()
-    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": p.threads}
-    request = core.compile_model(core.read_model(_exported(p)), "CPU", config).create_infer_request()
-    call = partial(request.infer, list(inputs(p)[:3]), share_inputs=True, share_outputs=True)
-    return Contender("OpenVINO", lambda: call()[0], tolerance=peers.REORDERED)
+def openvino(p: Attention) -> Contender | None:
+    if p.backward or p.dtype != "float32":
+        return None
+    infer, _ = peers.openvino_call(peers.openvino_core().read_model(_exported(p)), p.threads)
+    return Contender("OpenVINO", partial(infer, *p.operands()), tolerance=peers.REORDERED)
 
 
-def one_thread(p: Attention) -> Contender:
-    contender = ours(p.but(threads=1))
-    contender.name = "one thread"
-    return contender
-
-
-def _time(row: Row, us: Contender, rivals: list[Contender], settings: Settings) -> None:
-    row.rivals = medians([us, *rivals], settings.effort)
-    row.ours = row.rivals.pop(US)
-
-
-def measure(case: Case, settings: Settings, row: Row) -> None:
-    p, us = case.problem, ours(case.problem)
-    rivals, result = [rival(p) for rival in case.rivals if settings.peers or rival is one_thread], us.result()
-    for rival in rivals:
-        check(result, rival, p.dtype)
-    _time(row, us, rivals, settings)
+PEERS = (torch, onnxruntime, openvino)
 
 
 def measure_pooling(case: Case, settings: Settings, row: Row) -> None:
@@ -172,7 +142,7 @@ def measure_pooling(case: Case, settings: Settings, row: Row) -> None:
     offset, options = noise((p.boxes, 2, *p.size), "float32", "nchw", p.seed), (p.size, p.scale, p.ratio)
     align = Contender("roi_align", partial(rc.roi_align, x, boxes, *options, aligned=True))
     check([rc.deform_roi_pool(x, boxes, 0 * offset, *options)], align, p.dtype)
-    _time(row, Contender(US, partial(rc.deform_roi_pool, x, boxes, offset, *options)), [align], settings)
+    time_into(row, settings, Contender(US, partial(rc.deform_roi_pool, x, boxes, offset, *options)), [align])
 
 
 def measure_box_gradient(case: Case, settings: Settings, row: Row) -> None:
@@ -188,11 +158,11 @@ def measure_box_gradient(case: Case, settings: Settings, row: Row) -> None:
     check([gradient(x, boxes, cotangent)[:2]], Contender("the interpreter", interpreted, tolerance=1e-3))
     forward = Contender("forward", partial(pool, x, boxes))
     forward.result()
-    _time(row, Contender(US, partial(gradient, x, boxes, cotangent)), [forward], settings)
+    time_into(row, settings, Contender(US, partial(gradient, x, boxes, cotangent)), [forward])
 
 
 def cases(workloads: dict[str, Attention], target: float, note: str = "", **changes: Any) -> list[Case]:
-    rivals = [one_thread] if "threads" in changes else [torch] if changes else [torch, onnxruntime, openvino]
+    rivals = [ONE_THREAD] if "threads" in changes else PEERS
     return [Case(f"{name} {note}".strip(), p.but(**changes), rivals, target) for name, p in workloads.items()]
 
 
@@ -200,12 +170,11 @@ TRAINING = {"backward": True, "interface": "torch"}
 ENCODER, DECODER = {"encoder": ENCODERS["encoder"]}, {"decoder": DECODERS["decoder"]}
 
 SECTIONS = [
-    Section("attention", "Deformable attention", cases(ENCODERS, 15) + cases(DECODERS, 25), measure=measure),
+    Section("attention", "Deformable attention", cases(ENCODERS, 15) + cases(DECODERS, 25)),
     Section(
         "attention-backward",
         "Deformable attention and its three gradients",
         cases(ENCODERS, 25, **TRAINING) + cases(DECODERS, 10, **TRAINING),
-        measure=measure,
     ),
     Section(
         "attention-types",
@@ -217,14 +186,12 @@ SECTIONS = [
             for case in cases(workload, forward, dtype, dtype=dtype, interface="torch")
             + cases(workload, backward, f"{dtype} backward", dtype=dtype, **TRAINING)
         ],
-        measure=measure,
     ),
     Section(
         "attention-threads",
         "Deformable attention of one image, on two threads against one",
         cases(ENCODER | DECODER, 1.5, threads=2)
         + cases(ENCODER | DECODER, 1.5, "backward", threads=2, backward=True),
-        measure=measure,
     ),
     Section(
         "deformable-pool",

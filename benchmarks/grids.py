@@ -1,29 +1,43 @@
 """grid_sample against torch, onnxruntime and OpenVINO. With `backward`, a call also gives both gradients."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 import roicomp as rc
 from benchmarks import peers
-from benchmarks.compare import Case, Section, Settings
-from benchmarks.ours import US, as_tensor
-from benchmarks.report import Row
-from benchmarks.timing import Contender, check, medians
-from benchmarks.workloads import Problem, laid_out, noise
+from benchmarks.compare import Case, Section
+from benchmarks.ours import ONE_THREAD, call_on_tensors
+from benchmarks.timing import Contender
+from benchmarks.workloads import Call, laid_out, noise
 
 
 @dataclass(frozen=True)
-class Grid(Problem):
+class Grid(Call):
     op: str = "grid_sample"
     mode: str = "bilinear"
     padding: str = "zeros"
     aligned: bool = False
     scattered: bool = False
     """Whether the points are random, rather than a smooth warp of the whole map."""
+
+    def operands(self) -> tuple[np.ndarray, ...]:
+        kind = "float64" if self.dtype == "float64" else "float32"
+        return noise(self.shape, self.dtype, self.layout, self.seed), laid_out(
+            _points(self).astype(kind), "nchw"
+        )
+
+    def cotangent(self) -> np.ndarray:
+        return noise((*self.shape[:2], *self.size), self.dtype, "nchw", self.seed + 1)
+
+    def function(self, x: Any, grid: Any) -> Any:
+        return rc.grid_sample(x, grid, self.mode, self.padding, self.aligned)
+
+    @property
+    def share_read(self) -> float:
+        return min(math.prod(self.size) / math.prod(self.shape[2:]), 1)
 
 
 WORKLOADS = {
@@ -41,48 +55,15 @@ SMALL = {
 }
 
 
-def inputs(p: Grid) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The map, the grid and a cotangent. A warp turns, zooms and ripples, and leaves the map at its edges."""
-    rng, (images, channels, _, _) = np.random.default_rng([p.seed, *p.size]), p.shape
+def _points(p: Grid) -> np.ndarray:
+    """A warp turns, zooms and ripples, and leaves the map at its edges."""
+    rng, images = np.random.default_rng([p.seed, *p.size]), p.shape[0]
     if p.scattered:
-        grid = rng.uniform(-1, 1, (images, *p.size, 2))
-    else:
-        y, x = np.meshgrid(*(np.linspace(-1, 1, side) for side in p.size), indexing="ij")
-        turn, zoom, phase = rng.uniform([-0.2, 0.9, 0], [0.2, 1.1, 6], (images, 1, 1, 3)).transpose(
-            3, 0, 1, 2
-        )
-        points = zoom * np.exp(1j * turn) * (x + 1j * y) + 0.03 * np.exp(1j * (5 * x + 7 * y + phase))
-        grid = np.stack([points.real, points.imag], -1)
-    kind = "float64" if p.dtype == "float64" else "float32"
-    cotangent = noise((images, channels, *p.size), p.dtype, "nchw", p.seed + 1)
-    return noise(p.shape, p.dtype, p.layout, p.seed), laid_out(grid.astype(kind), "nchw"), cotangent
-
-
-def on_tensors(name: str, function: Callable[..., Any], p: Grid, **options: Any) -> Contender:
-    import torch
-
-    x, grid, cotangent = map(as_tensor, inputs(p))
-    x, grid = x.requires_grad_(p.backward), grid.requires_grad_(p.backward)
-
-    def call() -> Any:
-        y = function(x, grid, p.mode, p.padding, p.aligned)
-        return (y, *torch.autograd.grad(y, (x, grid), cotangent)) if p.backward else y
-
-    return Contender(name, call, enter=partial(torch.set_num_threads, p.threads), **options)
-
-
-def ours(p: Grid) -> Contender:
-    if p.interface == "torch":
-        return on_tensors(US, rc.grid_sample, p)
-    x, grid, cotangent = inputs(p)
-    function = partial(rc.grid_sample, mode=p.mode, padding_mode=p.padding, align_corners=p.aligned)
-
-    def both_ways() -> Any:
-        y, pull = rc.vjp(function, x, grid)
-        return y, *pull(cotangent)
-
-    call = both_ways if p.backward else partial(function, x, grid)
-    return Contender(US, call, enter=partial(rc.set_num_threads, p.threads))
+        return rng.uniform(-1, 1, (images, *p.size, 2))
+    y, x = np.meshgrid(*(np.linspace(-1, 1, side) for side in p.size), indexing="ij")
+    turn, zoom, phase = rng.uniform([-0.2, 0.9, 0], [0.2, 1.1, 6], (images, 1, 1, 3)).transpose(3, 0, 1, 2)
+    points = zoom * np.exp(1j * turn) * (x + 1j * y) + 0.03 * np.exp(1j * (5 * x + 7 * y + phase))
+    return np.stack([points.real, points.imag], -1)
 
 
 def _close(p: Grid) -> dict[str, float]:
@@ -93,19 +74,28 @@ def _close(p: Grid) -> dict[str, float]:
 def torch(p: Grid) -> Contender:
     from torch.nn.functional import grid_sample
 
-    def widened(x: Any, grid: Any, *options: Any) -> Any:
+    options = p.mode, p.padding, p.aligned
+
+    def plain(x: Any, grid: Any) -> Any:
+        return grid_sample(x, grid, *options)
+
+    def widened(x: Any, grid: Any) -> Any:
         """A 16-bit map would need a 16-bit grid, so autocast computes in float32."""
         return grid_sample(x.to(grid.dtype), grid, *options).to(x.dtype)
 
-    return on_tensors("torch", grid_sample if "16" not in p.dtype else widened, p, **_close(p))
+    return call_on_tensors("torch", widened if "16" in p.dtype else plain, p, **_close(p))
+
+
+def _as_onnx(p: Grid, x: np.ndarray, grid: np.ndarray) -> bytes:
+    options = {"mode": p.mode, "padding_mode": p.padding, "align_corners": int(p.aligned)}
+    return peers.one_node("GridSample", {"x": x, "grid": grid}, options)
 
 
 def onnxruntime(p: Grid) -> Contender | None:
     if p.backward or p.dtype != "float32":
         return None
-    x, grid, _ = inputs(p)
-    options = {"mode": p.mode, "padding_mode": p.padding, "align_corners": int(p.aligned)}
-    session = peers.onnx_session("GridSample", {"x": x, "grid": grid}, options, p.threads)
+    x, grid = p.operands()
+    session = peers.onnxruntime_session(_as_onnx(p, x, grid), p.threads)
     return Contender(
         "onnxruntime", lambda: session.run(None, {"x": np.ascontiguousarray(x), "grid": grid})[0], **_close(p)
     )
@@ -114,42 +104,16 @@ def onnxruntime(p: Grid) -> Contender | None:
 def openvino(p: Grid) -> Contender | None:
     if p.backward or p.dtype != "float32":
         return None
-    core = peers.openvino_core()
-    from openvino import Model
-    from openvino import opset15 as ops
-
-    x, grid, _ = inputs(p)
-    parameters = [ops.parameter(array.shape, np.float32) for array in (x, grid)]
-    node = ops.grid_sample(
-        *parameters, {"mode": p.mode, "padding_mode": p.padding, "align_corners": p.aligned}
-    )
-    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": p.threads}
-    request = core.compile_model(Model([node], parameters), "CPU", config).create_infer_request()
-
-    def call() -> np.ndarray:
-        return request.infer([np.ascontiguousarray(x), grid], share_inputs=True, share_outputs=True)[0]
-
-    return Contender("OpenVINO", call, **_close(p))
+    x, grid = p.operands()
+    infer, _ = peers.openvino_call(peers.openvino_core().read_model(_as_onnx(p, x, grid)), p.threads)
+    return Contender("OpenVINO", lambda: infer(np.ascontiguousarray(x), grid), **_close(p))
 
 
-def one_thread(p: Grid) -> Contender:
-    contender = ours(p.but(threads=1))
-    contender.name = "one thread"
-    return contender
-
-
-def measure(case: Case, settings: Settings, row: Row) -> None:
-    p, us = case.problem, ours(case.problem)
-    wanted = [rival for rival in case.rivals if settings.peers or rival is one_thread]
-    rivals, result = [contender for rival in wanted if (contender := rival(p))], us.result()
-    for rival in rivals:
-        check(result, rival, p.dtype)
-    row.rivals = medians([us, *rivals], settings.effort)
-    row.ours = row.rivals.pop(US)
+PEERS = (torch, onnxruntime, openvino)
 
 
 def cases(workloads: dict[str, Grid], target: float | None, note: str = "", **changes: Any) -> list[Case]:
-    rivals = [one_thread] if "threads" in changes else [torch, onnxruntime, openvino]
+    rivals = [ONE_THREAD] if "threads" in changes else PEERS
     return [Case(f"{name} {note}".strip(), p.but(**changes), rivals, target) for name, p in workloads.items()]
 
 
@@ -168,15 +132,12 @@ TRAINING = {"backward": True, "interface": "torch"}
 PHOTO = {"photo": Grid((1, 3, 720, 1280), size=(720, 1280)), "features": WORKLOADS["features"]}
 
 SECTIONS = [
-    Section("grid", "grid_sample", cases(WORKLOADS, 2), 3, measure),
-    Section(
-        "grid-backward", "grid_sample and both gradients", cases(WORKLOADS, None, **TRAINING), 4, measure
-    ),
+    Section("grid", "grid_sample", cases(WORKLOADS, 2), 3),
+    Section("grid-backward", "grid_sample and both gradients", cases(WORKLOADS, None, **TRAINING), 4),
     Section(
         "grid-small",
         "grid_sample on small maps, or at few points",
         cases(SMALL, 2) + cases(SMALL, 2, "backward", **TRAINING),
-        measure=measure,
     ),
     Section(
         "grid-options",
@@ -188,12 +149,10 @@ SECTIONS = [
             + cases(TWO, 2, f"{note} backward", **changes | TRAINING)
             if case.label.split()[1:] != ["tensors", "backward"]
         ],
-        measure=measure,
     ),
     Section(
         "grid-threads",
         "grid_sample of one image, on two threads against one",
         cases(PHOTO, 1.5, threads=2) + cases(PHOTO, 1.5, "backward", threads=2, backward=True),
-        measure=measure,
     ),
 ]

@@ -3,25 +3,24 @@
 A normalised result is a contiguous float32 NCHW batch, less a mean and over a deviation.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 import roicomp as rc
-from benchmarks.compare import TINY_SECONDS, Case, Section, Settings
-from benchmarks.ours import US
-from benchmarks.report import Row
-from benchmarks.timing import QUICK, Contender, check, medians
-from benchmarks.workloads import Problem
+from benchmarks.compare import Case, Section
+from benchmarks.timing import Contender
+from benchmarks.workloads import Call
 
 MEAN, STD = np.float32([124, 116, 104]), np.float32(58)
 
 
 @dataclass(frozen=True)
-class Picture(Problem):
+class Picture(Call):
     """`side` bounds the boxes' heights. For pasting, `size` is that of a mask."""
 
     op: str = "resized_crop"
@@ -34,7 +33,42 @@ class Picture(Problem):
     """For NMS: how many objects the boxes crowd round, as a share of their number."""
     classes: int = 0
 
+    @property
+    def traced(self) -> bool:
+        return self.interface == "graph" or self.normalised
 
+    def operands(self) -> tuple[np.ndarray, ...]:
+        if self.op == "nms":
+            return detections_of(self)
+        if self.op == "paste_masks":
+            return masks_of(self), boxes_of(self)
+        return frame_of(self), matrices_of(self) if self.op == "warp" else boxes_of(self)
+
+    def function(self, first: Any, second: Any, classes: Any = None) -> Any:
+        if self.op == "nms":
+            return rc.nms(first, second, 0.6, classes=classes, max_output=self.boxes if self.traced else None)
+        if self.op == "paste_masks":
+            return rc.paste_masks(
+                first, second, self.shape[2:], threshold=0.5 if self.dtype == "bool" else None
+            )
+        if self.op == "warp":
+            batch = rc.warp(first, second, self.size)
+        else:
+            batch = rc.resized_crop(first, second, self.size, antialias=self.antialias)
+        return ((batch - MEAN) / STD).transpose(0, 3, 1, 2) if self.normalised else batch
+
+    @property
+    def share_read(self) -> float:
+        if self.op in ("nms", "paste_masks"):
+            return 1.0
+        covered = np.zeros(self.shape[2:], bool)
+        for x1, y1, x2, y2 in boxes_of(self).astype(int):
+            covered[y1:y2, x1:x2] = True
+        reads_all = self.op == "resized_crop" and self.antialias
+        return min(covered.mean(), 1 if reads_all else self.boxes * math.prod(self.size) / covered.size)
+
+
+@lru_cache(1)
 def frame_of(p: Picture) -> np.ndarray:
     _, channels, height, width = p.shape
     frame = np.random.default_rng(p.seed).integers(0, 256, (height, width, channels)).astype(p.dtype)
@@ -46,7 +80,7 @@ def boxes_of(p: Picture, count: int | None = None) -> np.ndarray:
     rng, frame = np.random.default_rng([p.seed, 1]), np.array(p.shape[:1:-1])
     heights = rng.uniform(*p.side, count or p.boxes)
     widths = heights * p.size[1] / p.size[0] * rng.uniform(0.7, 1.3, len(heights))
-    sides = np.minimum(np.c_[widths, heights], frame)
+    sides = np.clip(np.c_[widths, heights], 2, frame)
     starts = rng.uniform(0, frame - sides)
     return np.c_[starts, starts + sides].astype(int).astype(np.float32)
 
@@ -62,34 +96,16 @@ def matrices_of(p: Picture) -> np.ndarray:
     return tilt @ matrices if p.perspective else matrices[:, :2].copy()
 
 
-def detections_of(p: Picture) -> list[np.ndarray]:
+def detections_of(p: Picture) -> tuple[np.ndarray, ...]:
     rng, objects = np.random.default_rng([p.seed, 3]), max(round(p.boxes * p.objects), 1)
     owners = rng.integers(objects, size=p.boxes)
     boxes = boxes_of(p, objects)[owners] + rng.normal(0, 2.5, (p.boxes, 4)).astype(np.float32)
     scores = (rng.permutation(p.boxes) / p.boxes).astype(np.float32)
-    return [boxes.clip(0), scores, *[rng.integers(p.classes or 1, size=objects)[owners]] * bool(p.classes)]
+    return boxes.clip(0), scores, *[rng.integers(p.classes or 1, size=objects)[owners]] * bool(p.classes)
 
 
 def masks_of(p: Picture) -> np.ndarray:
     return np.random.default_rng([p.seed, 4]).random((p.boxes, *p.size), np.float32)
-
-
-def ours(p: Picture, lowered: bool) -> Callable[[], Any]:
-    if p.op == "nms":
-        boxes, scores, *classes = detections_of(p)
-        return partial(rc.nms, boxes, scores, 0.6, classes=classes[0] if classes else None)
-    if p.op == "paste_masks":
-        threshold = 0.5 if p.dtype == "bool" else None
-        return partial(rc.paste_masks, masks_of(p), boxes_of(p), p.shape[2:], threshold=threshold)
-    if p.op == "warp":
-        sample, arrays = partial(rc.warp, output_size=p.size), (frame_of(p), matrices_of(p))
-    else:
-        sample = partial(rc.resized_crop, output_size=p.size, antialias=p.antialias)
-        arrays = frame_of(p), boxes_of(p)
-    if not p.normalised:
-        return partial(sample, *arrays)
-    graph = rc.jit(lambda frame, rows: ((sample(frame, rows) - MEAN) / STD).transpose(0, 3, 1, 2))
-    return partial(graph.lower(*arrays).compile() if lowered else graph, *arrays)
 
 
 def _rival(name: str, p: Picture, call: Callable[[], Any], **options: Any) -> Contender:
@@ -98,6 +114,8 @@ def _rival(name: str, p: Picture, call: Callable[[], Any], **options: Any) -> Co
 
 
 def opencv(p: Picture) -> Contender | None:
+    if p.op == "resized_crop" and p.antialias:
+        return None
     import cv2
 
     frame, size = frame_of(p)[..., ::-1] if p.bgr else frame_of(p), p.size[::-1]
@@ -120,21 +138,25 @@ def opencv(p: Picture) -> Contender | None:
 class _Batch:
     """Patches that are stacked only to be checked, so that the bare calls alone are timed."""
 
-    def __init__(self, patches: list[np.ndarray]):
-        self.patches = patches
+    def __init__(self, patches: list[Any], as_array: Callable[[Any], np.ndarray] = np.asarray):
+        self.patches, self.as_array = patches, as_array
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.array(self.patches, dtype)
+        return np.array(list(map(self.as_array, self.patches)), dtype)
 
 
-def pillow(p: Picture) -> Contender:
+def pillow(p: Picture) -> Contender | None:
+    if p.op == "warp" or not p.antialias or p.dtype != "uint8":
+        return None
     from PIL import Image
 
     image, boxes = Image.fromarray(frame_of(p)), boxes_of(p).astype(int).tolist()
 
-    def call() -> np.ndarray:
-        crops = np.stack([image.crop(box).resize(p.size[::-1], Image.Resampling.BILINEAR) for box in boxes])
-        batch = crops.transpose(0, 3, 1, 2).astype(np.float32, order="C")
+    def call() -> Any:
+        crops = [image.crop(box).resize(p.size[::-1], Image.Resampling.BILINEAR) for box in boxes]
+        if not p.normalised:
+            return _Batch(crops)
+        batch = np.stack(crops).transpose(0, 3, 1, 2).astype(np.float32, order="C")
         batch -= MEAN[:, None, None]
         batch /= STD
         return batch
@@ -142,31 +164,28 @@ def pillow(p: Picture) -> Contender:
     return _rival("Pillow", p, call)
 
 
-def _on_torch(p: Picture, normalises: bool) -> Contender:
+def torch(p: Picture) -> Contender | None:
+    if p.op == "warp":
+        return None
     import torch
 
-    frame = torch.from_numpy(frame_of(p).copy()).permute(2, 0, 1)[None]
+    frame = torch.from_numpy(np.atleast_3d(frame_of(p)).copy()).permute(2, 0, 1)[None]
     crops = [frame[..., y1:y2, x1:x2] for x1, y1, x2, y2 in boxes_of(p).astype(int)]
     mean, batch = torch.from_numpy(MEAN)[:, None, None], torch.empty(p.boxes, 3, *p.size)
-    resize = partial(torch.nn.functional.interpolate, size=p.size, mode="bilinear", antialias=True)
+    resize = partial(torch.nn.functional.interpolate, size=p.size, mode="bilinear", antialias=p.antialias)
 
     def call() -> Any:
-        for crop, slot in zip(crops, batch):
-            resized = resize(crop)
-            if normalises:  # while the crop is in the cache, and into memory that is reused
-                slot.copy_(resized[0]).sub_(mean).div_(float(STD))
+        if not p.normalised:
+            return _Batch(list(map(resize, crops)), lambda crop: crop[0].permute(1, 2, 0).squeeze(2).numpy())
+        for crop, slot in zip(crops, batch):  # while the crop is in the cache, and into memory that is reused
+            slot.copy_(resize(crop)[0]).sub_(mean).div_(float(STD))
         return batch
 
-    name = "torch" if normalises else "torch, resizing alone"
-    return _rival(name, p, call, comparable=normalises, enter=partial(torch.set_num_threads, p.threads))
-
-
-def torch(p: Picture) -> Contender:
-    return _on_torch(p, normalises=True)
+    return _rival("torch", p, call, enter=partial(torch.set_num_threads, p.threads))
 
 
 def torch_alone(p: Picture) -> Contender:
-    return _on_torch(p, normalises=False)
+    return replace(torch(p.but(normalised=False)), name="torch, resizing alone", comparable=False)
 
 
 def torchvision(p: Picture) -> Contender:
@@ -179,34 +198,15 @@ def torchvision(p: Picture) -> Contender:
         call = partial(
             ops.batched_nms if p.classes else ops.nms, *map(torch.from_numpy, detections_of(p)), 0.6
         )
-        return Contender("torchvision", call, tolerance=0, enter=enter)
+        # A graph pads its result.
+        return Contender(
+            "torchvision", call, tolerance=0, region=slice(len(call())) if p.traced else ..., enter=enter
+        )
     masks, boxes = torch.from_numpy(masks_of(p))[:, None], torch.from_numpy(boxes_of(p))
     # It pads the masks and truncates the boxes, so its pixels differ.
     return Contender(
         "torchvision", partial(paste_masks_in_image, masks, boxes, p.shape[2:]), False, enter=enter
     )
-
-
-def _as_floats(contender: Contender) -> Contender:
-    contender = Contender(**vars(contender))
-    contender.call = lambda call=contender.call: np.asarray(call(), np.float32)  # type: ignore[misc]
-    return contender
-
-
-def measure(case: Case, settings: Settings, row: Row) -> None:
-    p: Any = case.problem
-    rivals, beside = ([r(p) for r in group if settings.peers] for group in (case.rivals, case.beside))
-    for rival in rivals + beside:
-        rival.enter and rival.enter()
-        rival.call()
-    lowered = bool(rivals) and p.normalised and min(medians(rivals, QUICK).values()) < TINY_SECONDS
-    us = Contender(US, ours(p, lowered), enter=partial(rc.set_num_threads, p.threads))
-    us.result()
-    for rival in filter(lambda rival: rival.comparable, rivals):
-        check(_as_floats(us).result(), _as_floats(rival))
-    seconds = medians([us, *rivals, *beside], settings.effort)
-    row.ours, row.note = seconds[US], "lowered" * lowered
-    row.rivals, row.beside = ({each.name: seconds[each.name] for each in group} for group in (rivals, beside))
 
 
 FRAME = (1, 3, 1080, 1920)
@@ -244,7 +244,7 @@ def _normalised(workloads: dict[str, Picture], first: str) -> dict[str, Picture]
 
 
 SECTIONS = [
-    Section(name, title, cases, measure=measure)
+    Section(name, title, cases)
     for name, title, cases in [
         (
             "crops-normalised",

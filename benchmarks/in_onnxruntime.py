@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.compare import Case, Section, Settings
+from benchmarks.compare import Case, Section, Settings, time_into
 from benchmarks.ours import US
 from benchmarks.report import Row
-from benchmarks.timing import Contender, check, medians
+from benchmarks.timing import Contender, check
 from benchmarks.workloads import WORKLOADS, Problem, arrays
 
 
@@ -119,16 +119,7 @@ def export(p: Exported, folder: Path) -> Path:
 
 
 def in_session(name: str, model: Path, library: Path | None, p: Problem, **options: Any) -> Contender:
-    import onnxruntime as ort
-
-    ort.disable_telemetry_events()
-    settings = ort.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = p.threads, 3
-    # Sessions take turns, and one's idle threads must not spin on the other's cores.
-    settings.add_session_config_entry("session.force_spinning_stop", "1")
-    if library:
-        settings.register_custom_ops_library(str(library))
-    session = ort.InferenceSession(model, settings, ["CPUExecutionProvider"])
+    session = peers.onnxruntime_session(model, p.threads, library)
     feed = {each.name: x for each, x in zip(session.get_inputs(), inputs(p), strict=True)}
     return Contender(name, lambda: session.run(None, feed), **options)
 
@@ -146,8 +137,7 @@ def measure(case: Case, settings: Settings, row: Row) -> None:
         rival = in_session("onnxruntime", model, None, p, tolerance=peers.REORDERED if p.boxes else 1e-3)
         check(us.result(), rival)
         us.call(), rival.call()  # onnxruntime lays its memory out anew for a second run
-        row.rivals = medians([us, rival], settings.effort)
-        row.ours = row.rivals.pop(US)
+        time_into(row, settings, us, [rival])
 
 
 def _case(name: str, target: float | None, note: str = "", **changes: Any) -> Case:

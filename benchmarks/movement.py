@@ -2,25 +2,37 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-import roicomp as rc
-from benchmarks.compare import TINY_SECONDS, Case, Section, Settings
-from benchmarks.ours import US
-from benchmarks.report import Row
-from benchmarks.timing import QUICK, Contender, check, medians
-from benchmarks.workloads import Problem, noise
+from benchmarks.compare import Case, Section
+from benchmarks.timing import Contender
+from benchmarks.workloads import Call, noise
 
 FRAME, MAPS, BINS, ROWS = (1, 3, 720, 1280), (2, 64, 100, 136), (300, 256, 7, 7), (1, 84, 1, 8400)
 
 
 @dataclass(frozen=True)
-class Move(Problem):
+class Move(Call):
+    interface: str = "graph"
     axes: str = "nchw"
     """Those of `shape` that the array has, in its order."""
+
+    def operands(self) -> tuple[np.ndarray, ...]:
+        x = noise(self.shape, self.dtype, "nchw", self.seed)
+        kept = x[tuple(slice(None) if axis in self.axes else 0 for axis in "nchw")]
+        return (
+            kept.transpose([sorted(self.axes, key="nchw".index).index(axis) for axis in self.axes]).copy(),
+        )
+
+    def function(self, x: Any) -> Any:
+        return FUNCTIONS[self.op](x)
+
+    @property
+    def share_read(self) -> float:
+        (x,) = self.operands()
+        return min(self.function(x).size / x.size, 1)
 
 
 def frame(name: str, dtype: str = "uint8") -> Move:
@@ -91,30 +103,16 @@ MOVES = {
 }
 
 
-def array_of(p: Move) -> np.ndarray:
-    x = noise(p.shape, p.dtype, "nchw", p.seed)
-    kept = x[tuple(slice(None) if axis in p.axes else 0 for axis in "nchw")]
-    return kept.transpose([sorted(p.axes, key="nchw".index).index(axis) for axis in p.axes]).copy()
-
-
-def against_numpy(case: Case, settings: Settings, row: Row) -> None:
-    """Both give a new C-contiguous array, where NumPy alone would give a view."""
-    p, rc_threads = case.problem, partial(rc.set_num_threads, 1)
-    f, x = FUNCTIONS[p.op], array_of(p)
-    rival, traced = Contender("NumPy", lambda: np.ascontiguousarray(f(x)), tolerance=0), rc.jit(f)
-    if medians([rival], QUICK)["NumPy"] < TINY_SECONDS:
-        traced, row.note = traced.lower(x).compile(), "lowered"
-    us = Contender(US, partial(traced, x), enter=rc_threads)
-    check(us.result(), rival, p.dtype)
-    row.rivals = medians([us, rival], settings.effort)
-    row.ours = row.rivals.pop(US)
+def numpy(p: Move) -> Contender:
+    """Like ours, it gives a new C-contiguous array, where NumPy alone would give a view."""
+    f, (x,) = FUNCTIONS[p.op], p.operands()
+    return Contender("NumPy", lambda: np.ascontiguousarray(f(x)), tolerance=0)
 
 
 SECTIONS = [
     Section(
         "movement",
         "Graphs that only move data",
-        [Case(f"{name} {p.dtype} {p.op}", p, target=1) for name, moves in MOVES.items() for p in moves],
-        measure=against_numpy,
+        [Case(f"{name} {p.dtype} {p.op}", p, [numpy], 1) for name, moves in MOVES.items() for p in moves],
     )
 ]

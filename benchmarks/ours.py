@@ -11,7 +11,7 @@ import numpy as np
 
 import roicomp as rc
 from benchmarks.timing import Contender, check
-from benchmarks.workloads import SPATIAL_OPS, Problem, arrays, laid_out
+from benchmarks.workloads import SPATIAL_OPS, Call, Problem, arrays, laid_out
 
 US = "roicomp"
 MEAN = 255 * np.array([0.485, 0.456, 0.406], np.float32).reshape(3, 1, 1)
@@ -61,6 +61,13 @@ def forward(p: Problem, **options: Any) -> Callable[..., Any]:
 
 def program(p: Problem) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """A traceable function for either direction, and its arguments."""
+    if isinstance(p, Call):
+
+        def both_ways(cotangent: Any, *operands: Any) -> Any:
+            result, pull = rc.vjp(p.function, *operands)
+            return result, *pull(cotangent)
+
+        return (both_ways, (p.cotangent(), *p.operands())) if p.backward else (p.function, p.operands())
     maps, boxes, _, grad = arrays(p)
     function = forward(p)
 
@@ -101,17 +108,28 @@ def on_tensors(name: str, function: Callable[..., Any], p: Problem, **options: A
     return Contender(name, call, enter=enter, before=before, **options)
 
 
-def is_traced(p: Problem) -> bool:
-    """Whether our call is a jit function's."""
-    return p.interface == "graph" or bool(p.tail)
+def call_on_tensors(name: str, function: Callable[..., Any], p: Call, **options: Any) -> Contender:
+    """`function(*operands)` on tensors, and with `backward` autograd's way back too."""
+    import torch
+
+    operands = [as_tensor(x).requires_grad_(p.backward) for x in p.operands()]
+    cotangent = as_tensor(p.cotangent()) if p.backward else None
+
+    def both_ways() -> Any:
+        result = function(*operands)
+        return result, *torch.autograd.grad(result, operands, cotangent)
+
+    call = both_ways if p.backward else partial(function, *operands)
+    return Contender(name, call, enter=partial(torch.set_num_threads, p.threads), **options)
 
 
 def _numpy_call(p: Problem, lowered: bool) -> Callable[[], Any]:
-    maps, boxes, _, grad = arrays(p)
-    if is_traced(p):
+    if p.traced or isinstance(p, Call):
         function, arguments = program(p)
-        jitted = rc.jit(function)
-        return partial(jitted.lower(*arguments).compile() if lowered else jitted, *arguments)
+        if p.traced:
+            function = rc.jit(function).lower(*arguments).compile() if lowered else rc.jit(function)
+        return partial(function, *arguments)
+    maps, boxes, _, grad = arrays(p)
     if p.backward and (p.op, p.mode) == ("roi_align", "avg"):
         arguments = grad, boxes, p.shape, p.scale, p.ratio, True
         return partial(rc.roi_align_backward, *arguments, channels_last=p.layout == "nhwc")
@@ -126,6 +144,8 @@ def _numpy_call(p: Problem, lowered: bool) -> Callable[[], Any]:
 
 def ours(p: Problem, name: str = US, lowered: bool = False) -> Contender:
     """`lowered` compiles a graph on NumPy arrays ahead, so that calls do not trace."""
+    if p.interface == "torch" and isinstance(p, Call):
+        return call_on_tensors(name, p.function, p)
     if p.interface == "torch":
         return on_tensors(name, rc.jit(forward(p)) if p.tail else forward(p), p)
 
@@ -148,6 +168,9 @@ def own(name: str, comparable: bool = True, **changes: Any) -> Callable[[Problem
     return build
 
 
+ONE_THREAD = own("one thread", threads=1)
+
+
 def _then(name: str, p: Problem, steps: list[Callable[[Any], Any]]) -> Contender:
     head = ours(p.but(tail="", interface="numpy"))
     return Contender(name, lambda: chain(steps, head.call()), tolerance=1e-4, enter=head.enter)
@@ -161,8 +184,21 @@ def then_numpy(p: Problem) -> Contender:
     return _then("our op + NumPy", p, TAILS[p.tail])
 
 
+def _check_smaller(p: Call) -> None:
+    """The same call on small maps, with few boxes or points."""
+    shape = (1, p.shape[1], *(min(side, 64) for side in p.shape[2:]))
+    size = tuple(min(side, 32) for side in p.size)
+    small = p.but(shape=shape, size=size, boxes=min(p.boxes, CHECKED_BOXES))
+    function, arguments = program(small)
+    call = partial(rc.interpret(function), *arguments)
+    # A value at a tie may round, or pass a threshold, the other way.
+    check(ours(small).result(), Contender("the interpreter", call, tolerance=1e-4, outliers=1e-2), p.dtype)
+
+
 def check_with_interpreter(p: Problem, result: list[np.ndarray]) -> None:
     """For what no peer computes. The interpreter is slow, so it gets only the first boxes or images."""
+    if isinstance(p, Call):
+        return _check_smaller(p)
     function, (maps, boxes, *grad) = program(p)
     first = slice(CHECKED_BOXES)
     if p.backward and p.op not in SPATIAL_OPS:
@@ -190,15 +226,22 @@ def _covered_share(p: Problem) -> float:
     return sum(map(np.count_nonzero, masks)) / sum(mask.size for mask in masks)
 
 
-def floors(p: Problem, result: list[np.ndarray]) -> list[Contender]:
-    """Read the input and fill the output with NumPy, on one thread."""
+def _must_read(p: Problem) -> list[tuple[np.ndarray, float]]:
+    """The inputs, each with the share of it that counts."""
+    if isinstance(p, Call):
+        first, *others = *p.operands(), *([p.cotangent()] if p.backward else [])
+        return [(first, p.share_read), *((x, 1.0) for x in others)]
     data = arrays(p)
     if p.backward:
-        sources, share = [data.grad, *(data.maps if p.op in SPATIAL_OPS else [])], 1.0
-    else:
-        sources, share = data.maps, _covered_share(p)
-    parts = [x.ravel("K").view(np.uint8)[: math.ceil(x.nbytes * share)] for x in sources]
-    size = sum(part.size for part in result) * (4 if p.dtype == "uint8" else data.maps[0].itemsize)
+        return [(x, 1.0) for x in [data.grad, *(data.maps if p.op in SPATIAL_OPS else [])]]
+    share = _covered_share(p)
+    return [(x, share) for x in data.maps]
+
+
+def floors(p: Problem, us: Contender) -> list[Contender]:
+    """Read the input and fill the output with NumPy, on one thread."""
+    parts = [x.ravel("K").view(np.uint8)[: math.ceil(x.nbytes * share)] for x, share in _must_read(p)]
+    size = sum(part.nbytes for part in us.parts())
     reused = np.ones(size, np.uint8)
 
     def move(output: np.ndarray) -> None:

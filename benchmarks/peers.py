@@ -6,6 +6,7 @@ A peer gets the very arrays that we get. If it needs another type or layout, con
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -95,15 +96,23 @@ def _plain(x: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(x, np.float32)
 
 
-def onnx_session(
-    op: str, feed: dict[str, Any], attributes: dict[str, Any], threads: int, domain: str = ""
-) -> Any:
-    """For a model of one node, whose inputs are like those in `feed`."""
-    import onnx
+def onnxruntime_session(model: bytes | Path, threads: int, library: Path | None = None) -> Any:
     import onnxruntime as ort
 
     ort.disable_telemetry_events()
-    ort.set_default_logger_severity(3)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    # Sessions take turns, and one's idle threads must not spin on the other's cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if library:
+        options.register_custom_ops_library(str(library))
+    return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def one_node(op: str, feed: dict[str, Any], attributes: dict[str, Any], domain: str = "") -> bytes:
+    """An ONNX model whose inputs are like those in `feed`."""
+    import onnx
+
     make = onnx.helper
     inputs = [
         make.make_tensor_value_info(name, make.np_dtype_to_tensor_dtype(array.dtype), array.shape)
@@ -116,9 +125,7 @@ def onnx_session(
     model = make.make_model(
         graph, opset_imports=[make.make_opsetid(domain, 1 if domain else 16)], ir_version=8
     )
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = threads
-    return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return model.SerializeToString()
 
 
 def onnxruntime(p: Problem) -> Contender | None:
@@ -143,7 +150,7 @@ def onnxruntime(p: Problem) -> Contender | None:
     else:
         return None
     feed = {f"input{k}": array for k, array in enumerate(others)}
-    session = onnx_session(op, {"x": _plain(x), **feed}, attributes, p.threads, domain)
+    session = onnxruntime_session(one_node(op, {"x": _plain(x), **feed}, attributes, domain), p.threads)
 
     def call() -> np.ndarray:
         return session.run(None, {"x": _plain(x), **feed})[0]
@@ -163,12 +170,19 @@ def openvino_core() -> Any:
     return openvino.Core()
 
 
+def openvino_call(model: Any, threads: int, **config: Any) -> tuple[Callable[..., np.ndarray], Any]:
+    """A function of the model's inputs that copies nothing, and the request that it runs."""
+    config |= {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    request = openvino_core().compile_model(model, "CPU", config).create_infer_request()
+    return lambda *inputs: request.infer(list(inputs), share_inputs=True, share_outputs=True)[0], request
+
+
 def openvino(p: Problem, kernel_alone: bool = False) -> Contender | None:
     """It reuses its output, so give us `out=` too."""
     linear = p.op in ("roi_align", "roi_align_rotated") and p.mode == "avg"
     if p.backward or not p.boxes or p.dtype == "float64" or not (linear or p.op == "roi_pool"):
         return None
-    core = openvino_core()
+    openvino_core()
     from openvino import Model
     from openvino import opset15 as ops
 
@@ -187,15 +201,10 @@ def openvino(p: Problem, kernel_alone: bool = False) -> Contender | None:
         node = ops.roi_align_rotated(maps, *parameters[1:], *sampling, False)
     else:
         node = ops.roi_pooling(maps, parameters[1], p.size, p.scale, "max")
-    config = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "INFERENCE_NUM_THREADS": p.threads,
-        "PERF_COUNT": kernel_alone,
-    }
-    request = core.compile_model(Model([node], parameters), "CPU", config).create_infer_request()
+    infer, request = openvino_call(Model([node], parameters), p.threads, PERF_COUNT=kernel_alone)
 
     def call() -> np.ndarray:
-        return request.infer([_plain(x), *others], share_inputs=True, share_outputs=True)[0]
+        return infer(_plain(x), *others)
 
     # Its rounding differs for a rotated sample at the map's edge, and for a bin edge at a whole pixel.
     outliers = {"roi_align_rotated": 1e-3, "roi_pool": 1e-2}.get(p.op, 0)

@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks import ablation, deformable, grids, images, in_onnxruntime, movement, peers, processes
 from benchmarks.compare import Case, Rival, Section, Settings, compare
-from benchmarks.ours import one_by_one, own, then_numpy
+from benchmarks.ours import ONE_THREAD, one_by_one, own, then_numpy
 from benchmarks.report import Row
 from benchmarks.workloads import WORKLOADS
 
@@ -90,7 +90,7 @@ SECTIONS = [
                 (HEADS, {"variant": "channels-last", **NHWC}),
                 (f"{HEADS} pyramid", {"backward": True}),
             ]
-            for case in cases(names, [own("one thread", threads=1)], 1.6, threads=2, **changes)
+            for case in cases(names, [ONE_THREAD], 1.6, threads=2, **changes)
         ],
         measure=compare_threads,
     ),

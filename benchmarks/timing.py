@@ -36,11 +36,15 @@ class Contender:
     clock: Callable[[], float] | None = None
     """The last call's seconds, where only a part of it counts."""
 
-    def result(self) -> list[np.ndarray]:
+    def parts(self) -> Sequence[Any]:
+        """What one call gives."""
         if self.enter:
             self.enter()
         result = self.call()
-        return [to_numpy(part) for part in (result if isinstance(result, list | tuple) else [result])]
+        return result if isinstance(result, list | tuple) else [result]
+
+    def result(self) -> list[np.ndarray]:
+        return list(map(to_numpy, self.parts()))
 
 
 class Effort(NamedTuple):
@@ -57,6 +61,7 @@ def to_numpy(value: Any) -> np.ndarray:
     if hasattr(value, "detach"):
         value = value.detach()
         value = (value.float() if value.element_size() == 2 else value).numpy()
+    value = np.asarray(value)
     return value.astype(np.float32) if value.itemsize == 2 else value
 
 
@@ -64,13 +69,13 @@ def check(ours: Sequence[np.ndarray], rival: Contender, dtype: str = "float32") 
     """Raise unless the rival's results are ours."""
     tolerance = max(rival.tolerance, TOLERANCES.get(dtype, 0))
     for actual, expected in zip(ours, rival.result(), strict=True):
+        actual, expected = actual[rival.region], expected[rival.region]
         if actual.shape != expected.shape:
             raise Disagreement(f"our shape is {actual.shape}, and {rival.name}'s {expected.shape}")
-        actual, expected = actual[rival.region], expected[rival.region]
         if not actual.size:
             continue
-        error = np.abs(actual - expected)
-        largest = max(expected.max(), -expected.min(), rival.scale)
+        error = np.abs(np.subtract(actual, expected, dtype=np.result_type(actual, expected, np.float32)))
+        largest = max(float(expected.max()), -float(expected.min()), rival.scale)
         wrong = 1 - np.count_nonzero(error <= tolerance * largest) / error.size
         if wrong > rival.outliers:
             raise Disagreement(

@@ -61,10 +61,38 @@ class Problem:
     def result_dtype(self) -> str:
         return "float32" if self.dtype == "uint8" else self.dtype
 
+    @property
+    def traced(self) -> bool:
+        """Whether our call is a jit function's."""
+        return self.interface == "graph" or bool(self.tail)
+
     def __str__(self) -> str:
         """Python that rebuilds the problem."""
         given = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
-        return f"Problem({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
+
+
+@dataclass(frozen=True)
+class Call(Problem):
+    """A problem that is no box op, and so brings its own operands and function.
+
+    With `backward`, a call gives the result and the gradient of every operand.
+    """
+
+    def operands(self) -> tuple[np.ndarray, ...]:
+        raise NotImplementedError
+
+    def cotangent(self) -> np.ndarray:
+        raise NotImplementedError
+
+    def function(self, *operands: Any) -> Any:
+        """Through roicomp, on arrays, tensors or tracers."""
+        raise NotImplementedError
+
+    @property
+    def share_read(self) -> float:
+        """The least part of the first operand that any implementation reads."""
+        return 1.0
 
 
 WORKLOADS = {

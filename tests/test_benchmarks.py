@@ -15,9 +15,10 @@ import roicomp as rc
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))  # the benchmarks are not installed
 
-from benchmarks import ours, peers, sweep  # noqa: E402
+from benchmarks import deformable, draws, grids, images, ours, peers, sweep  # noqa: E402
 from benchmarks.__main__ import select  # noqa: E402
 from benchmarks.compare import Case, Section, Settings, checked  # noqa: E402
+from benchmarks.report import Row  # noqa: E402
 from benchmarks.sections import SECTIONS, UINT8_CROP  # noqa: E402
 from benchmarks.timing import QUICK, Contender  # noqa: E402
 from benchmarks.workloads import WORKLOADS, Problem, unseen  # noqa: E402
@@ -45,6 +46,9 @@ def keep_thread_count():
         ("kornia", peers.kornia, TINY.but(op="spatial_soft_argmax")),
         ("torch", peers.softmax_matmul, TINY.but(op="spatial_soft_argmax")),
         ("cv2", peers.opencv, PHOTO.but(**UINT8_CROP)),
+        ("torch", grids.torch, grids.Grid((1, 3, 9, 11), size=(5, 7), backward=True)),
+        ("torch", deformable.torch, deformable.Attention((1, 8, 6, 5), 3, heads=2, points=(2,))),
+        ("cv2", images.opencv, images.Picture(PHOTO.shape, 2, (16, 40), (8, 8), antialias=False)),
         ("", ours.then_numpy, TINY.but(tail="mean")),
     ],
 )
@@ -83,8 +87,24 @@ def test_filters(filters, expected):
 def test_random_problems_are_reproducible():
     assert unseen(WORKLOADS["box"], 1) == unseen(WORKLOADS["box"], 1) != unseen(WORKLOADS["box"], 2)
     for number in range(50):
-        problem = sweep.random_case(0, number).problem
-        assert eval(str(problem)) == sweep.random_case(0, number).problem
+        problem = draws.random_case(0, number).problem
+        assert eval(str(problem), vars(draws)) == draws.random_case(0, number).problem
+
+
+def test_the_sweep_judges_each_case_by_its_peer_and_floor():
+    def row(op, ours, peer, floor, target=2):
+        return Row(
+            op, "", "", ours * 1e-6, {"peer": peer * 1e-6}, {"floor, reused": floor * 1e-6}, target=target
+        )
+
+    too_short, slower, at_floor = row("nms", 40, 20, 1), row("nms", 50, 40, 1), row("nms", 120, 130, 100)
+    text = sweep.summary([too_short, slower, at_floor, row("warp", 100, 150, 10, target=1)], 0)
+    (total,) = (line for line in text.splitlines() if line.startswith("| all"))
+    assert [cell.strip() for cell in total.split("|")[4:7]] == [
+        "1 of 3 (33%)",
+        "1 of 2 (50%)",
+        "2 of 2 (100%)",
+    ]
 
 
 def test_the_command_runs_without_peers(tmp_path):
