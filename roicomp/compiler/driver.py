@@ -25,12 +25,12 @@ from roicomp.errors import ArgumentError, ArgumentTypeError, IRError, ScheduleEr
 from roicomp.gpu.blank_bad_boxes import BlankBadBoxes, blanks_bad_boxes
 from roicomp.gpu.launch import CudaKernel
 from roicomp.gpu.ptx import CudaGenerator
-from roicomp.ir.locations import apply_with_notes
-from roicomp.ir.outline import outline
-from roicomp.ir.printing import to_text
 from roicomp.ir.program import function_of, stage_of
-from roicomp.ir.pseudocode import pseudocode
-from roicomp.ir.text import Source, make_context, verify
+from roicomp.ir.text.locations import apply_with_notes
+from roicomp.ir.text.outline import outline
+from roicomp.ir.text.parsing import Source, make_context, verify
+from roicomp.ir.text.printing import to_text
+from roicomp.ir.text.pseudocode import pseudocode
 from roicomp.passes.base import STAGES
 from roicomp.passes.finishing.finish import finish
 from roicomp.runtime.abi import Binary

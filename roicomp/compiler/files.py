@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from roicomp.ir.printing import to_text
+from roicomp.ir.text.printing import to_text
 
 if TYPE_CHECKING:
     from roicomp.compiler.driver import Lowered

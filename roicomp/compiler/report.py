@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from xdsl.dialects.builtin import FileLineColLoc
 
 from roicomp.compiler.steps import Step, marked, match
-from roicomp.ir.locations import author_of, source_of
+from roicomp.ir.text.locations import author_of, source_of
 
 if TYPE_CHECKING:
     from roicomp.compiler.driver import Lowered

@@ -7,10 +7,10 @@ from difflib import SequenceMatcher
 
 from xdsl.dialects.builtin import ModuleOp
 
-from roicomp.ir.outline import outline
-from roicomp.ir.printing import to_text
 from roicomp.ir.program import function_of, stage_of
-from roicomp.ir.pseudocode import Line, pseudocode
+from roicomp.ir.text.outline import outline
+from roicomp.ir.text.printing import to_text
+from roicomp.ir.text.pseudocode import Line, pseudocode
 
 Opcode = tuple[str, int, int, int, int]
 

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr, f64, i32
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from roicomp.ir.builder import INDEX, building, emit, walk
+from roicomp.ir.builder import INDEX, building, emit
 from roicomp.ir.dsl import Value, constant
 from roicomp.ir.program import expect_stage, function_of
 from roicomp_dialects import simd
@@ -15,7 +15,7 @@ from roicomp_dialects.elements import FLOATS
 from roicomp_dialects.roi import tensor_ops as roi
 from roicomp_dialects.roi.box_ops import BoxOp
 from roicomp_dialects.roi.types import tensor_type
-from roicomp_dialects.syntax import element_of, shape_of
+from roicomp_dialects.syntax import element_of, shape_of, walk
 
 MARK = "blanks_bad_boxes"
 

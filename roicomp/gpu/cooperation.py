@@ -11,11 +11,11 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 
 from roicomp.ir.analysis import defined_in, upper_bound
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import INDEX, building, clone, emit
+from roicomp.ir.builder import INDEX, building, emit
 from roicomp.ir.dsl import Value, constant, maximum, product, unflatten, when
-from roicomp.ir.rewriting import replace, run_body
+from roicomp.ir.effects import has_effects, read_in, roots_of, written_in
+from roicomp.ir.rewriting import clone, replace, run_body
 from roicomp.ir.roles import axis_of, kind_of
-from roicomp.ir.simplify import has_effects, read_in, roots_of, written_in
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import element_of, shape_of
 

@@ -2,10 +2,10 @@ from dataclasses import dataclass
 
 from xdsl.dialects import func
 
-from roicomp.ir.builder import walk
 from roicomp.ir.rewriting import replace
 from roicomp.passes.base import TapsPass
 from roicomp_dialects import simd
+from roicomp_dialects.syntax import walk
 
 
 @dataclass(frozen=True)

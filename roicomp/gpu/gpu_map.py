@@ -8,7 +8,7 @@ from roicomp.errors import ScheduleError
 from roicomp.gpu.cooperation import cooperate, share_grid, shared_bytes, threads
 from roicomp.ir.analysis import defined_in, index_of
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import INDEX, building, clone, emit
+from roicomp.ir.builder import INDEX, building, emit
 from roicomp.ir.dsl import (
     Value,
     ceil_div,
@@ -17,13 +17,14 @@ from roicomp.ir.dsl import (
     minimum,
     result_of,
 )
-from roicomp.ir.rewriting import initial_values, replace, run_body
+from roicomp.ir.effects import has_effects, read_in, written_in
+from roicomp.ir.reductions import IDENTITIES
+from roicomp.ir.rewriting import clone, initial_values, replace, run_body
 from roicomp.ir.roles import axis_of, kind_of
-from roicomp.ir.simplify import has_effects, read_in, written_in
 from roicomp.passes.base import NestPass
 from roicomp.passes.loops.perfect_nests import perfect_chain, run_chain
 from roicomp.passes.threads.parallelize import Parallelize
-from roicomp.passes.vectors.vectorize import IDENTITIES, Vectorize
+from roicomp.passes.vectors.vectorize import Vectorize
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import to_attribute
 

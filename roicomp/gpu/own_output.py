@@ -8,12 +8,20 @@ from xdsl.ir import SSAValue
 
 from roicomp.gpu.strips import Scatter, Strips
 from roicomp.ir import buffers
-from roicomp.ir.analysis import Linear, depends_on, function_around, index_of, loops_around, map_stores
+from roicomp.ir.analysis import (
+    Linear,
+    depends_on,
+    function_around,
+    index_of,
+    loops_around,
+    map_stores,
+    slice_of,
+)
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import Mapping, building, emit, known_int, recompute, slice_of
+from roicomp.ir.builder import building, emit, known_int
 from roicomp.ir.dsl import Value, branch, clamp, constant, loop, unflatten, unwrap, where
 from roicomp.ir.program import make_labels_unique
-from roicomp.ir.rewriting import replace
+from roicomp.ir.rewriting import ValueMap, recompute, replace
 from roicomp.ir.roles import BIN_AXES, TAP_COLUMN, TAP_ROW, axis_of, kind_of, role_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.loops.perfect_nests import run_chain
@@ -91,7 +99,7 @@ def _find_argmaxes(scatter: Scatter) -> Argmaxes:
             at = [loops.enter_context(loop(axis_of(f), "parallel", size)) for f, size in zip(outer, sizes)]
             values = recompute(tables, scatter.nest, dict(zip(map(index_of, outer), unwrap(at))))
             for table, winner in zip(tables.values(), values):
-                table[at] = Value(winner)
+                table[at] = winner
         scatter.simplify_previous_nest()
     return {result: tables.get(result) for result in found}
 
@@ -130,7 +138,7 @@ class _Plane:
     def add_boxes(self, image: Value, channel: Value) -> None:
         scatter, fixed = self.scatter, _channel_loops(self.scatter)
         position = unflatten(channel, [scatter.value(each.ub, {}) for each in fixed])
-        mapping: Mapping = dict(zip(map(index_of, fixed), unwrap(position)))
+        mapping: ValueMap = dict(zip(map(index_of, fixed), unwrap(position)))
         mapping[scatter.image.index] = image.ssa
         others = [each for each in scatter.chain[1:] if each not in fixed]
 
@@ -139,7 +147,7 @@ class _Plane:
 
         self.strips.each_box(image, *self.at, add_box)
 
-    def add_taps(self, loops: Sequence[scf.ForOp], box: Value, mapping: Mapping) -> None:
+    def add_taps(self, loops: Sequence[scf.ForOp], box: Value, mapping: ValueMap) -> None:
         """Emit these loops again, cut down to the bins and rows that touch the tile."""
         scatter = self.scatter
         if not loops:
@@ -170,8 +178,8 @@ class _Plane:
 
         def add() -> list[Value]:
             at = [self.c_i, *(0 if n == 1 else v - k * n for v, k, n in zip(pixel, self.at, strips.sides))]
-            old: Mapping = {load.res: self.tile[at].ssa for load in loads if load.memref is store.memref}
-            self.tile[at] = Value(recompute([store.value], scope, old)[0])
+            old: ValueMap = {load.res: self.tile[at].ssa for load in loads if load.memref is store.memref}
+            self.tile[at] = recompute([store.value], scope, old)[0]
             return []
 
         branch(strips.holds(0, self.at[0], pixel[0]) & strips.holds(1, self.at[1], pixel[1]), add)

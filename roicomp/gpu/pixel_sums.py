@@ -14,7 +14,6 @@ from xdsl.dialects.builtin import i1, i32
 
 from roicomp.gpu.footprints import Footprints
 from roicomp.ir.buffers import Buffer, nest
-from roicomp.ir.builder import Mapping, recompute
 from roicomp.ir.dsl import (
     Value,
     arithmetic_type,
@@ -29,6 +28,7 @@ from roicomp.ir.dsl import (
     when,
     where,
 )
+from roicomp.ir.rewriting import ValueMap, recompute
 from roicomp.ir.roles import CHANNEL, IMAGE, axes_of
 from roicomp.lowering.loops.matrix_row import MatrixRow
 from roicomp.lowering.loops.plans import InlinePlan, Taps
@@ -68,12 +68,12 @@ class PixelSums:
                 target[c, y, x] = self.sum_at(n, c, (y, x), target.size(2))
 
     def image_of(self, r: Value) -> Value:
-        return Value(recompute([self.scatter.image], self.op, {self.op.body.block.args[0]: r.ssa})[0])
+        return recompute([self.scatter.image], self.op, {self.op.body.block.args[0]: r.ssa})[0]
 
     @contextmanager
     def row_at(self, at: Sequence[Value]) -> Iterator[MatrixRow]:
         """The matrix's row for one bin of one channel."""
-        mapping: Mapping = dict(zip(self.op.body.block.args, unwrap(at)))
+        mapping: ValueMap = dict(zip(self.op.body.block.args, unwrap(at)))
         recompute(self.scatter.operands, self.op, mapping)
         copy = self.scatter.clone(mapping)
         yield MatrixRow(copy, self.plans)

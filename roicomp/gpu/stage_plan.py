@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from xdsl.dialects import memref, scf
 from xdsl.ir import SSAValue
 
-from roicomp.ir.analysis import accesses_in, defined_in, function_around, loops_in, nests_of, redirect
+from roicomp.ir.analysis import accesses_in, defined_in, function_around, loops_in, nests_of
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, emit
 from roicomp.ir.dsl import Value, constant
+from roicomp.ir.effects import written_in
+from roicomp.ir.rewriting import redirect
 from roicomp.ir.roles import is_plan
-from roicomp.ir.simplify import written_in
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import shape_of

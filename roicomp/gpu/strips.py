@@ -16,7 +16,7 @@ from roicomp.gpu.bit_sets import WORD, bit_set, each_member
 from roicomp.ir import buffers
 from roicomp.ir.analysis import count_images, depends_on, index_of, largest_size
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import INDEX, Mapping, recompute
+from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import (
     Value,
     branch,
@@ -28,6 +28,7 @@ from roicomp.ir.dsl import (
     minimum,
     where,
 )
+from roicomp.ir.rewriting import ValueMap, recompute
 from roicomp.ir.roles import axis_of
 from roicomp.ir.simplify import simplify
 from roicomp.lowering.loops.plans import FAR
@@ -44,9 +45,9 @@ class Scatter:
         self.box, self.bins = index_of(chain[0]), chain[2:4]
         self.map = Buffer(image.result)
 
-    def value(self, value: SSAValue, mapping: Mapping) -> Value:
+    def value(self, value: SSAValue, mapping: ValueMap) -> Value:
         """One of the nest's values, computed again for the loop indices in `mapping`."""
-        return Value(recompute([value], self.nest, dict(mapping))[0])
+        return recompute([value], self.nest, dict(mapping))[0]
 
     def pixels(self, axis: int) -> list[SSAValue]:
         return list(dict.fromkeys(store.indices[1 + axis] for store in self.stores))
@@ -77,10 +78,10 @@ class Strips:
         offset = pixel - strip * self.sides[axis]
         return offset.equals(0) if self.sides[axis] == 1 else (offset >= 0) & (offset < self.sides[axis])
 
-    def touches(self, axis: int, strip: Value, mapping: Mapping) -> Value:
+    def touches(self, axis: int, strip: Value, mapping: ValueMap) -> Value:
         """Whether any tap of a sample lies in a strip."""
         pixels = recompute(self.scatter.pixels(axis), self.scatter.nest, dict(mapping))
-        return reduce(operator.or_, (self.holds(axis, strip, Value(pixel)) for pixel in pixels))
+        return reduce(operator.or_, (self.holds(axis, strip, pixel) for pixel in pixels))
 
     def reach(self, axis: int, strip: Value, box: Value) -> list[Value]:
         """The first of a box's bins that touch a strip, and the one after the last."""
@@ -91,7 +92,7 @@ class Strips:
             if each is bins or depends_on(wanted, index_of(each), scatter.nest):
                 needed.insert(0, each)
 
-        def scan(loops: Sequence[scf.ForOp], mapping: Mapping, first: Value, stop: Value) -> list[Value]:
+        def scan(loops: Sequence[scf.ForOp], mapping: ValueMap, first: Value, stop: Value) -> list[Value]:
             if not loops:
                 hit, bin = self.touches(axis, strip, mapping), Value(mapping[index_of(bins)])
                 return [where(hit, minimum(first, bin), first), where(hit, maximum(stop, bin + 1), stop)]

@@ -8,14 +8,14 @@ from roicomp.ir.analysis import (
     loops_around,
     loops_in,
     nests_of,
-    redirect,
     upper_bound,
 )
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import INDEX, building, clone, emit, known_int, known_number, recompute, walk
+from roicomp.ir.builder import INDEX, building, emit, known_int, known_number
 from roicomp.ir.dsl import Value, branch, constant, fori_loop, loop, maximum, minimum, muladd, when, where
-from roicomp.ir.rewriting import initial_values, replace, run_body
+from roicomp.ir.rewriting import clone, initial_values, recompute, redirect, replace, run_body
 from roicomp.ir.roles import Axis, axis_of, kind_of, role_of
+from roicomp_dialects.syntax import walk
 
 __all__ = [
     "INDEX",

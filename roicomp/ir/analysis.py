@@ -1,4 +1,4 @@
-"""Questions that passes ask of loops and indices."""
+"""Questions that passes ask of loops, indices and the flow of values."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,11 +9,10 @@ from xdsl.dialects import arith, func, memref, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import inputs_of, known_int, sources_of, walk
+from roicomp.ir.builder import known_int
 from roicomp.ir.dsl import Value, constant, maximum
-from roicomp.ir.rewriting import replace
 from roicomp_dialects import simd, taps
-from roicomp_dialects.syntax import shape_of
+from roicomp_dialects.syntax import shape_of, walk
 
 Access = memref.LoadOp | memref.StoreOp
 
@@ -75,6 +74,40 @@ def defined_in(value: SSAValue, scope: Operation) -> bool:
     return scope.is_ancestor(value.owner)
 
 
+def ops_of(block: Block) -> list[Operation]:
+    ops, op = [], block.first_op
+    while op is not None:
+        ops.append(op)
+        op = op.next_op
+    return ops
+
+
+def inputs_of(op: Operation) -> Sequence[SSAValue]:
+    """The operands of an op and of the ops in its regions."""
+    return [operand for inner in walk(op) for operand in inner.operands] if op.regions else op.operands
+
+
+def sources_of(values: Iterable[SSAValue], scope: Operation, stop: Iterable[SSAValue] = ()) -> set[Operation]:
+    """The ops inside `scope` that compute the values, looking no further back than `stop`."""
+    needed: set[Operation] = set()
+    seen, pending = set(stop), list(values)
+    while pending:
+        value = pending.pop()
+        op = value.owner
+        if value not in seen and isinstance(op, Operation) and op is not scope and scope.is_ancestor(op):
+            seen.add(value)
+            needed.add(op)
+            own = {result for inner in walk(op)[1:] for result in inner.results} if op.regions else ()
+            pending += [operand for operand in inputs_of(op) if operand not in own]
+    return needed
+
+
+def slice_of(values: Iterable[SSAValue], scope: Operation, stop: Iterable[SSAValue] = ()) -> list[Operation]:
+    """`sources_of` in order, which costs a walk through all of `scope`."""
+    needed = sources_of(values, scope, stop)
+    return [op for op in walk(scope) if op in needed] if len(needed) > 1 else list(needed)
+
+
 def values_behind(values: Iterable[SSAValue], scope: Operation) -> set[SSAValue]:
     """The values, and all that the ops which compute them inside `scope` read."""
     found = set(values)
@@ -131,9 +164,6 @@ class Linear:
         terms.update({term: coefficient * factor for term, coefficient in other.terms.items()})
         return Linear({term: c for term, c in terms.items() if c}, self.offset + other.offset * factor)
 
-    def without(self, term: SSAValue) -> "Linear":
-        return Linear({other: c for other, c in self.terms.items() if other is not term}, self.offset)
-
     def emit(self) -> Value:
         total = constant(self.offset)
         for term, coefficient in self.terms.items():
@@ -175,12 +205,3 @@ class EqualSizes:
         while key in self.parents:
             key = self.parents[key]
         return key
-
-
-def redirect(access: Access, buffer: Buffer, at: Sequence[Value]) -> None:
-    """Make a load or store touch another place."""
-    if isinstance(access, memref.LoadOp):
-        replace(access, [buffer[at].to(access.res.type)])
-    else:
-        buffer[at] = Value(access.value)
-        replace(access)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
@@ -21,11 +21,10 @@ from xdsl.dialects.builtin import (
     f64,
     i1,
 )
-from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from roicomp_dialects import simd, taps
 from roicomp_dialects.declarations.sizes import SIZE_OPS_IN_IR
-from roicomp_dialects.syntax import walk
 
 INDEX = IndexType()
 
@@ -36,7 +35,6 @@ FLOAT_RULES: dict[type, Callable[[float, float], float]] = {
     arith.DivfOp: operator.truediv,
 }
 
-Mapping = dict[SSAValue, SSAValue]
 
 _place: ContextVar[Block | Operation] = ContextVar("place")
 _origin: ContextVar[LocationAttr] = ContextVar("origin", default=UNKNOWN_LOC)
@@ -175,80 +173,3 @@ def _fold_floats(op: Operation, a: float | None, b: float | None) -> SSAValue | 
 def _finite(number: float | None) -> float | None:
     """In either float type."""
     return number if number is not None and abs(number) < 1e38 else None
-
-
-def clone(ops: Iterable[Operation], mapping: Mapping) -> None:
-    """Emit copies of the ops, replacing values by `mapping` and extending it. Ops in it are skipped."""
-    for op in ops:
-        if op.results and op.results[0] in mapping:
-            continue
-        copy = op.create(
-            operands=[mapping.get(operand, operand) for operand in op.operands],
-            result_types=op.result_types,
-            properties=op.properties,
-            attributes=op.attributes,
-            regions=[_clone_region(region, mapping) for region in op.regions],
-            location=op.location,
-        )
-        copy_names(op.results, copy.results)
-        mapping.update(zip(op.results, emit(copy)))
-
-
-def copy_names(old: Iterable[SSAValue], new: Iterable[SSAValue]) -> None:
-    """To those of the new values that have none."""
-    for source, target in zip(old, new):
-        if source.name_hint and not target.name_hint:
-            target.name_hint = source.name_hint
-
-
-def _clone_region(region: Region, mapping: Mapping) -> Region:
-    copy = Region()
-    for block in region.blocks:
-        body = Block(arg_types=block.arg_types)
-        copy_names(block.args, body.args)
-        mapping.update(zip(block.args, body.args))
-        with building(body):
-            clone(block.ops, mapping)
-        copy.add_block(body)
-    return copy
-
-
-def ops_of(block: Block) -> list[Operation]:
-    ops, op = [], block.first_op
-    while op is not None:
-        ops.append(op)
-        op = op.next_op
-    return ops
-
-
-def inputs_of(op: Operation) -> Sequence[SSAValue]:
-    """The operands of an op and of the ops in its regions."""
-    return [operand for inner in walk(op) for operand in inner.operands] if op.regions else op.operands
-
-
-def sources_of(values: Iterable[SSAValue], scope: Operation, stop: Iterable[SSAValue] = ()) -> set[Operation]:
-    """The ops inside `scope` that compute the values, looking no further back than `stop`."""
-    needed: set[Operation] = set()
-    seen, pending = set(stop), list(values)
-    while pending:
-        value = pending.pop()
-        op = value.owner
-        if value not in seen and isinstance(op, Operation) and op is not scope and scope.is_ancestor(op):
-            seen.add(value)
-            needed.add(op)
-            own = {result for inner in walk(op)[1:] for result in inner.results} if op.regions else ()
-            pending += [operand for operand in inputs_of(op) if operand not in own]
-    return needed
-
-
-def slice_of(values: Iterable[SSAValue], scope: Operation, stop: Iterable[SSAValue] = ()) -> list[Operation]:
-    """`sources_of` in order, which costs a walk through all of `scope`."""
-    needed = sources_of(values, scope, stop)
-    return [op for op in walk(scope) if op in needed] if len(needed) > 1 else list(needed)
-
-
-def recompute(values: Iterable[SSAValue], scope: Operation, mapping: Mapping) -> list[SSAValue]:
-    """Emit the computation of values from inside `scope` again, with substitutions."""
-    wanted = list(values)
-    clone(slice_of(wanted, scope, mapping), mapping)
-    return [mapping.get(value, value) for value in wanted]

@@ -200,7 +200,7 @@ def ceil(value: Any) -> Any:
     return -(-value).floor()
 
 
-def ceil_div(a: Value, b: int) -> Value:
+def ceil_div(a: Value, b: Value | int) -> Value:
     return (a + (b - 1)) // b
 
 

@@ -1,34 +1,69 @@
-"""Rebuilding loops that already exist."""
+"""Copying and rebuilding code that already exists."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from xdsl.dialects import arith, scf
-from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.dialects import arith, memref, scf
+from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import Rewriter
 
-from roicomp.ir.builder import Mapping, building, clone, copy_names, known_int, walk
+from roicomp.ir.analysis import Access, index_of, loops_in, slice_of
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import building, emit, known_int
 from roicomp.ir.dsl import Value, branch, ceil_div, constant, fori_loop, minimum, splat, unwrap
-from roicomp.ir.roles import kind_of
+from roicomp.ir.reductions import sums_of
+from roicomp.ir.roles import axis_of, kind_of, set_axis
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import terminator
 
-SUM_BLOCK = 4096
-"""A longer sum is taken in blocks of this many terms."""
+ValueMap = dict[SSAValue, SSAValue]
+"""What stands for each old value in a copy."""
 
-IDENTITIES: dict[type, float] = {
-    arith.AddfOp: 0.0,
-    arith.AddiOp: 0,
-    arith.OrIOp: 0,
-    arith.MaximumfOp: -math.inf,
-    arith.MaxSIOp: -(2**63),
-    arith.MinSIOp: 2**63 - 1,
-}
-"""The ops that a reduction may combine its terms with, and the term that changes nothing."""
+
+def clone(ops: Iterable[Operation], mapping: ValueMap) -> None:
+    """Emit copies of the ops, replacing values by `mapping` and extending it. Ops in it are skipped."""
+    for op in ops:
+        if op.results and op.results[0] in mapping:
+            continue
+        copy = op.create(
+            operands=[mapping.get(operand, operand) for operand in op.operands],
+            result_types=op.result_types,
+            properties=op.properties,
+            attributes=op.attributes,
+            regions=[_clone_region(region, mapping) for region in op.regions],
+            location=op.location,
+        )
+        copy_names(op.results, copy.results)
+        mapping.update(zip(op.results, emit(copy)))
+
+
+def copy_names(old: Iterable[SSAValue], new: Iterable[SSAValue]) -> None:
+    """To those of the new values that have none."""
+    for source, target in zip(old, new):
+        if source.name_hint and not target.name_hint:
+            target.name_hint = source.name_hint
+
+
+def _clone_region(region: Region, mapping: ValueMap) -> Region:
+    copy = Region()
+    for block in region.blocks:
+        body = Block(arg_types=block.arg_types)
+        copy_names(block.args, body.args)
+        mapping.update(zip(block.args, body.args))
+        with building(body):
+            clone(block.ops, mapping)
+        copy.add_block(body)
+    return copy
+
+
+def recompute(values: Iterable[SSAValue], scope: Operation, mapping: ValueMap) -> list[Value]:
+    """Emit the computation of values from inside `scope` again, with substitutions."""
+    wanted = list(values)
+    clone(slice_of(wanted, scope, mapping), mapping)
+    return [Value(mapping.get(value, value)) for value in wanted]
 
 
 def run_body(
-    loop: scf.ForOp, position: Value, carried: Sequence[Value], mapping: Mapping | None = None
+    loop: scf.ForOp, position: Value, carried: Sequence[Value], mapping: ValueMap | None = None
 ) -> list[Value]:
     """Emit one iteration of a loop, and give the values that it carries on."""
     local = dict(mapping or {})
@@ -48,11 +83,14 @@ def replace(op: Operation, values: Sequence[Value] = ()) -> None:
     Rewriter.replace_op(op, [], unwrap(values) or [None] * len(op.results))
 
 
-def copy_under(condition: Value, op: Operation) -> Operation:
-    """op  ->  if condition: a copy of op;  else: op. Gives the copy."""
+def copy_under(condition: Value, op: Operation, prefix: str = "") -> Operation:
+    """Loop versioning:  op  ->  if condition: a copy of op;  else: op. Gives the copy.
+
+    The copy's axes gain the `prefix`, so that later passes can tell the two versions apart.
+    """
 
     def copy() -> list[Value]:
-        mapping: Mapping = {}
+        mapping: ValueMap = {}
         clone([op], mapping)
         return [Value(mapping[result]) for result in op.results]
 
@@ -66,45 +104,9 @@ def copy_under(condition: Value, op: Operation) -> Operation:
     choice.false_region.block.insert_op_before(op.parent.detach_op(op), end)
     copied = choice.true_region.block.first_op
     assert copied is not None
+    for loop in loops_in(copied) if prefix else ():
+        set_axis(loop, prefix + axis_of(loop))
     return copied
-
-
-def combiner_of(carried: BlockArgument) -> type[Operation] | None:
-    """The one op of `IDENTITIES` that folds terms into a loop's running value.
-
-    None if the loop does anything else with that value, since it then cannot be regrouped.
-    """
-    running: list[SSAValue] = [carried]
-    combiners: set[type[Operation] | None] = set()
-    for op in carried.block.ops:
-        uses = [k for k, operand in enumerate(op.operands) if operand in running]
-        if op.regions and any(value in running for inner in walk(op)[1:] for value in inner.operands):
-            return None
-        match op, uses:
-            case scf.YieldOp(), [k] if k == carried.index - 1 and len(combiners) == 1:
-                return combiners.pop()
-            case _, []:
-                continue
-            case scf.ForOp() as inner, [k] if k >= 3:
-                combiners.add(combiner_of(inner.body.block.args[k - 2]))
-                running.append(inner.results[k - 3])
-                continue
-            case simd.SelectOp(), [1, 2]:  # a term that some iterations skip
-                pass
-            case simd.MulAddOp(), [2]:
-                combiners.add(arith.AddfOp)
-            case _, [_] if type(op) in IDENTITIES:
-                combiners.add(type(op))
-            case _:
-                return None
-        running += op.results
-    return None
-
-
-def sums_of(loop: scf.ForOp) -> list[bool]:
-    """For each running value, whether it is a float sum that may be taken in any order."""
-    reduces = kind_of(loop) == "reduce"
-    return [reduces and combiner_of(carried) is arith.AddfOp for carried in loop.body.block.args[1:]]
 
 
 def divisors_of(position: SSAValue) -> dict[SSAValue, int]:
@@ -113,7 +115,7 @@ def divisors_of(position: SSAValue) -> dict[SSAValue, int]:
     return {op.result: n for op in users if isinstance(op, arith.DivSIOp) and (n := known_int(op.rhs))}
 
 
-def quotients(position: SSAValue, tile: Value, size: int) -> Mapping:
+def quotients(position: SSAValue, tile: Value, size: int) -> ValueMap:
     """Those quotients that stay the same throughout a tile of this size, in terms of the tile's index."""
     return {old: (tile // (n // size)).ssa for old, n in divisors_of(position).items() if n % size == 0}
 
@@ -132,9 +134,18 @@ def split(loop: scf.ForOp, size: int, outer: str, inner: str) -> None:
             splat(constant(0, value.type), simd.lanes_of(value.ssa)) if is_sum else value
             for value, is_sum in zip(carried, sums)
         ]
-        known = quotients(loop.body.block.args[0], tile, size)
+        known = quotients(index_of(loop), tile, size)
         parts = fori_loop(inner, kind, length, initial, lambda k, *v: run_body(loop, start + k, v, known))
         return [total + part if is_sum else part for total, part, is_sum in zip(carried, parts, sums)]
 
     with building(loop):
         replace(loop, fori_loop(outer, kind, ceil_div(count, size), initial_values(loop), run_tile))
+
+
+def redirect(access: Access, buffer: Buffer, at: Sequence[Value]) -> None:
+    """Make a load or store touch another place."""
+    if isinstance(access, memref.LoadOp):
+        replace(access, [buffer[at].to(access.res.type)])
+    else:
+        buffer[at] = Value(access.value)
+        replace(access)

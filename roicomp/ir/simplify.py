@@ -1,60 +1,15 @@
 """LICM, CSE and DCE in one, so that lowerings and passes can write each value where they need it."""
 
-from functools import cache
 from typing import NamedTuple
 
-from xdsl.dialects import func, memref, scf, vector
+from xdsl.dialects import func, scf
 from xdsl.ir import Block, Operation, SSAValue
-from xdsl.traits import IsTerminator, Pure
+from xdsl.traits import IsTerminator
 
-from roicomp.ir.builder import ops_of, walk
+from roicomp.ir.analysis import ops_of
+from roicomp.ir.effects import LOADS, WRITES, has_effects, is_pure, may_move, roots_of, written_in
 from roicomp.ir.roles import is_plan
 from roicomp_dialects import simd, taps
-
-LOADS = (memref.LoadOp, simd.LoadOp, simd.LoadRunsOp)
-STRUCTURE = (scf.ForOp, scf.IfOp, scf.YieldOp, simd.NestOp, simd.ParallelOp, taps.MapOp)
-WRITES: dict[type, int] = {memref.StoreOp: 1, simd.StoreOp: 1, simd.CopyOp: 1, simd.ClearOp: 0}
-"""Which operand each op writes."""
-
-
-def roots_of(buffer: SSAValue) -> set[SSAValue]:
-    """The arguments or allocations whose memory a buffer may show."""
-    match buffer.owner:
-        case simd.ImageOp() as image:
-            return set().union(*map(roots_of, image.batches))
-        case simd.ViewOp() | simd.FlatOp() | simd.ReshapeOp() as view:
-            return roots_of(view.source)
-    return {buffer}
-
-
-def written_in(scope: Operation) -> set[SSAValue]:
-    buffers = {op.operands[WRITES[type(op)]] for op in walk(scope) if type(op) in WRITES}
-    return set().union(*map(roots_of, buffers))
-
-
-@cache
-def _is_value(kind: type[Operation]) -> bool:
-    """xDSL marks only some of the ops of arith and math as pure."""
-    unmarked = kind.dialect_name() in ("arith", "math") or kind in (memref.DimOp, vector.BroadcastOp)
-    return unmarked or kind.has_trait(Pure)
-
-
-@cache
-def _may_be_inert(kind: type[Operation]) -> bool:
-    return _is_value(kind) or kind in LOADS or issubclass(kind, STRUCTURE)
-
-
-def has_effects(op: Operation) -> bool:
-    """Whether an op does more than compute values and read memory."""
-    if not _may_be_inert(type(op)):
-        return True
-    if not op.regions or _is_value(type(op)):
-        return False
-    return any(has_effects(inner) for region in op.regions for block in region.blocks for inner in block.ops)
-
-
-def read_in(scope: Operation) -> set[SSAValue]:
-    return {root for op in walk(scope) if type(op) in LOADS for root in roots_of(op.operands[0])}
 
 
 def simplify(scope: Operation) -> None:
@@ -89,7 +44,7 @@ def _footprint(op: Operation) -> _Footprint:
     kind, operands = type(op), op.operands
     reads = roots_of(operands[0]) if kind in LOADS else set()
     writes = roots_of(operands[WRITES[kind]]) if kind in WRITES else set()
-    return _Footprint(set(map(id, operands)), reads, writes, not _may_be_inert(kind))
+    return _Footprint(set(map(id, operands)), reads, writes, not may_move(kind))
 
 
 def _hoist(scope: Operation) -> list[tuple[Operation, _Footprint]]:
@@ -111,7 +66,7 @@ def _hoist(scope: Operation) -> list[tuple[Operation, _Footprint]]:
             inside.update(map(id, op.results))
             inputs |= found.inputs
             reads |= found.reads
-            effects |= found.has_effects and not _is_value(type(scope))
+            effects |= found.has_effects and not is_pure(type(scope))
         else:
             assert scope.parent is not None and op.parent is not None
             scope.parent.insert_op_before(op.parent.detach_op(op), scope)
@@ -130,7 +85,7 @@ def _merge(block: Block, outer: dict[object, Operation], written: set[SSAValue] 
         if not op.results:
             continue
         steady = kind in LOADS and written is not None and written.isdisjoint(roots_of(op.operands[0]))
-        if not (steady or _is_value(kind) or (kind is taps.MapOp and not has_effects(op))):
+        if not (steady or is_pure(kind) or (kind is taps.MapOp and not has_effects(op))):
             continue
         twin = _twin(op, known)
         if twin is not op and not (kind is taps.MapOp and _is_returned(op) and _is_returned(twin)):

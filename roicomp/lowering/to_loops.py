@@ -12,11 +12,13 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
+from roicomp.ir.analysis import inputs_of, sources_of
 from roicomp.ir.buffers import Buffer, nest
-from roicomp.ir.builder import Mapping, building, clone, inputs_of, known_int, sources_of, walk
+from roicomp.ir.builder import building, known_int
 from roicomp.ir.dsl import Value, arithmetic_type, branch, constant, loop, maximum, product
 from roicomp.ir.program import expect_stage, make_labels_unique
-from roicomp.ir.rewriting import SUM_BLOCK, replace, split, sums_of
+from roicomp.ir.reductions import sums_of
+from roicomp.ir.rewriting import ValueMap, clone, replace, split
 from roicomp.ir.roles import PLAN_BOX, Sampling, axes_of, axis_of
 from roicomp.ir.simplify import simplify
 from roicomp.lowering.loops.counted_crowding import CountedCrowding
@@ -25,7 +27,10 @@ from roicomp.lowering.loops.matrix_row import MatrixRow
 from roicomp.lowering.loops.plans import InlinePlan, Plan, StoredPlan, can_store
 from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of, memory_order, unit_stride_axis
-from roicomp_dialects.syntax import element_of, shape_of, terminator, to_attribute
+from roicomp_dialects.syntax import element_of, shape_of, terminator, to_attribute, walk
+
+SUM_BLOCK = 4096
+"""A longer sum is taken in blocks of this many terms."""
 
 
 @dataclass(frozen=True)
@@ -157,7 +162,7 @@ class LoopLowering:
         self, op: taps.DomainOp, loops: ExitStack, order: Sequence[int], kinds: Sequence[str]
     ) -> list[Value]:
         """Open the op's loops and copy its body in. Gives its indices, then what it yields."""
-        mapping: Mapping = {}
+        mapping: ValueMap = {}
         arguments, end = op.body.block.args, terminator(op.body)
         for axis in order:
             position = loops.enter_context(loop(axes_of(op)[axis], kinds[axis], Value(op.sizes[axis])))

@@ -12,9 +12,10 @@ from xdsl.utils.exceptions import VerifyException
 
 import roicomp.lowering.geometries  # noqa: F401  (registers the geometries)
 from roicomp.errors import IRError
-from roicomp.ir.builder import INDEX, building, clone, made_for
+from roicomp.ir.builder import INDEX, building, made_for
 from roicomp.ir.dsl import constant
 from roicomp.ir.program import expect_stage, make_labels_unique
+from roicomp.ir.rewriting import clone
 from roicomp.ir.simplify import simplify
 from roicomp.ir.tensors import Tensor, same_size
 from roicomp.lowering.taps.image_ops import LOWERINGS

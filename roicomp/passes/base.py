@@ -13,13 +13,14 @@ from xdsl.utils.hints import isa, type_repr
 
 from roicomp.errors import ScheduleError
 from roicomp.ir.analysis import loops_in, nests_of
-from roicomp.ir.builder import known_int, walk
+from roicomp.ir.builder import known_int
 from roicomp.ir.program import expect_stage, function_of, stage_of
 from roicomp.ir.roles import axis_of, is_sampling, role_of
 from roicomp.ir.simplify import simplify
 from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
 from roicomp_dialects import simd
+from roicomp_dialects.syntax import walk
 
 STAGES = ("roi", "taps", "loops")
 MAX_OPS = 50_000

@@ -3,14 +3,12 @@
 from xdsl.dialects import scf
 from xdsl.ir import Operation
 
-from roicomp.ir.analysis import index_of, loops_around, loops_in, map_accesses, upper_bound
-from roicomp.ir.buffers import Buffer
+from roicomp.ir.analysis import loops_around, loops_in, upper_bound
 from roicomp.ir.builder import known_int
 from roicomp.ir.roles import axis_of, kind_of, role_of
 from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules.recipes import Nest, Table, always, optional
 from roicomp.schedules.schedule import Schedule
-from roicomp_dialects import simd
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 
 BINS_AT_ONCE = 16
@@ -38,7 +36,7 @@ def samples_in_lanes(nest: Nest) -> Schedule:
 def channels_in_lanes(nest: Nest) -> Schedule:
     """The geometry stays scalar, since its samples cannot be listed ahead."""
     schedule = optional(Schedule().pack("bins", at="r", inner="c")) if _has_small_boxes(nest) else Schedule()
-    return _shared(nest, _with_vector_dots(nest, schedule), loops_around(map_accesses(nest.op)[0])[::-1])
+    return _shared(nest, _with_vector_dots(nest, schedule), loops_around(nest.taps[0])[::-1])
 
 
 def in_three_steps(nest: Nest) -> Schedule:
@@ -49,7 +47,7 @@ def in_three_steps(nest: Nest) -> Schedule:
     outer, inner = loops_around(line)[::-1], loops_in(line)[1:]
     runs, bins = axis_of(line).part("o"), axis_of(line).part("i")
     schedule, group = Schedule().tile(axis_of(line), BINS_AT_ONCE), nest.loop("group")
-    packs = nest.variant != "sparse" and not _has_small_boxes(nest)
+    packs = not nest.sparse and not _has_small_boxes(nest)
     if packs and group and group in inner and kind_of(line) == kind_of(group) == "parallel":
         # One group's channels at a time, packed, since the maps' pixels are too far apart for the cache.
         schedule = schedule.interchange("g", runs, bins).split_for_threads(runs)
@@ -73,9 +71,9 @@ def in_three_steps(nest: Nest) -> Schedule:
 
 
 def _with_vector_dots(nest: Nest, schedule: Schedule) -> Schedule:
-    lanes, channels = _machine_lanes(nest), nest.length("channel") or 1
+    lanes, channels = nest.lanes, nest.length("channel") or 1
     # Enough sums to hide the latency of adding, where a long loop repays combining them.
-    registers = max(min(RUNNING_SUMS // len(map_accesses(nest.op)), channels // (2 * lanes)), 1)
+    registers = max(min(RUNNING_SUMS // len(nest.taps), channels // (2 * lanes)), 1)
     schedule = schedule.vectorize("c", power_of_two_above(min(channels, lanes * registers)))
     return schedule.then(optional(Schedule().expand_copies(lanes)))
 
@@ -94,19 +92,14 @@ def _shared(
     return schedule.parallelize(*_parallel_axes(loops[:1] if _has_small_boxes(nest) else loops, tiled))
 
 
-def _machine_lanes(nest: Nest) -> int:
-    return nest.target.vector_bits // max(32, Buffer(map_accesses(nest.op)[0].memref).element.bitwidth)
-
-
 def _lanes(nest: Nest, loop: scf.ForOp) -> int:
-    return min(power_of_two_above(upper_bound(loop.ub) or BINS_AT_ONCE), _machine_lanes(nest))
+    return min(power_of_two_above(upper_bound(loop.ub) or BINS_AT_ONCE), nest.lanes)
 
 
 def _has_small_boxes(nest: Nest) -> bool:
     """As opposed to a row for each image, or bins of any number."""
-    image, rows = map_accesses(nest.op)[0].memref.owner, index_of(nest.loops[0])
     bounded = all(upper_bound(loop.ub) for loop in nest.loops if role_of(loop) in ("bin_row", "bin_column"))
-    return bounded and isinstance(image, simd.ImageOp) and image.index is not rows
+    return bounded and not nest.has_own_image
 
 
 def _line_of_bins(nest: Nest) -> scf.ForOp:
@@ -141,7 +134,7 @@ def most_gathered_channels(op: Operation) -> int:
 
 def _gathers_channels(nest: Nest) -> bool:
     """Whether channels would be a poor axis for vectors."""
-    planar = Buffer(map_accesses(nest.op)[0].memref).strides[0] != 1
+    planar = nest.features.strides[0] != 1
     few = (nest.length("channel") or 0) <= most_gathered_channels(nest.op)
     return few or (planar and not _has_small_boxes(nest))
 
@@ -153,7 +146,7 @@ def _can_list_samples(nest: Nest) -> bool:
 
 
 RECIPES: Table[Nest] = (
-    (lambda nest: not map_accesses(nest.op), lambda nest: Schedule().parallelize("r")),
+    (lambda nest: not nest.taps, lambda nest: Schedule().parallelize("r")),
     (_gathers_channels, samples_in_lanes),
     (_can_list_samples, in_three_steps),
     (always, channels_in_lanes),

@@ -17,12 +17,10 @@ from roicomp.ir.analysis import (
     accesses_in,
     index_of,
     is_image,
-    map_accesses,
     nests_of,
     upper_bound,
 )
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import walk
 from roicomp.ir.program import function_of
 from roicomp.ir.roles import Sampling, axis_of, is_sampling, kind_of, role_of
 from roicomp.passes.tensors.fuse import Fuse
@@ -31,6 +29,7 @@ from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules.recipes import Nest, Table, always, choose, optional, passes_of
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd, taps
+from roicomp_dialects.syntax import walk
 
 WARP, BLOCK, LARGEST_BLOCK = 32, 128, 1024
 
@@ -89,7 +88,7 @@ class GpuNest(Nest):
         self.bins = [axis for axis in self.outer if axis.role not in ("box", "channel")]
         self.bin_count = math.prod(upper_bound(loop.ub) or 1 for loop in outer if axis_of(loop) in self.bins)
         if is_sampling(op):
-            self.facts, self.features = Sampling.of(op), Buffer(map_accesses(op)[0].memref)
+            self.facts = Sampling.of(op)
             self.channels = self.features.shape[0] or 1
             self.shares_taps = self.facts.channels != "bin" and any(a.role == "channel" for a in self.outer)
             self.has_lists = self.facts.plan != "computed"
@@ -204,7 +203,7 @@ def _runs_along(access: Access, loop: scf.ForOp) -> bool:
 
 def _needs_threads(nest: GpuNest) -> bool:
     """A few boxes, or a few bins, need every thread that they can get."""
-    return nest.variant == "sparse" or nest.few_bins
+    return nest.sparse or nest.few_bins
 
 
 def _overlapped(nest: GpuNest) -> Schedule:

@@ -1,8 +1,7 @@
 """CPU recipes for gathers and scatters whose channels come in groups, such as the heads of an attention."""
 
-from roicomp.ir.analysis import loops_around, loops_in, upper_bound
-from roicomp.ir.builder import inputs_of, sources_of
-from roicomp.ir.rewriting import combiner_of
+from roicomp.ir.analysis import inputs_of, loops_around, loops_in, sources_of, upper_bound
+from roicomp.ir.reductions import combiner_of
 from roicomp.ir.roles import Axis, axis_of, kind_of, role_of
 from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules.boxes import STREAM_MEGABYTES

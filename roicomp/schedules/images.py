@@ -3,7 +3,6 @@
 from roicomp.passes.loops.partition import Partition
 from roicomp.passes.sampling.separate_transposed import LONGEST_STEP
 from roicomp.passes.vectors.packed_pixels import pixels_in_word
-from roicomp.schedules.points import has_own_image
 from roicomp.schedules.recipes import SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
@@ -73,7 +72,7 @@ def warped(nest: SamplingNest) -> Schedule:
 
 def _warps(nest: SamplingNest) -> bool:
     plain = nest.keeps_bins and not nest.scatters and nest.channels <= FEW_CHANNELS
-    return plain and not nest.facts.windowed and not has_own_image(nest)
+    return plain and not nest.facts.windowed and not nest.has_own_image
 
 
 def _resizes(nest: SamplingNest) -> bool:

@@ -16,7 +16,7 @@ from roicomp.gpu.stage_plan import StagePlan
 from roicomp.ir.analysis import loops_in, nests_of
 from roicomp.ir.program import function_of
 from roicomp.ir.roles import axis_of
-from roicomp.ir.text import make_context
+from roicomp.ir.text.parsing import make_context
 from roicomp.passes.base import NestPass
 from roicomp.passes.loops.interchange import Interchange
 from roicomp.passes.memory.pack import Pack

@@ -13,10 +13,9 @@ from xdsl.passes import ModulePass
 from roicomp.backend.targets import Target, find_target
 from roicomp.errors import ScheduleError
 from roicomp.ir.analysis import loops_in, nests_of
-from roicomp.ir.builder import walk
 from roicomp.ir.program import function_of, stage_of
 from roicomp.ir.roles import axis_of, is_sampling
-from roicomp.ir.text import make_context
+from roicomp.ir.text.parsing import make_context
 from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
 from roicomp.passes.base import STAGES, lowerings_to
@@ -26,6 +25,7 @@ from roicomp.schedules.migration import is_loop_step, is_outdated
 from roicomp.schedules.schedule import is_stock
 from roicomp_dialects import simd
 from roicomp_dialects.declarations.size_classes import VARIANTS
+from roicomp_dialects.syntax import walk
 
 LOGGER = logging.getLogger("roicomp")
 

@@ -1,14 +1,11 @@
 """CPU recipes for sampling at points: any number of bins, whose taps are worked out where they are used."""
 
-from roicomp.ir.analysis import index_of, map_accesses
-from roicomp.ir.buffers import Buffer
 from roicomp.ir.roles import BIN_AXES, BIN_ROLES, axis_of, kind_of
 from roicomp.passes.loops.collapse_loops import collapses_freely
 from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules.boxes import STREAM_MEGABYTES, scalars
 from roicomp.schedules.recipes import Nest, SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule
-from roicomp_dialects import simd
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 
 RUN, DOTS_RUN = 128, 64
@@ -67,7 +64,7 @@ def dots_across_points(nest: Nest) -> Schedule:
 
 def dots_across_channels(nest: Nest) -> Schedule:
     """For a run of points: their taps, then the dots with channels in lanes, then the chain rule."""
-    (schedule, runs), lanes = _in_runs(nest, DOTS_RUN), _lanes(nest)
+    (schedule, runs), lanes = _in_runs(nest, DOTS_RUN), nest.lanes
     schedule = schedule.then(optional(Schedule().pack("bins", at="q_o", inner="c")))
     schedule = schedule.precompute("q_i", values="dots").then(_tabulated(nest, "q_i_dots"))
     schedule = schedule.vectorize("q_i", lanes)
@@ -90,12 +87,6 @@ def _is_plain(nest: SamplingNest) -> bool:
     return {axis.role for axis in nest.outer} == {axis.role for axis in BIN_AXES}
 
 
-def has_own_image(nest: Nest) -> bool:
-    """Whether row r samples image r, as opposed to being a box with a batch index."""
-    image, rows = _features(nest).ssa.owner, nest.loop("box")
-    return isinstance(image, simd.ImageOp) and rows is not None and image.index is index_of(rows)
-
-
 def _few_channels(nest: Nest) -> bool:
     return (nest.length("channel") or 0) <= FEW_CHANNELS
 
@@ -105,14 +96,14 @@ def _dots_at_points(nest: Nest) -> bool:
     bins = [nest.loop(role) for role in BIN_ROLES]
     plain = all(loop and kind_of(loop) == "parallel" for loop in bins) and not nest.loop("group")
     one_sample = nest.length("tap_row") == nest.length("tap_column") == 1
-    return plain and one_sample and (not map_accesses(nest.op) or has_own_image(nest))
+    return plain and one_sample and (not nest.taps or nest.has_own_image)
 
 
 RECIPES: Table[SamplingNest] = (
     (lambda n: _at_points(n) and not _is_plain(n), fused_points),
-    (lambda n: _at_points(n) and not has_own_image(n) and n.scatters, scalars),
+    (lambda n: _at_points(n) and not n.has_own_image and n.scatters, scalars),
     (
-        lambda n: _at_points(n) and not n.scatters and (_few_channels(n) or not has_own_image(n)),
+        lambda n: _at_points(n) and not n.scatters and (_few_channels(n) or not n.has_own_image),
         across_points,
     ),
     (lambda n: _at_points(n) and n.maps_channels_last and not _few_channels(n), across_channels),
@@ -122,21 +113,13 @@ RECIPES: Table[SamplingNest] = (
 )
 
 DOTS_RECIPES: Table[Nest] = (
-    (lambda n: _dots_at_points(n) and not map_accesses(n.op), no_dots),
+    (lambda n: _dots_at_points(n) and not n.taps, no_dots),
     (
-        lambda n: _dots_at_points(n) and _features(n).strides[0] == 1 and not _few_channels(n),
+        lambda n: _dots_at_points(n) and n.features.strides[0] == 1 and not _few_channels(n),
         dots_across_channels,
     ),
     (_dots_at_points, dots_across_points),
 )
-
-
-def _features(nest: Nest) -> Buffer:
-    return Buffer(map_accesses(nest.op)[0].memref)
-
-
-def _lanes(nest: Nest) -> int:
-    return nest.target.vector_bits // max(32, _features(nest).element.bitwidth)
 
 
 def _in_runs(nest: Nest, length: int = RUN) -> tuple[Schedule, list[str]]:
@@ -150,18 +133,18 @@ def _in_runs(nest: Nest, length: int = RUN) -> tuple[Schedule, list[str]]:
 
 def _tabulated(nest: Nest, run: str = "q_i") -> Schedule:
     """Work out a run's taps in vectors, ahead of their use. A geometry may give all bins the same ones."""
-    return optional(Schedule().precompute(run).vectorize(f"{run}_taps", _lanes(nest)))
+    return optional(Schedule().precompute(run).vectorize(f"{run}_taps", nest.lanes))
 
 
 def _points_in_lanes(nest: Nest, runs: list[str]) -> Schedule:
     """Waiting for memory would take most of the time. A warp goes on to the rows below its present ones, and
     scattered points could be anywhere in the next image."""
     fetch = Schedule().coalesce().prefetch("q_o", apart=True)
-    if nest.variant != "sparse":
+    if not nest.sparse:
         fetch = fetch.prefetch("q_o", rows=ROWS_AHEAD)
-        if _few_channels(nest) and has_own_image(nest) and runs == ["q_o"]:
+        if _few_channels(nest) and nest.has_own_image and runs == ["q_o"]:
             fetch = fetch.prefetch("r", "q_o", image=True)
-    return Schedule().vectorize("q_i", _lanes(nest)).then(optional(fetch))
+    return Schedule().vectorize("q_i", nest.lanes).then(optional(fetch))
 
 
 def _channels_in_lanes(nest: SamplingNest, width: int, packed: bool = False) -> Schedule:

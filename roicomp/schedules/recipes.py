@@ -35,6 +35,24 @@ class Nest:
     def __init__(self, op: simd.NestOp, target: Target, variant: str):
         self.op, self.target, self.variant = op, target, variant
         self.role, self.loops = role_of(op), loops_in(op)
+        self.sparse = variant == "sparse"
+        self.taps = map_accesses(op)
+        """Its loads from feature maps, and its stores to their gradients."""
+
+    @property
+    def features(self) -> Buffer:
+        return Buffer(self.taps[0].memref)
+
+    @property
+    def lanes(self) -> int:
+        """The features in a vector, once they are widened for arithmetic."""
+        return self.target.vector_bits // max(32, self.features.element.bitwidth)
+
+    @property
+    def has_own_image(self) -> bool:
+        """Whether row r samples image r, as opposed to being a box with a batch index."""
+        image, rows = self.features.ssa.owner, self.loop("box")
+        return isinstance(image, simd.ImageOp) and rows is not None and image.index is index_of(rows)
 
     def loop(self, role: str) -> scf.ForOp | None:
         """The last loop that has this role."""
@@ -62,7 +80,6 @@ class SamplingNest(Nest):
         self.stored = self.facts.plan == "stored"
         self.adaptive = self.facts.samples[-1] == 0
         self.has_argmax = any(kind_of(loop) == "ordered" for loop in self.loops)
-        self.sparse = variant == "sparse"
 
         self.channels, self.rows, self.columns = (
             self.length(role) or 1 for role in ("channel", "bin_row", "bin_column")
@@ -73,11 +90,8 @@ class SamplingNest(Nest):
         kept = BIN_ROLES.intersection(map(role_of, outer))
         self.keeps_bins, self.reduces_bins = kept == BIN_ROLES, not kept
 
-        self.taps = map_accesses(op)
-        self.features = Buffer(self.taps[0].memref)
-        bits = max(32, self.features.element.bitwidth)
-        self.lanes, self.line = target.vector_bits // bits, 512 // bits
-        """The numbers in a vector, and in a cache line."""
+        self.line = self.lanes * 512 // target.vector_bits
+        """The numbers in a cache line."""
 
     @cached_property
     def maps_channels_last(self) -> bool:

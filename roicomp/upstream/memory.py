@@ -10,11 +10,11 @@ from xdsl.ir import Operation, SSAValue
 
 from roicomp.ir import rewriting
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import building, insert, walk
+from roicomp.ir.builder import building, insert
 from roicomp.ir.dsl import Value, bitcast, constant, iota, maximum, product, result_of, splat, unwrap, where
 from roicomp.upstream.generic import generic
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import element_of, shape_of, terminator
+from roicomp_dialects.syntax import element_of, shape_of, terminator, walk
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 from xdsl.dialects import cf, func, scf
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from roicomp.ir.analysis import nests_of
-from roicomp.ir.builder import building, insert, sources_of, walk
+from roicomp.ir.analysis import nests_of, sources_of
+from roicomp.ir.builder import building, insert
 from roicomp.ir.dsl import unwrap
 from roicomp.ir.rewriting import replace
 from roicomp_dialects import simd
+from roicomp_dialects.syntax import walk
 
 
 def lower_nests(function: func.FuncOp) -> None:

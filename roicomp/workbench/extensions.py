@@ -13,7 +13,7 @@ from xdsl.ir import Dialect, Operation
 from xdsl.passes import ModulePass
 from xdsl.utils.hints import type_repr
 
-from roicomp.ir.text import USERS_OPS
+from roicomp.ir.text.parsing import USERS_OPS
 from roicomp.schedules.registry import PASSES, find_pass, register_pass
 
 

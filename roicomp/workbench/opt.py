@@ -14,9 +14,9 @@ from xdsl.xdsl_opt_main import xDSLOptMain
 from roicomp.backend.targets import find_target
 from roicomp.compiler.files import write_files
 from roicomp.errors import ScheduleError
-from roicomp.ir.locations import apply_with_notes
-from roicomp.ir.names import name_the_rest
-from roicomp.ir.text import Source, load_users_ops
+from roicomp.ir.text.locations import apply_with_notes
+from roicomp.ir.text.names import name_the_rest
+from roicomp.ir.text.parsing import Source, load_users_ops
 from roicomp.schedules.pipeline import Pipeline
 from roicomp.schedules.schedule import Schedule
 from roicomp.workbench.extensions import add_load_option, list_passes, load

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import roicomp as rc
-from roicomp.ir.text import Source, verify
+from roicomp.ir.text.parsing import Source, verify
 from roicomp_dialects.simd import SIMD
 from roicomp_dialects.taps import TAPS
 from tests.support import WINNERS_GRADIENT

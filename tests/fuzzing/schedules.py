@@ -8,7 +8,7 @@ from roicomp.backend.targets import find_target
 from roicomp.ir.analysis import loops_in, nests_of
 from roicomp.ir.program import function_of
 from roicomp.ir.roles import axis_of
-from roicomp.ir.text import make_context
+from roicomp.ir.text.parsing import make_context
 from roicomp.passes.base import lower_to
 from roicomp.schedules.defaults import default_schedule
 from roicomp.schedules.registry import SCHEDULING, find_pass

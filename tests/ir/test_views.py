@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import roicomp as rc
-from roicomp.ir.locations import author_of, source_of
+from roicomp.ir.text.locations import author_of, source_of
 
 X = np.random.default_rng(0).random((2, 5, 9, 11), "float32")
 BOXES = np.array([[0, 1, 2, 7, 6], [1, 0.5, 0, 9, 8], [0, -3, 1, 30, 25]], "float32")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import roicomp as rc
-from roicomp.ir.text import Source, make_context
+from roicomp.ir.text.parsing import Source, make_context
 from tests.support import SIZE, assert_close, in_layout, noise, passes_checks, random_corners
 
 CHECKS = sorted((Path(__file__).parent / "filecheck").glob("*.mlir"))

@@ -114,25 +114,25 @@ CPU = [
     (
         points(64),
         "grid_sample",
-        "packed_planes: merge tile tile interchange bins maps precompute vectorize vectorize prefetch"
-        " prefetch expand-copies stream parallelize",
+        "packed_planes: collapse-loops tile tile interchange bins maps precompute vectorize vectorize"
+        " prefetch prefetch expand-copies stream parallelize",
     ),
     (
         points(3),
         "grid_sample",
-        "across_points: merge tile interchange precompute vectorize unroll vectorize coalesce"
+        "across_points: collapse-loops tile interchange precompute vectorize unroll vectorize coalesce"
         " prefetch prefetch prefetch parallelize",
     ),
     (
         points(3, 0),
         "grid_sample_grad",
-        "packed_planes: merge tile tile interchange bins own-rows maps precompute vectorize"
+        "packed_planes: collapse-loops tile tile interchange bins own-rows maps precompute vectorize"
         " vectorize prefetch vectorize prefetch expand-copies stream parallelize",
     ),
     (
         points(3, 1),
         "grid_sample_slope",
-        "dots_across_points: merge tile precompute vectorize unroll vectorize coalesce"
+        "dots_across_points: collapse-loops tile precompute vectorize unroll vectorize coalesce"
         " prefetch prefetch prefetch parallelize",
     ),
     (

@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import f64
 
 from roicomp.ir.dsl import Value, clamp, constant, require, where
 from roicomp.ir.dual import plain
-from roicomp.lowering.geometries.grid import Tap, linear, to_index, zero_padded
+from roicomp.lowering.geometries.filters import Tap, linear, to_index, zero_padded
 from roicomp.lowering.geometry import COORDINATE_LIMIT, Number, Points, Sample, geometry_of
 from roicomp_dialects.declarations.sampling_ops import DEFORMABLE_ATTENTION
 

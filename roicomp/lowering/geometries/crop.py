@@ -6,7 +6,7 @@ from functools import reduce
 from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import Value, ceil, clamp, maximum, require, where
 from roicomp.ir.dual import plain
-from roicomp.lowering.geometries.pool import round_half_away
+from roicomp.lowering.geometries.filters import round_half_away
 from roicomp.lowering.geometry import Number, Sample, Separable, Span, geometry_of
 from roicomp_dialects.declarations.sampling_ops import CROP_AND_RESIZE, PIXEL_BOXES
 from roicomp_dialects.elements import FLOATS

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from roicomp.ir.dsl import Value, ceil, clamp, where
-from roicomp.lowering.geometries.grid import linear, to_index, zero_padded
+from roicomp.lowering.geometries.filters import linear, to_index, zero_padded
 from roicomp.lowering.geometry import COORDINATE_LIMIT, Number, Sample, Separable, Span, geometry_of
 from roicomp_dialects.declarations.image_ops import PASTE_MASKS
 

@@ -1,16 +1,10 @@
 """RoI pooling: each bin is a window of whole pixels, and every pixel in it is a sample."""
 
 from roicomp.ir.builder import INDEX
-from roicomp.ir.dsl import Value, ceil, clamp, maximum, where
+from roicomp.ir.dsl import Value, ceil, clamp, maximum
+from roicomp.lowering.geometries.filters import round_half_away
 from roicomp.lowering.geometry import Sample, Separable, Span, geometry_of
 from roicomp_dialects.declarations.sampling_ops import POOL, PS_POOL
-
-
-def round_half_away(t: Value) -> Value:
-    # floor(|t| + 0.5) would round the float just below 0.5 upwards.
-    low = abs(t).floor()
-    rounded = where(abs(t) - low >= 0.5, low + 1, low)
-    return where(t < 0, -rounded, rounded)
 
 
 def window(span: Span, p: Value, inclusive: bool, limit: Value) -> tuple[Value, Value]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import f32, f64, i1
 
 from roicomp.ir.dsl import Value, ceil, choose, clamp, constant, fori_loop, maximum, minimum, where
-from roicomp.lowering.geometries.grid import cubic, keys_far, keys_near, linear, to_index
+from roicomp.lowering.geometries.filters import cubic, keys_far, keys_near, linear, to_index
 from roicomp.lowering.geometry import Number, Sample, Separable, Span, geometry_of
 from roicomp_dialects.declarations.base import resolve
 from roicomp_dialects.declarations.image_ops import RESIZED_CROP

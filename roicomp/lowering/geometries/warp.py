@@ -6,14 +6,7 @@ from xdsl.dialects.builtin import f64, i32
 
 from roicomp.ir.dsl import Value, constant, where
 from roicomp.ir.dual import plain
-from roicomp.lowering.geometries.grid import (
-    Padding,
-    Tap,
-    cubic,
-    linear,
-    to_index,
-    zero_padded,
-)
+from roicomp.lowering.geometries.filters import Padding, Tap, cubic, linear, to_index, zero_padded
 from roicomp.lowering.geometry import COORDINATE_LIMIT, Number, Points, Sample, geometry_of
 from roicomp_dialects.declarations.image_ops import WARP_AFFINE, WARP_CORNERS, WARP_PERSPECTIVE
 

@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import f64, i1, i32, i64
 from xdsl.ir import Block, Region, SSAValue
 
 from roicomp.ir.buffers import Buffer, nest
-from roicomp.ir.builder import INDEX, Mapping, building, emit, known_int, recompute
+from roicomp.ir.builder import INDEX, building, emit, known_int
 from roicomp.ir.dsl import (
     Value,
     branch,
@@ -29,7 +29,7 @@ from roicomp.ir.dsl import (
     when,
     where,
 )
-from roicomp.ir.rewriting import quotients
+from roicomp.ir.rewriting import ValueMap, quotients, recompute
 from roicomp.ir.roles import Axis
 from roicomp.lowering.loops.matrix_row import Add, MatrixRow, add_weighted
 from roicomp.lowering.loops.plans import FAR, Plan, StoredPlan
@@ -105,11 +105,11 @@ class Crowding:
         with nest("census"):
             self.crowded[0] = where(self.is_crowded(), 1, 0)
 
-    def mapping(self, at: dict[int, Value]) -> Mapping:
+    def mapping(self, at: dict[int, Value]) -> ValueMap:
         return {self.op.body.block.args[axis]: position.ssa for axis, position in at.items()}
 
     def compute(self, value: SSAValue, at: dict[int, Value]) -> Value:
-        return Value(recompute([value], self.op, self.mapping(at))[0])
+        return recompute([value], self.op, self.mapping(at))[0]
 
     def window(self, r: Value) -> list[Span]:
         """The rows and the columns that a box may touch."""
@@ -126,7 +126,7 @@ class Crowding:
         place = self.add.at[2:]
 
         def widen(at: Sequence[Value], *bounds: Value) -> list[Value]:
-            y, x = map(Value, recompute(place, self.op, self.mapping(dict(enumerate([r, *at])))))
+            y, x = recompute(place, self.op, self.mapping(dict(enumerate([r, *at]))))
             lows = map(minimum, bounds[:2], (y, where(x < 0, FAR, x)))
             return [*lows, *map(maximum, bounds[2:], (y, x))]
 
@@ -288,7 +288,7 @@ class Crowding:
         return [maximum(a[0], b[0]) < minimum(a[1], b[1]) for a, b in zip(self.window(r), region)]
 
     def add_bin(
-        self, mapping: Mapping, image: Buffer, region: Sequence[Span], sums: Buffer, lane: Value
+        self, mapping: ValueMap, image: Buffer, region: Sequence[Span], sums: Buffer, lane: Value
     ) -> None:
         def add(pixel: Sequence[Value], weight: Value | None, amount: Value) -> None:
             inside = [(k >= start) & (k < stop) for k, (start, stop) in zip(pixel, region)]
@@ -300,7 +300,7 @@ class Crowding:
 
         self.visit_taps(mapping, image.size(2), add)
 
-    def visit_taps(self, mapping: Mapping, width: Value, add: Add, value: Value | None = None) -> None:
+    def visit_taps(self, mapping: ValueMap, width: Value, add: Add, value: Value | None = None) -> None:
         """Call `add` for each tap of one bin, with the bin's own cotangent or with `value`."""
         with self.add_at(mapping) as copy:
             value = Value(copy.value) if value is None else value
@@ -311,7 +311,7 @@ class Crowding:
                 MatrixRow(copy, self.plans).distribute(value, argmax, width, add)
 
     @contextmanager
-    def add_at(self, mapping: Mapping) -> Iterator[taps.ScatterOp | taps.IndexedAddOp]:
+    def add_at(self, mapping: ValueMap) -> Iterator[taps.ScatterOp | taps.IndexedAddOp]:
         """A copy of the add for one bin. It is never inserted, since only its operands are wanted."""
         recompute(self.add.operands, self.op, mapping)
         operands = [mapping.get(operand, operand) for operand in self.add.operands]

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import product
 
-from xdsl.dialects import arith
 from xdsl.dialects.builtin import i1, i32
 from xdsl.ir import SSAValue
 
 from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import known_number
 from roicomp.ir.dsl import (
     Value,
     beats,
@@ -24,7 +24,6 @@ from roicomp.ir.dsl import (
 from roicomp.ir.roles import TAP_COLUMN, TAP_ROW
 from roicomp.lowering.loops.plans import Plan, StoredPlan, Taps
 from roicomp_dialects import taps
-from roicomp_dialects.syntax import from_attribute
 
 Add = Callable[[Sequence[Value], Value | None, Value], None]
 
@@ -37,10 +36,6 @@ def add_weighted(total: Value | None, weight: Value | None, value: Value) -> Val
     if total is None:
         return value if weight is None else weight * value
     return total + value if weight is None else muladd(weight, value, total)
-
-
-def _is_zero(value: Value) -> bool:
-    return isinstance(op := value.ssa.owner, arith.ConstantOp) and from_attribute(op.value) == 0
 
 
 class MatrixRow:
@@ -152,7 +147,7 @@ class MatrixRow:
         return self.over_samples("ordered", [constant(-math.inf, self.float), first], step)
 
     def gather(self, fill: Value, with_argmax: bool) -> list[Value]:
-        if self.combiner == "sum" and _is_zero(fill):  # an empty sum is 0 already, so needs no test
+        if self.combiner == "sum" and known_number(fill.ssa) == 0:  # an empty sum is 0 already
             return [reduce(lambda total, plan: plan.fill(self.r, total), self.plans, self.sum())]
         empty = constant(False, i1)
         for plan, bin in zip(self.plans, self.bins):

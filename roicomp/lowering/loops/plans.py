@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import i1, i32
 from xdsl.ir import Block, Region, SSAValue
 
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import INDEX, Mapping, building, emit, known_int, recompute
+from roicomp.ir.builder import INDEX, building, emit, known_int
 from roicomp.ir.dsl import (
     Value,
     branch,
@@ -24,6 +24,7 @@ from roicomp.ir.dsl import (
     unwrap,
     where,
 )
+from roicomp.ir.rewriting import ValueMap, recompute
 from roicomp.ir.roles import PLAN_BIN
 from roicomp_dialects import simd, taps
 from roicomp_dialects.syntax import from_attribute
@@ -66,8 +67,8 @@ class Plan:
 
     def compute(self, values: Sequence[SSAValue], *arguments: Value) -> list[Value]:
         """Emit these values of the plan's body, for a row, a bin and a sample."""
-        mapping: Mapping = dict(zip(self.op.body.block.args, unwrap(arguments)))
-        return list(map(Value, recompute(values, self.op, mapping)))
+        mapping: ValueMap = dict(zip(self.op.body.block.args, unwrap(arguments)))
+        return recompute(values, self.op, mapping)
 
     def live_and_counts(self, r: Value, *bin: Value) -> list[Value]:
         return self.compute([self.op.sample.live, *self.op.sample.counts], r, *bin)

@@ -8,7 +8,8 @@ from xdsl.dialects.builtin import f64, i1, i32
 from xdsl.ir import Operation, SSAValue
 
 from roicomp.errors import IRError
-from roicomp.ir.builder import INDEX, inputs_of
+from roicomp.ir.analysis import inputs_of
+from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import Value, arithmetic_type, choose, constant, index, product, require, where
 from roicomp.ir.dual import Dual, plain
 from roicomp.ir.roles import PLAN_BOX

@@ -5,7 +5,6 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from roicomp.ir.analysis import loops_in, nests_of, upper_bound
-from roicomp.ir.builder import walk
 from roicomp.ir.program import function_of
 from roicomp.ir.roles import axis_of, role_of
 from roicomp.ir.simplify import delete_unread_plans, simplify
@@ -16,6 +15,7 @@ from roicomp.passes.memory.prefetch import Prefetch
 from roicomp.passes.threads.parallelize import Parallelize
 from roicomp.passes.vectors.vectorize import DEFAULT_LANES, Vectorize, power_of_two_above
 from roicomp_dialects import simd
+from roicomp_dialects.syntax import walk
 
 DECLARATIONS = (simd.WithinOp, simd.CasesOp, simd.UnboundedOp)
 

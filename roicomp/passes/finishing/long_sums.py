@@ -6,12 +6,14 @@ from functools import reduce
 from xdsl.dialects import scf
 from xdsl.ir import Operation
 
-from roicomp.ir.analysis import defined_in, loops_in, upper_bound
-from roicomp.ir.builder import building, sources_of, walk
+from roicomp.ir.analysis import defined_in, loops_in, sources_of, upper_bound
+from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value
-from roicomp.ir.rewriting import copy_under, split, sums_of
+from roicomp.ir.reductions import sums_of
+from roicomp.ir.rewriting import copy_under, split
 from roicomp.ir.roles import axis_of
 from roicomp_dialects import simd
+from roicomp_dialects.syntax import walk
 
 TAP_BLOCK = 1024
 """The taps in one partial sum. It is small since, on a flat region, rounding errors all have one sign."""

@@ -5,11 +5,12 @@ from xdsl.ir import Operation, SSAValue
 
 from roicomp.ir.analysis import nests_of
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import Mapping, building, clone, walk
+from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, constant, when, where
-from roicomp.ir.rewriting import replace
-from roicomp.ir.simplify import LOADS, written_in
+from roicomp.ir.effects import LOADS, written_in
+from roicomp.ir.rewriting import ValueMap, clone, replace
 from roicomp_dialects import simd
+from roicomp_dialects.syntax import walk
 
 
 def spill(function: func.FuncOp, op: simd.SpillOp) -> None:
@@ -43,7 +44,7 @@ def spill(function: func.FuncOp, op: simd.SpillOp) -> None:
 def _read_own_lists(op: simd.SpillOp, whole: list[list[Value]], box: Value, reads: list[Operation]) -> None:
     with building(_first_around(reads)):
         zero, overflows = constant(0), Buffer(op.tables[0])[box] < 0
-        own: Mapping = {}
+        own: ValueMap = {}
         rows: dict[SSAValue, SSAValue] = {}
         for table, sizes in zip(op.operands[:-1], whole):
             shared = Buffer(table)

@@ -3,16 +3,17 @@ from dataclasses import dataclass
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
-from roicomp.ir.analysis import Access, accesses_in, function_around, index_of, loops_in, nests_of, redirect
+from roicomp.ir.analysis import Access, accesses_in, function_around, index_of, loops_in, nests_of
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import building, known_int, walk
+from roicomp.ir.builder import building, known_int
 from roicomp.ir.dsl import Value, constant
-from roicomp.ir.rewriting import replace
+from roicomp.ir.effects import has_effects, roots_of, written_in
+from roicomp.ir.rewriting import redirect, replace
 from roicomp.ir.roles import axis_of, kind_of
-from roicomp.ir.simplify import has_effects, roots_of, written_in
 from roicomp.passes.base import NestPass
 from roicomp.passes.loops.perfect_nests import run_chain
 from roicomp_dialects import simd
+from roicomp_dialects.syntax import walk
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from roicomp.ir.analysis import defined_in, index_of, loops_in
-from roicomp.ir.builder import Mapping, building, clone, walk
+from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, clamp, constant
-from roicomp.ir.rewriting import replace
+from roicomp.ir.rewriting import clone, replace
 from roicomp.ir.roles import Axis, axis_of, set_axis
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import terminator
+from roicomp_dialects.syntax import terminator, walk
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _split(loop: scf.ForOp, test: scf.IfOp, first: Value, stop: Value) -> None:
     for start, end, inside in zip(borders, borders[1:], (False, True, False)):
         with building(loop):
             count = end - start
-            clone([loop], Mapping())
+            clone([loop], {})
         part = loop.prev_op
         assert isinstance(part, scf.ForOp) and part.body.block.first_op
         part.operands[1], users = count.ssa, list(index_of(part).uses)

@@ -7,11 +7,10 @@ from xdsl.dialects import scf
 from xdsl.ir import Operation
 
 from roicomp.ir.analysis import index_of, loops_around
-from roicomp.ir.builder import Mapping, recompute
 from roicomp.ir.dsl import Value
-from roicomp.ir.rewriting import run_body
+from roicomp.ir.effects import has_effects, read_in, written_in
+from roicomp.ir.rewriting import ValueMap, recompute, run_body
 from roicomp.ir.roles import axis_of
-from roicomp.ir.simplify import has_effects, read_in, written_in
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 
@@ -51,7 +50,7 @@ def _cause(work: Operation) -> str:
     return f"{work.name}. Apply this pass earlier"
 
 
-def run_chain(chain: Sequence[scf.ForOp], mapping: Mapping) -> None:
+def run_chain(chain: Sequence[scf.ForOp], mapping: ValueMap) -> None:
     """Emit the innermost body for the indices in `mapping`, with the values computed on the way in."""
     between: list[Operation] = [op for loop in chain[:-1] for op in loop.body.ops if op not in chain]
     recompute([result for op in between for result in op.results], chain[0], mapping)

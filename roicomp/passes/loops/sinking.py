@@ -15,18 +15,18 @@ from xdsl.dialects.builtin import i1
 from xdsl.ir import SSAValue
 
 from roicomp.ir import dsl
-from roicomp.ir.analysis import depends_on, index_of, loops_in, upper_bound
+from roicomp.ir.analysis import depends_on, index_of, sources_of, upper_bound
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import Mapping, building, recompute, sources_of, walk
+from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, branch, constant, fori_loop, maximum, when
-from roicomp.ir.rewriting import copy_under, replace
-from roicomp.ir.roles import axis_of, kind_of, set_axis
-from roicomp.ir.simplify import has_effects
+from roicomp.ir.effects import has_effects
+from roicomp.ir.rewriting import ValueMap, copy_under, recompute, replace
+from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.finishing.long_sums import TAP_BLOCK
 from roicomp.passes.loops.perfect_nests import run_chain
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import terminator
+from roicomp_dialects.syntax import terminator, walk
 
 MOST_SUMS = 4096
 """Of one running value. They live on the stack, where LLVM can keep a few in registers."""
@@ -39,10 +39,10 @@ def sink(refuser: NestPass, nest: simd.NestOp, loops: Sequence[scf.ForOp], reduc
     guards = [guard.cond] if isinstance(guard, scf.IfOp) else []
     ragged = guards or any(depends_on([reduction.ub], index_of(loop), outer) for loop in loops)
 
-    def again(values: Iterable[SSAValue], mapping: Mapping) -> list[Value]:
-        return list(map(Value, recompute(values, outer, mapping)))
+    def again(values: Iterable[SSAValue], mapping: ValueMap) -> list[Value]:
+        return recompute(values, outer, mapping)
 
-    def longest(rest: Sequence[scf.ForOp], mapping: Mapping) -> Value:
+    def longest(rest: Sequence[scf.ForOp], mapping: ValueMap) -> Value:
         """The greatest length that the reduction has, in any iteration of the loops."""
         if not rest:
             (runs,) = again(guards, mapping) or [constant(True, i1)]
@@ -55,9 +55,9 @@ def sink(refuser: NestPass, nest: simd.NestOp, loops: Sequence[scf.ForOp], reduc
         return fori_loop(axis_of(rest[0]).part("longest"), "reduce", count, [constant(0)], step)[0]
 
     @contextmanager
-    def each_iteration(conditions: Sequence[SSAValue]) -> Iterator[tuple[Mapping, list[Value]]]:
+    def each_iteration(conditions: Sequence[SSAValue]) -> Iterator[tuple[ValueMap, list[Value]]]:
         """Open copies of the loops. Gives their indices, as a mapping from the old ones and as a list."""
-        mapping: Mapping = {}
+        mapping: ValueMap = {}
         with ExitStack() as stack:
             for loop in loops:
                 copy = dsl.loop(axis_of(loop), "parallel", *again([loop.ub], mapping))
@@ -119,5 +119,4 @@ def _keep_for_long_sums(outer: scf.ForOp, count: Value) -> None:
     """A very long sum is later taken in blocks, which only a loop that carries it allows."""
     with building(outer):
         is_long = count > TAP_BLOCK
-    for loop in loops_in(copy_under(is_long, outer)):
-        set_axis(loop, f"long_{axis_of(loop)}")
+    copy_under(is_long, outer, "long_")

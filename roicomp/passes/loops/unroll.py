@@ -6,10 +6,10 @@ from itertools import product
 from xdsl.dialects import arith, scf
 from xdsl.ir import Operation
 
-from roicomp.ir.analysis import defined_in, depends_on, loops_around, upper_bound
-from roicomp.ir.builder import INDEX, Mapping, building, clone, emit, slice_of
+from roicomp.ir.analysis import defined_in, depends_on, loops_around, slice_of, upper_bound
+from roicomp.ir.builder import INDEX, building, emit
 from roicomp.ir.dsl import Value, branch, constant, fori_loop
-from roicomp.ir.rewriting import initial_values, replace, run_body
+from roicomp.ir.rewriting import ValueMap, clone, initial_values, replace, run_body
 from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
@@ -119,7 +119,7 @@ def _run(loop: scf.ForOp, start: Value, count: int, values: Sequence[Value]) -> 
 def _dispatch(
     ops: Sequence[Operation], cases: Sequence[simd.CasesOp], choices: Sequence[tuple[int, ...]]
 ) -> list[Value]:
-    def version(ops: Sequence[Operation], mapping: Mapping) -> list[Value]:
+    def version(ops: Sequence[Operation], mapping: ValueMap) -> list[Value]:
         clone(ops, mapping)
         return [Value(mapping[result]) for result in ops[-1].results]
 

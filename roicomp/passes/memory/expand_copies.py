@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from roicomp.ir.analysis import is_image, is_scratch, upper_bound
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import building, emit, walk
+from roicomp.ir.builder import building, emit
 from roicomp.ir.dsl import Value, constant, loop, minimum, product, splat, unwrap
 from roicomp.ir.rewriting import replace
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectors.vectorize import in_vectors, lane_mask, power_of_two_above
 from roicomp_dialects import simd
+from roicomp_dialects.syntax import walk
 
 LOOK_AHEAD = 128
 

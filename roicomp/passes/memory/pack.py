@@ -22,13 +22,12 @@ from roicomp.ir.analysis import (
     loops_around,
     loops_in,
     map_stores,
-    redirect,
     upper_bound,
 )
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import Mapping, building, emit, recompute, walk
+from roicomp.ir.builder import building, emit
 from roicomp.ir.dsl import Value, constant, maximum, minimum, product, where
-from roicomp.ir.rewriting import replace
+from roicomp.ir.rewriting import ValueMap, recompute, redirect, replace
 from roicomp.ir.roles import axis_of, kind_of, role_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.memory.results import take_over_results
@@ -36,6 +35,7 @@ from roicomp.passes.vectors.vectorize import DEFAULT_LANES, MAX_LANES, power_of_
 from roicomp_dialects import simd
 from roicomp_dialects.elements import ELEMENT_TYPES
 from roicomp_dialects.limits import PADDING_BYTES
+from roicomp_dialects.syntax import walk
 
 MAX_BINS_TILE = 2**19
 NARROW = [ELEMENT_TYPES[name] for name in ("float16", "bfloat16", "uint8")]
@@ -76,9 +76,9 @@ class Extent:
             return constant(self.count) if isinstance(self.count, int) else Value(self.count)
         (outer, size), *_ = self.loops
         last = constant(0)
-        mapping: Mapping = {}
+        mapping: ValueMap = {}
         for loop, distance in self.loops:
-            index = Value(recompute([loop.ub], outer, mapping)[0]) - 1
+            index = recompute([loop.ub], outer, mapping)[0] - 1
             last, mapping[index_of(loop)] = last + index * distance, index.ssa
         return minimum(last + 1, bound * size) if (bound := upper_bound(outer.ub)) else last + 1
 

@@ -14,17 +14,20 @@ from roicomp.ir.analysis import (
     is_scratch,
     loop_indexed_by,
     loops_around,
+    sources_of,
     upper_bound,
     values_behind,
 )
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import building, recompute, sources_of, walk
+from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, ceil_div, constant, minimum, product, where
+from roicomp.ir.effects import LOADS
+from roicomp.ir.rewriting import recompute
 from roicomp.ir.roles import BIN_ROLES, role_of
-from roicomp.ir.simplify import LOADS
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 from roicomp_dialects.simd import INTERLEAVED
+from roicomp_dialects.syntax import walk
 
 CACHE_LINE_BITS = 512
 CACHED_LINES = 2**13
@@ -103,10 +106,10 @@ class Prefetch(NestPass):
                 with dsl.loop("line", "parallel", share) as line:
                     offset = (Value(index_of(inner)) * share + line) * _per_line(part)
                     *outer, _ = Buffer(part).shape
-                    Buffer(ahead).prefetch([*(constant(0) for _ in outer), offset])
+                    Buffer(ahead.ssa).prefetch([*(constant(0) for _ in outer), offset])
         for bins in _bin_loads(loop):
             with building(bins):
-                Buffer(bins.memref).prefetch(list(map(Value, _in_next_iteration(loop, list(bins.indices)))))
+                Buffer(bins.memref).prefetch(_in_next_iteration(loop, bins.indices))
         accesses = _vector_accesses(loop, self.apart)
         turns = [inner for inner in self.loops(loop, self.over) if any(map(inner.is_ancestor, accesses))]
         if len(turns) > 1 and not any(is_image(access.buffer) for access in accesses):
@@ -129,7 +132,7 @@ def _fetch_next_image(loop: scf.ForOp, inner: scf.ForOp) -> None:
     assert inner.body.block.first_op is not None
     for image in _images(loop):
         with building(inner.body.block.first_op):
-            ahead, per_line = Buffer(*_in_next_iteration(loop, [image])), _per_line(image)
+            ahead, per_line = Buffer(_in_next_iteration(loop, [image])[0].ssa), _per_line(image)
             lines = ceil_div(product(ahead.sizes()), per_line)
             wanted = (Value(index_of(loop)) + 1 < Value(loop.ub)) & (lines <= CACHED_LINES)
             share = where(wanted, lines // Value(inner.ub) + 1, 0)
@@ -141,13 +144,13 @@ def _fetch_next_image(loop: scf.ForOp, inner: scf.ForOp) -> None:
 
 def _fetch_beside(access: simd.AccessOp, loop: scf.ForOp, buffer: SSAValue, apart: bool = False) -> None:
     with building(access):
-        at = list(map(Value, _in_next_iteration(loop, list(access.at))))
+        at = _in_next_iteration(loop, access.at)
         lanes = range(0, access.lanes, _per_line(buffer) // (_spacing(access) or 1))
         for lane in (*lanes, access.lanes) if apart else lanes:
             Buffer(buffer).prefetch([v + lane * step for v, step in zip(at, access.option("steps"))])
 
 
-def _in_next_iteration(loop: scf.ForOp, values: list[SSAValue]) -> list[SSAValue]:
+def _in_next_iteration(loop: scf.ForOp, values: Sequence[SSAValue]) -> list[Value]:
     """The values for the next iteration. The last one looks past the end, unless that would read a table."""
     following = Value(index_of(loop)) + 1
     if any(isinstance(op, LOADS) for op in sources_of(values, loop)):

@@ -3,9 +3,9 @@
 from xdsl.ir import SSAValue
 
 from roicomp.ir.analysis import function_around, nests_of
+from roicomp.ir.effects import read_in, roots_of, written_in
 from roicomp.ir.rewriting import replace
 from roicomp.ir.roles import role_of
-from roicomp.ir.simplify import read_in, roots_of, written_in
 from roicomp_dialects import simd
 
 

@@ -4,8 +4,8 @@ from roicomp.ir.analysis import is_scratch
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, branch, product
+from roicomp.ir.effects import read_in, roots_of
 from roicomp.ir.rewriting import replace
-from roicomp.ir.simplify import read_in, roots_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.memory.prefetch import CACHE_LINE_BITS
 from roicomp_dialects import simd

@@ -13,13 +13,14 @@ from roicomp.ir.analysis import (
     largest_size,
     loops_in,
     map_accesses,
+    slice_of,
     upper_bound,
 )
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import INDEX, building, recompute, slice_of
+from roicomp.ir.builder import INDEX, building
 from roicomp.ir.dsl import Value, clamp, constant, maximum
 from roicomp.ir.program import make_labels_unique
-from roicomp.ir.rewriting import replace, run_body
+from roicomp.ir.rewriting import recompute, replace, run_body
 from roicomp.ir.roles import BIN_ROLES, IMAGE, axis_of, is_sampling, kind_of, role_of
 from roicomp.ir.simplify import simplify
 from roicomp.passes.base import NestPass
@@ -127,10 +128,10 @@ class _SortedBoxes:
         self.images, self.bands = count_images(image), height // rows + 1
 
         def key(box: Value) -> Value:
-            number, *row = map(Value, recompute([image.index, *top], nest, {index_of(loop): box.ssa}))
+            number, *row = recompute([image.index, *top], nest, {index_of(loop): box.ssa})
             return number * self.bands + (row[0] // rows if row else 0)
 
-        count, keys = Value(recompute([loop.ub], nest, {})[0]), self.images * self.bands
+        count, keys = recompute([loop.ub], nest, {})[0], self.images * self.bands
         self.count, self.pixels = count, self.images * height * width
         self.order = Buffer.allocate("order", i64, [count])
         self.starts = starts = Buffer.allocate("first_box", i64, [keys + 2])

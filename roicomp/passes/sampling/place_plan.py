@@ -13,17 +13,18 @@ from roicomp.ir.analysis import (
     loops_around,
     loops_in,
     nests_of,
-    redirect,
 )
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import Mapping, building, recompute, walk
+from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, constant
-from roicomp.ir.rewriting import replace, run_body
+from roicomp.ir.effects import read_in, written_in
+from roicomp.ir.rewriting import ValueMap, recompute, redirect, replace, run_body
 from roicomp.ir.roles import axis_of, is_plan, kind_of, role_of
-from roicomp.ir.simplify import delete_unread_plans, delete_unused, read_in, written_in
+from roicomp.ir.simplify import delete_unread_plans, delete_unused
 from roicomp.passes.base import NestPass
 from roicomp.passes.loops.perfect_nests import perfect_chain, run_chain
 from roicomp_dialects import simd
+from roicomp_dialects.syntax import walk
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class PlacePlan(NestPass):
     def sink_reads(self, nest: simd.NestOp, loop: scf.ForOp, tables: set[SSAValue]) -> scf.ForOp:
         """Move in what the outer loops compute from the plan. It would keep the shared one, and its cost."""
         chain = perfect_chain(self, [*loops_around(loop), loop])
-        mapping: Mapping = {index_of(outer): index_of(outer) for outer in chain}
+        mapping: ValueMap = {index_of(outer): index_of(outer) for outer in chain}
         planned = set(tables)
         for op in (op for outer in chain[:-1] for op in outer.body.ops):
             if any(planned.intersection(inner.operands) for inner in (op, *walk(op))):
@@ -101,7 +102,7 @@ class PlacePlan(NestPass):
         first = loop.body.block.find_ancestor_op_in_block(reads[0])
         assert first is not None
         with building(first):
-            mapping: Mapping = {}
+            mapping: ValueMap = {}
             for table in dict.fromkeys(op.memref for op in accesses_in(plan) if op.memref in tables):
                 shared = Buffer(table)
                 mapping[table] = Buffer.allocate(

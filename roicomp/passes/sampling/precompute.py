@@ -4,22 +4,21 @@ from itertools import pairwise
 from math import prod
 from typing import TypeVar
 
-from xdsl.dialects import arith, scf
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import MemRefType, f32, f64, i1, i32, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from roicomp.ir import dsl
-from roicomp.ir.analysis import Linear, defined_in, index_of, map_accesses, upper_bound
+from roicomp.ir.analysis import Linear, defined_in, index_of, inputs_of, map_accesses, upper_bound
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import INDEX, Mapping, building, inputs_of, recompute
+from roicomp.ir.builder import INDEX, building, known_number
 from roicomp.ir.dsl import Value, bitcast, constant, product, where
-from roicomp.ir.rewriting import replace
+from roicomp.ir.effects import has_effects, read_in, written_in
+from roicomp.ir.rewriting import ValueMap, recompute, replace
 from roicomp.ir.roles import axis_of, role_of
-from roicomp.ir.simplify import has_effects, read_in, written_in
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectors.vectorize import DEFAULT_LANES, power_of_two_above
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import from_attribute
 
 T = TypeVar("T")
 
@@ -93,13 +92,13 @@ class Precompute(NestPass):
 
         return [value for op in early for value in op.results if is_needed(value) and not is_free(value)]
 
-    def fill(self, table: "_Table", mapping: Mapping, at: list[Value]) -> None:
+    def fill(self, table: "_Table", mapping: ValueMap, at: list[Value]) -> None:
         loop = table.loops[len(at)]
         with dsl.loop(axis_of(loop).part(self.values), "parallel", Value(loop.ub)) as k:
             mapping, at = {**mapping, index_of(loop): k.ssa}, [*at, k]
             here = [value for value, depth in table.depths.items() if depth == len(at)]
             for value, computed in zip(here, recompute(here, table.loops[0], mapping)):
-                table.write(value, at, Value(computed))
+                table.write(value, at, computed)
             if len(at) < len(table.loops):
                 self.fill(table, mapping, at)
 
@@ -174,13 +173,9 @@ class _Table:
 def _mask_selections(condition: SSAValue, mask: Value) -> None:
     """where(condition, x, 0)  ->  x & mask. Choosing between two vectors would take a branch."""
     for op in [use.operation for use in condition.uses if use.index == 0]:
-        if isinstance(op, simd.SelectOp) and op.result.type in (f32, f64) and _is_zero(op.inputs[2]):
+        if isinstance(op, simd.SelectOp) and op.result.type in (f32, f64) and known_number(op.inputs[2]) == 0:
             with building(op):
                 integer = i32 if op.result.type == f32 else i64
                 replace(
                     op, [bitcast(bitcast(Value(op.inputs[1]), integer) & mask.to(integer), op.result.type)]
                 )
-
-
-def _is_zero(value: SSAValue) -> bool:
-    return isinstance(value.owner, arith.ConstantOp) and from_attribute(value.owner.value) == 0

@@ -2,7 +2,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from xdsl.dialects import memref, scf
-from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 
 from roicomp.ir import dsl
@@ -13,14 +12,15 @@ from roicomp.ir.analysis import (
     loops_around,
     loops_in,
     map_accesses,
+    slice_of,
     upper_bound,
 )
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import building, recompute, slice_of
+from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, product
-from roicomp.ir.rewriting import copy_under, initial_values, replace, run_body
+from roicomp.ir.effects import read_in, written_in
+from roicomp.ir.rewriting import copy_under, initial_values, recompute, replace, run_body
 from roicomp.ir.roles import Sampling, axis_of, kind_of, role_of
-from roicomp.ir.simplify import read_in, written_in
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectors.vectorize import DEFAULT_LANES
 from roicomp_dialects import simd
@@ -81,7 +81,7 @@ class Separate(NestPass):
         if self.widest is not None:
             with building(scope):
                 is_wide = Value(gather.window.count) > self.widest
-            keep_for_wide_boxes(scope, is_wide)
+            copy_under(is_wide, scope, "wide_")
         with building(scope):
             rows = gather.blend_rows()
         with building(down):
@@ -91,12 +91,6 @@ class Separate(NestPass):
 def _padded(width: Value) -> Value:
     """Rows of whole vectors are aligned, and are stored without masks."""
     return ceil_div(width, DEFAULT_LANES) * DEFAULT_LANES
-
-
-def keep_for_wide_boxes(scope: Operation, is_wide: Value) -> None:
-    """Move `scope` under `if not is_wide`, with a renamed copy of it as the other branch."""
-    for loop in loops_in(copy_under(is_wide, scope)):
-        loop.attributes["axis"] = StringAttr(f"wide_{axis_of(loop)}")
 
 
 class SeparableGather:
@@ -133,10 +127,10 @@ class SeparableGather:
             def add_row(i: Value, total: Value) -> list[Value]:
                 mapping = {**outer, index_of(down): i.ssa, down.body.block.args[1]: total.ssa}
                 mapping[self.window.result] = (start + x).ssa
-                (mapping[self.across.results[0]],) = recompute([self.pixel], self.scope, mapping)
-                return list(map(Value, recompute(terminator(down.body).operands, self.scope, mapping)))
+                mapping[self.across.results[0]] = recompute([self.pixel], self.scope, mapping)[0].ssa
+                return recompute(terminator(down.body).operands, self.scope, mapping)
 
-            count, initial = map(Value, recompute([down.ub, *down.iter_args], self.scope, dict(outer)))
+            count, initial = recompute([down.ub, *down.iter_args], self.scope, dict(outer))
             rows[*map(Value, outer.values()), x] = fori_loop(
                 axis_of(down), "reduce", count, [initial], add_row
             )[0]
@@ -147,7 +141,7 @@ class SeparableGather:
 
         def add_column(j: Value, total: Value) -> list[Value]:
             (x,) = recompute([self.window.value], across, {index_of(across): j.ssa})
-            value = rows[*row, Value(x) - Value(self.window.start)].ssa
+            value = rows[*row, x - Value(self.window.start)].ssa
             return run_body(across, j, [total], {self.pixel: value, self.read.res: value})
 
         return fori_loop(axis_of(across), "reduce", Value(across.ub), initial_values(across), add_column)

@@ -7,7 +7,7 @@ from xdsl.dialects import scf
 
 from roicomp.ir.analysis import index_of, largest_size, upper_bound
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import Mapping, building, emit, recompute
+from roicomp.ir.builder import building, emit
 from roicomp.ir.dsl import (
     Value,
     branch,
@@ -21,10 +21,10 @@ from roicomp.ir.dsl import (
     when,
     where,
 )
-from roicomp.ir.rewriting import replace
+from roicomp.ir.rewriting import ValueMap, copy_under, recompute, replace
 from roicomp.ir.roles import Sampling, role_of
 from roicomp.passes.memory.prefetch import CACHE_LINE_BITS
-from roicomp.passes.sampling.separate import SeparableGather, Separate, keep_for_wide_boxes
+from roicomp.passes.sampling.separate import SeparableGather, Separate
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import terminator
 
@@ -73,7 +73,7 @@ class SeparateTransposed(Separate):
             too_wide = ~passes.fits
             if self.widest is not None:
                 too_wide = too_wide | (Value(gather.window.count) > passes.bins * self.widest)
-        keep_for_wide_boxes(gather.scope, too_wide)
+        copy_under(too_wide, gather.scope, "wide_")
         with building(gather.scope):
             sums = passes.sum_columns(passes.blend_rows())
         with building(gather.down):
@@ -86,7 +86,7 @@ class _TwoPasses:
 
     def __init__(self, gather: SeparableGather, down: scf.ForOp, across: scf.ForOp, strip: int):
         self.gather, self.down, self.across, self.strip = gather, down, across, strip
-        self.rows, self.bins = map(Value, recompute([down.ub, across.ub], gather.scope, {}))
+        self.rows, self.bins = recompute([down.ub, across.ub], gather.scope, {})
         self.lanes, self.image = upper_bound(down.ub) or 0, Buffer(gather.read.memref)
         self.channels = self.image.shape[0] or 0
         self.to_channel, self.to_row, to_pixel = map(self.image.stride, range(3))
@@ -152,22 +152,22 @@ class _TwoPasses:
         branch(self.scattered, partial(fill, "far_x", self.filled, scattered), along_memory)
 
     def first_row(self, row: Value) -> Value:
-        mapping: Mapping = {index_of(self.down): row.ssa, index_of(self.gather.down): constant(0).ssa}
-        return Value(recompute([self.gather.read.indices[1]], self.gather.scope, mapping)[0])
+        mapping: ValueMap = {index_of(self.down): row.ssa, index_of(self.gather.down): constant(0).ssa}
+        return recompute([self.gather.read.indices[1]], self.gather.scope, mapping)[0]
 
     def blend(self, row: Value, read: Callable[[Value], Value]) -> Value:
         """The sum over the taps of a row of bins, where `read(y)` gives each one's pixel."""
         taps, scope = self.gather.down, self.gather.scope
 
         def add_row(i: Value, total: Value) -> list[Value]:
-            mapping: Mapping = dict(
+            mapping: ValueMap = dict(
                 zip((index_of(self.down), *taps.body.block.args), (row.ssa, i.ssa, total.ssa))
             )
-            (y,) = map(Value, recompute([self.gather.read.indices[1]], scope, mapping))
+            (y,) = recompute([self.gather.read.indices[1]], scope, mapping)
             mapping[self.gather.across.results[0]] = read(y).to(total.type).ssa
-            return list(map(Value, recompute(terminator(taps.body).operands, scope, mapping)))
+            return recompute(terminator(taps.body).operands, scope, mapping)
 
-        count, zero = map(Value, recompute([taps.ub, *taps.iter_args], scope, {index_of(self.down): row.ssa}))
+        count, zero = recompute([taps.ub, *taps.iter_args], scope, {index_of(self.down): row.ssa})
         return fori_loop("row_i", "reduce", count, [zero], add_row)[0]
 
     def sum_columns(self, columns: Buffer) -> Buffer:
@@ -189,14 +189,14 @@ class _TwoPasses:
         to_channel = where(self.interleaved, self.to_channel, self.strips * self.strip)
 
         def add_column(j: Value, *totals: Value) -> list[Value]:
-            mapping: Mapping = {index_of(self.across): q.ssa, index_of(taps): j.ssa}
-            (x,) = map(Value, recompute([self.gather.window.value], scope, mapping))
+            mapping: ValueMap = {index_of(self.across): q.ssa, index_of(taps): j.ssa}
+            (x,) = recompute([self.gather.window.value], scope, mapping)
             updated: list[Value] = []
             for c, total in enumerate(totals):
                 pixel = columns[lane, x * self.to_pixel - self.start + c * to_channel]
                 own = mapping | {self.gather.pixel: pixel.ssa, taps.body.block.args[1]: total.ssa}
-                updated += map(Value, recompute(terminator(taps.body).operands, scope, own))
+                updated += recompute(terminator(taps.body).operands, scope, own)
             return updated
 
-        count, zero = map(Value, recompute([taps.ub, *taps.iter_args], scope, {index_of(self.across): q.ssa}))
+        count, zero = recompute([taps.ub, *taps.iter_args], scope, {index_of(self.across): q.ssa})
         return fori_loop("column_j", "reduce", count, [zero] * self.channels, add_column)

@@ -4,14 +4,14 @@ from xdsl.dialects import arith, func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from roicomp.ir.analysis import Linear, defined_in, depends_on, index_of, loop_indexed_by, loops_around
-from roicomp.ir.builder import INDEX, building, known_int, recompute, walk
-from roicomp.ir.dsl import Value
-from roicomp.ir.rewriting import replace
+from roicomp.ir.builder import INDEX, building, known_int
+from roicomp.ir.effects import has_effects
+from roicomp.ir.rewriting import recompute, replace
 from roicomp.ir.roles import axes_of, declared, set_axis
-from roicomp.ir.simplify import has_effects, simplify
+from roicomp.ir.simplify import simplify
 from roicomp.passes.base import TapsPass
 from roicomp_dialects import simd, taps
-from roicomp_dialects.syntax import terminator, to_attribute
+from roicomp_dialects.syntax import terminator, to_attribute, walk
 
 MAX_FUSED_OPS = 512
 """A reader this large takes in no more arithmetic, so that compile time grows no faster than the graph."""
@@ -126,7 +126,7 @@ def recompute_at(producer: taps.MapOp, reads: list[taps.ReadOp]) -> None:
         if not (shared and mapping):
             mapping = dict(zip(producer.body.block.args, read.at))
         with building(read):
-            replace(read, list(map(Value, recompute([yielded[read.tensor]], producer, mapping))))
+            replace(read, recompute([yielded[read.tensor]], producer, mapping))
 
 
 def _adopt_axes(producer: taps.MapOp, read: taps.ReadOp) -> None:

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from xdsl.dialects import func
 
 from roicomp.errors import ScheduleError
-from roicomp.ir.simplify import has_effects
+from roicomp.ir.effects import has_effects
 from roicomp.passes.base import TapsPass
 from roicomp.passes.tensors.fuse import gathers, recompute_at
 from roicomp_dialects import taps

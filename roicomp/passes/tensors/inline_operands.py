@@ -7,16 +7,17 @@ from xdsl.dialects import arith, func
 from xdsl.ir import Operation, SSAValue
 
 from roicomp.ir.analysis import Linear, loops_in, upper_bound
-from roicomp.ir.builder import Mapping, building, recompute, walk
+from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, choose, flatten, unflatten
-from roicomp.ir.rewriting import replace
-from roicomp.ir.simplify import has_effects, simplify
+from roicomp.ir.effects import has_effects
+from roicomp.ir.rewriting import ValueMap, recompute, replace
+from roicomp.ir.simplify import simplify
 from roicomp.ir.tensors import Tensor
 from roicomp.passes.base import TapsPass
 from roicomp.passes.tensors.fuse import MAX_FUSED_OPS, gathers
 from roicomp_dialects import taps
 from roicomp_dialects.roi.types import layout_of
-from roicomp_dialects.syntax import shape_of, terminator
+from roicomp_dialects.syntax import shape_of, terminator, walk
 
 LONGEST_SUM = 256
 """Terms. A longer reduction would cost too much to repeat for each bin."""
@@ -38,12 +39,12 @@ class InlineOperands(TapsPass):
             for read in _reads_of(producer):
                 with building(read):
                     at = _reindexed(list(map(Value, read.at)), read.tensor, producer)
-                    mapping: Mapping = {
+                    mapping: ValueMap = {
                         index: value.ssa for index, value in zip(producer.body.block.args, at)
                     }
                     replace(
                         read,
-                        list(map(Value, recompute(terminator(producer.body).operands, producer, mapping))),
+                        recompute(terminator(producer.body).operands, producer, mapping),
                     )
             simplify(plan)
             for read in [op for op in walk(plan) if isinstance(op, taps.ReadOp)]:

@@ -4,12 +4,13 @@ from xdsl.dialects import func
 from xdsl.ir import SSAValue
 
 from roicomp.errors import ScheduleError
-from roicomp.ir.builder import building, walk
+from roicomp.ir.builder import building
 from roicomp.ir.program import make_labels_unique
 from roicomp.ir.tensors import Tensor
 from roicomp.passes.base import TapsPass
 from roicomp_dialects import taps
 from roicomp_dialects.roi.types import layout_of
+from roicomp_dialects.syntax import walk
 
 
 def planar_maps(op: taps.DomainOp) -> list[SSAValue]:

@@ -15,14 +15,16 @@ from roicomp.ir.analysis import (
     largest_size,
     loops_around,
     map_stores,
+    slice_of,
 )
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import INDEX, Mapping, building, clone, recompute, slice_of
-from roicomp.ir.dsl import Value, clamp, fori_loop, maximum, product, result_of, when, where
-from roicomp.ir.rewriting import replace
+from roicomp.ir.builder import INDEX, building
+from roicomp.ir.dsl import Value, ceil_div, clamp, fori_loop, maximum, result_of, when, where
+from roicomp.ir.effects import read_in, written_in
+from roicomp.ir.rewriting import ValueMap, clone, recompute, replace
 from roicomp.ir.roles import Axis, axis_of, kind_of
-from roicomp.ir.simplify import read_in, written_in
 from roicomp.passes.base import NestPass
+from roicomp.passes.threads.split_for_threads import parts_for_threads
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import terminator
 
@@ -70,11 +72,9 @@ class OwnRows(NestPass):
         if written_in(at) & {root for op in slice_of(rows, at) for root in read_in(op)}:
             self.refuse(f"the taps are listed inside {self.at}. Apply this before place-plan or precompute")
         with building(scope):
-            threads = result_of(simd.ThreadCountOp.make([INDEX]))
-            wanted = _ceil_div(threads, product([Value(loop.ub) for loop in tasks]))
-            height = largest_size(image, 1)
-            depth = _ceil_div(height, wanted)
-            bands = _ceil_div(height, depth)
+            wanted, height = parts_for_threads(tasks), largest_size(image, 1)
+            depth = ceil_div(height, maximum(wanted, 1))
+            bands = ceil_div(height, maximum(depth, 1))
             with dsl.loop(BAND, "parallel", bands) as band:
                 start = band * depth
                 window = _Window(start, dsl.minimum(maximum(image.size(1) - start, 0), depth))
@@ -99,24 +99,22 @@ class _Window:
         return nearest, nearest.equals(y) & (self.count > 0)
 
 
-def _ceil_div(a: Value, b: Value) -> Value:
-    return (a + maximum(b, 1) - 1) // maximum(b, 1)
-
-
 def _skip_unless_touched(
     at: scf.ForOp, stores: Sequence[memref.StoreOp], window: _Window, bands: Value
 ) -> None:
     """Put the loop's body under the test. A single band needs none."""
     *body, _ = at.body.ops
 
-    def any_inside(rows: list[SSAValue], loops: Sequence[scf.ForOp], mapping: Mapping, found: Value) -> Value:
+    def any_inside(
+        rows: list[SSAValue], loops: Sequence[scf.ForOp], mapping: ValueMap, found: Value
+    ) -> Value:
         if not loops:
-            inside = (window.nearest(row)[1] for row in recompute(rows, at, mapping))
+            inside = (window.nearest(row.ssa)[1] for row in recompute(rows, at, mapping))
             return maximum(found, where(reduce(operator.or_, inside), 1, 0))
         loop, *inner = loops
         if not depends_on([*rows, *(each.ub for each in inner)], index_of(loop), at):
             return any_inside(rows, inner, mapping, found)
-        count = where(bands > 1, Value(recompute([loop.ub], at, mapping)[0]), 0)
+        count = where(bands > 1, recompute([loop.ub], at, mapping)[0], 0)
 
         def step(k: Value, found: Value) -> list[Value]:
             return [any_inside(rows, inner, {**mapping, index_of(loop): k.ssa}, found)]

@@ -5,9 +5,9 @@ from xdsl.ir import Block, Region
 from roicomp.ir.analysis import defined_in, index_of
 from roicomp.ir.builder import INDEX, building, emit
 from roicomp.ir.dsl import Value, maximum, product, unflatten, unwrap
+from roicomp.ir.effects import has_effects
 from roicomp.ir.rewriting import replace
 from roicomp.ir.roles import axis_of, kind_of
-from roicomp.ir.simplify import has_effects
 from roicomp.passes.base import NestPass
 from roicomp.passes.loops.perfect_nests import perfect_chain, run_chain
 from roicomp_dialects import simd

@@ -3,12 +3,13 @@
 from xdsl.dialects import scf
 from xdsl.ir import Operation
 
-from roicomp.ir.analysis import Linear, depends_on, index_of, loops_in
-from roicomp.ir.builder import Mapping, building, clone, recompute, sources_of, walk
+from roicomp.ir.analysis import Linear, depends_on, index_of, loops_in, sources_of
+from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, constant, fori_loop, loop, where
-from roicomp.ir.rewriting import replace
+from roicomp.ir.rewriting import ValueMap, clone, recompute, replace
 from roicomp.ir.roles import axis_of, kind_of
 from roicomp_dialects import simd
+from roicomp_dialects.syntax import walk
 
 
 def split_at_borders(along: scf.ForOp) -> scf.ForOp:
@@ -25,15 +26,15 @@ def split_at_borders(along: scf.ForOp) -> scf.ForOp:
         stop = Value(along.ub)
         for border in borders:
             stop = where((border > start) & (border < stop), border, stop)
-        mapping: Mapping = {test.result: (start < border).ssa for test, border in zip(tests, borders)}
+        mapping: ValueMap = {test.result: (start < border).ssa for test, border in zip(tests, borders)}
         with loop(axis_of(along), kind_of(along), stop - start) as k:
             mapping[index_of(along)] = (start + k).ssa
             clone(list(along.body.ops)[:-1], mapping)
         return [stop]
 
     with building(along):
-        at_zero: Mapping = {index_of(along): constant(0).ssa}
-        sides = [map(Value, recompute(test.operands, along, at_zero)) for test in tests]
+        at_zero: ValueMap = {index_of(along): constant(0).ssa}
+        sides = [recompute(test.operands, along, at_zero) for test in tests]
         borders = [right - left for left, right in sides]
         (end,) = fori_loop("run", "ordered", len(borders) + 1, [constant(0)], run)
     replace(along)

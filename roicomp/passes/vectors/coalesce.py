@@ -7,17 +7,17 @@ from xdsl.dialects.builtin import VectorType, i32
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from roicomp.ir.analysis import is_image
+from roicomp.ir.analysis import is_image, slice_of
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import INDEX, building, emit, known_int, slice_of, walk
+from roicomp.ir.builder import INDEX, building, emit, known_int
 from roicomp.ir.dsl import Value, branch, choose, maximum, minimum, unwrap, where
+from roicomp.ir.effects import has_effects, read_in, roots_of, written_in
 from roicomp.ir.rewriting import replace
-from roicomp.ir.simplify import has_effects, read_in, roots_of, written_in
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectors.lanes import reduce_lanes
 from roicomp.passes.vectors.packed_pixels import Words, interleaved_stores, pixels_in_word, store_together
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import element_of
+from roicomp_dialects.syntax import element_of, walk
 
 LONGEST_RUN = 16
 """Elements."""

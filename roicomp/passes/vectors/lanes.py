@@ -9,7 +9,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from roicomp.ir.analysis import Access, Linear, accesses_in, index_of
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import Mapping, clone, copy_names, known_int, made_for
+from roicomp.ir.builder import known_int, made_for
 from roicomp.ir.dsl import (
     Value,
     branch,
@@ -22,8 +22,9 @@ from roicomp.ir.dsl import (
     vector_of,
     where,
 )
+from roicomp.ir.effects import STRUCTURE, has_effects
+from roicomp.ir.rewriting import ValueMap, clone, copy_names
 from roicomp.ir.roles import axis_of, kind_of
-from roicomp.ir.simplify import STRUCTURE, has_effects
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import terminator
 
@@ -72,7 +73,7 @@ class Lanes:
     def __init__(self, loop: scf.ForOp, lanes: int, refuse: Callable[[str], NoReturn]):
         self.loop, self.lanes, self.refuse = loop, lanes, refuse
         self.varying = _varying_values(loop)
-        self.mapping: Mapping = {}
+        self.mapping: ValueMap = {}
         self.steps: dict[SSAValue, int] = {}
         self.diverged = 0  # enclosing branches and loops that only some lanes take
         for op in loop.body.walk():

@@ -8,12 +8,13 @@ from xdsl.dialects.builtin import IntegerType, VectorType, i32, i64
 from xdsl.ir import Operation, SSAValue
 
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import INDEX, emit, known_int, walk
+from roicomp.ir.builder import INDEX, emit, known_int
 from roicomp.ir.dsl import Value, bitcast, constant, maximum, minimum, result_of, where
-from roicomp.ir.simplify import read_in, roots_of
+from roicomp.ir.effects import read_in, roots_of
 from roicomp.passes.vectors.lanes import reduce_lanes
 from roicomp_dialects import simd
 from roicomp_dialects.elements import FLOATS
+from roicomp_dialects.syntax import walk
 
 USUAL_STEP = 4
 """Assumed of pixels whose distance is known only at run time. It serves RGB and RGBA alike."""

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from xdsl.dialects import scf
 from xdsl.ir import BlockArgument
 
-from roicomp.ir.analysis import loops_in, upper_bound
+from roicomp.ir.analysis import upper_bound
 from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, branch, constant, fori_loop, iota, result_of, splat, where
-from roicomp.ir.rewriting import IDENTITIES, combiner_of, copy_under, initial_values, replace
-from roicomp.ir.roles import axis_of, kind_of, set_axis
+from roicomp.ir.reductions import IDENTITIES, combiner_of
+from roicomp.ir.rewriting import copy_under, initial_values, replace
+from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectors.borders import split_at_borders
 from roicomp.passes.vectors.lanes import Lanes, reduce_lanes
@@ -81,8 +82,7 @@ class Vectorize(NestPass):
             if self.least and kind_of(loop) == "parallel":
                 with building(loop):
                     is_short = Value(loop.ub) < self.least
-                for each in loops_in(copy_under(is_short, loop)):
-                    set_axis(each, f"short_{axis_of(each)}")
+                copy_under(is_short, loop, "short_")
             if upper_bound(loop.ub) not in range(DEFAULT_LANES + 1):
                 loop = split_at_borders(loop)
             with building(loop):

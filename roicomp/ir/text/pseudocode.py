@@ -10,14 +10,14 @@ from xdsl.dialects import arith, func, memref, scf, vector
 from xdsl.dialects.builtin import IndexType, ModuleOp, f32, i1
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
-from roicomp.ir.builder import known_int, known_number, walk
-from roicomp.ir.names import SAME_VALUE, name_the_rest
-from roicomp.ir.printing import nest_alone
+from roicomp.ir.builder import known_int, known_number
+from roicomp.ir.effects import LOADS, has_effects
 from roicomp.ir.program import function_of
 from roicomp.ir.roles import kind_of
-from roicomp.ir.simplify import LOADS, has_effects
+from roicomp.ir.text.names import SAME_VALUE, name_the_rest
+from roicomp.ir.text.printing import nest_alone
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import element_of, from_attribute
+from roicomp_dialects.syntax import element_of, from_attribute, walk
 
 CHOICE, COMPARISON, OR, XOR, AND, SHIFT, SUM, PRODUCT, UNARY, ATOM = range(10)
 """Python's precedences, from the loosest."""

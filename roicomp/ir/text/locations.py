@@ -21,9 +21,9 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Operation
 from xdsl.passes import ModulePass
 
-from roicomp.ir.builder import ON_INSERT, walk
-from roicomp.ir.names import name_after_variables
-from roicomp_dialects.syntax import location
+from roicomp.ir.builder import ON_INSERT
+from roicomp.ir.text.names import name_after_variables
+from roicomp_dialects.syntax import location, walk
 
 PLUMBING = ("roicomp.ir.", "contextlib", "xdsl.")
 """Modules that emit ops on their callers' behalf."""

@@ -7,8 +7,8 @@ from xdsl.dialects import func, memref, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from roicomp.ir.builder import known_int
+from roicomp.ir.effects import roots_of
 from roicomp.ir.roles import is_plan
-from roicomp.ir.simplify import roots_of
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import from_attribute
 

@@ -8,9 +8,9 @@ from xdsl.ir import Operation
 from xdsl.printer import Printer
 
 from roicomp.errors import ArgumentError
-from roicomp.ir.builder import inputs_of
-from roicomp.ir.names import name_the_rest
+from roicomp.ir.analysis import inputs_of
 from roicomp.ir.program import function_of
+from roicomp.ir.text.names import name_the_rest
 from roicomp_dialects.syntax import from_attribute
 
 

@@ -13,7 +13,7 @@ from xdsl.parser import Parser
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from roicomp.errors import ArgumentTypeError, Error, IRError
-from roicomp.ir.locations import source_of
+from roicomp.ir.text.locations import source_of
 from roicomp_dialects.roi import ROI
 from roicomp_dialects.roi.box_ops import GEOMETRIES
 from roicomp_dialects.simd import SIMD

@@ -8,11 +8,11 @@ from xdsl.dialects import arith, func, memref, scf, vector
 from xdsl.dialects.builtin import IndexType, ModuleOp, UnregisteredOp, f32, i1
 from xdsl.ir import Operation, SSAValue
 
-from roicomp.ir.builder import known_int, known_number, walk
+from roicomp.ir.builder import known_int, known_number
 from roicomp.ir.dsl import Value
-from roicomp.ir.simplify import roots_of
+from roicomp.ir.effects import roots_of
 from roicomp_dialects import simd, taps
-from roicomp_dialects.syntax import Op, element_of, terminator
+from roicomp_dialects.syntax import Op, element_of, terminator, walk
 
 VAGUE = re.compile(
     r"_.*|[a-z]|[abvxy][01]|(value|result|operand|option|arg|argument|other|each|own|new|old|found|part"

@@ -1,0 +1,60 @@
+"""Memory effects: which buffers an op reads and writes, and whether it may move or go."""
+
+from functools import cache
+
+from xdsl.dialects import memref, scf, vector
+from xdsl.ir import Operation, SSAValue
+from xdsl.traits import Pure
+
+from roicomp_dialects import simd, taps
+from roicomp_dialects.syntax import walk
+
+LOADS = (memref.LoadOp, simd.LoadOp, simd.LoadRunsOp)
+
+
+STRUCTURE = (scf.ForOp, scf.IfOp, scf.YieldOp, simd.NestOp, simd.ParallelOp, taps.MapOp)
+
+
+WRITES: dict[type, int] = {memref.StoreOp: 1, simd.StoreOp: 1, simd.CopyOp: 1, simd.ClearOp: 0}
+"""Which operand each op writes."""
+
+
+def roots_of(buffer: SSAValue) -> set[SSAValue]:
+    """The arguments or allocations whose memory a buffer may show."""
+    match buffer.owner:
+        case simd.ImageOp() as image:
+            return set().union(*map(roots_of, image.batches))
+        case simd.ViewOp() | simd.FlatOp() | simd.ReshapeOp() as view:
+            return roots_of(view.source)
+    return {buffer}
+
+
+def read_in(scope: Operation) -> set[SSAValue]:
+    return {root for op in walk(scope) if type(op) in LOADS for root in roots_of(op.operands[0])}
+
+
+def written_in(scope: Operation) -> set[SSAValue]:
+    buffers = {op.operands[WRITES[type(op)]] for op in walk(scope) if type(op) in WRITES}
+    return set().union(*map(roots_of, buffers))
+
+
+@cache
+def is_pure(kind: type[Operation]) -> bool:
+    """xDSL marks only some of the ops of arith and math as pure."""
+    unmarked = kind.dialect_name() in ("arith", "math") or kind in (memref.DimOp, vector.BroadcastOp)
+    return unmarked or kind.has_trait(Pure)
+
+
+@cache
+def may_move(kind: type[Operation]) -> bool:
+    """Whether ops of this kind only compute, read, or hold other ops."""
+    return is_pure(kind) or kind in LOADS or issubclass(kind, STRUCTURE)
+
+
+def has_effects(op: Operation) -> bool:
+    """Whether an op does more than compute values and read memory."""
+    if not may_move(type(op)):
+        return True
+    if not op.regions or is_pure(type(op)):
+        return False
+    return any(has_effects(inner) for region in op.regions for block in region.blocks for inner in block.ops)

@@ -1,0 +1,1 @@
+"""IR as text: parsing it, and printing it for people with names and locations."""
