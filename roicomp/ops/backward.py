@@ -8,8 +8,8 @@ from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.ops.sampling import SamplingCall
 from roicomp.runtime.adapters import adapter_of
 from roicomp.runtime.arrays import FLOATS
-from roicomp.trace.movement import as_tensor, pinned
 from roicomp.trace.options import integer, scalar
+from roicomp.trace.primitives.movement import as_tensor, pinned
 from roicomp.trace.pytorch import is_symbolic
 from roicomp.trace.sizes import Dim, as_size, show, static
 from roicomp.trace.tracing import Trace
@@ -50,7 +50,7 @@ class Backward(SamplingCall):
                 )
             # An array with no elements takes N, H and W to the kernel as run-time values.
             shape_only = adapter_of(grad).shape_only(shape, grad)
-        scale = scalar(spatial_scale, "spatial_scale", -math.inf)
+        scale = scalar(spatial_scale, "spatial_scale")
         operands = {"grad": grad, "input_shape": shape_only, "spatial_scale": scale}
         return self.apply(operands, boxes, batch_index, (traced, *options), padded, channels_last, out)
 

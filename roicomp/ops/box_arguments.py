@@ -7,7 +7,7 @@ import numpy as np
 from roicomp.errors import ArgumentError
 from roicomp.runtime.adapters import adapter_for, adapter_of
 from roicomp.runtime.arrays import is_ready
-from roicomp.trace.movement import as_tensor, concatenate, holds_traced, pinned, reshaped, sliced
+from roicomp.trace.primitives.movement import as_tensor, concatenate, holds_traced, pinned, reshaped, sliced
 from roicomp.trace.pytorch import concrete, is_torch_tensor
 from roicomp.trace.scope import trace_of
 from roicomp.trace.sizes import example, examples, shapes_agree, show, static

@@ -1,6 +1,5 @@
 """The public box ops. `roi_align` describes the arguments that they share; docs/ops.md has the maths."""
 
-import math
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
@@ -30,7 +29,7 @@ _MULTISCALE = SamplingCall(declared.MULTISCALE_ALIGN)
 
 
 def _one_map(input: Any, spatial_scale: Any) -> dict[str, Any]:
-    return {"input": input, "spatial_scale": scalar(spatial_scale, "spatial_scale", -math.inf)}
+    return {"input": input, "spatial_scale": scalar(spatial_scale, "spatial_scale")}
 
 
 def _require_order(finer: float, coarser: float) -> None:
@@ -280,7 +279,7 @@ def crop_and_resize(
     Boxes are (x1, y1, x2, y2), where 0 and 1 are the centres of the first and last pixel. A sample off the
     map gives `fill`. The other arguments are as for `roi_align`.
     """
-    operands, options = {"input": input, "fill": scalar(fill, "fill")}, (output_size, method)
+    operands, options = {"input": input, "fill": scalar(fill, "fill", above=None)}, (output_size, method)
     return _CROP.apply(operands, boxes, batch_index, options, padded, channels_last, out)
 
 

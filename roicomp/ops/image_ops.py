@@ -1,6 +1,5 @@
 """The public ops on images, in their usual layouts, and on masks. docs/images.md has the maths."""
 
-import math
 import sys
 from typing import Any, Literal
 
@@ -13,8 +12,8 @@ from roicomp.ops.sampling import SamplingCall
 from roicomp.ops.types import Array, ArrayLike, ArrayT, OutputSize, Scalar
 from roicomp.runtime.arrays import FLOATS, Spec, stored_as
 from roicomp.trace.execution import call_op
-from roicomp.trace.movement import as_tensor, broadcast_to, cast, pinned, reshaped
 from roicomp.trace.options import choice, flag, pair, scalar
+from roicomp.trace.primitives.movement import as_tensor, broadcast_to, cast, pinned, reshaped
 from roicomp.trace.pytorch import is_exporting_onnx, is_torch_tensor, opaque
 from roicomp.trace.sizes import Size, agree, example, examples, show, static
 from roicomp.trace.tracing import Tensor, Trace, is_bool
@@ -62,7 +61,7 @@ def _image_operands(image: Any, size: tuple[Size, Size], fill: Any, filter: Any)
     if type(fill) in (int, float) and fill == 0:  # a simpler kernel serves the usual case
         fill = None
     elif not isinstance(fill, (list, tuple)):
-        fill = scalar(fill, "fill")
+        fill = scalar(fill, "fill", above=None)
     return {"image": image, "size": size_operand(size, image), "fill": fill}
 
 
@@ -346,7 +345,7 @@ def paste_masks(
     """
     size = _checked_sides(image_size, "image_size")
     operands = {"masks": masks, "boxes": boxes, "size": size_operand(size, masks)}
-    operands["threshold"] = None if threshold is None else scalar(threshold, "threshold", -math.inf)
+    operands["threshold"] = None if threshold is None else scalar(threshold, "threshold")
     pasted = call_op(_record_paste, operands, (size, covers))
     if threshold is None or isinstance(pasted, Tensor):
         return pasted

@@ -1,6 +1,5 @@
 """Non-maximum suppression. docs/images.md has the rule."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,8 @@ from roicomp.ops.box_arguments import box_table, per_box
 from roicomp.ops.run_time_sizes import checked_size, size_operand, size_tensor
 from roicomp.ops.types import ArrayLike, ArrayT, Scalar
 from roicomp.trace.execution import call_op
-from roicomp.trace.movement import as_tensor
 from roicomp.trace.options import scalar
+from roicomp.trace.primitives.movement import as_tensor
 from roicomp.trace.pytorch import opaque
 from roicomp.trace.scope import ACTIVE, trace_error
 from roicomp.trace.sizes import Size, show
@@ -34,7 +33,7 @@ def _record(trace: Trace, operands: dict[str, Any], limit: Size | None) -> Tenso
 
 @opaque
 def _padded_nms(boxes: Any, scores: Any, iou_threshold: Any, classes: Any, max_output: Any) -> Any:
-    threshold = scalar(iou_threshold, "iou_threshold", -math.inf)
+    threshold = scalar(iou_threshold, "iou_threshold")
     operands = {"boxes": boxes, "scores": scores, "iou_threshold": threshold, "classes": classes}
     if max_output is not None:
         max_output = checked_size(max_output, "max_output", MAX_OUTPUT)

@@ -8,8 +8,8 @@ from roicomp.ops.sampling import SamplingCall, result_element
 from roicomp.ops.types import Array, ArrayLike, ArrayT
 from roicomp.runtime.arrays import FLOATS
 from roicomp.trace.execution import call_op
-from roicomp.trace.movement import as_tensor, pinned, reshaped, transpose
 from roicomp.trace.options import checked
+from roicomp.trace.primitives.movement import as_tensor, pinned, reshaped, transpose
 from roicomp.trace.pytorch import keep_symbolic, opaque
 from roicomp.trace.sizes import Size, agree, example, shapes_agree, show, static
 from roicomp.trace.tracing import Tensor, Trace

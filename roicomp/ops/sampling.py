@@ -1,6 +1,5 @@
 """Tracing any sampling op. Its declaration gives the checks of its operands and options, and its results."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,8 +12,8 @@ from roicomp.runtime.adapters import adapter_of
 from roicomp.runtime.arrays import FLOATS, stored_as
 from roicomp.trace.execution import call_op
 from roicomp.trace.fingerprints import version_of
-from roicomp.trace.movement import as_tensor, pinned
 from roicomp.trace.options import checked, flag, integer, pair, scalar
+from roicomp.trace.primitives.movement import as_tensor, pinned
 from roicomp.trace.pytorch import opaque
 from roicomp.trace.sizes import Size, example, examples, shapes_agree, show, static
 from roicomp.trace.tracing import Tensor, TensorType, Trace
@@ -235,7 +234,7 @@ def apply_box_op(
             raise ArgumentTypeError(f"{op.name} {'needs' if needed else 'takes no'} {name}")
     operands: dict[str, Any] = {"input": input}
     if definition.scalar:
-        operands["spatial_scale"] = scalar(spatial_scale, "spatial_scale", -math.inf)
+        operands["spatial_scale"] = scalar(spatial_scale, "spatial_scale")
     operands |= {name: given[name] for name in names}
     options = (output_size, *map(given.get, keywords))
     return call.apply(operands, boxes, batch_index, options, padded, channels_last, out)

@@ -6,8 +6,8 @@ from roicomp.errors import ArgumentError
 from roicomp.ops.sampling import result_element
 from roicomp.ops.types import ArrayLike, ArrayT
 from roicomp.trace.execution import call_op
-from roicomp.trace.movement import as_tensor, broadcast_to, cast, pinned, reshaped
 from roicomp.trace.options import checked, scalar
+from roicomp.trace.primitives.movement import as_tensor, broadcast_to, cast, pinned, reshaped
 from roicomp.trace.pytorch import opaque
 from roicomp.trace.sizes import Size, agree, example, examples, product, show
 from roicomp.trace.tracing import Tensor, Trace, is_number

@@ -9,10 +9,10 @@ import numpy as np
 from roicomp.errors import ArgumentTypeError
 from roicomp.ops.types import ArrayLike, ArrayT
 from roicomp.runtime.arrays import FLOATS, as_array
-from roicomp.trace import arithmetic, movement
 from roicomp.trace.execution import call_op
 from roicomp.trace.functions import jit
-from roicomp.trace.promotion import promote
+from roicomp.trace.primitives import arithmetic, movement
+from roicomp.trace.primitives.promotion import promote
 from roicomp.trace.pytorch import opaque
 from roicomp.trace.scope import ACTIVE
 from roicomp.trace.tracing import Tensor, Trace, is_bool

@@ -155,17 +155,11 @@ def record(
     recorder, kwargs, out = _Recorder(tensors), dict(kwargs), None
     if isinstance(function, Compiled):
         out = kwargs.pop("out", None)
-        values, results = function._values(args, kwargs), function._results
-        function._check_floats(values)
-        program: tuple[Any, ...] = function._graph, None, False, function.kernel
-    else:
-        if instance:
-            function = function.__get__(*instance)
-        with recorder:
-            trace, results = function._trace(args, kwargs)
-            graph, values = trace.graph(results.tensors), trace.values
-        interpreted = trace.interpreted if function.engine == "inherit" else function.engine == "interpret"
-        program = graph, function.schedule, interpreted, None
+    elif instance:
+        function = function.__get__(*instance)
+    with recorder:
+        prepared, values, results = function.prepare(args, kwargs)
+    program = prepared.graph, prepared.schedule, prepared.interpreted, prepared.kernel
     operands = list(map(recorder.refer, values))
     if not results.tensors or Slot not in map(type, operands):
         raise TraceError("it gives no tensor")

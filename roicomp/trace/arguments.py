@@ -10,7 +10,7 @@ import numpy as np
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.runtime.arrays import Spec
 from roicomp.trace.execution import is_array
-from roicomp.trace.movement import holds_traced
+from roicomp.trace.primitives.movement import holds_traced
 from roicomp.trace.pytorch import concrete
 from roicomp.trace.scope import trace_error, trace_of
 from roicomp.trace.sizes import Dim
@@ -40,8 +40,9 @@ def parameter_names(function: Callable[..., Any]) -> list[str]:
 class Substitution:
     """Replaces the leaves of arguments by `convert(leaf, name)`.
 
-    A container in which nothing is replaced is passed on itself, so the caller sees changes to it. Any other
-    is copied, and `check` refuses a change to it. With `shared`, a container that is met twice has one copy.
+    A container in which nothing is replaced is passed on as it is, so the caller sees any change to it. The
+    others are copied, and `check` refuses a change to them, since it would not reach the caller. With
+    `shared`, a container that occurs twice has one copy.
     """
 
     def __init__(self, convert: Callable[[Any, str], Any], shared: bool = True):
@@ -76,8 +77,8 @@ class Substitution:
                 )
 
     def check_outermost(self) -> None:
-        """Also take back any tracer that the function left in one of the caller's containers."""
-        leaks = [entry for entry in self.passed if _has_changed(*entry[1:]) and _holds_tracer(entry[1])]
+        """`check`, and also undo and refuse a change that left a tracer in a container of the caller's."""
+        leaks = [x for x in self.passed if _has_changed(*x[1:]) and holds_traced(flatten(x[1])[0])]
         for _, container, before in leaks:
             container.clear()
             if isinstance(container, dict):
@@ -98,16 +99,13 @@ def _has_changed(container: Any, before: list[Any]) -> bool:
     return len(now) != len(before) or not all(map(is_, now, before))
 
 
-def _holds_tracer(container: Any) -> bool:
-    return holds_traced(flatten(container)[0])
-
-
 def trace_arguments(
     trace: Trace, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any], shared: bool = True
 ) -> Call:
     """The arguments, with a tracer for each array and float.
 
-    With `shared`, an array that is passed twice has one tracer. A kernel for other calls must not assume so.
+    With `shared`, an array that is passed twice has one tracer. That would be wrong for a lowered kernel,
+    whose later calls may pass two arrays.
     """
     tracers: dict[int, Tensor] = {}
 

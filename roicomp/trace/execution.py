@@ -17,10 +17,10 @@ from roicomp.runtime.converting import bind_converting
 from roicomp.runtime.launch_cache import cached, recall, remember, signatures_of
 from roicomp.runtime.locking import building_a_kernel
 from roicomp.trace.fingerprints import fingerprint, keep_version, version_of
+from roicomp.trace.numpy.tracer import new_trace
 from roicomp.trace.pytorch import concrete
 from roicomp.trace.scope import ACTIVE, trace_error, trace_of
 from roicomp.trace.sizes import Dim
-from roicomp.trace.tracer import new_trace
 from roicomp.trace.tracing import Tensor, Trace, is_number, to_float
 from roicomp.trace.trees import flatten, unflatten
 
@@ -190,13 +190,6 @@ program_for = lru_cache(maxsize=1024)(Program)
 """One program for each graph, so that its launches and gradients are prepared once."""
 
 
-def runner_for(
-    graph: Graph, trace: Trace, interpreted: bool = False, schedule: "Schedule | None" = None
-) -> Runner:
-    """For values with the signatures of those that the graph was traced with."""
-    return cached(program_for(graph, schedule, interpreted).dispatch, trace.values)
-
-
 class Results:
     """What a traced function returned: the tensors that a kernel must compute, and how they nest."""
 
@@ -213,7 +206,7 @@ class Results:
                 leaf.weak, leaf.kind = not size.element, "scalar"
             if isinstance(leaf, Tensor) or is_array(leaf):
                 x = self.leaves[position] = trace.tensor(leaf, "result")
-                if x.weak or x.kind == "scalar" or x.element == "bool":
+                if x.is_scalar or x.element == "bool":
                     self.special.append(len(self.tensors))
                 self.tensors.append(x)
             elif not isinstance(leaf, int | float | str | list | np.generic | None):
@@ -256,7 +249,8 @@ def _prepare_op(body: Callable[..., Any], operands: dict[str, Any], options: tup
     with new_trace() as trace:
         traced = {name: x if x is None else trace.argument(x, name) for name, x in operands.items()}
         returned = body(trace, traced, *options)
-    return runner_for(trace.graph(returned if type(returned) is tuple else (returned,)), trace)
+    graph = trace.graph(returned if type(returned) is tuple else (returned,))
+    return cached(program_for(graph, None, False).dispatch, trace.values)
 
 
 def call_op(

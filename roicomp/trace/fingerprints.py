@@ -34,7 +34,7 @@ class _Identity:
 
 
 def fingerprint(value: Any) -> Any:
-    """== would confuse 1, 1.0 and True, and repr leaves out the middle of a large array."""
+    """A key for the value. `==` would confuse 1, 1.0 and True, and `repr` shortens a large array."""
     kind = type(value)
     if isinstance(value, (tuple, list)):
         kinds = tuple(map(type, value))
@@ -73,7 +73,7 @@ def _parts(value: Any) -> Iterator[Any]:
 
 
 def _definition(subject: Any) -> Hashable:
-    """Of a schedule's passes, or of an op's class with its geometry."""
+    """A key for all the user's code and data that a schedule's passes, or an op and its geometry, reach."""
     if isinstance(subject, type):
         from roicomp.lowering.geometry import GEOMETRIES
 
@@ -100,6 +100,6 @@ def version_of(subject: Any) -> int | None:
 
 
 def keep_version(subject: Any, version: int | None) -> None:
-    """After a compile, so that a pass that logs its own runs does not look changed at every call."""
+    """Call this after a compile. A pass that counts its own runs would otherwise look new at every call."""
     if version is not None:
         _versions[_definition(subject)] = version

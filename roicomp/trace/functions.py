@@ -12,14 +12,14 @@ from roicomp.graph.workload import variant_for
 from roicomp.runtime.adapters import adapter_of
 from roicomp.runtime.launch_cache import cached, recall, signatures_of
 from roicomp.trace import pytorch
-from roicomp.trace.aliasing import as_view
 from roicomp.trace.arguments import Arguments, Substitution, parameter_names, trace_arguments
-from roicomp.trace.execution import Results, is_array, lower, program_for, runner_for, shapes_of
+from roicomp.trace.execution import Program, Results, is_array, lower, program_for, shapes_of
 from roicomp.trace.fingerprints import version_of
+from roicomp.trace.numpy.aliasing import as_view
+from roicomp.trace.numpy.tracer import new_trace
 from roicomp.trace.pytorch import dynamo_is_tracing, opaque
 from roicomp.trace.scope import ACTIVE
-from roicomp.trace.tracer import new_trace
-from roicomp.trace.tracing import Tensor, Trace, check_again, is_bool
+from roicomp.trace.tracing import Tensor, Trace, is_bool
 from roicomp.trace.trees import map_leaves
 
 if TYPE_CHECKING:
@@ -47,16 +47,22 @@ class Function:
         self.function, self.engine, self.schedule = function, engine, _checked(schedule)
         self._names: list[str] | None = None
 
-    def _trace(
+    def trace(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], lowering: bool = False
     ) -> tuple[Trace, Results]:
-        with new_trace() as trace:
+        with new_trace(self.function) as trace:
             if lowering:
                 trace.reused, trace.lines = True, []
             if self.schedule is not None:
                 trace.depend_on(version_of(self.schedule))
             args, kwargs = trace_arguments(trace, self._parameters(), args, kwargs, shared=not lowering)
             return trace, Results(trace, self.function(*args, **kwargs))
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, list[Any], Results]:
+        """All of a call but running it: the program, the values to run it on, and the form of its results."""
+        trace, results = self.trace(args, kwargs)
+        interpreted = trace.interpreted if self.engine == "inherit" else self.engine == "interpret"
+        return program_for(trace.graph(results.tensors), self.schedule, interpreted), trace.values, results
 
     def _inline(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The function gets tracers for arrays, as it would if it were called on its own."""
@@ -76,17 +82,15 @@ class Function:
         outer = ACTIVE.get()
         if outer is not None:
             return self._inline(outer, args, kwargs)
-        trace, results = self._trace(args, kwargs)
-        interpreted = trace.interpreted if self.engine == "inherit" else self.engine == "interpret"
-        runner = runner_for(trace.graph(results.tensors), trace, interpreted, self.schedule)
-        return results.restore(runner(*trace.values))
+        program, values, results = self.prepare(args, kwargs)
+        return results.restore(cached(program.dispatch, values)(*values))
 
     def lower(
         self, /, *args: Any, schedule: "Schedule | None" = None, target: str = "cpu", **kwargs: Any
     ) -> "Lowered[Compiled]":
         """Trace for these arguments, where a `Spec` may stand for an array, to inspect or compile."""
         arguments = Arguments(self.function, args, kwargs)
-        trace, results = self._trace(args, kwargs, lowering=True)
+        trace, results = self.trace(args, kwargs, lowering=True)
         if not results.tensors:
             raise ArgumentError("the function returns no array, so there is nothing to compile")
         schedule = self.schedule if schedule is None else _checked(schedule)
@@ -120,13 +124,12 @@ class Function:
 
 
 def unshared(leaf: Any, _: str) -> Any:
-    """Called on its own, a function would give a copy where it returns an argument, or one array twice.
+    """A result of an inner function, which may be one of its arguments or occur twice.
 
-    As a view of what was returned, an in-place operator on it either means the same both ways or is refused.
+    A call outside any trace would give a copy, and the plain function the same array. Marking it as a view
+    refuses exactly those in-place operators that could tell the two apart.
     """
-    if not isinstance(leaf, Tensor) or leaf.weak or leaf.kind == "scalar":
-        return leaf
-    return as_view(leaf, leaf)
+    return as_view(leaf, leaf) if isinstance(leaf, Tensor) and not leaf.is_scalar else leaf
 
 
 def require_callable(function: Any) -> Callable[..., Any]:
@@ -148,49 +151,52 @@ class Compiled:
     """A kernel that is called like the function it came from. It holds that function's closed-over arrays."""
 
     def __init__(self, arguments: Arguments, trace: Trace, results: Results, graph: Graph, kernel: "Kernel"):
-        self.kernel, self._arguments, self._results, self._graph = kernel, arguments, results, graph
+        self.kernel, self._arguments, self._results = kernel, arguments, results
         self.hidden = trace.values[arguments.run_time_count :]
         self.inputs = kernel.inputs[: arguments.run_time_count]
         self.outputs, self.options = kernel.outputs, kernel.options
-        self._checks = trace.checks
-        types = [type and type[1] for _, type in trace.arguments[: arguments.run_time_count]]
-        self._bytes = {k: element for k, element in enumerate(types) if element in ("bool", "uint8")}
+        self._float_checks = trace.checks
+        self._byte_arguments = [
+            (position, name, type[1])
+            for position, (name, type) in enumerate(trace.arguments[: arguments.run_time_count])
+            if type and type[1] in ("bool", "uint8")
+        ]
         self._flat = arguments.nesting == (False, *[None] * arguments.run_time_count)
-        """Whether it takes only arrays and floats, by position. Signatures then say all about a call."""
-        self._dispatch = program_for(graph, None, False, kernel).dispatch
+        """Whether it takes only arrays and floats, by position, so that there is nothing to unpack."""
+        self._program = program_for(graph, None, False, kernel)
 
     def _values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return self._arguments.run_time_values(args, kwargs) + self.hidden
 
-    def _check_floats(self, values: list[Any]) -> None:
-        """What tracing asked of the float arguments, such as a positive temperature."""
-        try:
-            numbers = [x if spec else float(x) for x, spec in zip(values, self.inputs)]
-        except (TypeError, ValueError):
-            return  # the kernel names the argument that is no number
-        check_again(self._checks, numbers)
-
-    def _check_bools(self, values: list[Any]) -> None:
-        """The kernel takes both as bytes, but a uint8 need not be 0 or 1, and adds up differently."""
-        for position, element in self._bytes.items():
+    def _check(self, values: list[Any]) -> None:
+        """What the kernel cannot check: bool against uint8, and limits such as a positive temperature."""
+        for position, name, element in self._byte_arguments:
             if hasattr(x := values[position], "dtype") and is_bool(x) != (element == "bool"):
-                name = self._graph.arguments[position][0]
                 raise ArgumentTypeError(f"{name} must hold {element}, got {x.dtype}")
+        for require, operands in self._float_checks:
+            try:
+                numbers = [float(values[x]) if type(x) is int else x for x in operands]
+            except (TypeError, ValueError):
+                return  # the kernel names the argument that is not a number
+            require(*numbers)
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, list[Any], Results]:
+        """See `Function.prepare`."""
+        self._check(values := self._values(args, kwargs))
+        return self._program, values, self._results
 
     @opaque
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """Run the kernel. `out` receives the first result."""
         flat = self._flat and not kwargs and len(args) == len(self.inputs)
         values = [*args, *self.hidden] if flat else self._values(args, kwargs)
-        if self._checks:
-            self._check_floats(values)
-        if self._bytes:
-            self._check_bools(values)
+        if self._byte_arguments or self._float_checks:
+            self._check(values)
         target = out if out is None or self._results.tensors[0].element != "bool" else _as_bytes(out)
-        runner = recall((self._dispatch, signatures_of(values)))
+        runner = recall((self._program.dispatch, signatures_of(values)))
         if runner is None:
             values = self.kernel.arguments(self._values(args, kwargs))
-            runner = cached(self._dispatch, values)
+            runner = cached(self._program.dispatch, values)
         return self._results.restore(runner(*values, out=target), out)
 
     def workspace_size(self, /, *args: Any, **kwargs: Any) -> int:

@@ -11,16 +11,16 @@ from roicomp.graph.vjp import Cotangent, can_save, split_vjp
 from roicomp.runtime.adapters import adapter_of
 from roicomp.runtime.arrays import FLOATS
 from roicomp.runtime.launch_cache import cached
-from roicomp.trace.aliasing import as_view
 from roicomp.trace.arguments import Substitution, is_run_time, parameter_names, trace_arguments
 from roicomp.trace.execution import Program, Results, program_for, shapes_of
 from roicomp.trace.functions import Function, require_callable, unshared
-from roicomp.trace.movement import as_tensor, cast, dense_layout
+from roicomp.trace.numpy.aliasing import as_view
+from roicomp.trace.numpy.tracer import new_trace
 from roicomp.trace.options import integer
+from roicomp.trace.primitives.movement import as_tensor, cast, dense_layout
 from roicomp.trace.pytorch import eager
-from roicomp.trace.scope import ACTIVE, trace_of
+from roicomp.trace.scope import ACTIVE, current_trace, trace_of
 from roicomp.trace.sizes import Shape, examples, shapes_agree, show
-from roicomp.trace.tracer import new_trace
 from roicomp.trace.tracing import Tensor, Trace
 from roicomp.trace.trees import map_leaves
 
@@ -65,7 +65,7 @@ def _wrong_shape(y: Tensor, shape: Shape, name: str) -> ArgumentError:
 
 
 def _traced_part(tree: Any) -> Any:
-    """The tensors as they are now, whatever in-place operators follow, and None for other leaves."""
+    """The tree's tensors, safe from later in-place operators. Its other leaves become None."""
     return map_leaves(lambda leaf, _: leaf.twin() if isinstance(leaf, Tensor) else None, tree)
 
 
@@ -122,10 +122,10 @@ class _TracedCall:
 
 
 class SplitProgram:
-    """The programs of a `Split`."""
+    """The forward and backward programs that give the gradients of `program` for the values `inputs`."""
 
     def __init__(self, program: Program, inputs: tuple[int, ...], save: bool, share: bool = False):
-        # A schedule or a kernel fits only the graph as it is.
+        # Saving residuals changes the graph, which the user's schedule or kernel would then not fit.
         save = save and program.schedule is None and not (program.interpreted or program.kernel)
         split = split_vjp(program.graph, inputs, save, share)
         self.program, self.unread, self._positions = program, split.unread, list(split.residuals.values())
@@ -147,7 +147,7 @@ class _EagerCall:
     def __init__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], argnums: Argnums
     ):
-        with new_trace() as trace:
+        with new_trace(function) as trace:
             args, kwargs = trace_arguments(trace, parameter_names(function), args, kwargs)
             self.call = _TracedCall(trace, function, args, kwargs, argnums)
             self.results = Results(trace, self.call.result)
@@ -163,10 +163,11 @@ class _EagerCall:
         return self.results.restore(arrays[: len(self.results.tensors)])
 
     def require_unchanged(self) -> None:
-        for position, (snapshot, _) in self.trace.snapshots.items():
+        for snapshot in self.trace.snapshots.values():
             if not snapshot.matches(snapshot.array):
-                what = "a closed-over array" if snapshot.whole else self.trace.arguments[position][0]
-                raise GradientError(f"{what} has changed since vjp ran, and pull reads it again; pass a copy")
+                raise GradientError(
+                    f"{snapshot} has changed since vjp ran, and pull reads it again; pass a copy"
+                )
 
     def pull(self, cotangent: Any) -> tuple[Any, ...]:
         if not self.call.inputs:
@@ -185,7 +186,7 @@ class _EagerCall:
 
 @eager
 def _call_eagerly(pull: Pull, cotangent: Any) -> tuple[Any, ...]:
-    """Quicker than wrapping each `pull`."""
+    """A partial of this is quicker to make than `eager(pull)`."""
     return pull(cotangent)
 
 
@@ -217,7 +218,7 @@ def vjp(
 
 
 class Gradient:
-    """A class and no closure, so that it pickles."""
+    """What `grad` traces. It is a class, because a closure would not pickle."""
 
     __slots__ = ("__dict__", "__weakref__", "argnums", "function")
 
@@ -226,9 +227,7 @@ class Gradient:
         self.function, self.argnums = function, tuple(argnums) if isinstance(argnums, list) else argnums
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        trace = ACTIVE.get()
-        assert trace is not None
-        call = _TracedCall(trace, self.function, args, kwargs, self.argnums)
+        call = _TracedCall(current_trace(), self.function, args, kwargs, self.argnums)
         output = call.result
         if not isinstance(output, Tensor) or output.shape or output.element not in FLOATS:
             raise GradientError(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from roicomp.errors import ArgumentError, ArgumentTypeError
+from roicomp.errors import ArgumentError, ArgumentTypeError, Error
 from roicomp.graph.graph import Exact
 from roicomp.trace.pytorch import concrete, is_torch_tensor
 from roicomp.trace.scope import trace_error, trace_of
@@ -18,7 +18,7 @@ from roicomp.trace.trees import rebuild
 from roicomp_dialects.declarations import base as declared
 
 
-def _wrong_type(value: Any, name: str, wanted: str) -> Exception:
+def _wrong_type(value: Any, name: str, wanted: str) -> Error:
     if isinstance(value, Tensor | Dim):
         return trace_error(f"{name} must be {wanted} that is known while tracing, got a run-time value")
     return ArgumentTypeError(f"{name} must be {wanted}, got {value!r}")
@@ -62,13 +62,14 @@ def choice(value: Any, name: str, choices: Sequence[str]) -> str:
 
 
 def constant(value: Any, name: str, above: float) -> float:
+    """A float that the kernel is compiled for, unlike a `scalar`."""
     if not isinstance(concrete(value), Real):
         raise _wrong_type(value, name, "a number")
     return scalar(value, name, above)
 
 
 def _plain(value: Any, name: str) -> Any:
-    """A copy with no array in it, since the repr of one may leave elements out."""
+    """A copy with lists in place of arrays. Its repr is a cache key, and an array's may omit elements."""
     if isinstance(value, Tensor | Dim):
         raise trace_error(f"{name} is an attribute, so it must be known while tracing; got a run-time value")
     if isinstance(value, list | tuple):
@@ -99,7 +100,7 @@ def checked(option: declared.Option, value: Any) -> Any:
 
 
 def check(require: Callable[..., None], *values: Any) -> None:
-    """Call `require` if the values are floats or float arguments. A compiled kernel calls it again."""
+    """Call `require` on values that are floats or float arguments. A lowered kernel repeats the check."""
     numbers = [x.number if isinstance(x, Tensor) else x for x in values]
     if all([type(x) is float for x in numbers]):
         require(*numbers)
@@ -112,10 +113,10 @@ def _require_above(name: str, low: float, number: float) -> None:
         raise ArgumentError(f"{name} must be {'finite and positive' if low == 0 else 'finite'}, got {number}")
 
 
-def scalar(value: Any, name: str, above: float | None = None) -> Any:
+def scalar(value: Any, name: str, above: float | None = -math.inf) -> Any:
     """A run-time scalar: a number comes back as a float, and an array or a traced value as it is.
 
-    With `above`, a number must be finite and greater than it.
+    Unless `above` is None, a number must be finite and greater than it.
     """
     if type(value) is not float:
         value = concrete(value)

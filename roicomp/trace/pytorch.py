@@ -22,7 +22,7 @@ def is_symbolic(value: Any) -> bool:
 
 
 def keep_symbolic(table: Any) -> Any:
-    """A tensor for rows of sizes that torch.compile or torch.export is tracing. Other values pass through."""
+    """Rows that hold symbolic sizes become a tensor, which keeps them symbolic. Other values pass through."""
     rows = table if isinstance(table, list | tuple) else ()
     if any([is_symbolic(size) for row in rows if isinstance(row, list | tuple) for size in row]):
         torch = sys.modules["torch"]  # `torch.tensor` would fix each size at its present value
@@ -56,7 +56,7 @@ def is_exporting_onnx() -> bool:
 def opaque(function: Entry) -> Entry:
     """Mark a public function, so that torch.compile does not read our bytecode.
 
-    It records a call whole, as one op. Where it cannot, it breaks its graph and makes the call eagerly.
+    torch.compile then records each call as one op. Where it cannot, it breaks its graph and calls eagerly.
     """
     return _hidden(function, recordable=True)
 

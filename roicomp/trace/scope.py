@@ -10,21 +10,19 @@ from roicomp.errors import ArgumentTypeError, TraceError
 from roicomp.trace.pytorch import is_torch_tensor
 
 if TYPE_CHECKING:
-    from roicomp.trace.tracing import Trace
+    from roicomp.trace.sizes import Dim
+    from roicomp.trace.tracing import Tensor, Trace
 
 ACTIVE: "ContextVar[Trace | None]" = ContextVar("roicomp_trace", default=None)
 
 _REFLECTIONS = {
     **{name: f"__r{name}__" for name in ("add", "sub", "mul", "pow")},
     **{f"__{name}__": f"__r{name}__" for name in ("and", "or", "xor", "floordiv")},
-    **{
-        a: f"__{b}__"
-        for a, b in zip(("lt", "le", "gt", "ge", "eq", "ne"), ("gt", "ge", "lt", "le", "eq", "ne"))
-    },
+    **{"lt": "__gt__", "le": "__ge__", "gt": "__lt__", "ge": "__le__", "eq": "__eq__", "ne": "__ne__"},
     "div": "__rtruediv__",
     "remainder": "__rmod__",
 }
-"""By the name under which PyTorch passes on an operator: the method of its right operand."""
+"""For each operator, by the name that `__torch_function__` sees, the method of its right operand."""
 
 
 class Overwritten(NamedTuple):
@@ -48,7 +46,7 @@ def user_line() -> str:
 def trace_error(message: str, line: str | None = None) -> TraceError:
     """An error that starts with the user's line.
 
-    The trace ends in it even if it is caught, since the plain function would not have entered the handler.
+    The trace raises it again at its end if the function catches it: the plain function would not have failed.
     """
     message = f"{line or user_line()}: {message}"
     if trace := ACTIVE.get():
@@ -56,8 +54,8 @@ def trace_error(message: str, line: str | None = None) -> TraceError:
     return TraceError(message)
 
 
-def as_numpy(function: Callable[..., Any], *args: Any, **named: Any) -> Any:
-    """Call our form of one of NumPy's functions. A type that it refuses may well be one that NumPy takes."""
+def with_trace_errors(function: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    """Call our form of a NumPy function. NumPy may take a type that we refuse, so that is a `TraceError`."""
     try:
         return function(*args, **named)
     except ArgumentTypeError as error:
@@ -65,7 +63,7 @@ def as_numpy(function: Callable[..., Any], *args: Any, **named: Any) -> Any:
 
 
 def torch_operator(function: Any, args: Any, kwargs: Any) -> Any:
-    """`tensor * traced` and its like. PyTorch would quietly turn `tensor *= traced` into that, too."""
+    """A traced value's `__torch_function__`. It traces `tensor * traced`, and refuses `tensor *= traced`."""
     name = getattr(function, "__name__", "")
     if name in _REFLECTIONS and len(args) == 2 and not kwargs and is_torch_tensor(args[0]):
         return getattr(args[1], _REFLECTIONS[name])(args[0])
@@ -79,8 +77,8 @@ def current_trace() -> "Trace":
     return trace
 
 
-def trace_of(value: Any) -> "Trace":
-    """The recording trace, which the traced tensor or size must belong to."""
+def trace_of(value: "Tensor | Dim") -> "Trace":
+    """The active trace. It raises unless this traced tensor or size belongs to it."""
     trace = ACTIVE.get()
     if trace is not None and trace.owner is value.owner:
         return trace

@@ -14,7 +14,7 @@ from roicomp_dialects.declarations.sizes import SIZE_OPS
 
 
 def _operators(exact: Callable[[Any, Any], Any] | None, real: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
-    """A method and its reflection: `exact` with another size, else `real` on a traced float."""
+    """An operator's method and its reflection. They apply `exact` to two sizes, and else trace `real`."""
 
     def apply(self: "Dim", other: Any, order: int) -> Any:
         if exact and type(other) is int and not self.element:
@@ -35,7 +35,7 @@ def _operators(exact: Callable[[Any, Any], Any] | None, real: Callable[[Any, Any
 
 
 def _on_value(function: Any) -> Callable[..., Any]:
-    """A method that applies the function to the size as Python sees it."""
+    """A method that reads the size, and applies the function to that."""
     return lambda self, *others: function(self.read(), *others)
 
 
@@ -54,7 +54,7 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 
 def _typed(size: "Size", *operands: Any) -> Any:
-    """Arithmetic with a NumPy integer gives another, which unlike an int has a say in result types."""
+    """The size as a NumPy integer if an operand is one. Unlike an int, that affects the type of a result."""
     dtypes = [
         dtype
         for x in operands
@@ -65,12 +65,13 @@ def _typed(size: "Size", *operands: Any) -> Any:
     dtype = np.result_type(*dtypes)
     if static(size) is not None:
         return dtype.type(static(size))
-    copy: Any = combine("max", size, size)
+    copy: Any = combine("max", size, size)  # a new Dim with the same value
     copy.element = dtype.name
     return copy
 
 
 def combine(operation: str, a: "Size", b: "Size") -> "Size":
+    """Apply one of `SIZE_OPS`: at once if the result is static, and otherwise as a row of the trace."""
     _, fold, identity, commutes = SIZE_OPS[operation]
     x: Any
     y: Any
@@ -94,7 +95,7 @@ def combine(operation: str, a: "Size", b: "Size") -> "Size":
 
 
 def minus_one_if_negative(size: "Size") -> "Size":
-    """-1 or 0. Sizes have no branches, so this stands in for one."""
+    """-1 or 0. Arithmetic on sizes has no select, so a product with this serves as one."""
     return combine("max", combine("min", size, 0), -1)
 
 
@@ -123,10 +124,11 @@ _SIZE_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
 class Dim:
     """A size that the kernel reads at each call. It has + - * // %, and is a number in other arithmetic.
 
-    `example` is its value in the call being traced, if there is one. Python may read that, as `range` and
-    `np.zeros` do: every call is traced, so what it makes of the value is never stale.
-    `key` names it in the graph, and becomes an int once an op pins it. `element` is None if it stands for a
-    Python int, and otherwise the type of NumPy's integer.
+    Attributes:
+        example: its value in the call being traced, or None for a Spec's None. Python may read it, as `range`
+            and `np.zeros` do. Every call is traced, so what Python makes of the value is never stale.
+        key: its name in the graph. It becomes an int once an op pins the size.
+        element: its type if it stands for a NumPy integer, or None for a Python int.
     """
 
     __slots__ = ("element", "example", "key", "owner")
@@ -230,6 +232,7 @@ def examples(shape: Iterable[Size]) -> list[Any]:
 
 
 def static(size: Size) -> int | None:
+    """The size if the kernel is compiled for it, and otherwise None."""
     key = size if isinstance(size, int) else size.key
     return key if isinstance(key, int) else None
 
@@ -248,7 +251,7 @@ def pin(size: Size, value: int) -> bool:
 
 
 def agree(a: Size, b: Size) -> bool:
-    """Whether two sizes that must be equal are so in this call. A static one pins the other."""
+    """Whether two sizes are equal in this call. If one is static, this pins the other."""
     if a is b:
         return True
     x, y = example(a), example(b)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import repeat
 from operator import attrgetter
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -21,27 +21,25 @@ from roicomp_dialects.limits import MAX_RANK, MAX_TRACED_OPS
 TensorType = tuple[Shape, str, str]
 """Shape, element type and layout."""
 
-Check = tuple[Callable[..., None], list[Any]]
-"""A function that raises for bad float arguments. Its operands are arguments' positions, or floats."""
+Kind = Literal["array", "scalar", "torch"]
+"""What the plain function would hold: a NumPy array, a NumPy scalar or a PyTorch tensor."""
+
+Check = tuple[Callable[..., None], list[int | float]]
+"""A function that raises for bad float arguments, and its operands: floats, or positions of arguments."""
 
 _ID, _KEY = attrgetter("id"), repeat("key")
-"""With `map`, they spare a Python frame for each operand and each shape. An int is its own key."""
-
-
-def check_again(checks: list[Check], values: Sequence[Any]) -> None:
-    for require, operands in checks:
-        require(*[values[x] if type(x) is int else x for x in operands])
+"""For `map`, which is quicker than a comprehension. An int has no `key`, and is its own."""
 
 
 class Tensor:
     """A value in a trace. Users meet its subclass `Tracer`, which adds NumPy's methods.
 
-    A `weak` tensor stands for a Python float: it takes the type of what it meets. If it is a float argument
-    itself, `number` holds this call's value, for checks only, and `Trace.tensor` makes a real tensor of it.
-    If it comes from sizes and constants alone, Python may `read` it as it may read those sizes.
-
-    `kind` is what the plain function would hold: an "array", a NumPy "scalar" or a "torch" tensor.
-    `origin` and `views` are `aliasing`'s. Only here is "bool" an element type: graphs hold it as uint8.
+    Attributes:
+        element: the element type. It may be "bool", which a graph holds as uint8.
+        weak: it stands for a Python number, and so takes the type of the array that it meets.
+        number: for a float argument, its value in this call. Only checks may read it.
+        read: for a number that comes from sizes and constants alone, a function that gives it to Python.
+        origin, views: the tensors that may share its memory. See `numpy/aliasing.py`.
     """
 
     __slots__ = (
@@ -59,7 +57,7 @@ class Tensor:
     )
     shape: Shape
 
-    def __init__(self, owner: object, id: int, shape: Shape, element: str, layout: str, kind: str = "array"):
+    def __init__(self, owner: object, id: int, shape: Shape, element: str, layout: str, kind: Kind = "array"):
         self.owner, self.id, self.kind = owner, id, kind
         self.element, self.layout = element, layout
         set_shape(self, shape)
@@ -69,15 +67,20 @@ class Tensor:
         self.origin: tuple[Tensor, tuple[Any, ...]] | None = None
         self.views: list[Tensor] | None = None
 
+    @property
+    def is_scalar(self) -> bool:
+        """Whether it stands for a Python number or a NumPy scalar, which cannot change in place."""
+        return self.weak or self.kind == "scalar"
+
     def twin(self) -> Self:
-        """The same value, which an in-place operator on this tensor leaves as it is."""
+        """Another tensor with the same value, which an in-place operator on this one does not affect."""
         twin = type(self)(self.owner, self.id, self.shape, self.element, self.layout, self.kind)
         twin.weak, twin.number = self.weak, self.number
         return twin
 
 
 set_shape = vars(Tensor)["shape"].__set__
-"""`Tracer` refuses assignment to `.shape`, which in NumPy reshapes in place."""
+"""Sets the slot itself. `Tracer` refuses assignment to `.shape`, which in NumPy reshapes in place."""
 
 
 def is_bool(array: Any) -> bool:
@@ -87,7 +90,7 @@ def is_bool(array: Any) -> bool:
 
 
 def is_number(value: Any) -> bool:
-    """Whether the value is no tensor yet and has no type of its own. NumPy's floats do have one."""
+    """Whether the value is an integer, a size or a Python float, be that traced or not."""
     if isinstance(value, Tensor):
         return value.number is not None
     return isinstance(value, (float, int, Dim, np.integer)) and not isinstance(value, np.floating)
@@ -96,18 +99,17 @@ def is_number(value: Any) -> bool:
 class Trace:
     """The ops recorded so far. Within `with trace:`, roicomp's functions add to it instead of running."""
 
-    def __init__(self, tensor_class: type[Tensor]):
-        self.tensor_class = tensor_class
+    def __init__(self, tensor_class: type[Tensor], function: object):
+        self.tensor_class, self.function = tensor_class, function
         # Values point at this token, not at the trace: a cycle would keep the caller's arrays alive.
         self.owner = object()
         self.arguments: list[tuple[str, TensorType | None]] = []
         self.values: list[Any] = []
         """For each argument, its array, PyTorch tensor, float or Spec."""
         self.captured: dict[int, tuple[Any, Tensor]] = {}
-        self.snapshots: dict[int, tuple[Snapshot, Any]] = {}
-        """By an argument's position: how it was, and the value that it was converted from."""
-        self.exposed: set[int] = set()
-        """The arguments that the function holds tracers for, and so may use at any time."""
+        """By its id, each closed-over value and its tensor. Holding the value keeps the id from reuse."""
+        self.snapshots: dict[int, Snapshot] = {}
+        """By an argument's position."""
         self.on_exit: list[Callable[[], None]] = []
         self.refusal: str | None = None
         self.sizes: list[tuple[Dim, str, Size, Size]] = []
@@ -130,39 +132,21 @@ class Trace:
 
     def __exit__(self, error: object, *_: object) -> None:
         ACTIVE.reset(self.reset)
-        if error is None:
-            if self.refusal:
-                raise TraceError(self.refusal)
-            for check in self.on_exit:
-                check()
-            for position, (snapshot, source) in list(self.snapshots.items()):
-                if position in self.exposed:
-                    self._is_current(position, source)
-                elif self.reused or not isinstance(snapshot.array, np.ndarray):
-                    self._is_current(position, snapshot.array)
-                else:  # as quick to read as the array, and it needs no comparing
-                    self._use_copy(position)
-
-    def _is_current(self, position: int, now: Any) -> bool:
-        """Whether the argument is as when it was taken. If not, the graph gets its copy from then."""
-        if position not in self.snapshots:
-            return True
-        snapshot, name = self.snapshots[position][0], self.arguments[position][0]
-        if snapshot.matches(now if now is snapshot.array else adapter_of(now).accept(now, name)):
-            return True
-        if position in self.exposed or not isinstance(snapshot.array, np.ndarray):
-            what = f"the argument {name}" if not snapshot.whole else "a closed-over array"
-            raise trace_error(
-                f"{what} changed while the function was traced, and the graph would read only its last "
-                "value. Change a copy of it instead"
-            )
-        self._use_copy(position)
-        del self.snapshots[position]
-        return False
+        if error is not None:
+            return
+        if self.refusal:
+            raise TraceError(self.refusal)
+        for check in self.on_exit:
+            check()
+        for position, snapshot in self.snapshots.items():
+            if not snapshot.replaceable:
+                snapshot.require_current()
+            elif not (self.reused and snapshot.matches(snapshot.array)):
+                self._use_copy(position)  # a lowered kernel keeps the array itself, unless that has changed
 
     def _use_copy(self, position: int) -> None:
-        copy, (name, type) = self.snapshots[position][0].copy, self.arguments[position]
-        assert type is not None and copy is not None
+        copy, (name, type) = self.snapshots[position].copy, self.arguments[position]
+        assert type is not None
         self.values[position], self.arguments[position] = copy, (name, (*type[:2], layout_of(copy)))
 
     def argument(self, value: Any, name: str) -> Tensor:
@@ -175,21 +159,10 @@ class Trace:
             shape = [Dim(owner, (position, a), None) if n is None else n for a, n in enumerate(value.shape)]
             tensor = self.tensor_class(owner, ~position, tuple(shape), value.dtype, value.layout)
         else:
-            given, kind = value, "array"
-            if is_ready(value):
-                sizes, element, layout = value.shape, DTYPE_NAMES[value.dtype], layout_of(value)
-            else:
-                adapter = adapter_of(value)
-                kind = (
-                    "torch" if is_torch_tensor(value) else "scalar" if isinstance(value, np.generic) else kind
-                )
-                self.on_torch |= kind == "torch"
-                value = adapter.accept(value, name)
-                sizes, element, layout = adapter.describe(value, name)
-                given = given if hasattr(given, "dtype") or element != "uint8" else np.asarray(given)
-            element = "bool" if element == "uint8" and is_bool(given) else element
+            value, (sizes, element, layout), kind = _accept(value, name)
+            self.on_torch |= kind == "torch"
             shape = [Dim(owner, (position, axis), size) for axis, size in enumerate(sizes)]
-            # These are short and innermost, so a kernel gains most from knowing them. Ops pin any others.
+            # A kernel gains most from knowing a short innermost axis. The ops pin any other that they need.
             is_table = len(sizes) == 2 and sizes[1] in (4, 5, 6)
             if is_table or ("channels" in layout and sizes[1] in range(VECTOR_CHANNELS + 1)):
                 shape[1] = sizes[1]
@@ -198,20 +171,20 @@ class Trace:
         self.values.append(value)
         return tensor
 
-    def watched_argument(self, value: Any, name: str, hidden: bool = False) -> Tensor:
-        """An array that the function could change before the kernel reads it."""
+    def watched_argument(self, value: Any, name: str, closed_over: bool = False) -> Tensor:
+        """Add an array that the function could change before the kernel reads it."""
         position, tensor = len(self.values), self.argument(value, name)
         if not isinstance(value, (Spec, np.generic)):
-            self.snapshots[position] = Snapshot(self.values[position], whole=hidden), value
-        if not hidden:
-            self.exposed.add(position)
+            self.snapshots[position] = Snapshot(
+                value, self.values[position], name, closed_over, self.function
+            )
         return tensor
 
     def exposed_tensor(self, value: Any, name: str) -> Tensor:
-        """`tensor`, for handing to the user's code."""
+        """A tensor for the user's code. That may use it at any time, so no copy can stand for its array."""
         tensor = self.tensor(value, name)
-        if tensor.id < 0:
-            self.exposed.add(~tensor.id)
+        if ~tensor.id in self.snapshots:
+            self.snapshots[~tensor.id].replaceable = False
         return tensor
 
     def tensor(self, value: Any, name: str = "operand") -> Tensor:
@@ -224,10 +197,20 @@ class Trace:
             tensor = self.full(value, (), "float64")
             tensor.weak = True
             return tensor
-        if id(value) not in self.captured or not self._is_current(~self.captured[id(value)][1].id, value):
-            # The entry keeps the value alive, so that nothing else takes its id.
-            self.captured[id(value)] = value, self.watched_argument(value, name, hidden=True)
+        if id(value) not in self.captured or self._has_changed(~self.captured[id(value)][1].id):
+            self.captured[id(value)] = value, self.watched_argument(value, name, closed_over=True)
         return self.captured[id(value)][1]
+
+    def _has_changed(self, position: int) -> bool:
+        """Whether a closed-over array differs from when it was taken. Its earlier uses then read the copy."""
+        snapshot = self.snapshots.get(position)
+        if snapshot is None or snapshot.is_current():
+            return False
+        if not snapshot.replaceable:
+            snapshot.require_current()
+        self._use_copy(position)
+        del self.snapshots[position]
+        return True
 
     def full(self, number: Any, shape: Shape, element: str, layout: str = "contiguous") -> Tensor:
         """A tensor filled with a Python number, a dynamic size or a float argument."""
@@ -239,7 +222,7 @@ class Trace:
         if isinstance(number, Dim):
             return trace_of(number).emit("roi.full", result, sizes=(("value", number),))
         if element not in FLOATS and not isinstance(number, float) and abs(int(number)) > 2**53:
-            # A float would round it. An index has 64 bits, which an unsigned type reads as they are.
+            # A float would round it, so it goes as a signed size, whose bits a uint64 reads correctly.
             return self.emit("roi.full", result, sizes=(("value", (int(number) + 2**63) % 2**64 - 2**63),))
         return self.full(to_float(number), *result)
 
@@ -261,7 +244,8 @@ class Trace:
             raise trace_error(
                 f"a graph holds at most {MAX_TRACED_OPS} ops. Python loops are unrolled, so loop outside it"
             )
-        groups, kind = [], "array"
+        groups = []
+        kind: Kind = "array"
         for name, group in operands.items():
             groups.append((name, (*map(_ID, group),) if type(group) is list else (group.id,)))
             if self.on_torch and "torch" in [t.kind for t in (group if type(group) is list else [group])]:
@@ -291,7 +275,7 @@ class Trace:
         return [size for size in found.values() if isinstance(size, Dim) and isinstance(size.key, tuple)]
 
     def graph(self, outputs: Sequence[Tensor]) -> Graph:
-        """Types are read only now, since a later op may have pinned a size that an earlier one used."""
+        """What has been recorded. Sizes are read only now, since a later op may pin an earlier one's."""
         if self.sizes_read and (self.reused or adapter_for(self.values).records(self.values)):
             for size in self.sources_of(self.sizes_read):  # a size that Python has read becomes static
                 size.key = size.key if size.example is None else size.example
@@ -309,6 +293,19 @@ class Trace:
             )
         arguments = [(name, given and _type_key(given)) for name, given in self.arguments]
         return Graph(tuple(arguments), tuple(table), tuple(nodes), (*map(_ID, outputs),))
+
+
+def _accept(value: Any, name: str) -> tuple[Any, TensorType, Kind]:
+    """The value as an array that kernels can read, with its type and its kind."""
+    if is_ready(value):
+        return value, (value.shape, DTYPE_NAMES[value.dtype], layout_of(value)), "array"
+    adapter = adapter_of(value)
+    array = adapter.accept(value, name)
+    shape, element, layout = adapter.describe(array, name)
+    if element == "uint8" and is_bool(value if hasattr(value, "dtype") else np.asarray(value)):
+        element = "bool"
+    kind: Kind = "torch" if is_torch_tensor(value) else "scalar" if isinstance(value, np.generic) else "array"
+    return array, (shape, element, layout), kind
 
 
 def _type_key(tensor_type: TensorType) -> TensorKey:

@@ -18,10 +18,8 @@ from roicomp.runtime.adapters import adapter_of
 from roicomp.runtime.arrays import HOST, Spec
 from roicomp.runtime.kernel import Kernel
 from roicomp.schedules.schedule import Schedule
-from roicomp.trace.arguments import parameter_names, trace_arguments
-from roicomp.trace.execution import Results, shapes_of
-from roicomp.trace.functions import Function, require_callable
-from roicomp.trace.tracer import new_trace
+from roicomp.trace.execution import shapes_of
+from roicomp.trace.functions import Function, jit, require_callable
 
 POISON = 0x7F
 """Bytes of this make a NaN or a huge number in every element type."""
@@ -35,9 +33,7 @@ class Workload:
 
     @classmethod
     def trace(cls, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Workload":
-        with new_trace() as trace:
-            args, kwargs = trace_arguments(trace, parameter_names(require_callable(function)), args, kwargs)
-            results = Results(trace, function(*args, **kwargs))
+        trace, results = jit(require_callable(function)).trace(args, kwargs)
         if not results.tensors:
             raise ArgumentError("the function returns no array, so there is nothing to run")
         if any(isinstance(value, Spec) for value in trace.values):

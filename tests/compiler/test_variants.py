@@ -53,7 +53,7 @@ def test_machine_code_chooses_as_a_call_does(rng, f, draw, variants):
     choose, seen = rc.Lowered(program, rc.Schedule()).compile(), set()
     for _ in range(150):
         arguments = draw(rng)
-        trace, results = f._trace(tuple(arguments), {})
+        trace, results = f.trace(tuple(arguments), {})
         expected = variant_for(trace.graph(results.tensors), shapes_of(trace.values))
         assert VARIANTS[choose.bind(arguments).arrays[len(arguments)].shape[0]] == expected
         seen.add(expected)

@@ -99,9 +99,14 @@ def test_axes_sizes_and_counts_in_any_form():
         order = np.argsort([2, 0, 1])
         moved = x.transpose(order), np.moveaxis(x, range(2), order[:2]), x.reshape(np.array([5, -1]))
         taken = np.take(x, 1, 0), x.take(x.shape[1] - 1, 1), np.repeat(x, [2, 0, 1], 0)
-        return moved, taken, np.split(x, np.array(3)), np.concatenate([x, x[0]], None)
+        inferred = x.reshape(-2, 2), x.reshape(6, 1 - x.shape[0])
+        return moved, taken, inferred, np.split(x, np.array(3)), np.concatenate([x, x[0]], None)
 
     assert_as_plain(f, X)
+
+
+def test_every_norm_of_no_elements_is_zero():
+    assert_array_equal(rc.interpret(lambda x: np.linalg.norm(x, np.inf, 1))(X[:, :0]), np.zeros((3, 5)))
 
 
 @pytest.mark.parametrize("fill", [300, -1])

@@ -179,8 +179,17 @@ def test_other_mutation_is_refused_at_its_line(f, engine):
 @pytest.mark.parametrize("size", [4, 2**18])
 def test_an_argument_that_changes_through_another_name_is_refused(size):
     x = np.ones(size, "float32")
+    for value in (2, 3):
+        with pytest.raises(rc.TraceError, match="the argument y changed"):
+            rc.jit(lambda y, value=value: (y * 2, x.put(1, value)))(x)
+
+
+def test_later_calls_still_sample_a_large_argument():
+    x = np.ones(2**18, "float32")
+    f = rc.interpret(lambda y, count: (y[0], x[:count].fill(0)))
+    f(x, 0)
     with pytest.raises(rc.TraceError, match="the argument y changed"):
-        rc.jit(lambda y: (y * 2, x[size // 2 :].fill(0)))(x)
+        f(x, 2**17)
 
 
 def test_a_large_closed_over_array_is_read_where_it_is_used():

@@ -21,7 +21,7 @@ from tests.support import assert_close, in_layout, noise, random_corners
 
 
 def graph_of(f, *args):
-    trace, results = rc.jit(f)._trace(args, {})
+    trace, results = rc.jit(f).trace(args, {})
     return trace.graph(results.tensors)
 
 

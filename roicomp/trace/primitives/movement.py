@@ -10,7 +10,7 @@ import numpy as np
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.runtime.arrays import result_layout
 from roicomp.trace.options import integer
-from roicomp.trace.promotion import common_element
+from roicomp.trace.primitives.promotion import common_element
 from roicomp.trace.scope import trace_error
 from roicomp.trace.sizes import (
     Dim,
@@ -39,18 +39,22 @@ def with_size(shape: Shape, axis: int, size: Size) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def axis_of(x: Tensor, axis: Any) -> int:
-    rank = len(x.shape)
-    if type(axis) is int and -rank <= axis < rank:  # spares building the message
-        return axis % rank
-    return integer(axis, f"an axis of a tensor of shape {show(x.shape)}", -rank, rank - 1) % rank
-
-
-def listed(value: Any) -> Sequence[Any]:
-    """Axes or sizes, which NumPy takes singly or in any sequence."""
+def as_sequence(value: Any) -> Sequence[Any]:
+    """NumPy takes axes and sizes singly, or in any sequence."""
     if isinstance(value, list | tuple | range):
         return value
     return value.tolist() if isinstance(value, np.ndarray) and value.ndim else (value,)
+
+
+def normalize_axis(axis: Any, rank: int) -> int:
+    return integer(axis, "axis", -rank, rank - 1) % rank
+
+
+def normalize_axes(axis: Any, rank: int) -> list[int]:
+    axes = [normalize_axis(one, rank) for one in as_sequence(axis)]
+    if len(set(axes)) < len(axes):
+        raise ArgumentError(f"axis must name each axis at most once, got {axis}")
+    return axes
 
 
 def holds_traced(value: Any) -> bool:
@@ -82,13 +86,14 @@ def cast(trace: Trace, x: Tensor, element: str) -> Tensor:
 
 
 def copied(trace: Trace, x: Tensor, element: str) -> Tensor:
+    """A cast that is recorded even if the type stays the same."""
     if x.layout.startswith("strided"):
         pin_colours(x.shape)
     return trace.emit("roi.cast", (x.shape, element, dense_layout(x)), input=x)
 
 
 def reshaped(trace: Trace, x: Tensor, shape: Shape) -> Tensor:
-    """For a shape that is known to fit."""
+    """`reshape` without its checks."""
     if len(shape) == len(x.shape) and all(map(is_, shape, x.shape)):
         return x
     return trace.emit("roi.reshape", (shape, x.element, "contiguous"), input=x)
@@ -105,7 +110,8 @@ def pinned(trace: Trace, x: Tensor, axis: int, name: str, value: int | None = No
             f"{name} needs a static size on axis {axis}, got {show(x.shape)}; put it in the Spec"
         )
     if not pin(size, value):
-        # A size that is computed follows its one source, unless that would cost a kernel for each N or K.
+        # The size is computed. If it comes from one size of an argument, pin that. Leave axis 0 dynamic,
+        # since it counts images or boxes, and would cost a kernel for each count.
         source: Any
         source, *others = trace.sources_of([size]) or [size]
         if (
@@ -162,7 +168,7 @@ def iota(trace: Trace, size: Size, trailing: int = 0) -> Tensor:
 
 
 def pin_colours(*shapes: Shape) -> None:
-    """For an op that steps through pixels: a short last axis takes vectors only if it is static."""
+    """Make a short last axis static, since an op that steps through pixels is vectorised only then."""
     for shape in shapes:
         if len(shape) > 2 and (count := example(shape[-1]) or 0) in range(2, FEW_CHANNELS + 1):
             pin(shape[-1], count)
@@ -174,7 +180,7 @@ def _count(shape: Sequence[Size]) -> Size | None:
 
 
 def _missing_size(whole: Shape, others: Sequence[Size]) -> Size | None:
-    """Shared sizes cancel, so that [K, C, P, Q] to [K, -1] gives a static size and works for K = 0."""
+    """The -1 of a reshape. Shared sizes cancel, so [K, C, P, Q] to [K, -1] is static and works for K = 0."""
     above, below = list(whole), []
     for size in others:
         position = next((k for k, other in enumerate(above) if other is size), None)
@@ -192,7 +198,7 @@ def _missing_size(whole: Shape, others: Sequence[Size]) -> Size | None:
 
 
 def reshape(trace: Trace, x: Tensor, shape: Any) -> Tensor:
-    shape = listed(shape)
+    shape = as_sequence(shape)
     if not all(isinstance(size, (int, Dim, Integral)) for size in shape):
         raise ArgumentTypeError(f"reshape takes ints and sizes from .shape, got {shape}")
     sizes: list[Any] = [as_size(size) for size in shape]
@@ -204,7 +210,8 @@ def reshape(trace: Trace, x: Tensor, shape: Any) -> Tensor:
     negative = [axis for axis, size in enumerate(examples(sizes)) if size is not None and size < 0]
     if negative:
         axis = negative[0]
-        if len(negative) > 1 or static(sizes[axis]) != -1:
+        # NumPy takes any negative size for -1. Reading a dynamic one makes a lowered kernel insist on it.
+        if len(negative) > 1 or (int(sizes[axis]) != -1 and x.kind == "torch"):
             raise refusal("sizes must be 0 or more, with at most one -1")
         sizes[axis] = _missing_size(x.shape, sizes[:axis] + sizes[axis + 1 :])
         if sizes[axis] is None:
@@ -216,8 +223,8 @@ def reshape(trace: Trace, x: Tensor, shape: Any) -> Tensor:
 
 def transpose(trace: Trace, x: Tensor, axes: Any = None) -> Tensor:
     unchanged = tuple(range(len(x.shape)))
-    order = unchanged[::-1] if axes is None else tuple([axis_of(x, axis) for axis in listed(axes)])
-    if tuple(sorted(order)) != unchanged:
+    order = unchanged[::-1] if axes is None else tuple(normalize_axes(axes, len(x.shape)))
+    if len(order) != len(unchanged):
         raise ArgumentError(f"transpose needs each axis of {show(x.shape)} once, got {axes}")
     if order == unchanged:
         return x
@@ -235,7 +242,7 @@ def transpose(trace: Trace, x: Tensor, axes: Any = None) -> Tensor:
 def concatenate(trace: Trace, parts: Sequence[Any], axis: Any = 0) -> Tensor:
     tensors = [as_tensor(trace, part, "part") for part in parts]
     first = tensors[0]
-    axis = axis_of(first, axis)
+    axis = normalize_axis(axis, len(first.shape))
     for x in tensors:
         fits = len(x.shape) == len(first.shape)
         if not fits or not all(
@@ -255,7 +262,7 @@ def concatenate(trace: Trace, parts: Sequence[Any], axis: Any = 0) -> Tensor:
 
 
 def as_typed(trace: Trace, value: Any, name: str = "operand") -> Tensor:
-    """Where NumPy makes an array of a Python number, the number has a type."""
+    """Like `as_tensor`, but a Python number gets the type that `np.asarray` would give it."""
     if isinstance(value, (int, np.integer, np.bool_, Dim)):
         return typed_integer(trace, value)
     x = as_tensor(trace, value, name)
@@ -273,15 +280,14 @@ def typed_integer(trace: Trace, value: Any) -> Tensor:
 
 def stack(trace: Trace, parts: Sequence[Any], axis: Any = 0) -> Tensor:
     tensors = [as_typed(trace, part, "part") for part in parts]
-    rank = len(tensors[0].shape) + 1
-    axis = integer(axis, "axis", -rank, rank - 1) % rank
+    axis = normalize_axis(axis, len(tensors[0].shape) + 1)
     return concatenate(
         trace, [reshaped(trace, x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in tensors], axis
     )
 
 
 def sliced(trace: Trace, x: Tensor, axis: int, start: Size, size: Size, step: int = 1) -> Tensor:
-    """For a range that is known to fit."""
+    """`size` elements from `start` on one axis. The caller has checked that they fit."""
     if step != 1 or axis == len(x.shape) - 1:
         pin_colours(x.shape)
     result = (with_size(x.shape, axis, size), x.element, dense_layout(x))

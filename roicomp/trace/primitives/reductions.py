@@ -4,9 +4,17 @@ from typing import Any
 
 from roicomp.errors import ArgumentError
 from roicomp.runtime.arrays import FLOATS
-from roicomp.trace.arithmetic import compare, elementwise, invert, where
-from roicomp.trace.movement import axis_of, cast, iota, listed, pin_colours, reshape, reshaped
 from roicomp.trace.options import flag
+from roicomp.trace.primitives.arithmetic import compare, elementwise, invert, where
+from roicomp.trace.primitives.movement import (
+    cast,
+    iota,
+    normalize_axes,
+    normalize_axis,
+    pin_colours,
+    reshape,
+    reshaped,
+)
 from roicomp.trace.sizes import example, show
 from roicomp.trace.tracing import Tensor, Trace
 from roicomp_dialects.declarations import tensor_ops as ops
@@ -14,10 +22,7 @@ from roicomp_dialects.declarations.tensor import ReductionDef
 
 
 def _reduce(trace: Trace, op: ReductionDef, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
-    given = range(len(x.shape)) if axis is None else listed(axis)
-    axes = tuple(sorted({axis_of(x, one) for one in given}))
-    if len(axes) != len(given):
-        raise ArgumentError(f"axis must name each axis at most once, got {axis}")
+    axes = tuple(range(len(x.shape)) if axis is None else sorted(normalize_axes(axis, len(x.shape))))
     if op.needs_element and any(example(x.shape[one]) == 0 for one in axes):
         raise ArgumentError(f"axes {axes} of shape {show(x.shape)} have no element to take")
     pin_colours(x.shape)
@@ -29,48 +34,60 @@ def _reduce(trace: Trace, op: ReductionDef, x: Tensor, axis: Any, keepdims: Any)
 
 
 def _reversed(trace: Trace, x: Tensor) -> Tensor:
-    """In the opposite order, and its own inverse."""
+    """Turns minima into maxima, with no overflow. Applying it twice gives `x` back."""
     return elementwise(trace, ops.NEG, x) if x.element in FLOATS else invert(trace, x)
 
 
-def total(trace: Trace, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
+def reduce_sum(trace: Trace, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
     if x.element not in FLOATS:
         x = cast(trace, x, "uint64" if x.element.startswith("uint") and x.kind != "torch" else "int64")
     return _reduce(trace, ops.SUM, x, axis, keepdims)
 
 
-def mean(trace: Trace, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
+def reduce_mean(trace: Trace, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
     return _reduce(trace, ops.MEAN, x if x.element in FLOATS else cast(trace, x, "float64"), axis, keepdims)
 
 
-def largest(trace: Trace, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
+def reduce_max(trace: Trace, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
     return _reduce(trace, ops.MAX, x, axis, keepdims)
 
 
-def smallest(trace: Trace, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
-    return _reversed(trace, largest(trace, _reversed(trace, x), axis, keepdims))
+def reduce_min(trace: Trace, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
+    return _reversed(trace, reduce_max(trace, _reversed(trace, x), axis, keepdims))
 
 
-def any_true(trace: Trace, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
-    return compare(trace, "gt", total(trace, cast(trace, x, "bool"), axis, keepdims), 0)
+def reduce_any(trace: Trace, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
+    return compare(trace, "gt", reduce_sum(trace, cast(trace, x, "bool"), axis, keepdims), 0)
 
 
-def all_true(trace: Trace, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
-    return compare(trace, "eq", total(trace, compare(trace, "eq", x, 0), axis, keepdims), 0)
+def reduce_all(trace: Trace, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
+    return compare(trace, "eq", reduce_sum(trace, compare(trace, "eq", x, 0), axis, keepdims), 0)
 
 
 def argmax(trace: Trace, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
-    """The first position that holds the maximum or a NaN. Unlike one scan, two reductions take vectors."""
+    """The first position that holds the maximum or a NaN. Two reductions vectorise, unlike one scan."""
     if axis is None:
         y = argmax(trace, reshape(trace, x, -1), 0, False)
         return reshaped(trace, y, (1,) * len(x.shape)) if flag(keepdims, "keepdims") else y
-    axis = axis_of(x, axis)
-    missed = compare(trace, "ne", x, largest(trace, x, axis, True))
+    axis = normalize_axis(axis, len(x.shape))
+    missed = compare(trace, "ne", x, reduce_max(trace, x, axis, True))
     if x.element in FLOATS:
         missed = elementwise(trace, ops.AND, missed, compare(trace, "eq", x, x))
     positions = where(trace, missed, 2**53, iota(trace, x.shape[axis], len(x.shape) - 1 - axis))
-    return smallest(trace, positions, axis, keepdims)
+    return reduce_min(trace, positions, axis, keepdims)
 
 
 def argmin(trace: Trace, x: Tensor, axis: Any, keepdims: Any) -> Tensor:
     return argmax(trace, _reversed(trace, x), axis, keepdims)
+
+
+BY_NAME = {
+    "sum": reduce_sum,
+    "mean": reduce_mean,
+    "max": reduce_max,
+    "min": reduce_min,
+    "any": reduce_any,
+    "all": reduce_all,
+    "argmax": argmax,
+    "argmin": argmin,
+}

@@ -1,14 +1,14 @@
-"""Views and in-place operators.
+"""Views, copies and in-place operators.
 
-A graph has only values, so `y += 1` points the tracer `y` at a new one. Every name for that tracer sees it.
-Other views of the same memory would not, so they are marked, and using one raises an error.
+A graph has values and no memory, so `y += 1` points the tracer `y` at a new value. Every name for that tracer
+sees the change. Other views of the same memory would miss it, so they are marked, and using one is an error.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
-from roicomp.trace.movement import copied
-from roicomp.trace.scope import Overwritten, trace_error, trace_of, user_line
+from roicomp.trace.primitives.movement import as_typed, copied
+from roicomp.trace.scope import Overwritten, current_trace, trace_error, trace_of, user_line
 from roicomp.trace.tracing import Tensor, set_shape
 
 
@@ -24,7 +24,7 @@ def as_view(y: Tensor, x: Tensor, key: tuple[Any, ...] = ()) -> Tensor:
 
 
 def as_new(y: Tensor, *operands: Any) -> Any:
-    """What an operator, ufunc or reduction gives: none of its operands, and in NumPy no 0-d array."""
+    """`y` as the result of a computation, which shares no memory. With no axes, NumPy's is a scalar."""
     for x in operands:
         if y is x:
             y = y.twin() if y.weak else copied(trace_of(y), y, y.element)
@@ -35,7 +35,22 @@ def as_new(y: Tensor, *operands: Any) -> Any:
     return y
 
 
+def as_ndarray(value: Any, dtype: Any = None) -> Any:
+    """`np.asarray` for any operand: a tracer that has a type, and whose methods have NumPy's meaning."""
+    x: Any = as_typed(current_trace(), value)
+    if x.kind != "array":
+        x = new_ndarray(as_view(x, x) if x.kind == "torch" else x.twin())
+    return x if dtype is None else x.astype(dtype, copy=False)
+
+
+def new_ndarray(y: Tensor) -> Any:
+    """`y` as the result of a function that gives a NumPy array, even from tensors or with no axes."""
+    y.kind = "array"
+    return y
+
+
 def overwrite(x: Tensor, value: Tensor) -> None:
+    """`x[...] = value`."""
     base = _base(x)
     if base.id < 0:
         raise trace_error(
@@ -70,5 +85,6 @@ def _are_disjoint(a: Tensor, b: Tensor) -> bool:
 
 
 def _pick_apart(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+    """Whether two indices of one array have different ints on the same axis."""
     alike = list(map(type, a)) == list(map(type, b))
     return alike and any(type(i) is int and i != j and (i < 0) == (j < 0) for i, j in zip(a, b))

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from roicomp.runtime.arrays import FLOATS
-from roicomp.trace import promotion
-from roicomp.trace.movement import as_tensor, broadcast, cast, copied, typed_integer
-from roicomp.trace.scope import as_numpy, trace_error
+from roicomp.trace.primitives import promotion
+from roicomp.trace.primitives.movement import as_tensor, broadcast, cast, copied, typed_integer
+from roicomp.trace.scope import trace_error, with_trace_errors
 from roicomp.trace.sizes import Dim, Shape, example, pin, static
 from roicomp.trace.tracing import Tensor, Trace, is_number
 from roicomp_dialects.declarations import tensor_ops as ops
@@ -27,11 +27,11 @@ _COMPARISONS = {
     "le": ("ge", -1, 1),
     "ne": ("eq", 1, -1),
 }
-"""As a select: its predicate, the order of what it compares, and the order of True and False."""
+"""Each as a select: its predicate, and steps that reverse its two operands or its two outcomes if -1."""
 
 
 def as_operand(trace: Trace, value: Any) -> Any:
-    """A tensor, or else a number with no type of its own."""
+    """A Python number stays one, so that it can take the other operand's type. All else becomes a tensor."""
     if (
         type(value) is float
         or type(value) is int
@@ -42,17 +42,20 @@ def as_operand(trace: Trace, value: Any) -> Any:
         return typed_integer(trace, value)
     if is_number(value):
         return value
-    x = as_numpy(as_tensor, trace, value)
+    x = with_trace_errors(as_tensor, trace, value)
     if x is not value:
-        # The 1s of a closed-over [1, C, 1, 1] are there to stretch, also in a call that has just one box.
+        # The 1s of a closed-over [1, C, 1, 1] are meant to broadcast, even if this call has just one box.
         for size in x.shape:
             if example(size) == 1:
                 pin(size, 1)
     return x
 
 
-def _common_element(operands: Sequence[Any], by_torch: bool) -> str:
-    return promotion.torch_element(operands) if by_torch else promotion.numpy_element(operands)
+def _promote(operands: Sequence[Any], native: bool) -> tuple[str, bool]:
+    """The operands' common type, and whether PyTorch's rules chose it."""
+    if native and promotion.are_torch(operands):
+        return promotion.torch_element(operands), True
+    return promotion.numpy_element(operands), False
 
 
 @cache
@@ -65,8 +68,8 @@ def _loop_element(ufunc: str, element: str) -> str | None:
         return None
 
 
-def _element(op: ElementwiseDef, operands: Sequence[Any], by_torch: bool) -> str:
-    element = _common_element(operands, by_torch)
+def _result_element(op: ElementwiseDef, element: str, by_torch: bool) -> str:
+    """For operands whose common type is `element`."""
     found: str | None = element
     if element in FLOATS:
         found = None if op.elements == "integer" else element
@@ -80,6 +83,7 @@ def _element(op: ElementwiseDef, operands: Sequence[Any], by_torch: bool) -> str
 
 
 def fits(number: Any, element: str) -> bool:
+    """Whether an integer type holds the number."""
     if element == "bool" or (value := example(number)) is None:
         return True
     limits = promotion.limits_of(element)
@@ -92,15 +96,16 @@ def _repeats_sequence(a: Any, b: Any) -> bool:
 
 
 def elementwise(trace: Trace, op: ElementwiseDef, *values: Any, native: bool = False) -> Tensor:
-    """On tensors, arrays and numbers.
+    """Apply the op to tensors, arrays and numbers.
 
-    A `native` op is an operator or a method: on tensors it has PyTorch's types, and on floats gives a float.
+    `native` is true for Python's operators and an array's methods. Unlike NumPy's functions, those follow
+    PyTorch's rules on its tensors, and give a Python float for Python floats.
     """
     operands = [as_operand(trace, value) for value in values]
     if native and op is ops.MUL and _repeats_sequence(*values):
         raise trace_error("a list or tuple times an integer scalar repeats it; make it an array first")
-    by_torch = native and trace.on_torch and promotion.are_torch(operands)
-    element = computed = _element(op, operands, by_torch)
+    common, by_torch = _promote(operands, native and trace.on_torch)
+    element = computed = _result_element(op, common, by_torch)
     if element == "bool" and op is ops.ADD:
         op = ops.MAXIMUM
     scales_half = by_torch and element in _HALVES and op in (ops.MUL, ops.DIV, ops.FLOOR_DIV)
@@ -140,17 +145,18 @@ def _emit(
     return trace.emit_many(op.name, ((shape, elements[-1], layout),), attributes, (), {op.group: inputs})[0]
 
 
-def _select(trace: Trace, predicate: str, pair: Sequence[Any], compared: str, *values: Any) -> Tensor:
-    """`values` are the two to choose from, and their element type."""
-    elements = (compared, compared, values[2], values[2])
-    return _emit(trace, ops.SELECT, (*pair, *values[:2]), elements, (("predicate", predicate),))
+def _select(
+    trace: Trace, predicate: str, pair: Sequence[Any], compared: str, choices: Sequence[Any], element: str
+) -> Tensor:
+    """The first choice where the predicate holds for the pair, which is compared in the type `compared`."""
+    elements = (compared, compared, element, element)
+    return _emit(trace, ops.SELECT, (*pair, *choices), elements, (("predicate", predicate),))
 
 
 def compare(trace: Trace, name: str, a: Any, b: Any, native: bool = False) -> Tensor:
     """`name` is that of the function in `operator`."""
     operands = [as_operand(trace, a), as_operand(trace, b)]
-    by_torch = native and trace.on_torch and promotion.are_torch(operands)
-    element = _common_element(operands, by_torch)
+    element, by_torch = _promote(operands, native and trace.on_torch)
     tensors = [x for x in operands if isinstance(x, Tensor)]
     if element in FLOATS and len(tensors) == 2 and not any([x.element in FLOATS for x in tensors]):
         raise trace_error("uint64 cannot be compared with a signed type; convert one with astype first")
@@ -158,7 +164,7 @@ def compare(trace: Trace, name: str, a: Any, b: Any, native: bool = False) -> Te
     if element not in (*FLOATS, "uint64") and not by_torch and any(beyond):
         element = "int64"  # NumPy compares any int exactly
     predicate, order, outcomes = _COMPARISONS[name]
-    return _select(trace, predicate, operands[::order], element, *(1, 0)[::outcomes], "bool")
+    return _select(trace, predicate, operands[::order], element, (1, 0)[::outcomes], "bool")
 
 
 def where(trace: Trace, condition: Any, x: Any, y: Any) -> Tensor:
@@ -168,15 +174,15 @@ def where(trace: Trace, condition: Any, x: Any, y: Any) -> Tensor:
     else:
         element = promotion.numpy_element(values)
     compared = test.element if isinstance(test, Tensor) else "float64"
-    return _select(trace, "eq", (test, 0), compared, *values[::-1], element)
+    return _select(trace, "eq", (test, 0), compared, values[::-1], element)
 
 
 def invert(trace: Trace, x: Tensor) -> Tensor:
-    """It also reverses the order of any integers, with no overflow."""
+    """`~x`. On integers it is a subtraction, because TorchScript cannot export their xor to ONNX."""
     if x.element == "bool":
         return elementwise(trace, ops.XOR, x, True)
     ones = promotion.limits_of(x.element)[1] if x.element[0] == "u" else -1
-    return elementwise(trace, ops.SUB, ones, x)  # an argmax then exports where ONNX has no xor of integers
+    return elementwise(trace, ops.SUB, ones, x)
 
 
 def absolute(trace: Trace, x: Tensor, native: bool = False) -> Tensor:
@@ -188,7 +194,7 @@ def absolute(trace: Trace, x: Tensor, native: bool = False) -> Tensor:
 
 def power(trace: Trace, base: Any, exponent: Any, native: bool = False) -> Tensor:
     operands = [as_operand(trace, base), as_operand(trace, exponent)]
-    element = _common_element(operands, native and promotion.are_torch(operands))
+    element, _ = _promote(operands, native)
     is_array = not isinstance(exponent, Tensor) and getattr(exponent, "shape", None) == ()
     number = exponent.item() if is_array else exponent
     is_simple = isinstance(number, int | float) and abs(number) <= MAX_POWER
@@ -233,8 +239,7 @@ def clip(trace: Trace, value: Any, low: Any, high: Any, native: bool = False) ->
     bounds = {
         op: as_operand(trace, b) for op, b in ((ops.MAXIMUM, low), (ops.MINIMUM, high)) if b is not None
     }
-    operands = [x, *bounds.values()]
-    element = _common_element(operands, native and promotion.are_torch(operands))
+    element, _ = _promote([x, *bounds.values()], native)
     x = copied(trace, x, element) if x.weak and element == x.element else cast(trace, x, element)
     for op, bound in bounds.items():
         x = _emit(trace, op, (x, bound), (element, element))

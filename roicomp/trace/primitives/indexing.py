@@ -8,7 +8,8 @@ import numpy as np
 
 from roicomp.errors import ArgumentError
 from roicomp.runtime.arrays import FLOATS
-from roicomp.trace.movement import (
+from roicomp.trace.options import integer
+from roicomp.trace.primitives.movement import (
     as_typed,
     broadcast,
     cast,
@@ -18,7 +19,6 @@ from roicomp.trace.movement import (
     sliced,
     transpose,
 )
-from roicomp.trace.options import integer
 from roicomp.trace.pytorch import is_torch_tensor
 from roicomp.trace.scope import trace_error
 from roicomp.trace.sizes import Dim, Size, as_size, combine, example, minus_one_if_negative, show
@@ -105,7 +105,7 @@ def as_indices(trace: Trace, value: Any) -> Tensor:
 
 
 def take(trace: Trace, x: Tensor, axes: Sequence[int], indices: Sequence[Tensor], place: int) -> Tensor:
-    """Index these axes. The axes that the indices broadcast to go to the result's axis `place`."""
+    """Index each of `axes` by an array. The arrays' common shape starts at axis `place` of the result."""
     indices, taken = broadcast(trace, indices)
     pin_colours(x.shape)
     if list(axes) == [len(x.shape) - 1] != [0]:  # a few columns or colours, as in boxes[:, [1, 0, 3, 2]]
@@ -165,9 +165,9 @@ def index(trace: Trace, x: Tensor, key: tuple[Any, ...]) -> Tensor:
 
 
 def _place(items: Sequence[Any], indices: dict[int, Tensor], by_torch: bool) -> int:
-    """The indices' axes take the place of those that they index, unless a slice parts these: then they lead.
+    """Where the index arrays' axes go: in place of the indexed axes if those are adjacent, and else first.
 
-    NumPy counts ints among the indices here. PyTorch has applied ints first, and tensors with no axes too.
+    For this rule NumPy counts an int as an array. PyTorch does not, nor a tensor with no axes.
     """
     if by_torch:
         axes = [axis for axis, x in indices.items() if x.shape] or [0]
