@@ -19,13 +19,15 @@ from xdsl.dialects.builtin import (
     FloatAttr,
     IntAttr,
     IntegerAttr,
+    IntegerType,
     StringAttr,
     f64,
     i1,
+    i32,
     i64,
 )
 from xdsl.ir import Attribute, Operation, Region, SSAValue
-from xdsl.irdl import IRDLOperation
+from xdsl.irdl import AttrSizedOperandSegments, IRDLOperation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
@@ -48,10 +50,19 @@ def to_attribute(value: Any) -> Attribute:
         case float():
             return FloatAttr(value, f64)
         case str():
-            return StringAttr(value)
+            return _string(value)
         case [str(), *_]:
             return ArrayAttr(map(StringAttr, value))
-    return DenseArrayBase.from_list(i64, list(value))
+    return _integers(i64, *value)
+
+
+# Making an attribute takes longer than making its op, and a few of them recur.
+_string = lru_cache(maxsize=256)(StringAttr)
+
+
+@lru_cache(maxsize=256)
+def _integers(type: IntegerType, *values: int) -> Attribute:
+    return DenseArrayBase.from_list(type, values)
 
 
 def from_attribute(attribute: Attribute | None) -> Any:
@@ -94,16 +105,19 @@ class Op(IRDLOperation):
 
     @classmethod
     def make(cls, results: Sequence[Attribute] = (), /, **parts: Any) -> Self:
-        """Build from operand groups, regions and attributes, each under its name. None means absent."""
+        """Build from operand groups, regions and attributes, each under its name. None means absent.
+
+        It leaves all checks to `verify`, and so takes half as long as xDSL's `build`.
+        """
         definition = cls.get_irdl_definition()
-        operands = [parts.pop(name, None) for name, _ in definition.operands]
+        given = [parts.pop(name, None) for name, _ in definition.operands]
+        groups = [(group,) if isinstance(group, SSAValue) else group or () for group in given]
         regions = [parts.pop(name) for name, _ in definition.regions]
-        return cls.build(
-            operands=[() if group is None else group for group in operands],
-            result_types=[results] if definition.results else [],
-            attributes={name: to_attribute(value) for name, value in parts.items() if value is not None},
-            regions=regions,
-        )
+        attributes = {name: to_attribute(value) for name, value in parts.items() if value is not None}
+        if AttrSizedOperandSegments in map(type, definition.options):
+            attributes[SEGMENTS] = _integers(i32, *map(len, groups))
+        operands = [operand for group in groups for operand in group]
+        return cls.create(operands=operands, result_types=results, attributes=attributes, regions=regions)
 
     def option(self, name: str) -> Any:
         """An attribute as a Python value, or None if it is absent."""
@@ -150,7 +164,11 @@ class Op(IRDLOperation):
             parser.parse_keyword("do")
             parts[name] = parser.parse_region()
         try:
-            op = cls.make(results, **parts)
+            op = cls.build(
+                operands=[parts.get(name, ()) for name, _ in definition.operands],
+                result_types=[results] if definition.results else [],
+                regions=[parts[name] for name, _ in definition.regions],
+            )
         except ValueError as error:
             parser.raise_error(f"wrong number of operands or results: {error}", start)
         op.attributes.update(attributes)
@@ -185,7 +203,7 @@ def walk(scope: Operation) -> list[Operation]:
                 found += walk(op)
             else:
                 found.append(op)
-            op = op.next_op
+            op = op._next_op
     return found
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -42,20 +42,29 @@ def _all_lanes(lanes: int) -> Any:
 class Accesses:
     def __init__(self, builder: Any, target: Target):
         self.builder, self.target = builder, target
+        # Neighbouring accesses share most of an address. LLVM would see that too, but it takes time.
+        self._once = cache(lambda block, emit, *operands: emit(*operands))
 
     def scaled(self, index: Any, stride: Any) -> Any:
         if known(stride) == 1:
             return index
-        factor = splat(self.builder, stride, index.type.count) if _is_vector(index) else stride
-        return self.builder.mul(index, factor, flags=["nsw"])
+        if _is_vector(index):
+            stride = splat(self.builder, stride, index.type.count)
+        elif known(index) is not None and known(stride) is not None:
+            return I64(index.constant * stride.constant)
+        return self.builder.mul(index, stride, flags=["nsw"])
 
     def address(self, memory: MemRef, at: Sequence[Any]) -> Any:
         """Of the scalar indices alone. A step for each axis lets LLVM hoist the outer ones out of loops."""
-        pointer = memory.base
+        pointer, block = memory.base, self.builder.block
         for index, stride in zip(at, memory.strides):
             if not _is_vector(index) and known(index) != 0:
-                pointer = self.builder.gep(pointer, [self.scaled(index, stride)], source_etype=memory.element)
+                offset = self._once(block, self.scaled, index, stride)
+                pointer = self._once(block, self.advanced, pointer, offset, memory.element)
         return pointer
+
+    def advanced(self, pointer: Any, offset: Any, element: Any) -> Any:
+        return self.builder.gep(pointer, [offset], source_etype=element)
 
     def lane_stride(self, memory: MemRef, at: Sequence[Any], steps: Sequence[int]) -> int | None:
         """The distance between neighbouring lanes, if it is a constant."""

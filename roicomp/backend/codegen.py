@@ -1,7 +1,8 @@
 """A `loops` function as LLVM IR, assembly and an object file."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -37,25 +38,50 @@ class CodeGenerator:
 
     @cached_property
     def optimized(self) -> Any:
-        module = self._parsed
+        self.optimize(self._parsed)
+        return self._parsed
+
+    def optimize(self, module: Any) -> None:
+        """Our passes have done the large work. What O2 adds to this doubles the time, and gains nothing."""
+        for function in [function for function in module.functions if not function.is_declaration]:
+            builder = self.pass_builder(1)
+            run_passes(builder.getFunctionPassManager(), function, builder)
+
+    def pass_builder(self, level: int) -> Any:
+        """Each serves one run, which leaves it with pointers into the stack."""
         # Vectors and unrolling come from the schedule alone, so that it says what runs.
-        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        tuning = llvm.create_pipeline_tuning_options(speed_level=level)
         tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
-        passes = llvm.create_pass_builder(self.machine, tuning)
-        manager = passes.getModulePassManager()
-        manager.run(module, passes)
-        # llvmlite's close() overlooks this method, and so leaks the passes.
-        llvm.newpassmanagers.NewPassManager._dispose(manager)
-        manager.detach()
-        return module
+        return llvm.create_pass_builder(self.machine, tuning)
 
     def assembly(self) -> str:
-        with self.optimized.clone() as module:
+        with self.optimized.clone() as module, _back_end_options(self.target):
             return self.machine.emit_assembly(module)
 
     def binary(self, symbols: Mapping[str, str] | None = None) -> Binary:
         """`symbols` renames entry points, so that several kernels can link into one program."""
-        with self.optimized.clone() as module:
+        with self.optimized.clone() as module, _back_end_options(self.target):
             for old, new in (symbols or {}).items():
                 module.get_function(old).name = new
             return Binary(self.signature, self.machine.emit_object(module))
+
+
+def run_passes(manager: Any, unit: Any, builder: Any) -> None:
+    manager.run(unit, builder)
+    # llvmlite's close() overlooks this method, and so leaks the passes.
+    llvm.newpassmanagers.NewPassManager._dispose(manager)
+    manager.detach()
+
+
+@contextmanager
+def _back_end_options(target: Target) -> Iterator[None]:
+    """Loop strength reduction takes over half of the back end's time, and x86's addresses do not need it.
+
+    The option is the whole process's, so llvmlite's lock keeps other users of LLVM out until it is set back.
+    """
+    with llvm.ffi.lib._lock:
+        llvm.set_option("roicomp", f"-disable-lsr={int(target.is_x86)}")
+        try:
+            yield
+        finally:
+            llvm.set_option("roicomp", "-disable-lsr=0")

@@ -1,7 +1,7 @@
 """Numbers in LLVM: types, constants, intrinsics and conversions. 16-bit floats are held as their bits."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import zip_longest
 from typing import Any
 
@@ -20,6 +20,7 @@ _FIXED: dict[Attribute, Any] = {f16: I16, bf16: I16, f32: F32, f64: F64, IndexTy
 _HALVES: dict[Attribute, str] = {f16: "float16", bf16: "bfloat16"}
 
 
+@lru_cache(maxsize=256)
 def llvm_type(type: Attribute) -> Any:
     if isinstance(type, VectorType) and len(type.get_shape()) == 1:
         return ir.VectorType(llvm_type(type.element_type), type.get_shape()[0])
@@ -46,7 +47,7 @@ def bytes_of(type: Any) -> int:
 
 def constant(type: Any, number: float) -> Any:
     if isinstance(type, ir.VectorType):
-        return ir.Constant(type, [constant(type.element, number)] * type.count)
+        return ir.Constant(type, constant(type.element, number))
     if type == F32:
         with np.errstate(over="ignore"):
             number = float(np.float32(number))
@@ -84,7 +85,13 @@ def lanewise(builder: Any, name: str, *operands: Any) -> Any:
 
 def shuffle(builder: Any, a: Any, b: Any | None, lanes: Sequence[int]) -> Any:
     other = ir.Constant(a.type, ir.Undefined) if b is None else b
-    return builder.shuffle_vector(a, other, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
+    return builder.shuffle_vector(a, other, _lane_numbers(*lanes))
+
+
+@lru_cache(maxsize=256)
+def _lane_numbers(*lanes: int) -> Any:
+    """A constant keeps its text, which takes far longer to make than an instruction's."""
+    return ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
 
 
 def splat(builder: Any, value: Any, lanes: int) -> Any:

@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from roicomp.backend.accesses import OVERREAD, VOID, Accesses, MemRef
-from roicomp.backend.codegen import CodeGenerator
+from roicomp.backend.codegen import CodeGenerator, run_passes
 from roicomp.backend.entry_points import EntryPoint, Prepare
 from roicomp.backend.kernel_info import KernelInfo
 from roicomp.backend.numbers import I32, I64, POINTER, bytes_of, call, constant, llvm_type
@@ -208,6 +208,10 @@ class CudaGenerator(CodeGenerator):
         self.info = info
         for nest in info.nests:
             NestKernel(self.module, info, self.target, nest)
+
+    def optimize(self, module: Any) -> None:
+        builder = self.pass_builder(2)
+        run_passes(builder.getModulePassManager(), module, builder)
 
     def binary(self, symbols: Mapping[str, str] | None = None) -> abi.Binary:
         if symbols:

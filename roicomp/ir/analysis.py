@@ -9,7 +9,7 @@ from xdsl.dialects import arith, func, memref, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import known_int
+from roicomp.ir.builder import known_int, operands_of
 from roicomp.ir.dsl import Value, constant, maximum
 from roicomp_dialects import simd, taps
 from roicomp_dialects.syntax import shape_of, walk
@@ -78,13 +78,15 @@ def ops_of(block: Block) -> list[Operation]:
     ops, op = [], block.first_op
     while op is not None:
         ops.append(op)
-        op = op.next_op
+        op = op._next_op
     return ops
 
 
 def inputs_of(op: Operation) -> Sequence[SSAValue]:
     """The operands of an op and of the ops in its regions."""
-    return [operand for inner in walk(op) for operand in inner.operands] if op.regions else op.operands
+    return (
+        [operand for inner in walk(op) for operand in operands_of(inner)] if op.regions else operands_of(op)
+    )
 
 
 def sources_of(values: Iterable[SSAValue], scope: Operation, stop: Iterable[SSAValue] = ()) -> set[Operation]:

@@ -100,7 +100,9 @@ class Buffer:
         )
 
     def __getitem__(self, at: Any) -> Value:
-        return result_of(memref.LoadOp.get(self.ssa, _indices(at)))
+        return result_of(
+            memref.LoadOp.create(operands=[self.ssa, *_indices(at)], result_types=[self.element])
+        )
 
     def __setitem__(self, at: Any, value: Value) -> None:
         emit(memref.StoreOp.get(value.to(self.element).ssa, self.ssa, _indices(at)))

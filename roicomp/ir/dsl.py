@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import StringAttr, VectorType, f32, f64, i1
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from roicomp.errors import TraceError
-from roicomp.ir.builder import INDEX, building, emit, known_int, literal
+from roicomp.ir.builder import INDEX, emit, inside, known_int, literal
 from roicomp.ir.roles import set_axis
 from roicomp_dialects import simd
 from roicomp_dialects.elements import FLOATS
@@ -30,7 +30,7 @@ def _binary(on_ints: Any, on_floats: Any = None, flip: bool = False) -> Callable
         if not isinstance(other, Value | int | float):
             return NotImplemented
         a, b = _unify(other, self) if flip else _unify(self, other)
-        return result_of((on_floats if self.is_float else on_ints)(a.ssa, b.ssa))
+        return _lanewise(on_floats if self.is_float else on_ints, a, b)
 
     return method
 
@@ -138,7 +138,9 @@ def unwrap(values: Sequence[Value | int]) -> list[SSAValue]:
 def splat(value: Value, lanes: int | None) -> Value:
     if lanes is None or simd.lanes_of(value.ssa):
         return value
-    return result_of(vector.BroadcastOp(value.ssa, vector_of(value.type, lanes)))
+    return result_of(
+        vector.BroadcastOp.create(operands=[value.ssa], result_types=[vector_of(value.type, lanes)])
+    )
 
 
 def iota(lanes: int) -> Value:
@@ -174,18 +176,19 @@ def _is_integer(*operands: Any) -> bool:
     return all(isinstance(o, int) or (isinstance(o, Value) and not o.is_float) for o in operands)
 
 
-def _apply(op: Callable[..., Operation], *operands: Any) -> Value:
-    return result_of(op(*unwrap(_unify(*operands))))
+def _lanewise(kind: type[Operation], a: Value, b: Value) -> Value:
+    """`create` is twice as quick as xDSL's constructors, which check what they are given."""
+    return result_of(kind.create(operands=[a.ssa, b.ssa], result_types=[a.ssa.type]))
 
 
 def minimum(a: Any, b: Any) -> Any:
     """A NaN in `a` stays."""
-    return _apply(arith.MinSIOp, a, b) if _is_integer(a, b) else where(a > b, b, a)
+    return _lanewise(arith.MinSIOp, *_unify(a, b)) if _is_integer(a, b) else where(a > b, b, a)
 
 
 def maximum(a: Any, b: Any) -> Any:
     """A NaN in `a` stays."""
-    return _apply(arith.MaxSIOp, a, b) if _is_integer(a, b) else where(a < b, b, a)
+    return _lanewise(arith.MaxSIOp, *_unify(a, b)) if _is_integer(a, b) else where(a < b, b, a)
 
 
 def maximum_or_nan(a: Value, b: Value) -> Value:
@@ -264,7 +267,7 @@ def fori_loop(
     """A loop that carries values: `step(index, *carried)` gives the next ones."""
     body = Block(arg_types=[INDEX, *(value.ssa.type for value in initial)])
     body.args[0].name_hint = str(axis) if SSAValue.is_valid_name(axis) else None
-    with building(body):
+    with inside(body):
         emit(scf.YieldOp(*unwrap(step(*map(Value, body.args)))))
     return _emit_loop(axis, kind, count, initial, body)
 
@@ -273,7 +276,7 @@ def fori_loop(
 def loop(axis: str, kind: str, count: Value | int) -> Iterator[Value]:
     body = Block(arg_types=[INDEX])
     body.args[0].name_hint = str(axis) if SSAValue.is_valid_name(axis) else None
-    with building(body):
+    with inside(body):
         yield Value(body.args[0])
         emit(scf.YieldOp())
     _emit_loop(axis, kind, count, (), body)
@@ -298,7 +301,7 @@ def branch(
     regions = []
     for side in (then, otherwise):
         regions.append(Region(Block()))
-        with building(regions[-1].block):
+        with inside(regions[-1].block):
             values = unwrap(side())
             emit(scf.YieldOp(*values))
     return list(
@@ -310,7 +313,7 @@ def branch(
 def when(condition: Value) -> Iterator[None]:
     """A `branch` with one side, which gives no values."""
     body = Block()
-    with building(body):
+    with inside(body):
         yield
         emit(scf.YieldOp())
     emit(scf.IfOp(condition.ssa, [], Region(body), Region(Block([scf.YieldOp()]))))

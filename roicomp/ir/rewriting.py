@@ -8,7 +8,7 @@ from xdsl.rewriter import Rewriter
 
 from roicomp.ir.analysis import Access, index_of, loops_in, slice_of
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import building, emit, known_int
+from roicomp.ir.builder import building, emit, inside, known_int, operands_of
 from roicomp.ir.dsl import Value, branch, ceil_div, constant, fori_loop, minimum, splat, unwrap
 from roicomp.ir.reductions import sums_of
 from roicomp.ir.roles import axis_of, kind_of, set_axis
@@ -25,8 +25,8 @@ def clone(ops: Iterable[Operation], mapping: ValueMap) -> None:
         if op.results and op.results[0] in mapping:
             continue
         copy = op.create(
-            operands=[mapping.get(operand, operand) for operand in op.operands],
-            result_types=op.result_types,
+            operands=[mapping.get(operand, operand) for operand in operands_of(op)],
+            result_types=[result.type for result in op.results],
             properties=op.properties,
             attributes=op.attributes,
             regions=[_clone_region(region, mapping) for region in op.regions],
@@ -49,7 +49,7 @@ def _clone_region(region: Region, mapping: ValueMap) -> Region:
         body = Block(arg_types=block.arg_types)
         copy_names(block.args, body.args)
         mapping.update(zip(block.args, body.args))
-        with building(body):
+        with inside(body):
             clone(block.ops, mapping)
         copy.add_block(body)
     return copy

@@ -2,14 +2,14 @@ from dataclasses import dataclass
 
 from xdsl.ir import Block, Region
 
-from roicomp.ir.analysis import defined_in, index_of
-from roicomp.ir.builder import INDEX, building, emit
-from roicomp.ir.dsl import Value, maximum, product, unflatten, unwrap
+from roicomp.ir.analysis import defined_in, index_of, ops_of
+from roicomp.ir.builder import INDEX, building, emit, inside
+from roicomp.ir.dsl import Value, maximum, product, unflatten
 from roicomp.ir.effects import has_effects
 from roicomp.ir.rewriting import replace
 from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
-from roicomp.passes.loops.perfect_nests import perfect_chain, run_chain
+from roicomp.passes.loops.perfect_nests import perfect_chain
 from roicomp_dialects import simd
 
 
@@ -53,9 +53,12 @@ class Parallelize(NestPass):
         body.args[0].name_hint = "task"
         with building(outer):
             counts = [maximum(Value(loop.ub), 0) for loop in chain]
-            with building(body):
-                run_chain(
-                    chain, dict(zip(map(index_of, chain), unwrap(unflatten(Value(body.args[0]), counts))))
+            with inside(body):
+                for loop, position in zip(chain, unflatten(Value(body.args[0]), counts)):
+                    index_of(loop).replace_all_uses_with(position.ssa)
+            for loop in chain:
+                body.add_ops(
+                    [loop.body.block.detach_op(op) for op in ops_of(loop.body.block)[:-1] if op not in chain]
                 )
             axis = "*".join(map(axis_of, chain))
             emit(simd.ParallelOp.make(count=product(counts).ssa, axis=axis, body=Region(body)))
