@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.ops.sampling import SamplingCall
+from roicomp.ops.types import Array, ArrayLike, Scalar
 from roicomp.runtime.adapters import adapter_of
 from roicomp.runtime.arrays import FLOATS
 from roicomp.trace.options import integer, scalar
 from roicomp.trace.primitives.movement import as_tensor, pinned
 from roicomp.trace.pytorch import is_symbolic
-from roicomp.trace.sizes import Dim, as_size, show, static
+from roicomp.trace.sizes import Dim, as_size, examples, show
 from roicomp.trace.tracing import Trace
 
 MAX_SIZE = 2**31 - 1
@@ -23,20 +25,24 @@ def _size(size: Any) -> Any:
     return size if is_symbolic(size) else integer(size, "input_shape", 0, MAX_SIZE)
 
 
+@dataclass(frozen=True, eq=False)
 class Backward(SamplingCall):
     """Runs or traces the gradient. The output size comes from the shape of `grad`."""
 
+    maps: tuple[str, ...] = ("input_shape",)
+    refuses_pictures: bool = False
+
     def apply_to(
         self,
-        grad: Any,
-        boxes: Any,
+        grad: Array,
+        boxes: ArrayLike,
         input_shape: Sequence[Any],
-        spatial_scale: Any,
+        spatial_scale: Scalar,
         options: tuple[Any, ...],
-        batch_index: Any = None,
-        padded: Any = False,
-        channels_last: Any = False,
-        out: Any = None,
+        batch_index: ArrayLike | None = None,
+        padded: bool = False,
+        channels_last: bool = False,
+        out: Array | None = None,
     ) -> Any:
         if not isinstance(input_shape, (tuple, list)) or len(input_shape) != 4:
             raise ArgumentError(f"input_shape must be (N, C, H, W), got {input_shape!r}")
@@ -54,9 +60,16 @@ class Backward(SamplingCall):
         operands = {"grad": grad, "input_shape": shape_only, "spatial_scale": scale}
         return self.apply(operands, boxes, batch_index, (traced, *options), padded, channels_last, out)
 
-    def __call__(self, trace: Trace, operands: dict[str, Any], *options: Any, **_: Any) -> Any:
-        padded, channels_last, shape, *rest = options
-        grad = as_tensor(trace, operands.pop("grad"), "grad")
+    def __call__(
+        self,
+        trace: Trace,
+        operands: dict[str, Any],
+        padded: bool,
+        channels_last: bool,
+        shape: Any,
+        *options: Any,
+    ) -> Any:
+        grad = as_tensor(trace, operands["grad"], "grad")
         if len(grad.shape) != 4:
             raise ArgumentError(f"grad must have shape [K, C, P, Q], got {show(grad.shape)}")
         if grad.element not in FLOATS:
@@ -64,6 +77,8 @@ class Backward(SamplingCall):
         for axis in (1, 2, 3):
             grad = pinned(trace, grad, axis, "grad")
         shape = shape or trace.tensor(operands["input_shape"], "input_shape").shape[:4]
-        operands["input_shape"] = trace.full(0.0, shape, grad.element)
-        size = static(grad.shape[2]), static(grad.shape[3])
-        return super().__call__(trace, operands, padded, channels_last, size, *rest, cotangent=grad)
+        zeros = trace.full(0.0, shape, grad.element)  # the gradient ignores the map's values
+        size = examples(grad.shape[2:])
+        return self.record(
+            trace, operands | {"input_shape": zeros}, options, size, padded, channels_last, grad
+        )

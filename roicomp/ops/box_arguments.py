@@ -26,8 +26,8 @@ def _is_image(item: Any) -> bool:
     return len(shape) > 1 or (len(shape) == 1 and example(shape[0]) == 0)
 
 
-def _traced_in(value: Any) -> Any:
-    return _traced_in(next(filter(holds_traced, value))) if isinstance(value, list | tuple) else value
+def _first_traced(value: Any) -> Any:
+    return _first_traced(next(filter(holds_traced, value))) if isinstance(value, list | tuple) else value
 
 
 def join_images(images: Any, row: tuple[int, ...], batch_index: Any) -> tuple[Any, Any]:
@@ -38,7 +38,7 @@ def join_images(images: Any, row: tuple[int, ...], batch_index: Any) -> tuple[An
         return _join_tables({}, row)[0], batch_index
     if all([(is_ready(x) or is_torch_tensor(x)) and x.shape[1:] == row for x in images]):
         return _join_tables(dict(enumerate(images)), row)
-    trace = trace_of(_traced_in(images)) if holds_traced(images) else None
+    trace = trace_of(_first_traced(images)) if holds_traced(images) else None
     parts: dict[int, Any] = {}
     for image, given in enumerate(images):
         name = f"boxes[{image}]"
@@ -72,7 +72,7 @@ def per_box(trace: Trace, value: Any, name: str, boxes: Tensor) -> Tensor:
 
 
 def _as_table(trace: Trace, given: Any, columns: int) -> Tensor:
-    """Rows have a static length. `np.array([])`, as from an empty list of boxes, gets rows of `columns`."""
+    """The boxes, with a static number of columns. `np.array([])` means no boxes, and gets `columns`."""
     boxes = as_tensor(trace, given, "boxes")
     if examples(boxes.shape) == [0]:
         return reshaped(trace, boxes, (*boxes.shape, columns))
@@ -97,7 +97,7 @@ def box_table(trace: Trace, given: Any) -> Tensor:
 def split_boxes(
     trace: Trace, given: Any, batch: Any, maps: list[Tensor], columns: int
 ) -> tuple[Tensor, Tensor]:
-    """Coordinates and batch indices. Without either form of index, this pins N to 1 in `maps`."""
+    """The coordinates and the batch indices. Where there are no indices, this pins N to 1 in `maps`."""
     boxes = _as_table(trace, given, columns + (batch is None))
     rows = boxes.shape[:1]
     found = static(boxes.shape[1]) if len(boxes.shape) == 2 else None

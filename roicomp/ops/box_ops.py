@@ -23,12 +23,11 @@ _PS_ALIGN = SamplingCall(declared.PS_ALIGN)
 _PS_POOL = SamplingCall(declared.PS_POOL)
 _ROTATED = SamplingCall(declared.ALIGN_ROTATED)
 _PRECISE = SamplingCall(declared.PRECISE_POOL)
-_CROP = SamplingCall(declared.CROP_AND_RESIZE)
+_CROP = SamplingCall(declared.CROP_AND_RESIZE, scalars=("fill",))
 _DEFORM = SamplingCall(declared.DEFORM_POOL)
-_MULTISCALE = SamplingCall(declared.MULTISCALE_ALIGN)
 
 
-def _one_map(input: Any, spatial_scale: Any) -> dict[str, Any]:
+def _one_map(input: Array, spatial_scale: Scalar) -> dict[str, Any]:
     return {"input": input, "spatial_scale": scalar(spatial_scale, "spatial_scale")}
 
 
@@ -40,8 +39,9 @@ def _require_order(finer: float, coarser: float) -> None:
 
 
 @cache
-def _pyramid_names(count: int) -> list[str]:
-    return [f"{name}[{level}]" for name in ("inputs", "spatial_scales") for level in range(count)]
+def _multiscale(levels: int) -> SamplingCall:
+    maps, scales = (tuple(f"{name}[{k}]" for k in range(levels)) for name in ("inputs", "spatial_scales"))
+    return SamplingCall(declared.MULTISCALE_ALIGN, maps, scales)
 
 
 @opaque
@@ -317,7 +317,7 @@ def multiscale_roi_align(
     for finer, coarser in pairwise(scales if levels is None else ()):
         if not (type(finer) is type(coarser) is float and finer >= coarser):
             check(_require_order, finer, coarser)
-    operands = dict(zip(_pyramid_names(len(inputs)), (*inputs, *scales)))
-    operands["levels"] = levels
+    call = _multiscale(len(inputs))
+    operands = dict(zip(call.maps + call.scalars, (*inputs, *scales)), levels=levels)
     options = (output_size, sampling_ratio, aligned, canonical_scale, canonical_level)
-    return _MULTISCALE.apply(operands, boxes, batch_index, options, padded, channels_last, out)
+    return call.apply(operands, boxes, batch_index, options, padded, channels_last, out)

@@ -4,16 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from roicomp.errors import ArgumentError
 from roicomp.ops.box_arguments import box_table, per_box
 from roicomp.ops.run_time_sizes import checked_size, size_operand, size_tensor
+from roicomp.ops.sampling import one_number
 from roicomp.ops.types import ArrayLike, ArrayT, Scalar
 from roicomp.trace.execution import call_op
 from roicomp.trace.options import scalar
-from roicomp.trace.primitives.movement import as_tensor
 from roicomp.trace.pytorch import opaque
 from roicomp.trace.scope import ACTIVE, trace_error
-from roicomp.trace.sizes import Size, show
+from roicomp.trace.sizes import Size
 from roicomp.trace.tracing import Tensor, Trace
 
 MAX_OUTPUT = 2**31 - 1
@@ -22,9 +21,7 @@ MAX_OUTPUT = 2**31 - 1
 def _record(trace: Trace, operands: dict[str, Any], limit: Size | None) -> Tensor:
     boxes = box_table(trace, operands["boxes"])
     groups = {"boxes": boxes, "scores": per_box(trace, operands["scores"], "scores", boxes)}
-    groups["threshold"] = as_tensor(trace, operands["iou_threshold"], "iou_threshold")
-    if groups["threshold"].shape:
-        raise ArgumentError(f"iou_threshold must be one number, got shape {show(groups['threshold'].shape)}")
+    groups["threshold"] = one_number(trace, operands["iou_threshold"], "iou_threshold")
     if operands["classes"] is not None:
         groups["classes"] = per_box(trace, operands["classes"], "classes", boxes)
     limit = boxes.shape[0] if limit is None else size_tensor(trace, operands["size"], [limit]).shape[0]

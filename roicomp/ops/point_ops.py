@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.ops.sampling import SamplingCall, result_element
+from roicomp.ops.sampling import SamplingCall, require_pixels
 from roicomp.ops.types import Array, ArrayLike, ArrayT
 from roicomp.runtime.arrays import FLOATS
 from roicomp.trace.execution import call_op
@@ -15,8 +15,8 @@ from roicomp.trace.sizes import Size, agree, example, shapes_agree, show, static
 from roicomp.trace.tracing import Tensor, Trace
 from roicomp_dialects.declarations.sampling_ops import DEFORMABLE_ATTENTION, GRID_SAMPLE, NUM_POINTS
 
-_GRID_SAMPLE = SamplingCall(GRID_SAMPLE)
-_ATTENTION = SamplingCall(DEFORMABLE_ATTENTION)
+_GRID_SAMPLE = SamplingCall(GRID_SAMPLE, refuses_pictures=False)
+_ATTENTION = SamplingCall(DEFORMABLE_ATTENTION, maps=("value",), refuses_pictures=False)
 
 
 @opaque
@@ -77,7 +77,7 @@ def _record_attention(trace: Trace, operands: dict[str, Any], num_points: Any, m
         raise ArgumentError(
             f"value must have shape [B, S, M, D] with S and M of 1 or more, got {show(value.shape)}"
         )
-    result_element(value, "value")
+    require_pixels(value, "value")
     value, (heads, depth) = _fixed(trace, value, "value", 2, 3)
     batch, pixels = value.shape[:2]
     if len(shapes.shape) != 2 or not agree(shapes.shape[1], 2):
@@ -107,7 +107,7 @@ def _record_attention(trace: Trace, operands: dict[str, Any], num_points: Any, m
         "sampling_locations": reshaped(trace, locations, (*per_sample, 2)),
         "attention_weights": reshaped(trace, weights, per_sample),
     }
-    attended = _ATTENTION(trace, operands, False, True, None, counts, method)
+    attended = _ATTENTION.record(trace, operands, (counts, method), channels_last=True)
     return reshaped(trace, transpose(trace, attended, (0, 2, 3, 1)), (*per_sample[:2], heads * depth))
 
 

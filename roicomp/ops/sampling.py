@@ -27,6 +27,11 @@ class SamplingCall:
     """Runs or traces a declared op."""
 
     definition: SamplingDef
+    maps: tuple[str, ...] = ("input",)
+    scalars: tuple[str, ...] = ("spatial_scale",)
+    """The names of the operands that are maps, and of each map's scalar if the op declares one."""
+    refuses_pictures: bool = True
+    """Whether a first map that looks like a picture, with its colours last, is taken for a mistake."""
     external: type | None = None
     """The class of an op from outside the package."""
     version: int | None = None
@@ -35,15 +40,14 @@ class SamplingCall:
     def apply(
         self,
         operands: dict[str, Any],
-        boxes: Any,
-        batch_index: Any,
+        boxes: ArrayLike | None,
+        batch_index: ArrayLike | None,
         options: tuple[Any, ...],
-        padded: Any,
-        channels_last: Any,
+        padded: bool,
+        channels_last: bool,
         out: Any,
     ) -> Any:
-        """`operands` has the maps, then their scalars, then any others. `options` has the output size, then
-        the declared options in order."""
+        """`options` has the output size, and then the declared options in order."""
         if columns := self.definition.box_columns:
             if is_list_of_images(boxes):
                 boxes, batch_index = join_images(boxes, (columns,), batch_index)
@@ -56,41 +60,44 @@ class SamplingCall:
         self,
         trace: Trace,
         operands: dict[str, Any],
-        padded: Any,
-        channels_last: Any,
-        output_size: Any,
+        padded: bool,
+        channels_last: bool,
+        size: Any,
         *options: Any,
+    ) -> Any:
+        """`record`, as `call_op` calls it: a flat tuple of options is the quickest to look up."""
+        return self.record(trace, operands, options, size, padded, channels_last)
+
+    def record(
+        self,
+        trace: Trace,
+        operands: Mapping[str, Any],
+        options: Sequence[Any],
+        output_size: OutputSize | None = None,
+        padded: bool = False,
+        channels_last: bool = False,
         cotangent: Tensor | None = None,
     ) -> Any:
-        """Record the op or, with a `cotangent`, its gradient for the map."""
-        definition = self.definition
-        boxes, batch, levels = map(operands.pop, ("boxes", "batch_index", "levels"), (None, None, None))
-        params = [self._checked_operand(trace, operands.pop(each.name), each) for each in definition.operands]
-        named = list(operands.items())
-        maps = _checked_maps(trace, named[: len(named) // 2] if definition.scalar else named, definition)
-        groups: dict[str, Any] = {"maps": maps}
-        scalars = [_checked_scalar(trace, value, name) for name, value in named[len(maps) :]]
+        """Check and record the op or, with a `cotangent`, its gradient for the map."""
+        definition, groups = self.definition, self._operand_groups(trace, operands)
         attributes: dict[str, Any] = {"size": _checked_size(output_size)} if definition.has_size else {}
         if definition.box_columns:
-            boxes, batch = split_boxes(trace, boxes, batch, maps, definition.box_columns)
-            groups |= {"boxes": boxes, "batch": batch}
             attributes["padded"] = flag(padded, "padded")
-        groups |= {name: group for name, group in (("scalars", scalars), ("params", params)) if group}
-        if levels is not None:
-            groups["levels"] = per_box(trace, levels, "levels", boxes)
         attributes |= {each.name: checked(each, value) for each, value in zip(definition.options, options)}
 
-        rows = (boxes if definition.box_columns else maps[0]).shape[0]
-        shape = self._result_shape(maps[0], rows, attributes, params)
-        _refuse_empty_maps(named, maps, rows)
-        element = definition.result_element(attributes, stored_as(maps[0].element))
+        x = groups["maps"][0]
+        rows = groups.get("boxes", x).shape[0]
+        shape = self._result_shape(x, rows, attributes, groups.get("params", ()))
+        if example(rows):
+            _refuse_empty_maps(self.maps, groups["maps"])
+        element = definition.result_element(attributes, stored_as(x.element))
         layout = "channels_last" if flag(channels_last, "channels_last") else "contiguous"
         results: list[TensorType] = [(shape, element, layout)]
         if cotangent is not None:
             if not shapes_agree(cotangent.shape, shape):
                 raise ArgumentError(f"grad must have shape {show(shape)}, got {show(cotangent.shape)}")
             groups["cotangent"], attributes["wrt"] = cotangent, "maps"
-            results = [(maps[0].shape, cotangent.element, layout)]
+            results = [(x.shape, cotangent.element, layout)]
         elif attributes.get(definition.residual_flag or ""):
             residual: Any = definition.residual(attributes, shape, element)
             results.append((residual[0], residual[1], layout))
@@ -98,6 +105,40 @@ class SamplingCall:
         op = self.external or definition.name
         outputs = trace.emit_many(op, results, tuple(attributes.items()), (), groups)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _operand_groups(self, trace: Trace, operands: Mapping[str, Any]) -> dict[str, Any]:
+        """The operands as tensors, in the groups that the IR op has."""
+        definition = self.definition
+        params = [self._checked_operand(trace, operands[each.name], each) for each in definition.operands]
+        maps: list[Tensor] = []
+        for name in self.maps:
+            maps.append(self._checked_map(trace, operands[name], name, maps))
+        scalars = [one_number(trace, operands[name], name) for name in self.scalars if definition.scalar]
+        groups: dict[str, Any] = {"maps": maps}
+        if columns := definition.box_columns:
+            boxes = split_boxes(trace, operands["boxes"], operands["batch_index"], maps, columns)
+            groups["boxes"], groups["batch"] = boxes
+        groups |= {name: group for name, group in (("scalars", scalars), ("params", params)) if group}
+        if operands.get("levels") is not None:
+            groups["levels"] = per_box(trace, operands["levels"], "levels", groups["boxes"])
+        return groups
+
+    def _checked_map(self, trace: Trace, value: Any, name: str, earlier: Sequence[Tensor]) -> Tensor:
+        x = as_tensor(trace, value, name)
+        remedy = _remedy_for_picture(x, name) if self.refuses_pictures and not earlier else ""
+        if remedy or len(x.shape) != 4:
+            raise ArgumentError(f"{name} must have shape [N, C, H, W], got {show(x.shape)}{remedy}")
+        require_pixels(x, name, self.definition.integer_pixels)
+        for first in earlier[:1]:
+            if stored_as(x.element) != stored_as(first.element):
+                raise ArgumentTypeError(
+                    f"{name} must hold {first.element} like the first map, got {x.element}"
+                )
+            if not shapes_agree(x.shape[:2], first.shape[:2]):
+                raise ArgumentError(
+                    f"{name} must share N and C with {show(first.shape)}, got {show(x.shape)}"
+                )
+        return pinned(trace, x, 1, name)
 
     def _checked_operand(self, trace: Trace, value: Any, operand: Operand) -> Tensor:
         x = as_tensor(trace, value, operand.name)
@@ -131,44 +172,34 @@ class SamplingCall:
         return definition.result_shape(channels, sizes)
 
 
-def result_element(x: Tensor, name: str, integers: Sequence[str] = ("uint8",)) -> str:
+def require_pixels(x: Tensor, name: str, integers: Sequence[str] = ("uint8",)) -> None:
     if x.element not in FLOATS and stored_as(x.element) not in integers:
         raise ArgumentTypeError(
             f"{name} must hold {' or '.join([', '.join(FLOATS), *integers])}; got {x.element}"
         )
-    return x.element if x.element in FLOATS else "float32"
 
 
-def _checked_maps(trace: Trace, named: Sequence[tuple[str, Any]], definition: SamplingDef) -> list[Tensor]:
-    maps: list[Tensor] = []
-    for name, value in named:
-        x = as_tensor(trace, value, name)
-        is_suspect = definition.scalar and (len(x.shape) != 4 or x.element == "uint8")
-        if remedy := _for_a_picture(x, name) if is_suspect else "":
-            raise ArgumentError(f"{name} must have shape [N, C, H, W], got {show(x.shape)}. {remedy}")
-        if len(x.shape) != 4:
-            raise ArgumentError(f"{name} must have shape [N, C, H, W], got {show(x.shape)}")
-        result_element(x, name, definition.integer_pixels)
-        if maps and stored_as(x.element) != stored_as(maps[0].element):
-            raise ArgumentTypeError(f"{name} must hold {maps[0].element} like the first map, got {x.element}")
-        if maps and not shapes_agree(x.shape[:2], maps[0].shape[:2]):
-            raise ArgumentError(f"{name} must share N and C with {show(maps[0].shape)}, got {show(x.shape)}")
-        maps.append(pinned(trace, x, 1, name))
-    return maps
-
-
-def _for_a_picture(x: Tensor, name: str) -> str:
-    """What to write instead, if the map is plainly a frame or a PIL image."""
+def _remedy_for_picture(x: Tensor, name: str) -> str:
+    """What to write instead, if the map is plainly a picture or a batch of them. Otherwise nothing."""
+    if len(x.shape) == 4 and (example(x.shape[3]) or 0) > FEW_CHANNELS:
+        return ""
     sizes = examples(x.shape)
-    crops = "To cut boxes out of a picture, use rc.resized_crop, which takes it as it is. Otherwise pass"
+    crops = ". To cut boxes out of a picture, use rc.resized_crop, which takes it as it is. Otherwise pass"
     if len(sizes) == 2:
         return f"{crops} np.asarray({name})[None, None]"
     if len(sizes) not in (3, 4) or None in sizes or not 0 < sizes[-1] <= FEW_CHANNELS:
         return ""
     if len(sizes) == 3:
         return f"{crops} np.asarray({name}).transpose(2, 0, 1)[None]"
-    is_batch = x.element == "uint8" and min(sizes[1:3]) > 8 * FEW_CHANNELS
-    return f"For frames of shape [N, H, W, C], pass {name}.transpose(0, 3, 1, 2)" * is_batch
+    # Float maps 1 pixel wide are common in temporal models, so floats must look more like frames than bytes.
+    side = min(sizes[1:3])
+    are_frames = side > 32 if x.element == "uint8" else side >= 64 and sizes[-1] == 3
+    if not are_frames or "channels" in x.layout:
+        return ""
+    return (
+        f". For frames of shape [N, H, W, C], pass {name}.transpose(0, 3, 1, 2). "
+        f"If it is a map {sizes[-1]} pixels wide, store it channels-last"
+    )
 
 
 def _checked_size(output_size: Any) -> tuple[int, int]:
@@ -176,24 +207,23 @@ def _checked_size(output_size: Any) -> tuple[int, int]:
     return integer(height, "output_size", 0, MAX_BINS), integer(width, "output_size", 0, MAX_BINS)
 
 
-def _checked_scalar(trace: Trace, value: Any, name: str) -> Tensor:
+def one_number(trace: Trace, value: Any, name: str) -> Tensor:
     x = as_tensor(trace, value, name)
     if x.shape:
         raise ArgumentError(f"{name} must be one number, got shape {show(x.shape)}")
     return x
 
 
-def _refuse_empty_maps(named: Sequence[Any], maps: list[Tensor], rows: Size) -> None:
-    if example(rows):
-        for (name, _), x in zip(named, maps):
-            images, _, height, width = examples(x.shape)
-            if 0 in (images, height, width):
-                raise ArgumentError(f"{name} needs N, H and W of 1 or more to sample, got {show(x.shape)}")
+def _refuse_empty_maps(names: Sequence[str], maps: Sequence[Tensor]) -> None:
+    for name, x in zip(names, maps):
+        images, _, height, width = examples(x.shape)
+        if 0 in (images, height, width):
+            raise ArgumentError(f"{name} needs N, H and W of 1 or more to sample, got {show(x.shape)}")
 
 
 @lru_cache(maxsize=1024)
 def _external_call(op: type[Any], version: int | None) -> SamplingCall:
-    return SamplingCall(op.declaration(), op, version)
+    return SamplingCall(op.declaration(), external=op, version=version)
 
 
 @opaque

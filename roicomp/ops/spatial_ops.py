@@ -3,8 +3,9 @@
 from typing import Any, Literal
 
 from roicomp.errors import ArgumentError
-from roicomp.ops.sampling import result_element
+from roicomp.ops.sampling import require_pixels
 from roicomp.ops.types import ArrayLike, ArrayT
+from roicomp.runtime.arrays import FLOATS
 from roicomp.trace.execution import call_op
 from roicomp.trace.options import checked, scalar
 from roicomp.trace.primitives.movement import as_tensor, broadcast_to, cast, pinned, reshaped
@@ -46,7 +47,8 @@ def _record(trace: Trace, operands: dict[str, Any], op: SpatialDef, *options: An
         raise ArgumentError(
             f"input must have shape [..., F, H, W] with H and W of 1 or more, got {show(x.shape)}"
         )
-    element = result_element(x, "input")
+    require_pixels(x, "input")
+    element = x.element if x.element in FLOATS else "float32"
     if len(x.shape) == 4 and example(x.shape[1]) is not None:  # the schedule depends on the number of fields
         x = pinned(trace, x, 1, "input")
     *leading, fields, height, width = x.shape

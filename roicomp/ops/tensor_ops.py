@@ -28,7 +28,10 @@ def _elementwise(trace: Trace, operands: dict[str, Any], op: ElementwiseDef) -> 
 
 
 def _call(body: Callable[..., Tensor], operands: dict[str, Any], option: Any) -> Any:
-    """A single op takes ints as floats and bools as uint8. Where that would show, trace it as `jit` does."""
+    """`call_op` is quick, but it passes ints as floats and bools as uint8.
+
+    Beside a float array that changes nothing. Otherwise the call goes through `jit`, which keeps their types.
+    """
     if ACTIVE.get() is not None:
         return call_op(body, operands, (option,))
     has_floats = False

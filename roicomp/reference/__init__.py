@@ -4,7 +4,7 @@ It shares no arithmetic with the compiler, so that the two cannot share a mistak
 """
 
 from roicomp.reference import images, points, pooling, sampling  # noqa: F401  (importing them registers their ops)
-from roicomp.reference.boxes import Box, Taps, register
 from roicomp.reference.interpreter import evaluate
+from roicomp.reference.taps import Box, Taps, register
 
 __all__ = ["Box", "Taps", "evaluate", "register"]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roicomp.reference.boxes import Box, Taps
+from roicomp.reference.taps import Box, Taps
 
 AxisTaps = list[tuple[np.ndarray, np.ndarray]]
 """Along one axis, for an array of coordinates: (pixel, weight) for each of their taps."""

@@ -6,11 +6,13 @@ from itertools import product
 
 import numpy as np
 
-from roicomp.reference.boxes import MAX_COORDINATE, Box, Taps, register
+from roicomp.reference.taps import Box, Taps, register
 from roicomp.reference.values import convert
 from roicomp_dialects.declarations import image_ops
+from roicomp_dialects.limits import MAX_COORDINATE
 
 STEP = 2.0**-26
+"""Of the finite differences for a warp's gradient."""
 
 AxisTaps = tuple[np.ndarray, np.ndarray]
 """Pixels along one axis, which may be off the image, and their weights."""
@@ -82,9 +84,8 @@ def _pillow(filter: str, start: float, scale: float, p: int, length: int) -> Axi
     reach = {"area": 0.5, "bilinear": 1, "bicubic": 2}[filter] * stretch
     pixels = np.arange(max(int(centre - reach + 0.5), 0), min(int(centre + reach + 0.5), length))
     d = (pixels - centre + 0.5) * (1 / stretch)
-    weights = {"area": 1.0 * ((d > -0.5) & (d <= 0.5)), "bilinear": _hat(d), "bicubic": _cubic(d, -0.5)}[
-        filter
-    ]
+    filters = {"area": 1.0 * ((d > -0.5) & (d <= 0.5)), "bilinear": _hat(d), "bicubic": _cubic(d, -0.5)}
+    weights = filters[filter]
     return pixels, weights / (weights.sum() or 1)
 
 

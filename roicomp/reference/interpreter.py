@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import ModuleOp, TensorType
 from xdsl.ir import Operation, SSAValue
 
 from roicomp.errors import ArgumentError, ArgumentTypeError, IRError
-from roicomp.reference import boxes, nms, spatial, tensors
+from roicomp.reference import nms, rows, spatial, tensors
 from roicomp.reference.values import check_shape, convert, dtype_of
 from roicomp.runtime.arrays import CHANNELS_LAST, as_array
 from roicomp_dialects.declarations.sizes import SIZE_OPS_IN_IR
@@ -47,7 +47,7 @@ def _run(op: Operation, operands: list[Any]) -> Sequence[Any]:
         case arith.ConstantOp():
             return [from_attribute(op.value)]
         case BoxOp():
-            return boxes.evaluate(op, dict(zip(op.operands, operands)))
+            return rows.evaluate(op, dict(zip(op.operands, operands)))
         case SpatialOp():
             return spatial.evaluate(op, *operands[:3])  # saved values only spare work
         case NmsOp():

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from roicomp.errors import ArgumentError
-from roicomp.reference.boxes import MAX_COORDINATE, Box, Taps, register
+from roicomp.reference.taps import Box, Taps, register
 from roicomp_dialects.declarations.sampling_ops import DEFORMABLE_ATTENTION, GRID_SAMPLE
+from roicomp_dialects.limits import MAX_COORDINATE
 
 CUBIC_NEAR, CUBIC_FAR = [1.25, -2.25, 0, 1], [-0.75, 3.75, -6, 3]
 """The cubic kernel with A = -0.75, as polynomials of the distance: up to 1, and from 1 to 2."""
@@ -33,7 +34,7 @@ def _single(pixel: np.ndarray) -> list[AxisTap]:
     return [AxisTap(pixel.astype(int), np.ones(pixel.shape), np.zeros(pixel.shape))]
 
 
-def _tamed(t: np.ndarray, zeros_beyond: bool) -> tuple[np.ndarray, np.ndarray]:
+def _clamped(t: np.ndarray, zeros_beyond: bool) -> tuple[np.ndarray, np.ndarray]:
     """Coordinates that are safe to make indices of, and which of them are valid."""
     valid = np.isfinite(t) if zeros_beyond else np.abs(t) <= MAX_COORDINATE
     return np.where(valid, np.clip(t, -(2**25), 2**25), 0), valid
@@ -63,7 +64,7 @@ def _padded(t: np.ndarray, length: int, padding: str, aligned: bool) -> tuple[np
 def _grid_axis(box: Box, g: np.ndarray, length: int) -> tuple[list[AxisTap], np.ndarray]:
     mode, padding, aligned = map(box.op.option, ("mode", "padding_mode", "align_corners"))
     speed = (length - 1) / 2 if aligned else length / 2
-    t, valid = _tamed((g + 1) * speed if aligned else (g + 1) * speed - 0.5, padding == "zeros")
+    t, valid = _clamped((g + 1) * speed if aligned else (g + 1) * speed - 0.5, padding == "zeros")
     if mode == "bicubic":
         taps = []
         for k, polynomial in zip((-1, 0, 1, 2), (CUBIC_FAR, CUBIC_NEAR, CUBIC_NEAR, CUBIC_FAR)):
@@ -117,9 +118,9 @@ def _levels(box: Box) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def _attention_axis(box: Box, location: np.ndarray, length: np.ndarray) -> tuple[list[AxisTap], np.ndarray]:
     t = location * length.astype(location.dtype)
     if box.op.option("method") == "discrete":
-        t, valid = _tamed(t + 0.5, zeros_beyond=False)
+        t, valid = _clamped(t + 0.5, zeros_beyond=False)
         return _single(np.clip(np.trunc(t), 0, length - 1)), valid
-    t, valid = _tamed(t - 0.5, zeros_beyond=True)
+    t, valid = _clamped(t - 0.5, zeros_beyond=True)
     return _linear(t, length), valid
 
 

@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from roicomp.reference.boxes import Box, Taps, register, round_half_away
+from roicomp.reference.taps import Box, Taps, register, round_half_away
 from roicomp_dialects.declarations.sampling_ops import POOL, PRECISE_POOL, PS_POOL
 
 Window = tuple[int, np.ndarray]

@@ -5,7 +5,7 @@ move a sample off the map. `direction` is how the box's coordinates move; only b
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from roicomp.reference.bilinear import (
     interpolate,
     neighbours,
 )
-from roicomp.reference.boxes import MAX_COORDINATE, Box, Taps, register, round_half_away, row_blocks
+from roicomp.reference.taps import Box, Taps, register, round_half_away, row_blocks
 from roicomp.reference.values import dtype_of
 from roicomp_dialects.declarations.sampling_ops import (
     ALIGN,
@@ -33,6 +33,8 @@ from roicomp_dialects.declarations.sampling_ops import (
     PIXEL_BOXES,
     PS_ALIGN,
 )
+from roicomp_dialects.limits import MAX_COORDINATE
+from roicomp_dialects.roi.box_ops import BoxOp
 
 STILL = np.zeros(5)
 
@@ -93,7 +95,18 @@ def _align_points(box: Box, direction: np.ndarray = STILL) -> Iterator[SamplePoi
     return _grid(*(axis.where(inside(axis.position, length)) for axis, length in axes))
 
 
-@register(ALIGN, ALIGN_ANY_SIZE, MULTISCALE_ALIGN, PS_ALIGN, slopes=_slopes_of(_align_points))
+def _fpn_levels(op: BoxOp, boxes: np.ndarray, scales: Sequence[np.floating]) -> tuple[np.ndarray, np.ndarray]:
+    """Each box's level by its size. With several levels, a box of negative area has none."""
+    x1, y1, x2, y2 = boxes.astype(np.float64).T
+    area, levels = (x2 - x1) * (y2 - y1), np.zeros(len(boxes), int)
+    for level, scale in enumerate(scales):
+        side = np.sqrt(area) * float(scale) * 2.0 ** op.option("canonical_level")
+        levels[side / op.option("canonical_scale") >= 2**-1e-6] = level
+    return levels, (area >= 0) | (len(scales) == 1)
+
+
+@register(ALIGN, ALIGN_ANY_SIZE, PS_ALIGN, slopes=_slopes_of(_align_points))
+@register(MULTISCALE_ALIGN, slopes=_slopes_of(_align_points), levels=_fpn_levels)
 def _align(box: Box) -> Iterator[Taps]:
     return interpolate(box, _align_points(box)) if box.op.is_linear() else _align_maxima(box)
 

@@ -25,7 +25,7 @@ def evaluate(
     if cotangent is None:
         result = weights if grid is None else np.einsum("bfhw,khw->bfk", weights, grid)
         if len(op.outputs) == 1 or grid is None:
-            return [result] * len(op.outputs)
+            return [result] * len(op.outputs)  # a softmax's residual is its result
         lowest = np.finfo(geometry_type(input)).min
         peak = x.max((2, 3), initial=lowest)
         return [result, np.stack([peak, weights.max((2, 3), initial=0), *result.transpose(2, 0, 1)])]
@@ -36,7 +36,7 @@ def evaluate(
         slope = np.einsum("bfk,khw->bfhw", slope, grid)
     if softmax:
         slope = weights * (slope - (weights * slope).sum(domain, keepdims=True))
-        x[np.isneginf(x)] = 0  # a masked logit has no say, where 0 * inf would make it NaN
+        x[np.isneginf(x)] = 0  # a masked logit adds nothing, but 0 * inf would be NaN
     return [slope / t if op.option("wrt") == "input" else -(slope * x / t**2).sum((0, 2, 3))]
 
 

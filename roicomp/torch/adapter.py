@@ -19,6 +19,7 @@ from roicomp.torch.allocator import allocator
 from roicomp.torch.dispatch import are_ordinary, is_direct, is_watched, needs_autograd, run, run_with_autograd
 from roicomp.torch.tensors import TORCH_DTYPES, to_tensor
 from roicomp.trace.execution import Program
+from roicomp.trace.pytorch import is_exporting_onnx
 
 
 class TorchAdapter(Adapter):
@@ -91,7 +92,7 @@ class TorchAdapter(Adapter):
         return version, tensors.to_numpy(x) if readable and x.data_ptr() else None
 
     def as_bool(self, x: Tensor) -> Tensor:
-        return x != 0
+        return x != 0 if is_exporting_onnx() else x.view(torch.bool)  # ONNX has no view as another type
 
     def as_bytes(self, x: Tensor) -> Tensor:
         return x.view(torch.uint8)

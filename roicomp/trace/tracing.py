@@ -295,7 +295,7 @@ class Trace:
         return Graph(tuple(arguments), tuple(table), tuple(nodes), (*map(_ID, outputs),))
 
 
-def _accept(value: Any, name: str) -> tuple[Any, TensorType, Kind]:
+def _accept(value: Any, name: str) -> tuple[Any, tuple[tuple[Any, ...], str, str], Kind]:
     """The value as an array that kernels can read, with its type and its kind."""
     if is_ready(value):
         return value, (value.shape, DTYPE_NAMES[value.dtype], layout_of(value)), "array"

@@ -61,7 +61,7 @@ FUNCTIONS |= {
     for op in OPS.values()
     if isinstance(op, ElementwiseDef) and op.ufunc
 }
-FUNCTIONS |= {
+_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     np.greater: _ufunc(arithmetic.compare, "gt"),
     np.greater_equal: _ufunc(arithmetic.compare, "ge"),
     np.less: _ufunc(arithmetic.compare, "lt"),
@@ -89,6 +89,7 @@ FUNCTIONS |= {
     **dict.fromkeys((np.deg2rad, np.radians), partial(_scaled, operator.pos, math.pi / 180)),
     **dict.fromkeys((np.rad2deg, np.degrees), partial(_scaled, operator.pos, 180 / math.pi)),
 }
+FUNCTIONS.update(_UFUNCS.items())
 
 
 @implements(np.clip)

@@ -60,7 +60,7 @@ def _comparison(name: str) -> Callable[..., Any]:
     return method
 
 
-def _conversion(convert: Callable[..., Any]) -> Callable[..., Any]:
+def _conversion(convert: Any) -> Callable[..., Any]:
     return lambda self, *args, **named: convert(self.read(), *args, **named) if self.read else self._no_data()
 
 
