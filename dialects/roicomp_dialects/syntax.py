@@ -207,6 +207,14 @@ def walk(scope: Operation) -> list[Operation]:
     return found
 
 
+def enclosing(op: Operation, kind: Any) -> Any:
+    """The nearest op around this one that is an instance of `kind`, or None."""
+    around = op.parent_op()
+    while around is not None and not isinstance(around, kind):
+        around = around.parent_op()
+    return around
+
+
 def terminator(region: Region) -> Operation:
     last = region.block.last_op
     assert last is not None

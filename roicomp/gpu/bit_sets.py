@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from xdsl.dialects import arith
 
-from roicomp.ir.dsl import Value, constant, fori_loop, index, minimum, result_of, where
+from roicomp.ir.dsl import Step, Value, constant, fori_loop, index, minimum, result_of, where
 
 WORD = 64
 
@@ -24,12 +24,12 @@ def each_member(
     word: Value,
     mask: Value,
     initial: Sequence[Value],
-    step: Callable[..., Sequence[Value]],
+    step: Step,
 ) -> list[Value]:
     """Carry values through the members in one word, from the least: `step(member, *carried)`."""
 
     def visit_lowest(_: Value, rest: Value, *carried: Value) -> list[Value]:
-        return [rest & (rest - 1), *step(word * WORD + _ones_in((rest ^ -1) & (rest - 1)), *carried)]
+        return [rest & (rest - 1), *step(word * WORD + _ones_in(~rest & (rest - 1)), *carried)]
 
     return fori_loop(axis, kind, _ones_in(mask), [mask, *initial], visit_lowest)[1:]
 

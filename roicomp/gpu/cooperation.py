@@ -12,7 +12,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from roicomp.ir.analysis import defined_in, upper_bound
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX, building, emit
-from roicomp.ir.dsl import Value, constant, maximum, product, unflatten, when
+from roicomp.ir.dsl import Value, constant, maximum, product, unflatten, when, wrap
 from roicomp.ir.effects import has_effects, read_in, roots_of, written_in
 from roicomp.ir.rewriting import clone, replace, run_body
 from roicomp.ir.roles import axis_of, kind_of
@@ -106,7 +106,7 @@ def _spread_banks(alloc: simd.AllocOp) -> None:
         sizes = [(size or 0) | (axis == order[-1]) for axis, size in enumerate(tile.shape)]
         padded = Buffer.allocate(alloc.result.name_hint, tile.element, sizes, order)
     for view in views:
-        offsets, lengths = list(map(Value, view.offsets)), list(map(Value, view.sizes))
+        offsets, lengths = wrap(view.offsets), wrap(view.sizes)
         with building(view):
             moved = padded.view(offsets, lengths, view.option("steps"))
         replace(view, [Value(moved.ssa)])

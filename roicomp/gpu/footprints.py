@@ -9,7 +9,20 @@ from xdsl.dialects.builtin import i32, i64
 from roicomp.gpu.bit_sets import WORD, bit_set, each_member, shifted
 from roicomp.ir.buffers import Buffer, nest
 from roicomp.ir.builder import INDEX
-from roicomp.ir.dsl import Value, ceil_div, choose, constant, fori_loop, loop, maximum, minimum, where
+from roicomp.ir.dsl import (
+    Step,
+    Value,
+    ceil_div,
+    choose,
+    constant,
+    fori_loop,
+    loop,
+    maximum,
+    minimum,
+    nested_fori,
+    nested_loops,
+    where,
+)
 from roicomp.ir.roles import PLAN_BIN, PLAN_BOX
 from roicomp.lowering.loops.plans import FAR, Plan
 
@@ -41,17 +54,17 @@ class Footprints:
             self.fill_masks()
 
     def bin_reach(self, r: Value, axis: int, bin: Value) -> list[Value]:
+        """The first and last pixel that a row or column of bins taps."""
         plan = self.plans[axis % len(self.plans)]
 
-        def widen(bounds: Sequence[Value], *at: Value) -> list[Value]:
-            """`at` grows to a whole bin, and then a whole sample."""
-            if len(at) < 2 * plan.rank:
-                count = plan.counts(r, *at[: plan.rank])[len(at) - plan.rank]
-                return fori_loop("b_u", "ordered", count, bounds, lambda k, *b: widen(b, *at, k))
-            found = plan.computed_taps(r, *at)
-            pixels = [pixel[axis % plan.rank] for pixel in found.pixels]
-            wider = reduce(minimum, pixels, bounds[0]), reduce(maximum, pixels, bounds[1])
-            return [where(found.inside, new, old) for new, old in zip(wider, bounds)]
+        def widen(bounds: Sequence[Value], *bin: Value) -> list[Value]:
+            def widen_by_sample(sample: Sequence[Value], *bounds: Value) -> list[Value]:
+                found = plan.computed_taps(r, *bin, *sample)
+                pixels = [pixel[axis % plan.rank] for pixel in found.pixels]
+                wider = reduce(minimum, pixels, bounds[0]), reduce(maximum, pixels, bounds[1])
+                return [where(found.inside, new, old) for new, old in zip(wider, bounds)]
+
+            return nested_fori(("b_u", "b_u"), "ordered", plan.counts(r, *bin), bounds, widen_by_sample)
 
         def along_line(other: Value, *bounds: Value) -> list[Value]:
             return widen(bounds, *((other, bin) if axis else (bin, other)))
@@ -80,19 +93,14 @@ class Footprints:
             low, high = shifted(start, shift), shifted(end, shift)
             return (start <= end) & (((strip - first - low) & (MOST_STRIPS - 1)) <= high - low)
 
-        with (
-            loop("word", "parallel", self.masks.size(1)) as word,
-            loop("strip", "parallel", self.masks.size(0)) as strip,
-        ):
+        with nested_loops(("word", "strip"), "parallel", self.masks.sizes()[::-1]) as (word, strip):
             axis, first, shift = constant(0), constant(0), constant(0)
             for k, (start, side) in enumerate(zip(self.first_strips, STRIP_SIDES)):
                 own = (k, start, side.bit_length() - 1)
                 axis, first, shift = (where(strip >= start, *pair) for pair in zip(own, (axis, first, shift)))
             self.masks[strip, word] = bit_set(word, self.boxes, touches)
 
-    def over_boxes(
-        self, place: Sequence[Value], initial: Sequence[Value], step: Callable[..., Sequence[Value]]
-    ) -> list[Value]:
+    def over_boxes(self, place: Sequence[Value], initial: Sequence[Value], step: Step) -> list[Value]:
         """Carry values through the boxes near a pixel, in their order: `step(box, *carried)`."""
         strips = [
             first + (position // side & (MOST_STRIPS - 1))

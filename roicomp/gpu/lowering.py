@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block
 
 from roicomp.errors import ScheduleError
 from roicomp.gpu.pixel_sums import PixelSums
 from roicomp.gpu.plans import BinLists
+from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import known_int
+from roicomp.lowering.loops.accumulation import adds_own_bin, only_add
 from roicomp.lowering.loops.plans import InlinePlan, Plan, can_store
-from roicomp.lowering.to_loops import LoopLowering, LowerToLoops, adds_own_bin, allocate_results, only_add
+from roicomp.lowering.to_loops import LoopLowering, LowerToLoops, allocate_results
 from roicomp_dialects import taps
 from roicomp_dialects.syntax import shape_of
 
@@ -40,22 +42,24 @@ class _GpuLowering(LoopLowering):
         fits = can_store(op) and known_int(op.bins[0]) in range(MOST_LISTS + 1)
         return BinLists(op, LIST_ROOM) if shared and fits else InlinePlan(op)
 
-    def serial(self, op: taps.SerialOp) -> SSAValue:
+    def serial(self, op: taps.SerialOp) -> Buffer:
         raise ScheduleError(
             "a GPU cannot run sequential code, such as that of rc.nms. Move that step's arrays to the CPU"
         )
 
-    def accumulate(self, op: taps.AccumulateOp) -> list[SSAValue]:
+    def accumulate(self, op: taps.AccumulateOp) -> list[Buffer]:
         scatter = only_add(op)
         if not isinstance(scatter, taps.ScatterOp):
-            raise ScheduleError("a GPU cannot scatter straight to saved winners. Leave out the saved operand")
+            raise ScheduleError(
+                "a GPU cannot scatter straight to a saved argmax. Leave out the saved operand"
+            )
         if not adds_own_bin(op, scatter):
             raise ScheduleError(
                 f"{op.option('label')}: CUDA has no gradient for this op's features yet. Run it on the CPU"
             )
         results = allocate_results(op)
         PixelSums(op, scatter, results).emit()
-        return [buffer.ssa for buffer in results]
+        return results
 
 
 def _is_wide(gather: taps.GatherOp) -> bool:

@@ -1,6 +1,5 @@
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from xdsl.dialects import memref, scf
@@ -19,10 +18,10 @@ from roicomp.ir.analysis import (
 )
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, emit, known_int
-from roicomp.ir.dsl import Value, branch, clamp, constant, loop, unflatten, unwrap, where
+from roicomp.ir.dsl import Value, branch, clamp, constant, loop, nested_loops, unflatten, unwrap, where, wrap
 from roicomp.ir.program import make_labels_unique
 from roicomp.ir.rewriting import ValueMap, recompute, replace
-from roicomp.ir.roles import BIN_AXES, TAP_COLUMN, TAP_ROW, axis_of, kind_of, role_of
+from roicomp.ir.roles import BIN_AXES, TAP_AXES, axis_of, kind_of, role_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.loops.perfect_nests import run_chain
 from roicomp.passes.memory.results import take_over_results
@@ -60,7 +59,7 @@ class OwnOutput(NestPass):
     def rewrite(self, nest: simd.NestOp) -> None:
         stores = map_stores(nest)
         chain = loops_around(stores[0])[::-1]
-        plain = [axis.role for axis in (*BIN_AXES, TAP_ROW, TAP_COLUMN)]
+        plain = [axis.role for axis in (*BIN_AXES, *TAP_AXES)]
         if list(map(role_of, chain)) != plain or any(op.parent_op() is not chain[-1] for op in stores):
             self.refuse(f"the loops of {nest.option('label')} have been rewritten. Apply this first")
         scatter = Scatter(nest, chain, stores)
@@ -95,11 +94,10 @@ def _find_argmaxes(scatter: Scatter) -> Argmaxes:
     found = [result for op in outer[-1].body.ops if isinstance(op, scf.ForOp) for result in op.results]
     tables = {result: Buffer.allocate("winners", result.type, sizes) for result in found if result.uses}
     if tables:
-        with buffers.nest("winners"), ExitStack() as loops:
-            at = [loops.enter_context(loop(axis_of(f), "parallel", size)) for f, size in zip(outer, sizes)]
+        with buffers.nest("winners"), nested_loops(map(axis_of, outer), "parallel", sizes) as at:
             values = recompute(tables, scatter.nest, dict(zip(map(index_of, outer), unwrap(at))))
-            for table, winner in zip(tables.values(), values):
-                table[at] = winner
+            for table, argmax in zip(tables.values(), values):
+                table[at] = argmax
         scatter.simplify_previous_nest()
     return {result: tables.get(result) for result in found}
 
@@ -107,12 +105,8 @@ def _find_argmaxes(scatter: Scatter) -> Argmaxes:
 def _sum_tiles(strips: Strips, argmaxes: Argmaxes, width: int) -> None:
     scatter, zero = strips.scatter, constant(0)
     results, channels = take_over_results(scatter.nest, scatter.image), scatter.map.shape[0] or 0
-    with (
-        loop("n", "parallel", strips.images) as n,
-        loop("y_o", "parallel", strips.rows) as y_o,
-        loop("x_o", "parallel", strips.columns) as x_o,
-        loop("c_o", "parallel", -(-channels // width)) as c_o,
-    ):
+    counts = strips.images, strips.rows, strips.columns, -(-channels // width)
+    with nested_loops(("n", "y_o", "x_o", "c_o"), "parallel", counts) as (n, y_o, x_o, c_o):
         result = Buffer.image(results, n.ssa)
         starts = [c_o * width, y_o * strips.sides[0], x_o * strips.sides[1]]
         sides = [min(width, channels), *strips.sides]
@@ -172,7 +166,7 @@ class _Plane:
 
     def redirect(self, store: memref.StoreOp) -> None:
         """Add to the tile instead, if the pixel lies in it."""
-        strips, scope, pixel = self.strips, store.parent_op(), list(map(Value, store.indices[1:]))
+        strips, scope, pixel = self.strips, store.parent_op(), wrap(store.indices[1:])
         assert scope is not None
         loads = [op for op in slice_of([store.value], scope) if isinstance(op, memref.LoadOp)]
 

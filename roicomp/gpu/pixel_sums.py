@@ -7,7 +7,7 @@ It needs no atomics, adds in the order of the boxes, and writes each pixel once.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 
 from xdsl.dialects.builtin import i1, i32
@@ -20,16 +20,14 @@ from roicomp.ir.dsl import (
     branch,
     constant,
     fori_loop,
-    loop,
-    maximum,
     muladd,
+    nested_loops,
     unflatten,
-    unwrap,
     when,
     where,
 )
-from roicomp.ir.rewriting import ValueMap, recompute
 from roicomp.ir.roles import CHANNEL, IMAGE, axes_of
+from roicomp.lowering.loops.accumulation import Accumulation
 from roicomp.lowering.loops.matrix_row import MatrixRow
 from roicomp.lowering.loops.plans import InlinePlan, Taps
 from roicomp.lowering.to_loops import sampling_facts
@@ -42,42 +40,32 @@ Share = list[Value]
 """Whether a bin taps a pixel at all, and with what weight. A bin that does not must not pass on a NaN."""
 
 
-class PixelSums:
-    """For a spread over (r, c, p, q) that holds one scatter, whose channel its `disjoint` axes choose."""
-
+class PixelSums(Accumulation):
     def __init__(self, op: taps.AccumulateOp, scatter: taps.ScatterOp, results: Sequence[Buffer]):
-        self.op, self.scatter, self.results = op, scatter, results
-        self.sizes = list(map(Value, op.sizes))
-        self.disjoint = [k for k in op.disjoint_axes() if k]
-        self.plans = [InlinePlan(plan.owner) for plan in scatter.plans]  # type: ignore[arg-type]
+        super().__init__(op, scatter, [InlinePlan(plan.owner) for plan in scatter.plans], results)  # type: ignore[arg-type]
         self.facts = sampling_facts(scatter, self.plans)
         self.zero = constant(0, arithmetic_type(results[0].element))
-        self.height, self.width = (reduce(maximum, (each.size(k) for each in results)) for k in (2, 3))
         self.has_lone_taps = all(len(plan.op.sample.pixels) == plan.rank for plan in self.plans)
 
     def emit(self) -> None:
-        images, channels = self.results[0].size(0) * len(self.results), self.results[0].size(1)
-        self.winners = self.find_winners() if self.scatter.maps else None
-        self.footprints = Footprints(self.plans, self.image_of, (images, self.height, self.width))
-        sizes = zip((IMAGE, CHANNEL, "y", "x"), (images, channels, self.height, self.width))
-        with nest(self.op.option("label"), "scatter", self.facts), ExitStack() as loops:
-            n, c, y, x = (loops.enter_context(loop(axis, "parallel", size)) for axis, size in sizes)
-            target = Buffer.image([each.ssa for each in self.results], n.ssa)
+        self.argmaxes = self.find_argmaxes() if self.facts.searches else None
+        self.footprints = Footprints(self.plans, self.image_of, (self.images, *self.extent))
+        sizes = self.images, self.results[0].size(1), *self.extent
+        with (
+            nest(self.op.option("label"), "scatter", self.facts),
+            nested_loops((IMAGE, CHANNEL, "y", "x"), "parallel", sizes) as (n, c, y, x),
+        ):
+            target = self.result_image(n)
             # A pyramid's smaller levels end early.
             with when((y < target.size(1)) & (x < target.size(2))) if self.results[1:] else nullcontext():
                 target[c, y, x] = self.sum_at(n, c, (y, x), target.size(2))
 
-    def image_of(self, r: Value) -> Value:
-        return recompute([self.scatter.image], self.op, {self.op.body.block.args[0]: r.ssa})[0]
-
     @contextmanager
     def row_at(self, at: Sequence[Value]) -> Iterator[MatrixRow]:
         """The matrix's row for one bin of one channel."""
-        mapping: ValueMap = dict(zip(self.op.body.block.args, unwrap(at)))
-        recompute(self.scatter.operands, self.op, mapping)
-        copy = self.scatter.clone(mapping)
-        yield MatrixRow(copy, self.plans)
-        copy.drop_all_references()
+        with self.add_at(self.mapping(dict(enumerate(at)))) as scatter:
+            assert isinstance(scatter, taps.ScatterOp)
+            yield MatrixRow(scatter, self.plans)
 
     def name(self, row: MatrixRow, width: Value, i: Value, j: Value, k: int, candidate: Taps) -> Value:
         """What stands for a maximum's candidate: its pixel if it has just one, or else its number."""
@@ -85,18 +73,19 @@ class PixelSums:
             return where(candidate.inside, candidate.pixels[0][0] * width + candidate.pixels[0][1], -1)
         return (i * row.counts[1] + j) * len(row.candidates(i, j)) + k
 
-    def find_winners(self) -> Buffer:
+    def find_argmaxes(self) -> Buffer:
         """A maximum searches its whole bin. Do that once, not for each pixel in it."""
-        winners = Buffer.allocate("winners", i32, self.sizes)
-        with nest("winners", "gather", self.facts), ExitStack() as loops:
-            axes = zip(axes_of(self.op), self.sizes)
-            at = [loops.enter_context(loop(axis, "parallel", size)) for axis, size in axes]
-            with self.row_at(at) as row:
-                winners[at] = row.argmax(lambda *candidate: self.name(row, row.image.size(2), *candidate))[1]
-        return winners
+        argmaxes = Buffer.allocate("winners", i32, self.sizes)
+        with (
+            nest("winners", "gather", self.facts),
+            nested_loops(axes_of(self.op), "parallel", self.sizes) as at,
+            self.row_at(at) as row,
+        ):
+            argmaxes[at] = row.argmax(lambda *candidate: self.name(row, row.image.size(2), *candidate))[1]
+        return argmaxes
 
     def sum_at(self, image: Value, channel: Value, pixel: Sequence[Value], width: Value) -> Value:
-        fixed = dict(zip(self.disjoint, unflatten(channel, [self.sizes[k] for k in self.disjoint])))
+        fixed = dict(zip(self.channel_axes, unflatten(channel, [self.sizes[k] for k in self.channel_axes])))
 
         def bins(r: Value, axis: int) -> tuple[Value, Value]:
             if (own := fixed.get(2 + axis)) is None:
@@ -124,16 +113,16 @@ class PixelSums:
         with self.row_at(at) as row:
             assert isinstance(row.op, taps.ScatterOp)
             saved = None if row.op.argmax is None else Value(row.op.argmax)
-            winner = self.winners[at] if self.winners else saved
-            if winner is not None and not any(plan.op.sample.weights for plan in self.plans):
+            argmax = self.argmaxes[at] if self.argmaxes else saved
+            if argmax is not None and not any(plan.op.sample.weights for plan in self.plans):
                 return part + where(
-                    winner.equals((pixel[0] * width + pixel[1]).to(i32)), Value(row.op.value), 0
+                    argmax.equals((pixel[0] * width + pixel[1]).to(i32)), Value(row.op.value), 0
                 )
-            if winner is None and len(self.plans) == 2:
+            if argmax is None and len(self.plans) == 2:
                 (down, wy), (across, wx) = (self.axis_share(row, axis, pixel[axis]) for axis in (0, 1))
                 tapped, weight = down & across, wy * wx
             else:
-                tapped, weight = self.bin_share(row, pixel, winner, width)
+                tapped, weight = self.bin_share(row, pixel, argmax, width)
             return where(tapped, muladd(weight, Value(row.op.value), part), part)
 
     def over_taps(self, axis: str, count: Value, share: Callable[[Value], Share]) -> Share:
@@ -158,13 +147,13 @@ class PixelSums:
         always = constant(True, i1)
         return self.over_taps("ij"[axis], row.counts[axis], share)
 
-    def bin_share(self, row: MatrixRow, pixel: Sequence[Value], winner: Value | None, width: Value) -> Share:
+    def bin_share(self, row: MatrixRow, pixel: Sequence[Value], argmax: Value | None, width: Value) -> Share:
         def share(i: Value, j: Value) -> Share:
             tapped, total = constant(False, i1), self.zero
             for k, candidate in enumerate(row.candidates(i, j)):
                 name = self.name(row, width, i, j, k, candidate).to(i32)
                 here, weight = self.sample_share(
-                    candidate, pixel, constant(True, i1) if winner is None else winner.equals(name)
+                    candidate, pixel, constant(True, i1) if argmax is None else argmax.equals(name)
                 )
                 tapped, total = tapped | here, total + weight
             return [tapped, total]

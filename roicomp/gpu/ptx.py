@@ -17,7 +17,7 @@ from roicomp.errors import ArgumentError, IRError
 from roicomp.gpu import abi as cuda_abi
 from roicomp.runtime import abi
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import element_of, shape_of
+from roicomp_dialects.syntax import element_of, enclosing, shape_of
 
 INTRINSICS = {
     "thread": "llvm.nvvm.read.ptx.sreg.tid.x",
@@ -123,10 +123,7 @@ class NestKernel(EntryPoint):
         if None in shape:
             raise IRError("on a GPU, scratch inside a nest needs a fixed size; use the default schedule")
         type, module = ir.ArrayType(element, math.prod(size or 0 for size in shape)), self.builder.module
-        around = alloc.parent_op()
-        while not isinstance(around, simd.ThreadsOp | simd.NestOp | None):
-            around = around.parent_op()
-        if isinstance(around, simd.ThreadsOp) or self.size == 1:
+        if enclosing(alloc, simd.ThreadsOp) or self.size == 1:
             pointer = self.builder.alloca(type)
             pointer.type = POINTER
             return pointer

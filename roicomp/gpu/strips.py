@@ -26,6 +26,7 @@ from roicomp.ir.dsl import (
     loop,
     maximum,
     minimum,
+    nested_loops,
     where,
 )
 from roicomp.ir.rewriting import ValueMap, recompute
@@ -108,11 +109,8 @@ class Strips:
         return scan(needed, {scatter.box: box.ssa}, constant(FAR), constant(0))
 
     def fill_spans(self) -> None:
-        with (
-            buffers.nest("spans"),
-            loop("strip", "parallel", self.count) as s,
-            loop("b", "parallel", self.boxes) as b,
-        ):
+        counts = self.count, self.boxes
+        with buffers.nest("spans"), nested_loops(("strip", "b"), "parallel", counts) as (s, b):
             span = branch(s < self.rows, lambda: self.reach(0, s, b), lambda: self.reach(1, s - self.rows, b))
             self.spans[s, b, 0], self.spans[s, b, 1] = span
 
@@ -126,11 +124,8 @@ class Strips:
                 lambda: [scatter.value(scatter.image.index, {scatter.box: box.ssa}).equals(s - self.count)],
             )[0]
 
-        with (
-            buffers.nest("masks"),
-            loop("strip", "parallel", self.count + self.images) as s,
-            loop("word", "parallel", self.words) as word,
-        ):
+        counts = self.masks.sizes()
+        with buffers.nest("masks"), nested_loops(("strip", "word"), "parallel", counts) as (s, word):
             self.masks[s, word] = bit_set(word, self.boxes, is_member)
 
     def bins_in(self, axis: int, strip: Value, box: Value) -> tuple[Value, Value]:

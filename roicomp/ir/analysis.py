@@ -12,7 +12,7 @@ from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import known_int, operands_of
 from roicomp.ir.dsl import Value, constant, maximum
 from roicomp_dialects import simd, taps
-from roicomp_dialects.syntax import shape_of, walk
+from roicomp_dialects.syntax import enclosing, shape_of, walk
 
 Access = memref.LoadOp | memref.StoreOp
 
@@ -21,10 +21,8 @@ def nests_of(function: func.FuncOp) -> list[simd.NestOp]:
     return [op for op in function.body.block.ops if isinstance(op, simd.NestOp)]
 
 
-def function_around(nest: simd.NestOp) -> func.FuncOp:
-    function = nest.parent_op()
-    assert isinstance(function, func.FuncOp)
-    return function
+def function_around(op: Operation) -> func.FuncOp:
+    return enclosing(op, func.FuncOp)
 
 
 def loops_in(scope: Operation) -> list[scf.ForOp]:

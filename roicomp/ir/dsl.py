@@ -1,11 +1,12 @@
 """Scalar formulas that emit IR, so that geometry and loop bodies read as arithmetic.
 
 Python numbers take the type of the value they meet. Nothing is fused or reordered unless `muladd` says so.
+`//` and `%` truncate, as in C.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, reduce
 from typing import Any, NoReturn
 
 from xdsl.dialects import arith, math, scf, vector
@@ -25,12 +26,14 @@ def vector_of(element: Attribute, lanes: int) -> VectorType[Any]:
     return VectorType(element, [lanes])
 
 
-def _binary(on_ints: Any, on_floats: Any = None, flip: bool = False) -> Callable[..., Any]:
+def _binary(symbol: str, on_ints: Any, on_floats: Any = None, flip: bool = False) -> Callable[..., Any]:
     def method(self: "Value", other: Any) -> Any:
         if not isinstance(other, Value | int | float):
             return NotImplemented
+        if (op := on_floats if self.is_float else on_ints) is None:
+            raise TraceError(f"{symbol} does not apply to {self.type}; convert the value with .to(type)")
         a, b = _unify(other, self) if flip else _unify(self, other)
-        return _lanewise(on_floats if self.is_float else on_ints, a, b)
+        return _lanewise(op, a, b)
 
     return method
 
@@ -82,20 +85,20 @@ class Value:
         a, b = _unify(a, b)
         return result_of(simd.SelectOp.make([a.ssa.type], inputs=[self.ssa, a.ssa, b.ssa]))
 
-    __add__ = _binary(arith.AddiOp, arith.AddfOp)
-    __radd__ = _binary(arith.AddiOp, arith.AddfOp, flip=True)
-    __sub__ = _binary(arith.SubiOp, arith.SubfOp)
-    __rsub__ = _binary(arith.SubiOp, arith.SubfOp, flip=True)
-    __mul__ = _binary(arith.MuliOp, arith.MulfOp)
-    __rmul__ = _binary(arith.MuliOp, arith.MulfOp, flip=True)
-    __truediv__ = _binary(None, arith.DivfOp)
-    __rtruediv__ = _binary(None, arith.DivfOp, flip=True)
-    __floordiv__ = _binary(arith.DivSIOp)
-    __lshift__ = _binary(arith.ShLIOp)
-    __rshift__ = _binary(arith.ShRSIOp)
-    __and__ = _binary(arith.AndIOp)
-    __or__ = _binary(arith.OrIOp)
-    __xor__ = _binary(arith.XOrIOp)
+    __add__ = _binary("+", arith.AddiOp, arith.AddfOp)
+    __radd__ = _binary("+", arith.AddiOp, arith.AddfOp, flip=True)
+    __sub__ = _binary("-", arith.SubiOp, arith.SubfOp)
+    __rsub__ = _binary("-", arith.SubiOp, arith.SubfOp, flip=True)
+    __mul__ = _binary("*", arith.MuliOp, arith.MulfOp)
+    __rmul__ = _binary("*", arith.MuliOp, arith.MulfOp, flip=True)
+    __truediv__ = _binary("/", None, arith.DivfOp)
+    __rtruediv__ = _binary("/", None, arith.DivfOp, flip=True)
+    __floordiv__ = _binary("//", arith.DivSIOp)
+    __lshift__ = _binary("<<", arith.ShLIOp)
+    __rshift__ = _binary(">>", arith.ShRSIOp)
+    __and__ = _binary("&", arith.AndIOp)
+    __or__ = _binary("|", arith.OrIOp)
+    __xor__ = _binary("^", arith.XOrIOp)
     __lt__ = _comparison("lt")
     __le__ = _comparison("le")
     __gt__ = _comparison("gt")
@@ -110,13 +113,21 @@ class Value:
         return result_of(arith.NegfOp(self.ssa)) if self.is_float else 0 - self
 
     def __invert__(self) -> "Value":
-        return self ^ True
+        return self ^ (True if self.type == i1 else -1)
 
     def __abs__(self) -> "Value":
         return result_of(math.AbsFOp(self.ssa)) if self.is_float else maximum(self, -self)
 
     def __bool__(self) -> NoReturn:
         raise TraceError("this value exists only at run time, so Python cannot branch on it; use where()")
+
+    def __eq__(self, other: object) -> bool:
+        """Python's own answer, by identity, would silently take one side of a branch."""
+        if isinstance(other, type(self) | Value | int | float):
+            raise TraceError("== and != cannot compare run-time values; use .equals() or .differs()")
+        return NotImplemented
+
+    __hash__ = object.__hash__
 
 
 def result_of(op: Operation) -> Value:
@@ -129,6 +140,10 @@ def constant(number: float, type: Attribute = INDEX) -> Value:
 
 def index(value: Value | int) -> Value:
     return value if isinstance(value, Value) else constant(value)
+
+
+def wrap(values: Iterable[SSAValue]) -> list[Value]:
+    return list(map(Value, values))
 
 
 def unwrap(values: Sequence[Value | int]) -> list[SSAValue]:
@@ -150,7 +165,7 @@ def iota(lanes: int) -> Value:
 def _unify(*operands: Any) -> list[Value]:
     values = [operand for operand in operands if isinstance(operand, Value)]
     type = values[0].type if values else INDEX
-    truncates = type == INDEX and any(isinstance(operand, float) for operand in operands)
+    truncates = type not in FLOATS and any(isinstance(operand, float) for operand in operands)
     if truncates or any(value.type != type for value in values):
         kinds = [str(o.type) if isinstance(o, Value) else repr(o) for o in operands]
         raise TraceError(f"cannot combine {' and '.join(kinds)}; convert one with .to(type)")
@@ -230,10 +245,7 @@ def bitcast(value: Value, element: Attribute) -> Value:
 
 
 def product(sizes: Sequence[Value]) -> Value:
-    total = constant(1)
-    for size in sizes:
-        total = total * size
-    return total
+    return reduce(Value.__mul__, sizes, constant(1))
 
 
 def flatten(indices: Sequence[Value], sizes: Sequence[Value]) -> Value:
@@ -261,12 +273,13 @@ def require(condition: Value, message: str, *values: Value) -> None:
         emit(simd.RequireOp.make(condition=condition.ssa, values=unwrap(values), message=message))
 
 
-def fori_loop(
-    axis: str, kind: str, count: Value | int, initial: Sequence[Value], step: Callable[..., Sequence[Value]]
-) -> list[Value]:
+Step = Callable[..., Sequence[Value]]
+"""The body of a loop that carries values."""
+
+
+def fori_loop(axis: str, kind: str, count: Value | int, initial: Sequence[Value], step: Step) -> list[Value]:
     """A loop that carries values: `step(index, *carried)` gives the next ones."""
-    body = Block(arg_types=[INDEX, *(value.ssa.type for value in initial)])
-    body.args[0].name_hint = str(axis) if SSAValue.is_valid_name(axis) else None
+    body = _loop_body(axis, initial)
     with inside(body):
         emit(scf.YieldOp(*unwrap(step(*map(Value, body.args)))))
     return _emit_loop(axis, kind, count, initial, body)
@@ -274,12 +287,50 @@ def fori_loop(
 
 @contextmanager
 def loop(axis: str, kind: str, count: Value | int) -> Iterator[Value]:
-    body = Block(arg_types=[INDEX])
-    body.args[0].name_hint = str(axis) if SSAValue.is_valid_name(axis) else None
+    body = _loop_body(axis, ())
     with inside(body):
         yield Value(body.args[0])
         emit(scf.YieldOp())
     _emit_loop(axis, kind, count, (), body)
+
+
+@contextmanager
+def nested_loops(axes: Iterable[str], kind: str, counts: Iterable[Value | int]) -> Iterator[list[Value]]:
+    """A `loop` for each count, outermost first. Gives their indices."""
+    with ExitStack() as stack:
+        yield [stack.enter_context(loop(axis, kind, count)) for axis, count in zip(axes, counts)]
+
+
+def nested_fori(
+    axes: Sequence[str], kind: str, counts: Sequence[Value], initial: Sequence[Value], step: Step, *at: Value
+) -> list[Value]:
+    """A `fori_loop` for each count, outermost first: `step(indices, *carried)`."""
+    if len(at) == len(counts):
+        return list(step(at, *initial))
+
+    def inner(k: Value, *carried: Value) -> list[Value]:
+        return nested_fori(axes, kind, counts, carried, step, *at, k)
+
+    return fori_loop(axes[len(at)], kind, counts[len(at)], initial, inner)
+
+
+def nested_sum(
+    stem: str, counts: Sequence[Value], zero: Value, term: Callable[..., Value], *at: Value
+) -> Value:
+    """Of `term(*indices)`, over axes named `stem` and a number. Each loop starts afresh, for accuracy."""
+    if len(at) == len(counts):
+        return term(*at)
+
+    def add(k: Value, total: Value) -> list[Value]:
+        return [total + nested_sum(stem, counts, zero, term, *at, k)]
+
+    return fori_loop(f"{stem}{len(at)}", "reduce", counts[len(at)], [zero], add)[0]
+
+
+def _loop_body(axis: str, initial: Sequence[Value]) -> Block:
+    body = Block(arg_types=[INDEX, *(value.ssa.type for value in initial)])
+    body.args[0].name_hint = str(axis) if SSAValue.is_valid_name(axis) else None
+    return body
 
 
 def _emit_loop(
@@ -289,7 +340,7 @@ def _emit_loop(
     op = scf.ForOp(start, stop, step, unwrap(initial), body)
     set_axis(op, axis)
     op.attributes["kind"] = StringAttr(kind)
-    return list(map(Value, emit(op)))
+    return wrap(emit(op))
 
 
 def branch(

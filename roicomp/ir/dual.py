@@ -104,3 +104,5 @@ class Dual:
 
     def __ge__(self, other: Any) -> Value:
         return ~(self < other)
+
+    __eq__, __hash__ = Value.__eq__, object.__hash__

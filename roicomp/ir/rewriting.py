@@ -9,7 +9,7 @@ from xdsl.rewriter import Rewriter
 from roicomp.ir.analysis import Access, index_of, loops_in, slice_of
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, emit, inside, known_int, operands_of
-from roicomp.ir.dsl import Value, branch, ceil_div, constant, fori_loop, minimum, splat, unwrap
+from roicomp.ir.dsl import Value, branch, ceil_div, constant, fori_loop, minimum, splat, unwrap, wrap
 from roicomp.ir.reductions import sums_of
 from roicomp.ir.roles import axis_of, kind_of, set_axis
 from roicomp_dialects import simd
@@ -75,7 +75,7 @@ def run_body(
 
 
 def initial_values(loop: scf.ForOp) -> list[Value]:
-    return list(map(Value, loop.iter_args))
+    return wrap(loop.iter_args)
 
 
 def replace(op: Operation, values: Sequence[Value] = ()) -> None:
@@ -95,7 +95,7 @@ def copy_under(condition: Value, op: Operation, prefix: str = "") -> Operation:
         return [Value(mapping[result]) for result in op.results]
 
     with building(op):
-        results = branch(condition, copy, lambda: list(map(Value, op.results)))
+        results = branch(condition, copy, lambda: wrap(op.results))
     choice = op.prev_op
     assert isinstance(choice, scf.IfOp) and op.parent is not None
     end = terminator(choice.false_region)

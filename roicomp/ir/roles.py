@@ -33,7 +33,7 @@ class Axis(str):
 BOX, CHANNEL, GROUP = Axis("r", "box"), Axis("c", "channel"), Axis("g", "group")
 BIN_ROW, BIN_COLUMN = Axis("p", "bin_row"), Axis("q", "bin_column")
 TAP_ROW, TAP_COLUMN = Axis("i", "tap_row"), Axis("j", "tap_column")
-BIN_AXES = (BOX, CHANNEL, BIN_ROW, BIN_COLUMN)
+BIN_AXES, TAP_AXES = (BOX, CHANNEL, BIN_ROW, BIN_COLUMN), (TAP_ROW, TAP_COLUMN)
 BIN_ROLES = frozenset({"bin_row", "bin_column"})
 
 PLAN_BOX, PLAN_BIN = Axis("b", "box"), Axis("bin", "bin")

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.rewriter import Rewriter
 
 from roicomp.ir.buffers import Buffer, dense_type
 from roicomp.ir.builder import INDEX, building, emit
-from roicomp.ir.dsl import Value, arithmetic_type, constant, require, result_of, unwrap
+from roicomp.ir.dsl import Value, arithmetic_type, constant, flatten, require, result_of, unflatten, unwrap
 from roicomp.ir.roles import declared
 from roicomp_dialects import taps
 from roicomp_dialects.roi.types import layout_of, tensor_type
@@ -21,7 +22,9 @@ class Tensor:
     sizes: tuple[Value, ...]
 
     @classmethod
-    def of_argument(cls, ssa: SSAValue) -> "Tensor":
+    def of(cls, ssa: SSAValue) -> "Tensor":
+        if isinstance(ssa.owner, taps.MapOp | taps.ReshapeOp | taps.ViewOp | taps.SerialOp):
+            return cls(ssa, tuple(map(Value, ssa.owner.sizes)))
         sizes = [
             result_of(taps.DimOp.make([INDEX], tensor=ssa, axis=axis)) if size is None else constant(size)
             for axis, size in enumerate(shape_of(ssa))
@@ -109,6 +112,28 @@ def serial(label: str, element: Attribute, sizes: Sequence[Value], fill: Callabl
     op = taps.SerialOp.make([type], sizes=unwrap(sizes), label=label, body=Region(body))
     op.result.name_hint = label
     return Tensor(emit(op)[0], tuple(sizes))
+
+
+def retype(
+    result: SSAValue, element: Attribute, sizes: Sequence[Value], restore: Callable[[Tensor], Tensor]
+) -> None:
+    """Change the type of an op's result. Its users get what `restore` makes of the new tensor."""
+    op, users = result.owner, list(result.uses)
+    assert isinstance(op, Operation) and op.next_op is not None
+    changed = Rewriter.replace_value_with_new_type(result, sized_type(element, sizes, layout_of(result)))
+    with building(op.next_op):
+        restored = restore(Tensor(changed, tuple(sizes)))
+    for use in users:
+        use.operation.operands[use.index] = restored.ssa
+
+
+def reindex(at: Sequence[Value], new: Sequence[Value], old: Sequence[Value]) -> list[Value]:
+    """Where the element `at` of a reshape lay before. Axes at either end that stay need no division."""
+    if new and old and are_same(new[0], old[0]):
+        return [at[0], *reindex(at[1:], new[1:], old[1:])]
+    if new and old and are_same(new[-1], old[-1]):
+        return [*reindex(at[:-1], new[:-1], old[:-1]), at[-1]]
+    return unflatten(flatten(at, new), old)
 
 
 def are_same(a: Value, b: Value) -> bool:

@@ -12,22 +12,23 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from roicomp.ir.analysis import inputs_of, sources_of
 from roicomp.ir.buffers import Buffer, nest
 from roicomp.ir.builder import building, known_int
-from roicomp.ir.dsl import Value, arithmetic_type, branch, constant, loop, maximum, product
+from roicomp.ir.dsl import Value, arithmetic_type, branch, constant, loop, maximum, product, wrap
 from roicomp.ir.program import expect_stage, make_labels_unique
 from roicomp.ir.reductions import sums_of
 from roicomp.ir.rewriting import ValueMap, clone, replace, split
 from roicomp.ir.roles import PLAN_BOX, Sampling, axes_of, axis_of
 from roicomp.ir.simplify import simplify
-from roicomp.lowering.loops.counted_crowding import CountedCrowding
-from roicomp.lowering.loops.crowding import Crowding
+from roicomp.lowering.loops.accumulation import adds_own_bin, only_add
+from roicomp.lowering.loops.crowding import Census
 from roicomp.lowering.loops.matrix_row import MatrixRow
 from roicomp.lowering.loops.plans import InlinePlan, Plan, StoredPlan, can_store
+from roicomp.lowering.loops.tap_census import TapCensus
+from roicomp.lowering.loops.window_census import WindowCensus
 from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of, memory_order, unit_stride_axis
-from roicomp_dialects.syntax import element_of, shape_of, terminator, to_attribute, walk
+from roicomp_dialects.syntax import element_of, shape_of, to_attribute, walk
 
 SUM_BLOCK = 4096
 """A longer sum is taken in blocks of this many terms."""
@@ -64,7 +65,7 @@ class LowerToLoops(ModulePass):
             Rewriter.erase_op(plan.owner)  # type: ignore[arg-type]
         for read in [op for op in function.walk() if isinstance(op, taps.ReadOp)]:
             with building(read):
-                replace(read, [Buffer(read.tensor)[list(map(Value, read.at))]])
+                replace(read, [Buffer(read.tensor)[wrap(read.at)]])
         function.update_function_type()
         simplify(function)
         make_labels_unique(list(function.body.block.ops))
@@ -96,12 +97,11 @@ def _bufferize_arguments(function: func.FuncOp) -> None:
 
 
 def _put_plans_last(function: func.FuncOp) -> None:
-    """Just before their first user, the plans of rows and columns are neighbours, and share a nest."""
+    """Move each plan to just before its first user, so that those of rows and columns can share a nest."""
     block, moved = function.body.block, set()
     for op in list(block.ops):
-        for plan in (
-            plan.owner for user in op.walk() if isinstance(user, taps.ApplyOp) for plan in user.plans
-        ):
+        users = [inner for inner in walk(op) if isinstance(inner, taps.ApplyOp)]
+        for plan in (plan.owner for user in users for plan in user.plans):
             if isinstance(plan, Operation) and plan not in moved:
                 moved.add(plan)
                 block.insert_op_before(block.detach_op(plan), op)
@@ -133,102 +133,84 @@ class LoopLowering:
 
     def lower(self, op: Operation) -> None:
         with building(op):
-            match op:
-                case taps.DimOp():
-                    replace(op, [Buffer(op.tensor).size(op.option("axis"))])
-                case taps.ReshapeOp():
-                    sizes = list(map(Value, op.sizes))
-                    replace(op, [Value(Buffer(op.tensor).reshaped(sizes, memory_order(op.result)).ssa)])
-                case taps.ViewOp():
-                    offsets, sizes = (list(map(Value, group)) for group in (op.offsets, op.sizes))
-                    view = Buffer(op.tensor).view(offsets, sizes, op.option("steps"), op.option("axes"))
-                    replace(op, [Value(view.ssa)])
-                case taps.MapOp():
-                    replace(op, list(map(Value, self.map(op))))
-                case taps.TabulateOp():
-                    replace(op, list(map(Value, self.tabulate(op))))
-                case taps.AccumulateOp():
-                    replace(op, list(map(Value, self.accumulate(op))))
-                case taps.SerialOp():
-                    replace(op, [Value(self.serial(op))])
+            if isinstance(op, taps.DimOp):
+                replace(op, [Buffer(op.tensor).size(op.option("axis"))])
+            elif (buffers := self.buffers_for(op)) is not None:
+                replace(op, [Value(buffer.ssa) for buffer in buffers])
 
-    def serial(self, op: taps.SerialOp) -> SSAValue:
-        result = Buffer.allocate(op.result.name_hint, element_of(op.result), list(map(Value, op.sizes)))
+    def buffers_for(self, op: Operation) -> list[Buffer] | None:
+        """Emit the code of an op that gives tensors. None for any other op."""
+        match op:
+            case taps.ReshapeOp():
+                return [Buffer(op.tensor).reshaped(wrap(op.sizes), memory_order(op.result))]
+            case taps.ViewOp():
+                offsets, sizes = wrap(op.offsets), wrap(op.sizes)
+                return [Buffer(op.tensor).view(offsets, sizes, op.option("steps"), op.option("axes"))]
+            case taps.MapOp():
+                return self.map(op)
+            case taps.TabulateOp():
+                return self.tabulate(op)
+            case taps.AccumulateOp():
+                return self.accumulate(op)
+            case taps.SerialOp():
+                return [self.serial(op)]
+        return None
+
+    def serial(self, op: taps.SerialOp) -> Buffer:
+        result = Buffer.allocate(op.result.name_hint, element_of(op.result), wrap(op.sizes))
         with nest(op.option("label"), "serial"):
             clone(op.body.ops, {op.body.block.args[0]: result.ssa})
-        return result.ssa
+        return result
 
-    def body(
-        self, op: taps.DomainOp, loops: ExitStack, order: Sequence[int], kinds: Sequence[str]
-    ) -> list[Value]:
-        """Open the op's loops and copy its body in. Gives its indices, then what it yields."""
-        mapping: ValueMap = {}
-        arguments, end = op.body.block.args, terminator(op.body)
-        for axis in order:
-            position = loops.enter_context(loop(axes_of(op)[axis], kinds[axis], Value(op.sizes[axis])))
-            mapping[arguments[axis]] = position.ssa
-        clone((inner for inner in op.body.ops if inner is not end), mapping)
-        return [Value(mapping.get(value, value)) for value in (*arguments, *end.operands)]
-
-    def map(self, op: taps.MapOp) -> list[SSAValue]:
-        sizes = list(map(Value, op.sizes))
+    def map(self, op: taps.MapOp) -> list[Buffer]:
+        sizes = wrap(op.sizes)
         buffers = [Buffer.allocate(t.name_hint, element_of(t), sizes, memory_order(t)) for t in op.results]
         # The first failing row is the one to report.
         kind = "ordered" if any(isinstance(inner, simd.RequireOp) for inner in op.walk()) else "parallel"
-        order = memory_order(op.results[0]) if op.results else range(len(sizes))
-        with nest(op.option("label"), op.option("role")), ExitStack() as loops:
-            values = self.body(op, loops, order, [kind] * len(sizes))
-            for buffer, value in zip(buffers, values[len(sizes) :]):
-                buffer[values[: len(sizes)]] = value
-        self.expand_rows(op.prev_op, ())
-        return [buffer.ssa for buffer in buffers]
+        self.expand_rows(_emit_nest(op, [kind] * len(sizes), buffers), ())
+        return buffers
 
-    def tabulate(self, op: taps.TabulateOp) -> list[SSAValue]:
+    def tabulate(self, op: taps.TabulateOp) -> list[Buffer]:
         buffers = allocate_results(op)
-        with nest(op.option("label"), op.option("role")), ExitStack() as loops:
-            self.body(op, loops, range(len(op.sizes)), ["parallel"] * len(op.sizes))
-        assert op.prev_op is not None
-        for inner in walk(op.prev_op):
+        for inner in walk(_emit_nest(op, ["parallel"] * len(op.sizes))):
             with building(inner):
                 if isinstance(inner, taps.WriteOp):
-                    buffers[inner.option("output")][list(map(Value, inner.at))] = Value(inner.value)
+                    buffers[inner.option("output")][wrap(inner.at)] = Value(inner.value)
                     replace(inner)
                 elif isinstance(inner, taps.PixelOp):
-                    at = list(map(Value, (inner.channel, *inner.at)))
+                    at = wrap((inner.channel, *inner.at))
                     replace(inner, [Buffer.image(inner.maps, inner.image)[at].to(inner.result.type)])
-        return [buffer.ssa for buffer in buffers]
+        return buffers
 
-    def accumulate(self, op: taps.AccumulateOp) -> list[SSAValue]:
-        """Sums go to float32 buffers, which a narrower result is rounded from."""
-        results, sums, crowding = allocate_results(op), [], None if self.wide else self.crowding_for(op)
+    def accumulate(self, op: taps.AccumulateOp) -> list[Buffer]:
+        """Sums are float32 if a census keeps them accurate. A narrower result is rounded from them."""
+        results, sums = allocate_results(op), []
+        census = None if self.wide else self.census_of(op, results)
         for result, tensor in zip(results, op.results):
-            wide = arithmetic_type(result.element) if crowding else f64
-            own = wide == result.element
+            wide, order = arithmetic_type(result.element) if census else f64, memory_order(tensor)
             sums.append(
-                result if own else Buffer.allocate("sums", wide, result.sizes(), memory_order(tensor))
+                result if wide == result.element else Buffer.allocate("sums", wide, result.sizes(), order)
             )
             _fill("clear", sums[-1], None)
         kinds = ["parallel" if axis in op.option("disjoint") else "accumulate" for axis in op.option("axes")]
-        with nest(op.option("label")), ExitStack() as loops:
-            self.body(op, loops, range(len(op.sizes)), kinds)
-        self.expand_rows(op.prev_op, [buffer.ssa for buffer in sums])
+        self.expand_rows(_emit_nest(op, kinds), [buffer.ssa for buffer in sums])
         for result, wide_result in zip(results, sums):
             if result is not wide_result:
                 _fill("round", result, wide_result)
-        if crowding and any(buffer.element != f64 for buffer in sums):
-            crowding(op, self.plans, results).emit()
-        return [buffer.ssa for buffer in results]
+        if census and any(buffer.element != f64 for buffer in sums):
+            census.emit()
+        return results
 
-    def crowding_for(self, op: taps.AccumulateOp) -> type[Crowding] | None:
-        """What keeps its float32 sums accurate. With None, it is summed in float64 throughout."""
-        add = only_add(op)
+    def census_of(self, op: taps.AccumulateOp, results: Sequence[Buffer]) -> Census | None:
+        if (add := only_add(op)) is None:
+            return None
         plans = [self.plans[plan] for plan in add.plans] if isinstance(add, taps.ScatterOp) else []
-        if add and adds_own_bin(op, add) and not any(isinstance(plan, InlinePlan) for plan in plans):
-            return Crowding
-        return CountedCrowding if plans and set(op.disjoint_axes()) <= {0, 1} else None
+        if adds_own_bin(op, add) and not any(isinstance(plan, InlinePlan) for plan in plans):
+            return WindowCensus(op, add, plans, results)
+        return TapCensus(op, add, plans, results) if set(op.disjoint_axes()) <= {0, 1} else None
 
-    def expand_rows(self, scope: Operation | None, sums: Sequence[SSAValue]) -> None:
-        assert scope is not None
+    def expand_rows(self, scope: Operation, sums: Sequence[SSAValue]) -> None:
+        """Turn a nest's gathers and scatters into loops over taps, and note their facts on the nest."""
         for op in [op for op in scope.walk() if isinstance(op, taps.ApplyOp | taps.IndexedAddOp)]:
             scope.attributes["role"] = to_attribute(op.name.removeprefix("taps."))
             facts = Sampling("sum", "shared", "computed", (1, 1))
@@ -240,13 +222,28 @@ class LoopLowering:
 
     def expand(self, op: taps.ApplyOp | taps.IndexedAddOp, sums: Sequence[SSAValue]) -> list[Value]:
         if isinstance(op, taps.IndexedAddOp):
-            return _indexed_add(Buffer.image(sums, op.at[0]), list(map(Value, op.at[1:])), Value(op.value))
+            return _indexed_add(Buffer.image(sums, op.at[0]), wrap(op.at[1:]), Value(op.value))
         row = MatrixRow(op, [self.plans[plan] for plan in op.plans])
         if isinstance(op, taps.GatherOp):
             return row.gather(Value(op.fill), with_argmax=len(op.results) == 2)
         assert isinstance(op, taps.ScatterOp)
         row.scatter(Value(op.value), sums, None if op.argmax is None else Value(op.argmax))
         return []
+
+
+def _emit_nest(op: taps.DomainOp, kinds: Sequence[str], results: Sequence[Buffer] = ()) -> Operation:
+    """The op's loops around a copy of its body. It stores what that yields to `results`, in memory order."""
+    mapping: ValueMap = {}
+    indices, (*body, end) = op.body.block.args, op.body.ops
+    with nest(op.option("label"), op.option("role")), ExitStack() as loops:
+        for axis in memory_order(op.results[0]) if results else range(len(kinds)):
+            position = loops.enter_context(loop(axes_of(op)[axis], kinds[axis], Value(op.sizes[axis])))
+            mapping[indices[axis]] = position.ssa
+        clone(body, mapping)
+        for buffer, value in zip(results, end.operands):
+            buffer[wrap(mapping[index] for index in indices)] = Value(mapping.get(value, value))
+    assert op.prev_op is not None
+    return op.prev_op
 
 
 def sampling_facts(op: taps.ApplyOp, plans: Sequence[Plan]) -> Sampling:
@@ -271,28 +268,6 @@ def allocate_results(op: taps.AccumulateOp | taps.TabulateOp) -> list[Buffer]:
         Buffer.allocate("gradient", element_of(y), [next(sizes) for _ in shape_of(y)], memory_order(y))
         for y in op.results
     ]
-
-
-def only_add(op: taps.AccumulateOp) -> taps.ScatterOp | taps.IndexedAddOp | None:
-    """The one op that adds, if the axes are (r, c, p, q), r picks the image and disjoint axes the channel."""
-    adds = [inner for inner in op.body.ops if isinstance(inner, taps.ScatterOp | taps.IndexedAddOp)]
-    indices = op.body.block.args
-    if len(adds) != 1 or len(indices) != 4 or 1 not in op.disjoint_axes():
-        return None
-
-    def follows(value: SSAValue, allowed: Sequence[SSAValue]) -> bool:
-        used = {value, *(v for source in sources_of([value], op) for v in inputs_of(source))}
-        return used.intersection(indices) <= set(allowed)
-
-    image, channel = adds[0].place()
-    own = [indices[axis] for axis in op.disjoint_axes() if axis]
-    return adds[0] if follows(image, indices[:1]) and follows(channel, own) else None
-
-
-def adds_own_bin(op: taps.AccumulateOp, add: taps.ScatterOp | taps.IndexedAddOp) -> bool:
-    """Whether bin (p, q) of box r uses row r of its plans, at bins p and q."""
-    r, _, p, q = op.body.block.args
-    return isinstance(add, taps.IndexedAddOp) or tuple(add.at) == (r, p, q)
 
 
 def _indexed_add(image: Buffer, at: list[Value], value: Value) -> list[Value]:

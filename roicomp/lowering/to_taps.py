@@ -27,10 +27,11 @@ from roicomp.lowering.taps.views import in_place, maps_in_place, origin_of
 from roicomp_dialects import taps
 from roicomp_dialects.declarations.sizes import SIZE_OPS_IN_IR
 from roicomp_dialects.limits import MAX_PROGRAM_OPS
+from roicomp_dialects.roi.base import TensorOp
 from roicomp_dialects.roi.box_ops import GEOMETRIES, BoxOp
 from roicomp_dialects.roi.nms import NmsOp
 from roicomp_dialects.roi.spatial_ops import SpatialOp
-from roicomp_dialects.roi.tensor_ops import DimOp, TensorOp
+from roicomp_dialects.roi.tensor_ops import DimOp
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, check_tensor, layout_of
 from roicomp_dialects.syntax import SEGMENTS, shape_of, to_attribute
 
@@ -51,7 +52,7 @@ class LowerToTaps(ModulePass):
         with building(returned):
             for argument in function.args:
                 if isinstance(argument.type, TensorType):
-                    tensors[argument] = Tensor.of_argument(argument)
+                    tensors[argument] = Tensor.of(argument)
             for original in originals:
                 with made_for(original):
                     _lower(original, tensors)

@@ -20,7 +20,7 @@ from roicomp.ir.simplify import simplify
 from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import walk
+from roicomp_dialects.syntax import enclosing, walk
 
 STAGES = ("roi", "taps", "loops")
 MAX_OPS = 50_000
@@ -128,9 +128,7 @@ class NestPass(ModulePass):
             self.refuse(f"{option} must be an int from {low} to {high}, got {value!r}")
 
     def check_growth(self, op: Operation, copies: int) -> None:
-        nest = op
-        while not isinstance(nest, simd.NestOp) and (parent := nest.parent_op()):
-            nest = parent
+        nest = enclosing(op, simd.NestOp) or op
         if len(walk(op)) * (copies - 1) + len(walk(nest)) > MAX_OPS:
             self.refuse(f"the nest would pass {MAX_OPS} ops. Make fewer copies of the loop's body")
 

@@ -13,10 +13,10 @@ from roicomp.reference import nms, rows, spatial, tensors
 from roicomp.reference.values import check_shape, convert, dtype_of
 from roicomp.runtime.arrays import CHANNELS_LAST, as_array
 from roicomp_dialects.declarations.sizes import SIZE_OPS_IN_IR
+from roicomp_dialects.roi.base import TensorOp
 from roicomp_dialects.roi.box_ops import BoxOp
 from roicomp_dialects.roi.nms import NmsOp
 from roicomp_dialects.roi.spatial_ops import SpatialOp
-from roicomp_dialects.roi.tensor_ops import TensorOp
 from roicomp_dialects.roi.types import layout_of
 from roicomp_dialects.syntax import from_attribute, shape_of
 

@@ -23,14 +23,6 @@ class Operand:
     axes: tuple[str | int, ...]
     differentiable: Fact[bool] = True
 
-    @property
-    def per(self) -> Literal["sample", "output", "box", "call"]:
-        if "S" in self.axes:
-            return "sample"
-        if "P" in self.axes or "Q" in self.axes:
-            return "output"
-        return "box" if "K" in self.axes else "call"
-
     def shape(self, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
         return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in self.axes)
 

@@ -19,14 +19,15 @@ from xdsl.irdl import (
     var_operand_def,
     var_result_def,
 )
+from xdsl.utils.exceptions import VerifyException
 
 from roicomp_dialects.declarations import OPS
 from roicomp_dialects.declarations.base import Option, resolve
 from roicomp_dialects.declarations.sampling import COMBINERS, SamplingDef
 from roicomp_dialects.elements import DTYPE_NAMES, ELEMENT_TYPES, FLOATS
 from roicomp_dialects.limits import MAX_BINS, MAX_LEVELS
-from roicomp_dialects.roi.tensor_ops import TensorOp, declared_class
-from roicomp_dialects.roi.types import check_shape
+from roicomp_dialects.roi.base import TensorOp, declared_class
+from roicomp_dialects.roi.types import check_shape, check_type
 from roicomp_dialects.syntax import Shape, check, element_of, shape_of
 
 GEOMETRIES: dict[type["BoxOp"], Any] = {}
@@ -133,14 +134,15 @@ class BoxOp(TensorOp):
         check((self.cotangent is None) == (self.wrt is None), "a cotangent and wrt go together")
         check(self.option("wrt") in _FORMS, 'wrt must be "maps", "geometry" or "boxes"')
         if self.cotangent is not None:
-            _check_tensor(self.cotangent, self.pooled_shape(), self.pooled_element(), "the cotangent")
+            check_type(self.cotangent, self.pooled_shape(), {self.pooled_element()}, "the cotangent")
         if self.saved is not None:
             check(self.wrt is not None, "only a gradient takes saved values")
-            _check_tensor(self.saved, *self._residual_type(), "the saved values")
+            shape, element = self._residual_type()
+            check_type(self.saved, shape, {element}, "the saved values")
         expected = self._result_types()
         check(len(self.outputs) == len(expected), f"expected {len(expected)} results")
         for output, (shape, element) in zip(self.outputs, expected):
-            _check_tensor(output, shape, element, "the result")
+            check_type(output, shape, {element}, "the result")
 
     def _verify_maps(self) -> None:
         most = MAX_LEVELS if self.definition.pyramid else 1
@@ -202,8 +204,8 @@ class BoxOp(TensorOp):
         found = self.definition.residual(
             self.options, self.pooled_shape(), DTYPE_NAMES[self.pooled_element()]
         )
-        check(found, f"{self.name} takes no saved values")
-        assert found is not None
+        if found is None:
+            raise VerifyException(f"{self.name} takes no saved values")
         return tuple(found[0]), ELEMENT_TYPES[found[1]]
 
     def _result_types(self) -> Sequence[tuple[Shape, Attribute]]:
@@ -215,11 +217,6 @@ class BoxOp(TensorOp):
             return [(shape_of(x), element_of(x)) for x in operands.values()]
         residuals = [self._residual_type()] if self.options.get(self.definition.residual_flag or "") else []
         return [(self.pooled_shape(), self.pooled_element()), *residuals]
-
-
-def _check_tensor(x: SSAValue, shape: Shape, element: Attribute, role: str) -> None:
-    check_shape(x, shape, role)
-    check(element_of(x) == element, f"{role} must hold {element}, got {x.type}")
 
 
 @cache

@@ -3,7 +3,7 @@
 from xdsl.dialects.builtin import IndexType, TensorType, i64
 from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, result_def
 
-from roicomp_dialects.roi.tensor_ops import TensorOp
+from roicomp_dialects.roi.base import TensorOp
 from roicomp_dialects.roi.types import check_shape
 from roicomp_dialects.syntax import check, element_of, shape_of
 

@@ -1,20 +1,14 @@
 """The spatial ops in the IR. Each class, with its verifier, follows from the op's declaration."""
 
 from xdsl.dialects.builtin import StringAttr, TensorType, f32, f64
-from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import AttrSizedOperandSegments, operand_def, opt_attr_def, opt_operand_def, var_result_def
 
 from roicomp_dialects.declarations import OPS
 from roicomp_dialects.declarations.spatial_ops import SpatialDef
 from roicomp_dialects.elements import FLOATS, UINT8
-from roicomp_dialects.roi.tensor_ops import TensorOp, declared_class
-from roicomp_dialects.roi.types import check_shape
+from roicomp_dialects.roi.base import TensorOp, declared_class
+from roicomp_dialects.roi.types import check_shape, check_type
 from roicomp_dialects.syntax import Shape, check, element_of, shape_of
-
-
-def _check_tensor(x: SSAValue, shape: Shape, elements: set[Attribute], name: str) -> None:
-    check_shape(x, shape, name)
-    check(element_of(x) in elements, f"{name} must hold {' or '.join(sorted(map(str, elements)))}")
 
 
 class SpatialOp(TensorOp):
@@ -55,14 +49,14 @@ class SpatialOp(TensorOp):
         }
         check((self.cotangent is None) == (self.wrt is None), "a cotangent and wrt go together")
         if self.cotangent is not None:
-            _check_tensor(self.cotangent, *results[None], "the cotangent")
+            check_type(self.cotangent, *results[None], "the cotangent")
         check(self.option("wrt") in results, 'wrt must be "input" or "temperature"')
         forward = self.wrt is None
         check(1 <= len(self.outputs) <= 1 + forward, "expected one result, or two from a forward op")
-        _check_tensor(self.outputs[0], *results[self.option("wrt")], "the result")
+        check_type(self.outputs[0], *results[self.option("wrt")], "the result")
         check(not (forward and self.saved), "only a gradient takes saved values")
         for saved in filter(None, (self.saved, *self.outputs[1:])):
-            _check_tensor(saved, self.saved_shape(), {wide}, "the saved values")
+            check_type(saved, self.saved_shape(), {wide}, "the saved values")
 
 
 SPATIAL_OPS = [declared_class(op, SpatialOp) for op in OPS.values() if isinstance(op, SpatialDef)]

@@ -1,5 +1,6 @@
 """The tensors that `roi` ops work on, and the checks that their verifiers share."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,9 +34,13 @@ def layout_of(tensor: SSAValue[Any]) -> str:
     return "contiguous" if isinstance(encoding, NoneAttr) else from_attribute(encoding)
 
 
+def dense_order(layout: str, rank: int) -> Sequence[int]:
+    """The axes of a dense layout as they lie in memory, outermost first."""
+    return (0, 2, 3, 1) if layout == "channels_last" else range(rank)
+
+
 def memory_order(tensor: SSAValue[Any]) -> Sequence[int]:
-    """A dense tensor's axes, outermost first."""
-    return (0, 2, 3, 1) if layout_of(tensor) == "channels_last" else range(len(shape_of(tensor)))
+    return dense_order(layout_of(tensor), len(shape_of(tensor)))
 
 
 def unit_stride_axis(layout: str, rank: int) -> int | None:
@@ -48,10 +53,8 @@ def check_tensor(tensor: SSAValue[Any], layouts: Sequence[str] = LAYOUTS) -> Non
     check(len(shape) <= MAX_RANK, f"{tensor.type} has more than {MAX_RANK} axes")
     check(layout in layouts, f"the layout of {tensor.type} must be one of {', '.join(layouts)}")
     check("channels" not in layout or len(shape) == 4, f"layout {layout} needs 4 axes")
-    elements = 1
-    for size in shape:
-        check(size is None or size >= 0, f"{tensor.type} has a negative size")
-        elements *= size or 1
+    check(all(size is None or size >= 0 for size in shape), f"{tensor.type} has a negative size")
+    elements = math.prod(size or 1 for size in shape)
     check(elements <= MAX_STATIC_ELEMENTS, f"{tensor.type} has more than 2^40 elements")
 
 
@@ -61,3 +64,9 @@ def check_shape(tensor: SSAValue[Any], expected: Shape, role: str) -> None:
     fits = len(shape) == len(expected) and all(a == b or None in (a, b) for a, b in zip(shape, expected))
     wanted = ", ".join("?" if size is None else str(size) for size in expected)
     check(fits, f"{role} must have shape [{wanted}], got {tensor.type}")
+
+
+def check_type(tensor: SSAValue, shape: Shape, elements: set[Attribute], role: str) -> None:
+    check_shape(tensor, shape, role)
+    wanted = " or ".join(sorted(map(str, elements)))
+    check(element_of(tensor) in elements, f"{role} must hold {wanted}, got {tensor.type}")

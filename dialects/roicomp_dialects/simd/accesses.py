@@ -61,7 +61,7 @@ class LoadOp(AccessOp):
 
 @irdl_op_definition
 class StoreOp(AccessOp):
-    """With `stream`, the store goes round the caches, where its address allows."""
+    """With `stream`, the store bypasses the caches, where its address allows."""
 
     name = "simd.store"
     value = operand_def(VectorType)
@@ -71,7 +71,7 @@ class StoreOp(AccessOp):
 
 @irdl_op_definition
 class LoadRunsOp(Op):
-    """Each lane has its own place `at`. Result j holds the elements that lie j further on in memory.
+    """Load a short run from each lane's own place `at`. Result j holds element j of every lane's run.
 
     A single result of i32 or i64 instead holds the word that starts there, whatever the buffer's type.
     """
@@ -94,7 +94,7 @@ class LoadRunsOp(Op):
 class PrefetchOp(Op):
     """Start to fetch a cache line. Any index is safe.
 
-    Vector indices are taken to run along the last axis, so only a lane or two for each line count.
+    A vector of indices is assumed to run along the last axis, so only a lane or two per line are fetched.
     """
 
     name = "simd.prefetch"

@@ -14,7 +14,7 @@ from xdsl.irdl import (
 from xdsl.traits import NoTerminator
 
 from roicomp_dialects.simd.buffers import AllocOp
-from roicomp_dialects.syntax import Op, check, shape_of
+from roicomp_dialects.syntax import Op, check, enclosing, shape_of
 
 LOOP_KINDS = {
     "parallel": "iterations are independent",
@@ -153,9 +153,7 @@ class BlockOp(Op):
     """Every thread of a GPU block must reach this op."""
 
     def verify_(self) -> None:
-        around = self.parent_op()
-        while around is not None and not isinstance(around, ParallelOp | ThreadsOp):
-            around = around.parent_op()
+        around = enclosing(self, ParallelOp | ThreadsOp)
         in_block = isinstance(around, ParallelOp) and around.threads is not None
         check(in_block, "must lie in a simd.parallel with `threads`, and outside any simd.threads")
 

@@ -17,7 +17,7 @@ from xdsl.traits import Pure
 
 from roicomp_dialects.syntax import Op, check, element_of
 
-COMBINERS = ("addf", "addi", "maximumf", "maxsi", "minsi", "ori")
+LANE_COMBINERS = ("addf", "addi", "maximumf", "maxsi", "minsi", "ori")
 
 
 PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -93,7 +93,7 @@ class ReduceOp(PureOp):
     combiner = attr_def(StringAttr)
 
     def verify_(self) -> None:
-        check(self.option("combiner") in COMBINERS, f"the combiner must be one of {COMBINERS}")
+        check(self.option("combiner") in LANE_COMBINERS, f"the combiner must be one of {LANE_COMBINERS}")
         check((lanes_of(self.input) or 0).bit_count() == 1, "the lanes must be a power of two")
         check(self.result.type == element_of(self.input), "the result must be the vector's element")
 

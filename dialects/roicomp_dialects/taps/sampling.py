@@ -55,11 +55,14 @@ class SampleOp(Op):
 class PlanOp(Op):
     """The taps of each bin, along one axis of the map or on both at once.
 
-    It has `rows`: one for each box or image and, within that, for each group of channels. The body takes the
-    row, then the bin on each axis, then the sample on each axis. Along one axis, samples must move one way,
-    and if their number varies, `extent` must bound the pixels of all bins together, but for a few in each.
-    With `lines`, a plan along one axis has an entry for every bin of a box, so that many times as many.
-    A row of an `unwindowed` plan has too many bins to visit just for the window of pixels that they tap.
+    The plan has `rows`: one for each box or image and, within that, for each group of channels. The body
+    takes the row, then the bin on each axis, then the sample on each axis.
+
+    In a plan along one axis, a bin's samples must all move in one direction. If their number varies, the
+    bins together may tap no more than `extent` pixels, plus a few for each bin. Such a plan usually serves
+    every line of a box's bins alike. If the lines differ, `lines` counts them, and `bins` covers them all.
+
+    A plan is `unwindowed` if its rows have too many bins to visit just to find the pixels that they tap.
     """
 
     name = "taps.plan"
@@ -106,8 +109,7 @@ class ApplyOp(Op):
     """Applies the row of a matrix for bin `at` (the plans' row, p, q) to one `channel` of one `image`.
 
     `plans` are one for the rows and one for the columns, or one for both. Image b*N + n is `maps[b][n]`.
-    `channels` says whether they share their taps, as by default, or have them by "bin" or by "group",
-    of which there are then `groups`.
+    `channels` is the channel mapping of `SamplingDef`. If it is "group", `groups` counts those.
     """
 
     image = operand_def(IndexType)

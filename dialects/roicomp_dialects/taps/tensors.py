@@ -25,7 +25,7 @@ from xdsl.irdl import (
 from xdsl.traits import IsTerminator, MemoryWriteEffect, NoTerminator, Pure, RecursiveMemoryEffect
 
 from roicomp_dialects.simd.buffers import check_view
-from roicomp_dialects.syntax import Op, check, element_of, shape_of, terminator
+from roicomp_dialects.syntax import Op, check, element_of, enclosing, shape_of, terminator
 
 
 @irdl_op_definition
@@ -140,9 +140,7 @@ class WriteOp(Op):
     traits = traits_def(MemoryWriteEffect())
 
     def verify_(self) -> None:
-        around = self.parent_op()
-        while around is not None and not isinstance(around, TabulateOp):
-            around = around.parent_op()
+        around = enclosing(self, TabulateOp)
         results = around.results if around else ()
         check(self.option("output") in range(len(results)), "must name a result of a taps.tabulate around it")
         result = results[self.option("output")]

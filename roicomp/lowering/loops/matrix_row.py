@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import known_number
 from roicomp.ir.dsl import (
+    Step,
     Value,
     beats,
     constant,
@@ -19,13 +20,16 @@ from roicomp.ir.dsl import (
     maximum,
     maximum_or_nan,
     muladd,
+    nested_fori,
+    nested_loops,
     where,
 )
-from roicomp.ir.roles import TAP_COLUMN, TAP_ROW
+from roicomp.ir.roles import TAP_AXES, TAP_COLUMN, TAP_ROW
 from roicomp.lowering.loops.plans import Plan, StoredPlan, Taps
 from roicomp_dialects import taps
 
 Add = Callable[[Sequence[Value], Value | None, Value], None]
+"""Takes a pixel, its weight or None for 1, and the amount that the weight multiplies."""
 
 
 def times(a: Value | None, b: Value | None) -> Value | None:
@@ -49,6 +53,7 @@ class MatrixRow:
         self.counts = [count for plan, at in zip(plans, self.bins) for count in plan.counts(self.r, *at)]
         self.stored = all(isinstance(plan, StoredPlan) for plan in plans)
         self.factored = self.stored and self.combiner == "sum"
+        """Whether a sample's weight is one factor for its row times one for its column."""
         if maps := op.operand_groups()["maps"]:
             self.image = Buffer.image(maps, op.image)
             self.float = (op.value if isinstance(op, taps.ScatterOp) else op.results[0]).type
@@ -87,15 +92,9 @@ class MatrixRow:
     def value(self, sample: Taps) -> Value:
         return where(sample.inside, self.weighted(sample), 0)
 
-    def over_samples(
-        self, kind: str, initial: Sequence[Value], step: Callable[..., Sequence[Value]]
-    ) -> list[Value]:
-        def row(i: Value, *carried: Value) -> list[Value]:
-            return fori_loop(
-                TAP_COLUMN, kind, self.counts[1], carried, lambda j, *values: step(i, j, *values)
-            )
-
-        return fori_loop(TAP_ROW, kind, self.counts[0], initial, row)
+    def over_samples(self, kind: str, initial: Sequence[Value], step: Step) -> list[Value]:
+        """Carry values through the bin's samples: `step(i, j, *carried)`."""
+        return nested_fori(TAP_AXES, kind, self.counts, initial, lambda at, *carried: step(*at, *carried))
 
     def sum(self) -> Value:
         """Each row is summed apart, which keeps a large bin accurate and lets its weight apply once."""
@@ -193,15 +192,10 @@ class MatrixRow:
         if argmax is None and self.combiner != "sum":
             argmax = self.argmax(number)[1]
         # Visiting every sample again keeps all channels on the same pixels, so no vector has to scatter.
-        with (
-            loop(TAP_ROW, "accumulate", self.counts[0]) as i,
-            loop(TAP_COLUMN, "accumulate", self.counts[1]) as j,
-        ):
+        with nested_loops(TAP_AXES, "accumulate", self.counts) as (i, j):
             for k, candidate in enumerate(self.candidates(i, j)):
-                counts = (
-                    candidate.inside
-                    if argmax is None
-                    else candidate.inside & argmax.equals(number(i, j, k, candidate).to(i32))
-                )
+                chosen = candidate.inside
+                if argmax is not None:
+                    chosen &= argmax.equals(number(i, j, k, candidate).to(i32))
                 for pixel, weight in zip(candidate.pixels, candidate.weights):
-                    add(pixel, weight, where(counts, value, 0))
+                    add(pixel, weight, where(chosen, value, 0))

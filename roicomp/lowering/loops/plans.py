@@ -19,6 +19,7 @@ from roicomp.ir.dsl import (
     loop,
     maximum,
     minimum,
+    nested_fori,
     require,
     result_of,
     unwrap,
@@ -111,21 +112,17 @@ class Plan:
     def build(self, r: Value) -> None:
         """Emit the code that fills row r of the plan's tables."""
 
-        def widen(bounds: Sequence[Value], *at: Value) -> Sequence[Value]:
-            if len(at) < 2 * self.rank:
-                counts = self.bins if len(at) < self.rank else self.counts(r, *at[: self.rank])
-                name = ((PLAN_BIN, "b_u"), ("b_p", PLAN_BIN, "b_u", "b_v"))[self.rank - 1][len(at)]
-                return fori_loop(
-                    name, "reduce", counts[len(at) % self.rank], bounds, lambda k, *b: widen(b, *at, k)
-                )
-            for pixel in self.computed_taps(r, *at).pixels:
-                bounds = [
-                    *map(minimum, bounds[: self.rank], pixel),
-                    *map(maximum, bounds[self.rank :], pixel),
-                ]
-            return bounds
+        def widen_by_bin(bin: Sequence[Value], *bounds: Value) -> list[Value]:
+            def widen(sample: Sequence[Value], *bounds: Value) -> Sequence[Value]:
+                for pixel in self.computed_taps(r, *bin, *sample).pixels:
+                    lows, highs = bounds[: self.rank], bounds[self.rank :]
+                    bounds = *map(minimum, lows, pixel), *map(maximum, highs, pixel)
+                return bounds
 
-        bounds = widen([constant(FAR)] * self.rank + [constant(-1)] * self.rank)
+            return nested_fori(("b_u", "b_v"), "reduce", self.counts(r, *bin), bounds, widen)
+
+        empty = [constant(FAR)] * self.rank + [constant(-1)] * self.rank
+        bounds = nested_fori(("b_p", PLAN_BIN)[-self.rank :], "reduce", self.bins, empty, widen_by_bin)
         for axis in range(self.rank):
             self.set_window(r, axis, bounds[axis], bounds[self.rank + axis])
 

@@ -16,7 +16,7 @@ from xdsl.ir import Region
 
 from roicomp.errors import IRError
 from roicomp.ir.builder import building, emit
-from roicomp.ir.dsl import Value, choose, constant, fori_loop, maximum, muladd, unwrap, where
+from roicomp.ir.dsl import Value, choose, constant, fori_loop, maximum, muladd, nested_sum, unwrap, where
 from roicomp.ir.dual import slope_of
 from roicomp.ir.roles import BIN_COLUMN, BIN_ROW, BOX, CHANNEL, GROUP, TAP_COLUMN, TAP_ROW, declared
 from roicomp.ir.tensors import Tensor, generate, index_block, sized_type
@@ -76,13 +76,14 @@ class GeometryGradient:
         # for each bin only where they stay small beside the cotangent.
         _, channels, rows, _ = (size.known for size in sampler.sizes)
         self.kept_apart = "K" if rows == 0 else "KPQ" if 4 * len(self.directions) <= (channels or 0) else "KP"
+        """The axes along which partial sums are stored, whether or not an operand has them."""
 
     def depth(self, operand: Wanted) -> int:
-        """That of the innermost loop along which the operand varies. Its gradient is written there."""
+        """The depth of the innermost loop along which the operand varies. Its gradient is written there."""
         return max(k for k, axis in enumerate(self.order) if axis in (*operand.axes, *self.kept_apart))
 
     def lacking(self, operand: Wanted) -> list[str]:
-        """The axes further out that it does not have. A second step sums over those."""
+        """The loops around that place whose axes the operand lacks. A second nest sums over those."""
         outer, sizes = self.order[: self.depth(operand) + 1], self.sampler.named_sizes
         return [axis for axis in outer if axis != "I" and axis not in operand.axes and sizes[axis].known != 1]
 
@@ -115,15 +116,13 @@ class GeometryGradient:
         ]
 
     def summed(self, parts: Tensor, like: Tensor) -> Tensor:
-        extra = len(parts.sizes) - len(like.sizes)
+        """Over the leading axes that `like` lacks."""
+        leading = parts.sizes[: len(parts.sizes) - len(like.sizes)]
 
-        def total(at: Sequence[Value], *outer: Value) -> Value:
-            if len(outer) == extra:
-                return parts[*outer, *at]
-            axis, count = f"part{len(outer)}", parts.sizes[len(outer)]
-            return fori_loop(axis, "reduce", count, [self.zero], lambda k, t: [t + total(at, *outer, k)])[0]
+        def total(*at: Value) -> Value:
+            return nested_sum("part", leading, self.zero, lambda *outer: parts[*outer, *at]).to(like.element)
 
-        return generate("sum", like.sizes, lambda *at: total(at).to(like.element)) if extra else parts
+        return generate("sum", like.sizes, total) if leading else parts
 
     def sums_from(self, depth: int, position: Position) -> dict[Direction, Value]:
         """Emit the loops from this depth inwards. Gives the sums that belong to loops further out."""

@@ -1,6 +1,7 @@
 """Non-maximum suppression: sort by score, then test each box against those of its class that were kept."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from xdsl.dialects.builtin import f64, i1, i32, i64
 from xdsl.ir import Attribute, SSAValue
@@ -39,40 +40,43 @@ def lower_nms(op: NmsOp, tensors: dict[SSAValue, Tensor]) -> Tensor:
     if op.classes is not None:
         same_size(count, tensors[op.classes].sizes[0], "nms: the numbers of boxes and of classes")
         starts = _class_starts(tensors[op.classes])
-    order = argsort(generate("rank", [count], lambda k: sort_key(scores[k]) ^ -1))
-    real = arithmetic_type(boxes.element)
+    order = argsort(generate("rank", [count], lambda k: ~sort_key(scores[k])))
+    return serial("nms", i64, [limit], partial(_suppress, boxes, order, starts, tensors[op.threshold], limit))
 
-    def suppress(result: Buffer) -> None:
-        threshold = _rounded_down(tensors[op.threshold][()].to(f64), real)
-        # The kept boxes' corners and areas. Each class has a run of them, with its length at its start.
-        kept = Buffer.allocate("kept", real, [5, count])
-        lengths = Buffer.allocate("lengths", i32, [count])
-        with loop("clear", "parallel", count) as k:
-            lengths[k] = constant(0)
 
-        def visit(rank: Value, total: Value) -> list[Value]:
-            row = order[rank].to(INDEX)
-            x1, y1, x2, y2 = (boxes[row, column].to(real) for column in range(4))
-            box = [x1, y1, x2, y2, (x2 - x1) * (y2 - y1)]
-            start = starts[row].to(INDEX) if starts else constant(0)
-            length = lengths[start].to(INDEX)
+def _suppress(
+    boxes: Tensor, order: Tensor, starts: Tensor | None, iou: Tensor, limit: Value, result: Buffer
+) -> None:
+    """Visit the boxes in `order`, and list the first `limit` that are kept."""
+    (count,), real = order.sizes, arithmetic_type(boxes.element)
+    threshold = _rounded_down(iou[()].to(f64), real)
+    # The kept boxes' corners and areas. Each class has a run of them, whose length is at its start.
+    kept = Buffer.allocate("kept", real, [5, count])
+    lengths = Buffer.allocate("lengths", i32, [count])
+    with loop("clear", "parallel", count) as k:
+        lengths[k] = constant(0)
 
-            def keep() -> list[Value]:
-                for column, number in enumerate(box):
-                    kept[column, start + length] = number
-                lengths[start], result[total] = length + 1, row
-                return [total + 1]
+    def visit(rank: Value, total: Value) -> list[Value]:
+        row = order[rank].to(INDEX)
+        x1, y1, x2, y2 = (boxes[row, column].to(real) for column in range(4))
+        box = [x1, y1, x2, y2, (x2 - x1) * (y2 - y1)]
+        start = starts[row].to(INDEX) if starts else constant(0)
+        length = lengths[start].to(INDEX)
 
-            return branch(_is_suppressed(box, kept, start, length, threshold), lambda: [total], keep)
+        def keep() -> list[Value]:
+            for column, number in enumerate(box):
+                kept[column, start + length] = number
+            lengths[start], result[total] = length + 1, row
+            return [total + 1]
 
-        def visit_until_full(rank: Value, total: Value) -> list[Value]:
-            return branch(total < limit, lambda: visit(rank, total), lambda: [total])
+        return branch(_is_suppressed(box, kept, start, length, threshold), lambda: [total], keep)
 
-        (total,) = fori_loop("r", "ordered", count, [constant(0)], visit_until_full)
-        with loop("padding", "parallel", limit - total) as k:
-            result[total + k] = constant(-1)
+    def visit_until_full(rank: Value, total: Value) -> list[Value]:
+        return branch(total < limit, lambda: visit(rank, total), lambda: [total])
 
-    return serial("nms", i64, [limit], suppress)
+    (total,) = fori_loop("r", "ordered", count, [constant(0)], visit_until_full)
+    with loop("padding", "parallel", limit - total) as k:
+        result[total + k] = constant(-1)
 
 
 def _is_suppressed(
@@ -97,7 +101,7 @@ def _iou(a: Sequence[Value], b: Sequence[Value]) -> Value:
 
 
 def _rounded_down(threshold: Value, real: Attribute) -> Value:
-    """A float32 exceeds a float64 just if it exceeds the next float32 below that."""
+    """A float32 exceeds a float64 exactly when it exceeds that number rounded down to float32."""
     if real == f64:
         return threshold
     nearest = threshold.to(real)

@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import UnitAttr, i32
 from xdsl.ir import Block, Region, SSAValue
 
 from roicomp.ir.builder import INDEX, building, emit
-from roicomp.ir.dsl import Value, constant, maximum, product, unflatten, unwrap, where
+from roicomp.ir.dsl import Value, constant, maximum, product, unflatten, unwrap, where, wrap
 from roicomp.ir.roles import BIN_AXES, declared
 from roicomp.ir.tensors import Tensor, generate_many, index_block, sized_type
 from roicomp.lowering.geometry import Number, Separable
@@ -98,7 +98,7 @@ class SamplingLowering(Sampler):
     def gather(self, plans: list[SSAValue], at: Sequence[Value], fill: Value) -> list[Value]:
         types, maps = [self.float, i32][: len(self.op.results)], [level.ssa for level in self.maps]
         op = taps.GatherOp.make(types, maps=maps, fill=fill.ssa, **self.matrix_row(plans, *at))
-        return list(map(Value, emit(op)))
+        return wrap(emit(op))
 
     def element(self, plans: list[SSAValue], *at: Value) -> list[Value]:
         """Each result's element at (r, c, p, q)."""
@@ -139,7 +139,7 @@ class SamplingLowering(Sampler):
         assert self.cotangent
         body = index_block(BIN_AXES)
         with building(body):
-            at = list(map(Value, body.args))
+            at = wrap(body.args)
             add(self.cotangent.widened(*at), *at)
             emit(taps.YieldOp.make())
         element = self.op.pooled_element()

@@ -1,5 +1,6 @@
 """A stable sort of a tensor's indices: a radix sort, least significant byte first."""
 
+from functools import partial
 from typing import Any
 
 from xdsl.dialects.builtin import Signedness, i32, i64
@@ -32,41 +33,46 @@ def argsort(keys: Tensor) -> Tensor:
         orders = Buffer.allocate("orders", i32, [2, count])
         starts = Buffer.allocate("starts", i32, [DIGITS])
 
-        def start(k: Value, ones: Value, zeros: Value) -> list[Value]:
+        def note_key(k: Value, ones: Value, zeros: Value) -> list[Value]:
             orders[0, k] = k
-            return [ones | keys[k], zeros | keys[k] ^ -1]
+            return [ones | keys[k], zeros | ~keys[k]]
 
-        ones, zeros = fori_loop("k", "ordered", count, [constant(0, keys.element)] * 2, start)
+        ones, zeros = fori_loop("k", "ordered", count, [constant(0, keys.element)] * 2, note_key)
 
         def sort_by_digit(place: Value, side: Value) -> list[Value]:
-            def digit(key: Value) -> Value:
-                return (key >> (place * DIGIT_BITS).to(key.type) & (DIGITS - 1)).to(INDEX)
+            # A digit that all keys share is skipped. Class numbers have only one that varies.
+            sort_pass = partial(_counting_sort, keys, place, orders, side, starts)
+            return branch(_digit(ones & zeros, place) > 0, sort_pass, lambda: [side])
 
-            def add_up(d: Value, total: Value) -> list[Value]:
-                following = total + starts[d]
-                starts[d] = total
-                return [following]
-
-            def distribute() -> list[Value]:
-                with loop("digit", "parallel", DIGITS) as d:
-                    starts[d] = constant(0)
-                with loop("k", "ordered", count) as k:
-                    starts[digit(keys[k])] = starts[digit(keys[k])] + 1
-                fori_loop("start", "ordered", DIGITS, [constant(0, i32)], add_up)
-                with loop("k", "ordered", count) as k:
-                    row = orders[side, k]
-                    d = digit(keys[row.to(INDEX)])
-                    slot = starts[d]
-                    orders[1 - side, slot.to(INDEX)], starts[d] = row, slot + 1
-                return [1 - side]
-
-            # Keys often share a digit: class numbers have only one that varies.
-            return branch(digit(ones & zeros) > 0, distribute, lambda: [side])
-
-        (side,) = fori_loop(
-            "place", "ordered", keys.element.bitwidth // DIGIT_BITS, [constant(0)], sort_by_digit
-        )
+        places = keys.element.bitwidth // DIGIT_BITS
+        (side,) = fori_loop("place", "ordered", places, [constant(0)], sort_by_digit)
         with loop("row", "parallel", count) as k:
             result[k] = orders[side, k]
 
     return serial("sort", i32, [count], sort)
+
+
+def _digit(key: Value, place: Value) -> Value:
+    return (key >> (place * DIGIT_BITS).to(key.type) & (DIGITS - 1)).to(INDEX)
+
+
+def _counting_sort(keys: Tensor, place: Value, orders: Buffer, side: Value, starts: Buffer) -> list[Value]:
+    """Sort the indices in row `side` of `orders` by one digit, into its other row. Gives that row."""
+
+    def add_up(digit: Value, total: Value) -> list[Value]:
+        following = total + starts[digit]
+        starts[digit] = total
+        return [following]
+
+    with loop("digit", "parallel", DIGITS) as digit:
+        starts[digit] = constant(0)
+    with loop("k", "ordered", keys.sizes[0]) as k:
+        digit = _digit(keys[k], place)
+        starts[digit] = starts[digit] + 1
+    fori_loop("start", "ordered", DIGITS, [constant(0, i32)], add_up)
+    with loop("k", "ordered", keys.sizes[0]) as k:
+        row = orders[side, k]
+        digit = _digit(keys[row.to(INDEX)], place)
+        slot = starts[digit]
+        orders[1 - side, slot.to(INDEX)], starts[digit] = row, slot + 1
+    return [1 - side]

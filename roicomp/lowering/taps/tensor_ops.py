@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import reduce
 from itertools import takewhile
 from typing import Any
@@ -15,24 +14,27 @@ from roicomp.ir import dsl
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import (
+    Step,
     Value,
     arithmetic_type,
     beats,
     branch,
     constant,
     flatten,
-    fori_loop,
     is_nan,
     loop,
+    nested_fori,
+    nested_loops,
+    nested_sum,
     product,
     require,
-    unflatten,
     where,
 )
-from roicomp.ir.tensors import Tensor, are_same, generate, generate_many, same_size, serial
+from roicomp.ir.tensors import Tensor, are_same, generate, generate_many, reindex, same_size, serial
 from roicomp.lowering.taps.formulas import FLOAT_FORMULAS, INT64_MIN, INTEGER_FORMULAS, UINT64_FORMULAS
 from roicomp_dialects.elements import ELEMENT_TYPES, FLOATS
 from roicomp_dialects.roi import tensor_ops as roi
+from roicomp_dialects.roi.base import TensorOp
 from roicomp_dialects.roi.types import layout_of
 from roicomp_dialects.syntax import element_of, shape_of
 
@@ -51,14 +53,14 @@ def convert(value: Value, element: Any) -> Value:
 
 
 def widened(value: Value) -> Value:
-    """In the type of arithmetic. That of integers is i64, which LLVM narrows again where it can."""
+    """In the type that arithmetic uses. For integers that is i64, which LLVM narrows again where it can."""
     return value.to(arithmetic_type(value.type) if value.is_float else i64)
 
 
 class TensorLowering:
     """An op that is not elementwise is lowered by the method of its name."""
 
-    def __init__(self, op: roi.TensorOp, tensors: dict[SSAValue, Tensor]):
+    def __init__(self, op: TensorOp, tensors: dict[SSAValue, Tensor]):
         self.op, self.result, self.name = op, op.results[0], op.name.removeprefix("roi.")
         self.inputs = [tensors[operand] for operand in op.operands if operand in tensors]
         self.element = element_of(self.result)
@@ -134,38 +136,22 @@ class TensorLowering:
         return widened(self.inputs[0][indices])
 
     def sum(self) -> Tensor:
-        sizes, type = self.reduced(), self.wide
-
-        def total(at: Sequence[Value], *inner: Value) -> Value:
-            if len(inner) == len(sizes):
-                return self.term(at, inner)
-            depth, zero = len(inner), constant(0, type)
-            return fori_loop(
-                f"k{depth}", "reduce", sizes[depth], [zero], lambda k, t: [t + total(at, *inner, k)]
-            )[0]
+        sizes = self.reduced()
 
         def element(*at: Value) -> Value:
-            value = total(at) / product(sizes).to(type) if isinstance(self.op, roi.MeanOp) else total(at)
+            value = nested_sum("k", sizes, constant(0, self.wide), lambda *inner: self.term(at, inner))
+            if isinstance(self.op, roi.MeanOp):
+                value = value / product(sizes).to(self.wide)
             return value.to(self.element)
 
         return self.map(self.kept(self.inputs[0].sizes), element)
 
     mean = sum
 
-    def scan(
-        self, kind: str, initial: list[Value], step: Callable[..., list[Value]], *inner: Value
-    ) -> list[Value]:
+    def scan(self, kind: str, initial: list[Value], step: Step) -> list[Value]:
         """Carry values through the reduced axes in row-major order: `step(indices, *carried)`."""
         sizes = self.reduced()
-        if len(inner) == len(sizes):
-            return step(inner, *initial)
-        return fori_loop(
-            f"k{len(inner)}",
-            kind,
-            sizes[len(inner)],
-            initial,
-            lambda k, *v: self.scan(kind, list(v), step, *inner, k),
-        )
+        return nested_fori([f"k{depth}" for depth in range(len(sizes))], kind, sizes, initial, step)
 
     def lowest(self) -> Value:
         return constant(-math.inf if self.element in FLOATS else INT64_MIN, self.wide)
@@ -212,14 +198,13 @@ class TensorLowering:
         # Only the axes between those that stay, at the front and at the back, are merged or split.
         front = _common_start(old, new)
         back = _common_start(old[front:][::-1], new[front:][::-1])
-        before, after = old[front : len(old) - back], new[front : len(new) - back]
-        if max(len(before), len(after)) > 1 and source.layout == layout_of(self.result) == "contiguous":
+        regroups = max(len(old), len(new)) - front - back > 1
+        if regroups and source.layout == layout_of(self.result) == "contiguous":
             return source.reshaped(sizes)
 
         def element(*at: Value) -> Value:
             indices = [position for position, size in zip(at, sizes) if size.known != 1]
-            middle = unflatten(flatten(indices[front : len(new) - back], after), before)
-            positions = iter([*indices[:front], *middle, *indices[len(new) - back :]])
+            positions = iter(reindex(indices, new, old))
             return source[[0 if size.known == 1 else next(positions) for size in source.sizes]]
 
         return self.map(sizes, element)
@@ -246,9 +231,8 @@ class TensorLowering:
             first, second = parts[: len(parts) // 2], parts[len(parts) // 2 :]
             border = reduce(operator.add, (part.sizes[axis] for part in first))
             beyond = self.along_axis(at, at[axis] - border)
-            return branch(at[axis] < border, lambda: [element(at, first)], lambda: [element(beyond, second)])[
-                0
-            ]
+            in_first = at[axis] < border
+            return branch(in_first, lambda: [element(at, first)], lambda: [element(beyond, second)])[0]
 
         return self.map(sizes, lambda *at: element(at, self.inputs))
 
@@ -284,9 +268,9 @@ class TensorLowering:
         return self.map(self.along_axis(source.sizes, size), element)
 
     def checked_indices(self, lengths: Sequence[Value]) -> tuple[list[Value], Callable[..., Any]]:
-        """The sizes that the indices broadcast to, and a function from a place there to their positions.
+        """The sizes that the index tensors broadcast to, and a function that reads them at a place there.
 
-        Those are always on their axes. It also says whether the indices were.
+        The positions are clamped to their axes. The function also says whether they were on them already.
         """
         sizes = self.broadcast_sizes(1)
         for indices, length in zip(self.inputs[1:], lengths):
@@ -324,8 +308,7 @@ class TensorLowering:
         def add(sums: Buffer) -> None:
             with loop("e", "parallel", product(whole)) as e:
                 sums.reshaped([product(whole)])[e] = constant(0, f64)
-            with ExitStack() as loops:
-                at = [loops.enter_context(loop(f"d{k}", "ordered", n)) for k, n in enumerate(part.sizes)]
+            with nested_loops([f"d{k}" for k in range(len(part.sizes))], "ordered", part.sizes) as at:
                 place = [*positions(at)[0], *at[len(sizes) :]]
                 sums[place] = sums[place] + part[at].to(f64)
 

@@ -11,10 +11,9 @@ from xdsl.ir import BlockArgument, SSAValue
 from roicomp.ir.builder import emit
 from roicomp.ir.dsl import Value, unwrap
 from roicomp.ir.tensors import Tensor, are_same, sized_type
-from roicomp.lowering.to_loops import memory_order
 from roicomp_dialects import taps
 from roicomp_dialects.roi import tensor_ops as roi
-from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of
+from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of, memory_order
 from roicomp_dialects.syntax import element_of
 
 Tensors = dict[SSAValue, Tensor]

@@ -15,6 +15,7 @@ from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.loops.perfect_nests import perfect_chain, run_chain
 from roicomp_dialects import simd
+from roicomp_dialects.roi.types import DENSE_LAYOUTS, dense_order
 from roicomp_dialects.syntax import from_attribute
 
 
@@ -85,7 +86,7 @@ def _memory_order(buffer: SSAValue) -> Sequence[int]:
     if not isinstance(buffer, BlockArgument):
         return owner.option("order") if isinstance(owner, simd.DenseOp) else ()
     layout = from_attribute(function.attributes["layouts"])[buffer.index]
-    return {"contiguous": range(len(Buffer(buffer).shape)), "channels_last": (0, 2, 3, 1)}.get(layout, ())
+    return dense_order(layout, len(Buffer(buffer).shape)) if layout in DENSE_LAYOUTS else ()
 
 
 def _flat_view(access: Access, axes: tuple[int, int], total: Value) -> Buffer:

@@ -6,7 +6,7 @@ from xdsl.ir import SSAValue
 from roicomp.ir.analysis import Access, accesses_in, function_around, index_of, loops_in, nests_of
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, known_int
-from roicomp.ir.dsl import Value, constant
+from roicomp.ir.dsl import constant, wrap
 from roicomp.ir.effects import has_effects, roots_of, written_in
 from roicomp.ir.rewriting import redirect, replace
 from roicomp.ir.roles import axis_of, kind_of
@@ -103,4 +103,4 @@ def _shrink(buffer: Buffer, chain: list[scf.ForOp]) -> None:
         scratch = Buffer.allocate(buffer.ssa.name_hint, buffer.element, buffer.sizes()[depth:] or [1])
     for access in [access for access in accesses_in(chain[-1]) if access.memref is buffer.ssa]:
         with building(access):
-            redirect(access, scratch, list(map(Value, access.indices[depth:])) or [constant(0)])
+            redirect(access, scratch, wrap(access.indices[depth:]) or [constant(0)])

@@ -4,14 +4,13 @@ from itertools import pairwise
 
 from xdsl.dialects import arith, func
 from xdsl.ir import Operation, SSAValue
-from xdsl.rewriter import Rewriter
 
 from roicomp.ir.analysis import EqualSizes, defined_in, depends_on, index_of, loops_in
 from roicomp.ir.builder import building, known_int
-from roicomp.ir.dsl import Value, constant, unwrap
+from roicomp.ir.dsl import Value, constant, unwrap, wrap
 from roicomp.ir.roles import kind_of
 from roicomp.ir.simplify import simplify
-from roicomp.ir.tensors import Tensor, sized_type
+from roicomp.ir.tensors import Tensor, retype
 from roicomp.passes.base import TapsPass
 from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of, memory_order
@@ -37,13 +36,6 @@ class Collapse(TapsPass):
             if not each.option("roles"):
                 _collapse_reductions(each, equal)
                 _collapse_axes(each, equal)
-
-
-def _tensor(ssa: SSAValue) -> Tensor:
-    producer = ssa.owner
-    if isinstance(producer, taps.MapOp | taps.ReshapeOp | taps.ViewOp | taps.SerialOp):
-        return Tensor(ssa, tuple(map(Value, producer.sizes)))
-    return Tensor.of_argument(ssa)
 
 
 def _merged(sizes: Sequence[Value], outer: int, inner: int) -> list[Value]:
@@ -73,7 +65,7 @@ def _merge(
     for read, axes in reads.items():
         assert isinstance(read, taps.ReadOp) and axes
         with building(scope):
-            tensor = _tensor(read.tensor)
+            tensor = Tensor.of(read.tensor)
             sizes = _merged(tensor.sizes, *axes)
             if equal.along(read.tensor, axes[0], counts[0]):
                 equal.join(sizes[axes[1]].ssa, total.ssa)
@@ -143,22 +135,14 @@ def _collapse_reductions(scope: taps.MapOp, equal: EqualSizes) -> None:
 
 
 def _collapse_axes(op: taps.MapOp, equal: EqualSizes) -> None:
-    original = list(map(Value, op.sizes))
+    original = wrap(op.sizes)
     for outer, inner in pairwise(memory_order(op.results[0])):
         indices = [op.body.block.args[outer], op.body.block.args[inner]]
         if (total := _merge(op, indices, [op.sizes[outer], op.sizes[inner]], equal)) is not None:
             with building(op):
                 op.operands[outer], op.operands[inner] = constant(1).ssa, total.ssa
-    sizes = list(map(Value, op.sizes))
+    sizes = wrap(op.sizes)
     if all(new.ssa is old.ssa for new, old in zip(sizes, original)):
         return
-    assert op.next_op is not None
     for result in op.results:
-        users = list(result.uses)
-        flat = Rewriter.replace_value_with_new_type(
-            result, sized_type(element_of(result), sizes, layout_of(result))
-        )
-        with building(op.next_op):
-            restored = Tensor(flat, tuple(sizes)).reshaped(original).ssa
-        for use in users:
-            use.operation.operands[use.index] = restored
+        retype(result, element_of(result), sizes, lambda flat: flat.reshaped(original))

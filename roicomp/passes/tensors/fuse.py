@@ -11,7 +11,7 @@ from roicomp.ir.roles import axes_of, declared, set_axis
 from roicomp.ir.simplify import simplify
 from roicomp.passes.base import TapsPass
 from roicomp_dialects import simd, taps
-from roicomp_dialects.syntax import terminator, to_attribute, walk
+from roicomp_dialects.syntax import enclosing, terminator, to_attribute, walk
 
 MAX_FUSED_OPS = 512
 """A reader this large takes in no more arithmetic, so that compile time grows no faster than the graph."""
@@ -46,9 +46,7 @@ class Fuse(TapsPass):
 
 
 def _consumer(op: Operation) -> Operation:
-    parent = op.parent_op()
-    assert parent is not None
-    return parent if isinstance(parent, taps.DomainOp | taps.PlanOp | taps.SerialOp) else _consumer(parent)
+    return enclosing(op, taps.DomainOp | taps.PlanOp | taps.SerialOp)
 
 
 def gathers(op: Operation) -> bool:

@@ -8,11 +8,11 @@ from xdsl.ir import Operation, SSAValue
 
 from roicomp.ir.analysis import Linear, loops_in, upper_bound
 from roicomp.ir.builder import building
-from roicomp.ir.dsl import Value, choose, flatten, unflatten
+from roicomp.ir.dsl import Value, choose, unwrap, wrap
 from roicomp.ir.effects import has_effects
 from roicomp.ir.rewriting import ValueMap, recompute, replace
 from roicomp.ir.simplify import simplify
-from roicomp.ir.tensors import Tensor
+from roicomp.ir.tensors import Tensor, reindex
 from roicomp.passes.base import TapsPass
 from roicomp.passes.tensors.fuse import MAX_FUSED_OPS, gathers
 from roicomp_dialects import taps
@@ -38,14 +38,9 @@ class InlineOperands(TapsPass):
             plan, producer = found
             for read in _reads_of(producer):
                 with building(read):
-                    at = _reindexed(list(map(Value, read.at)), read.tensor, producer)
-                    mapping: ValueMap = {
-                        index: value.ssa for index, value in zip(producer.body.block.args, at)
-                    }
-                    replace(
-                        read,
-                        recompute(terminator(producer.body).operands, producer, mapping),
-                    )
+                    at = _reindexed(wrap(read.at), read.tensor, producer)
+                    mapping: ValueMap = dict(zip(producer.body.block.args, unwrap(at)))
+                    replace(read, recompute(terminator(producer.body).operands, producer, mapping))
             simplify(plan)
             for read in [op for op in walk(plan) if isinstance(op, taps.ReadOp)]:
                 _avoid_division(read, plan)
@@ -86,7 +81,7 @@ def _reindexed(at: list[Value], view: SSAValue, source: taps.MapOp) -> list[Valu
     """The same element, in the tensor that `view` is a reshape of."""
     if not isinstance(view.owner, taps.ReshapeOp):
         return at
-    new, old = (list(map(Value, op.sizes)) for op in (view.owner, source))
+    new, old = (wrap(op.sizes) for op in (view.owner, source))
     # The longest static tails that hold equally many elements are handled apart, with no run-time division.
     i, j = next(
         (i, j)
@@ -94,31 +89,18 @@ def _reindexed(at: list[Value], view: SSAValue, source: taps.MapOp) -> list[Valu
         for j in range(len(old) + 1)
         if (count := _static_count(new[i:])) is not None and count == _static_count(old[j:])
     )
-    return _regrouped(at[:i], new[:i], old[:j]) + _regrouped(at[i:], new[i:], old[j:])
+    return reindex(at[:i], new[:i], old[:j]) + reindex(at[i:], new[i:], old[j:])
 
 
 def _static_count(sizes: Sequence[Value]) -> int | None:
     return None if any(size.known is None for size in sizes) else prod(size.known or 0 for size in sizes)
 
 
-def _regrouped(at: list[Value], new: list[Value], old: list[Value]) -> list[Value]:
-    """Axes at either end that keep their sizes keep their indices."""
-
-    def same(k: int) -> bool:
-        return new[k].ssa is old[k].ssa or (new[k].known is not None and new[k].known == old[k].known)
-
-    if new and old and same(0):
-        return at[:1] + _regrouped(at[1:], new[1:], old[1:])
-    if new and old and same(-1):
-        return _regrouped(at[:-1], new[:-1], old[:-1]) + at[-1:]
-    return unflatten(flatten(at, new), old)
-
-
 def _avoid_division(read: taps.ReadOp, plan: taps.PlanOp) -> None:
     """An index that was divided would make a vector gather. Join it up again, or choose among a few reads."""
-    at, shape = list(map(Value, read.at)), shape_of(read.tensor)
+    at, shape = wrap(read.at), shape_of(read.tensor)
     with building(plan):
-        tensor = Tensor.of_argument(read.tensor)
+        tensor = Tensor.of(read.tensor)
     for outer, inner in pairwise(range(len(at))):
         whole = Linear.of(read.at[inner]).plus(Linear.of(read.at[outer]), shape[inner] or 0)
         is_quotient = isinstance(read.at[outer].owner, arith.DivSIOp)

@@ -41,6 +41,6 @@ class Relayout(TapsPass):
         op = ops[self.label]
         for level in planar_maps(op):
             with building(op):
-                copy = Tensor.of_argument(level).copied("channels_last").ssa
+                copy = Tensor.of(level).copied("channels_last").ssa
             level.replace_uses_with_if(copy, lambda use: op.is_ancestor(use.operation))
         make_labels_unique(list(function.body.ops))

@@ -1,19 +1,31 @@
-"""Finding the crowded pixels of a gradient whose bins are too many, or too scattered, to bound by windows.
+"""The census of a gradient whose bins are too many, or too scattered, to bound by windows.
 
 Every tap is counted, once for all the channels that share it. The taps of a run of bins or samples are worked
 out in vectors, which leaves one scalar increment for each.
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 
 from xdsl.dialects.builtin import i32, i64
 
 from roicomp.ir.buffers import Buffer, nest
 from roicomp.ir.builder import INDEX, known_int
-from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, loop, maximum, minimum, product, when, where
+from roicomp.ir.dsl import (
+    Value,
+    ceil_div,
+    constant,
+    fori_loop,
+    loop,
+    maximum,
+    minimum,
+    nested_loops,
+    product,
+    when,
+    where,
+)
 from roicomp.ir.roles import BIN_ROW, Axis
-from roicomp.lowering.loops.crowding import LANE, MOST_TERMS, Crowding, Span
+from roicomp.lowering.loops.accumulation import Position
+from roicomp.lowering.loops.crowding import EACH, LANE, MOST_TERMS, Census
 from roicomp.lowering.loops.matrix_row import MatrixRow
 from roicomp.lowering.loops.plans import StoredPlan
 from roicomp_dialects.taps import ScatterOp
@@ -21,17 +33,15 @@ from roicomp_dialects.taps import ScatterOp
 COUNTERS = 2**14
 """Pixels this far apart share a counter, which can only raise a count."""
 RUN = 64
+"""The bins or samples whose taps are worked out together."""
 FEW_SAMPLES = 3
+"""With no more than these in a bin, vectors run along the bins instead."""
 
 
-class CountedCrowding(Crowding):
-    def choose_cells(self) -> tuple[Value, Value]:
+class TapCensus(Census):
+    def choose_cells(self) -> Sequence[Value]:
         """A cell is a whole region."""
-        rows, columns = (constant(side.bit_length() - 1) for side in self.region)
-        return rows, columns
-
-    def meets(self, r: Value, region: Sequence[Span]) -> list[Value]:
-        return []
+        return [constant(side.bit_length() - 1) for side in self.region]
 
     def is_crowded(self) -> Value:
         """Whether the shapes allow it. The counts in `terms` decide for each region."""
@@ -39,8 +49,9 @@ class CountedCrowding(Crowding):
         return boxes * self.most_terms() > MOST_TERMS
 
     def take_census(self) -> None:
-        """A task counts for one group of one image."""
-        super().take_census()
+        """A task counts for one plane, which is one group of one image."""
+        with nest("census"):
+            self.crowded[0] = where(self.is_crowded(), 1, 0)
         planes = where(self.is_crowded(), self.images * self.groups, 0)
         with nest("count"), loop(Axis("plane", "task"), "parallel", planes) as plane:
             counters = Buffer.allocate("counters", i64, [COUNTERS + RUN])
@@ -49,7 +60,7 @@ class CountedCrowding(Crowding):
                 counters[slot] = constant(0)
             with (
                 loop("box", "accumulate", self.sizes[0]) as r,
-                when(self.compute(self.image, {0: r}).equals(plane // self.groups)),
+                when(self.image_of(r).equals(plane // self.groups)),
             ):
                 self.count_box({0: r, 1: plane % self.groups * self.run}, counters)
             (most,) = fori_loop(
@@ -60,7 +71,7 @@ class CountedCrowding(Crowding):
     def slot(self, pixel: Sequence[Value]) -> Value:
         return (pixel[0].to(i32) * self.extent[1].to(i32) + pixel[1].to(i32)) & (COUNTERS - 1)
 
-    def count_box(self, at: dict[int, Value], counters: Buffer) -> None:
+    def count_box(self, at: Position, counters: Buffer) -> None:
         counts = [known_int(count) for plan in self.plans for count in plan.op.sample.counts]
         if None not in counts and not any(isinstance(plan, StoredPlan) for plan in self.plans):
             return self.count_in_runs(at, counters, [*self.sizes[2:], *(constant(n or 0) for n in counts)])
@@ -70,21 +81,21 @@ class CountedCrowding(Crowding):
             slot = self.slot(pixel).to(INDEX)
             counters[slot] = counters[slot].to(INDEX) + where(adds, 1, 0)
 
-        with loop("each", "accumulate", self.sizes[2]) as p, loop("each", "accumulate", self.sizes[3]) as q:
+        with nested_loops(EACH, "accumulate", self.sizes[2:]) as (p, q):
             one = constant(1, self.add.value.type)
             self.visit_taps(self.mapping({**at, 2: p, 3: q}), self.extent[1], count, one)
 
-    def count_in_runs(self, at: dict[int, Value], counters: Buffer, sizes: Sequence[Value]) -> None:
+    def count_in_runs(self, at: Position, counters: Buffer, sizes: Sequence[Value]) -> None:
         """For a box whose bins and samples, (p, q, i, j), have these sizes."""
         along = 3 if (sizes[3].known or 0) > FEW_SAMPLES else 0 if sizes[1].known == 1 else 1
         others = [axis for axis in range(4) if axis != along]
         width = product([constant(len(plan.op.sample.pixels) // plan.rank) for plan in self.plans])
         slots = Buffer.allocate("slots", i32, [width, RUN])
-        with ExitStack() as loops:
-            # Along samples, the next bin's operands lie too far off for the hardware to fetch ahead.
-            names = [BIN_ROW if along == 3 else "each", "each", "each", "each"]
-            place = {k: loops.enter_context(loop(names[k], "accumulate", sizes[k])) for k in others}
-            first = loops.enter_context(loop("run", "accumulate", ceil_div(sizes[along], RUN))) * RUN
+        # Along samples, the next bin's operands lie too far off for the hardware to fetch ahead.
+        names = [BIN_ROW if along == 3 else "each", "each", "each", "run"]
+        counts = [*(sizes[axis] for axis in others), ceil_div(sizes[along], RUN)]
+        with nested_loops(names, "accumulate", counts) as (*outer, run):
+            place, first = dict(zip(others, outer)), run * RUN
             length = minimum(sizes[along] - first, RUN)
             with loop(LANE, "parallel", length) as lane:
                 p, q, i, j = ({**place, along: first + lane}[axis] for axis in range(4))
@@ -102,15 +113,8 @@ class CountedCrowding(Crowding):
 
     def fill_cells(self, plane: Value, counters: Buffer, most: Value) -> None:
         """Give each cell its largest count, or 0 if no pixel at all is crowded."""
-        with (
-            loop("row", "parallel", self.terms.size(1)) as y,
-            loop("column", "parallel", self.terms.size(2)) as x,
-        ):
+        with nested_loops(("row", "column"), "parallel", self.terms.sizes()[1:]) as (y, x):
             self.terms[plane, y, x] = constant(0)
-        with (
-            when(most > MOST_TERMS),
-            loop("row", "accumulate", self.extent[0]) as y,
-            loop("column", "accumulate", self.extent[1]) as x,
-        ):
+        with when(most > MOST_TERMS), nested_loops(("row", "column"), "accumulate", self.extent) as (y, x):
             cell = plane, y >> self.cell_bits[0], x >> self.cell_bits[1]
             self.terms[cell] = maximum(self.terms[cell], counters[self.slot((y, x)).to(INDEX)])

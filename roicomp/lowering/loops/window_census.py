@@ -1,0 +1,166 @@
+"""The census of a gradient whose boxes each touch a known window of pixels.
+
+Each box adds a bound on its terms to every cell of its window, so the census need not visit each tap.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from xdsl.dialects.builtin import i1, i32, i64
+
+from roicomp.ir.buffers import Buffer, nest
+from roicomp.ir.builder import INDEX
+from roicomp.ir.dsl import (
+    Value,
+    branch,
+    constant,
+    fori_loop,
+    loop,
+    maximum,
+    minimum,
+    nested_fori,
+    product,
+    where,
+)
+from roicomp.ir.rewriting import recompute
+from roicomp.lowering.loops.crowding import EACH, LANE, MOST_TERMS, Census, Interval, cells_of
+from roicomp.lowering.loops.plans import FAR, Plan
+from roicomp_dialects import taps
+
+CELLS_PER_BOX, LARGEST_CELL_BITS = 8, 4
+COUNTERS = 2**16
+
+
+class WindowCensus(Census):
+    def choose_cells(self) -> Sequence[Value]:
+        """Small cells give a tight bound, but visiting them should cost no more than visiting the boxes."""
+        pixels, cells = self.images * product(self.extent), self.sizes[0] * CELLS_PER_BOX
+        bits = sum((where(pixels > cells * 4**k, 1, 0) for k in range(LARGEST_CELL_BITS)), constant(0))
+        return (constant(0), bits * 2) if self.extent[0].known == 1 else (bits, bits)
+
+    def take_census(self) -> None:
+        if not self.plans:
+            self.windows = Buffer.allocate("windows", i32, [self.sizes[0], 2, 2])
+        with nest("census"):
+            self.crowded[0] = where(self.is_crowded(), 1, 0)
+
+    def meets(self, r: Value, region: Sequence[Interval]) -> list[Value]:
+        return [maximum(a[0], b[0]) < minimum(a[1], b[1]) for a, b in zip(self.window(r), region)]
+
+    def window(self, r: Value) -> list[Interval]:
+        """The rows and the columns that a box may touch."""
+        tables = [(plan.windows, axis) for plan in self.plans for axis in range(plan.rank)]
+        found = []
+        for table, axis in tables or [(self.windows, 0), (self.windows, 1)]:
+            start, count = (table[r, axis, k].to(INDEX) for k in (0, 1))
+            found.append((start, start + count))
+        return found
+
+    def find_window(self, r: Value) -> None:
+        """Fill a box's row of `windows`. An indexed add has no plan that would know it."""
+        assert isinstance(self.add, taps.IndexedAddOp)
+        place = self.add.at[2:]
+
+        def widen(at: Sequence[Value], *bounds: Value) -> list[Value]:
+            y, x = recompute(place, self.op, self.mapping(dict(enumerate([r, *at]))))
+            lows = map(minimum, bounds[:2], (y, where(x < 0, FAR, x)))
+            return [*lows, *map(maximum, bounds[2:], (y, x))]
+
+        def widen_by_column(q: Value, *bounds: Value) -> Sequence[Value]:
+            return nested_fori(
+                EACH, "ordered", self.sizes[1:3], bounds, lambda at, *bounds: widen([*at, q], *bounds)
+            )
+
+        empty = list(map(constant, (FAR, FAR, -1, -1)))
+        axis_name = LANE if (self.sizes[3].known or 0) > 3 else "each"
+        bounds = fori_loop(axis_name, "reduce", self.sizes[3], empty, widen_by_column)
+        for axis, size in enumerate(self.extent):
+            low, stop = minimum(bounds[axis], size), minimum(bounds[2 + axis] + 1, size)
+            self.windows[r, axis, 0] = low
+            self.windows[r, axis, 1] = maximum(stop - low, 0)
+
+    def is_crowded(self) -> Value:
+        """Tries three bounds, each tighter and dearer than the last, until one shows that nothing is crowded.
+
+        The first sums `most_terms` over all boxes, the second over those of each cell, and the third counts
+        each box's taps in its place.
+        """
+        most = self.most_terms()
+        countable = bool(self.plans) and most.known != 1
+        size = minimum(
+            product(self.extent) if len(self.plans) == 1 else reduce(maximum, self.extent), COUNTERS
+        )
+        counters = Buffer.allocate("counters", i64, [size]) if countable else None
+
+        def census(attempt: Value) -> list[Value]:
+            def terms_of(r: Value) -> Value:
+                if not self.plans:
+                    self.find_window(r)
+                if counters is None:
+                    return most
+
+                def counted() -> list[Value]:
+                    stamps = [(r * 2 + k) * 2**30 for k in range(len(self.plans))]
+                    counts = [self.counted_terms(p, r, counters, s) for p, s in zip(self.plans, stamps)]
+                    return [minimum(product(counts), where(most < MOST_TERMS, most, FAR))]
+
+                return branch(attempt > 0, counted, lambda: [most])[0]
+
+            if counters:
+                with loop("each", "parallel", size * attempt) as slot:
+                    counters[slot] = constant(0)
+            return [self.count_cells(terms_of) > MOST_TERMS]
+
+        def tighten(attempt: Value, crowded: Value) -> list[Value]:
+            return branch(crowded, lambda: census(attempt), lambda: [constant(False, i1)])
+
+        return fori_loop("attempt", "ordered", 1 + countable, [self.sizes[0] * most > MOST_TERMS], tighten)[0]
+
+    def counted_terms(self, plan: Plan, r: Value, counters: Buffer, stamp: Value) -> Value:
+        """The most taps with a weight that a box has on one pixel. Pixels far apart may share a counter.
+
+        A count starts from `stamp`, which is larger than all earlier counts, so nothing needs clearing.
+        """
+        sides = [COUNTERS] if plan.rank == 1 else [math.isqrt(COUNTERS)] * 2
+
+        def count_bin(bin: Sequence[Value], most: Value) -> Sequence[Value]:
+            def count_sample(sample: Sequence[Value], most: Value) -> list[Value]:
+                found = plan.taps(r, *bin, *sample)
+                for pixel, weight in zip(found.pixels, found.weights):
+                    slot = pixel[-1] & (sides[-1] - 1)
+                    if plan.rank == 2:
+                        slot = slot + (pixel[0] & (sides[0] - 1)) * minimum(self.extent[1], sides[1])
+                    adds = found.inside if weight is None else found.inside & weight.differs(0)
+                    count = maximum(counters[slot].to(INDEX), stamp) + where(adds, 1, 0)
+                    counters[slot] = count
+                    most = maximum(most, count)
+                return [most]
+
+            return nested_fori(EACH, "ordered", plan.counts(r, *bin), [most], count_sample)
+
+        return minimum(nested_fori(EACH, "ordered", plan.bins, [stamp], count_bin)[0] - stamp, MOST_TERMS + 1)
+
+    def count_cells(self, terms_of: Callable[[Value], Value]) -> Value:
+        """Fill `terms` as a summed-area table of marks at each box's corners. Gives its largest entry."""
+        terms, size = self.terms, product(self.terms.sizes())
+        with loop("each", "parallel", size) as cell:
+            terms.reshaped([size])[cell] = constant(0)
+        with loop("each", "accumulate", self.sizes[0]) as r:
+            amount, image, window = terms_of(r), self.image_of(r), self.window(r)
+            amount = where(reduce(Value.__and__, (start < stop for start, stop in window)), amount, 0)
+            rows, columns = map(cells_of, window, self.cell_bits)
+            for y, x, sign in ((0, 0, 1), (0, 1, -1), (1, 0, -1), (1, 1, 1)):
+                at = image, rows[y], columns[x]
+                terms[at] = terms[at].to(INDEX) + amount * sign
+
+        def sum_row(at: Sequence[Value], most: Value) -> list[Value]:
+            def sum_cell(x: Value, left: Value, most: Value) -> list[Value]:
+                left = left + terms[*at, x].to(INDEX)
+                above = terms[at[0], maximum(at[1] - 1, 0), x].to(INDEX)
+                terms[*at, x] = total = left + where(at[1] > 0, above, 0)
+                return [left, maximum(most, total)]
+
+            return fori_loop("each", "ordered", terms.size(2), [constant(0), most], sum_cell)[1:]
+
+        return nested_fori(EACH, "ordered", terms.sizes()[:2], [constant(0)], sum_row)[0]
