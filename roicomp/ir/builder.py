@@ -110,8 +110,9 @@ def _attribute(number: float, sign: float, type: Any) -> Attribute:
     return FloatAttr(float(number), type)
 
 
-def literal(number: float, type: Any) -> SSAValue:
+def literal(number: float, type: Any, shared: bool = True) -> SSAValue:
     attribute, (place, made) = _attribute(number, math.copysign(1, number), type), _constants.get()
+    made = made if shared else {}
     op = made.get(id(attribute))
     if op is None or op.parent is None:
         op = made[id(attribute)] = arith.ConstantOp.create(

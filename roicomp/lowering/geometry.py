@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import i1
 from xdsl.ir import Attribute, SSAValue
 
 from roicomp.errors import IRError
+from roicomp.ir.builder import literal
 from roicomp.ir.dsl import Value, constant, index, where
 from roicomp.ir.dual import Dual, plain
 from roicomp.ir.tensors import Tensor
@@ -87,7 +88,8 @@ class Site:
             same = same & index(position).equals(wanted)
         if same.known == 0:
             return number
-        self.seeds.append(where(same, constant(1, self.float), 0).ssa)
+        one = Value(literal(1, self.float, shared=False))  # a seed is known by its identity
+        self.seeds.append(where(same, one, 0).ssa)
         return Dual(number, Value(self.seeds[-1]))
 
 
