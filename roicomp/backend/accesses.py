@@ -144,17 +144,28 @@ class Accesses:
             return self.look_up(base, offsets, type, mask)
         return self.gather(base, offsets, type, mask)
 
+    def each_offset(self, memory: MemRef, at: Sequence[Any], lanes: int) -> list[Any]:
+        """The lanes' offsets as scalars. Leaving a vector is slow, so they go in pairs, of 32 bits each."""
+        builder, half = self.builder, I64(32)
+        offsets = builder.trunc(
+            self.lane_offsets(memory, at, [0] * len(at), lanes), ir.VectorType(I32, lanes)
+        )
+        if lanes == 1:
+            return [builder.extract_element(offsets, I32(0))]
+        pairs = builder.bitcast(offsets, ir.VectorType(I64, lanes // 2))
+        words = [builder.extract_element(pairs, I32(k)) for k in range(lanes // 2)]
+        return [builder.ashr(part, half) for word in words for part in (builder.shl(word, half), word)]
+
     def load_runs(self, memory: MemRef, at: Sequence[Any], type: Any, length: int) -> list[Any]:
         """A short load for each lane, then shuffles. A hardware gather for each element is slower."""
         builder, lanes, size = self.builder, type.count, bytes_of(type.element)
-        offsets, base = self.lane_offsets(memory, at, [0] * len(at), lanes), self.address(memory, at)
+        offsets, base = self.each_offset(memory, at, lanes), self.address(memory, at)
 
         def joined(start: Any, piece: Any, first: int, count: int) -> Any:
             """The pieces of `count` lanes. Depth first, so that few wait in registers."""
             if count == 1:
-                offset = builder.extract_element(offsets, I32(first))
                 return builder.load(
-                    builder.gep(start, [offset], source_etype=memory.element),
+                    builder.gep(start, [offsets[first]], source_etype=memory.element),
                     typ=piece,
                     align=bytes_of(memory.element),
                 )
@@ -173,12 +184,13 @@ class Accesses:
 
     def prefetch(self, memory: MemRef, at: Sequence[Any]) -> None:
         read, into_level_one, data = I32(0), I32(3), I32(1)
-        lanes = max(index.type.count if _is_vector(index) else 1 for index in at)
-        in_line = 64 // (bytes_of(memory.element) * (known(memory.strides[-1]) or 1))
-        for lane in range(0, lanes, max(min(lanes // 2, in_line), 1)):
-            place = [self.builder.extract_element(k, I32(lane)) if _is_vector(k) else k for k in at]
-            operands = [self.address(memory, place), read, into_level_one, data]
-            call(self.builder, "llvm.prefetch", VOID, operands, [POINTER])
+        places = [base := self.address(memory, at)]
+        if lanes := max(index.type.count if _is_vector(index) else 0 for index in at):
+            in_line = 64 // (bytes_of(memory.element) * (known(memory.strides[-1]) or 1))
+            offsets = self.each_offset(memory, at, lanes)[:: max(min(lanes // 2, in_line), 1)]
+            places = [self.builder.gep(base, [offset], source_etype=memory.element) for offset in offsets]
+        for place in places:
+            call(self.builder, "llvm.prefetch", VOID, [place, read, into_level_one, data], [POINTER])
 
     def spread(self, vector: Any, stride: int) -> Any:
         """The lanes `stride` apart, with zeros between."""

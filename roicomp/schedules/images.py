@@ -7,7 +7,7 @@ from roicomp.schedules.recipes import SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 
-ROWS, RUN, ROWS_AHEAD = 16, 128, 12
+ROWS, RUN, ROWS_AHEAD = 16, 256, 12
 STRIP_VECTORS = 8
 STREAM_MEGABYTES = 2
 """A larger result would push the frame out of the second-level cache, and the boxes share the frame."""

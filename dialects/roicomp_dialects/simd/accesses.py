@@ -74,6 +74,7 @@ class LoadRunsOp(Op):
     """Load a short run from each lane's own place `at`. Result j holds element j of every lane's run.
 
     A single result of i32 or i64 instead holds the word that starts there, whatever the buffer's type.
+    The offset that the vector indices give must fit a signed 32-bit integer.
     """
 
     name = "simd.load_runs"

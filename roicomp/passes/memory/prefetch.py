@@ -96,7 +96,7 @@ class Prefetch(NestPass):
         if self.rows:
             for load in _map_loads(loop):
                 with building(load):
-                    Buffer(load.buffer).prefetch(_further_down(load, self.rows))
+                    _further_down(Buffer(load.buffer), self.rows).prefetch(list(map(Value, load.at)))
             return
         for inner, part in self.tiles(loop):
             share = math.ceil(_span(part) / _per_line(part) / (upper_bound(inner.ub) or 1))
@@ -162,11 +162,15 @@ def _per_line(buffer: SSAValue) -> int:
     return CACHE_LINE_BITS // Buffer(buffer).element.bitwidth
 
 
-def _further_down(load: simd.LoadOp | simd.LoadRunsOp, rows: int) -> list[Value]:
-    if isinstance(flat := load.buffer.owner, simd.FlatOp):
-        return [Value(load.at[0]) + Buffer(flat.source).stride(1) * rows]
-    channel, row, column = map(Value, load.at)
-    return [channel, row + rows, column]
+def _further_down(memory: Buffer, rows: int) -> Buffer:
+    """A map, or a plane of its flat memory, moved by some rows. The same indices then serve for both."""
+    offsets = [constant(0), constant(rows), constant(0)]
+    if len(memory.shape) == 1:
+        image = memory.ssa
+        while isinstance(image.owner, simd.ViewOp | simd.FlatOp):
+            image = image.owner.source
+        offsets = [Buffer(image).stride(1) * rows]
+    return memory.view(offsets, memory.sizes(), [1] * len(offsets))
 
 
 def _map_loads(loop: scf.ForOp) -> list[simd.LoadOp | simd.LoadRunsOp]:
@@ -182,7 +186,7 @@ def _map_loads(loop: scf.ForOp) -> list[simd.LoadOp | simd.LoadRunsOp]:
     taps: list[simd.LoadOp | simd.LoadRunsOp] = [*runs, *packed]
     return [
         *(op for op in loads if is_image(op.buffer)),
-        *{(op.parent, op.at[0]): op for op in taps}.values(),
+        *{(op.parent, op.buffer, *op.at[:-2]): op for op in taps}.values(),
     ]
 
 

@@ -155,4 +155,5 @@ def _read_together(gathers: Sequence[simd.LoadOp], readers: Sequence[Operation])
     def by(read: Callable[..., Value]) -> list[Value]:
         return [read(*op.at).to(element_of(reader.results[0])) for op, reader in zip(gathers, readers)]
 
-    return branch(loads.fits, lambda: by(loads.read), lambda: by(alone))
+    extent = sum(abs(image.stride(axis)) * image.size(axis) for axis in range(3))
+    return branch(loads.fits & (extent < 2**31), lambda: by(loads.read), lambda: by(alone))

@@ -44,13 +44,12 @@ class Words:
         self.lowest, depth = minimum(across, 0), abs(across) + 1
         along = (image.size(2) - 1) * to_pixel
         self.first_word, last_word = minimum(along, 0), maximum(along, 0) + depth - length
-        # A word must lie within its row, and its offset must fit 32 bits.
+        # A word must lie within its row.
         self.fits = (
             (abs(to_pixel) <= 2 * USUAL_STEP)
             & (depth <= min(length, USUAL_STEP))
             & (last_word >= self.first_word)
         )
-        self.fits &= abs(self.to_row) * image.size(1) + abs(self.to_channel) * image.size(0) < 2**30
         self.places: dict[SSAValue, tuple[Value, Value]] = {}
         share = pixels_in_word(image)
         for group in (columns[k : k + share] for k in range(0, len(columns), share)):
@@ -64,8 +63,8 @@ class Words:
     def _word_at(self, plane: SSAValue | None, row: SSAValue, start: SSAValue) -> Value:
         offset = Value(row).to(i32) * self.to_row.to(i32) + Value(start)
         offset = offset if self.mask is None else where(self.mask, offset, self.first_word.to(i32))
-        offset = offset + (Value(plane) * self.to_channel if plane else self.lowest).to(i32)
-        memory, at = self.image.flat().ssa, [offset.to(INDEX).ssa]
+        first = Value(plane) * self.to_channel if plane else self.lowest
+        memory, at = self.image.flat().view([first], [constant(0)], [1]).ssa, [offset.to(INDEX).ssa]
         return Value(emit(simd.LoadRunsOp.make([offset.holding(self.word)], buffer=memory, at=at))[0])
 
     def read(self, channel: SSAValue, row: SSAValue, column: SSAValue) -> Value:
