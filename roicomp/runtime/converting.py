@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from roicomp.runtime.adapters import Runner, adapter_of
+from roicomp.runtime.adapters import adapter_of
 from roicomp.runtime.arrays import HOST
+from roicomp.runtime.launch import Launch
 
 if TYPE_CHECKING:
     from roicomp.runtime.kernel import Kernel
@@ -14,20 +15,15 @@ if TYPE_CHECKING:
 
 def bind_converting(
     kernel: "Kernel", examples: Sequence[Any], converted: Sequence[int], extra: Sequence[Any]
-) -> Runner:
+) -> Launch:
     """`kernel.bind`, but the `converted` arguments are copied to the kernel's types. `extra` ones follow."""
-    if extra:
-        launch = bind_converting(kernel, [*examples, *extra], converted, ())
-        return lambda *values, out=None: launch(*values, *extra, out=out)
-    if not converted:
-        return kernel.bind(examples)
     converters = {k: _converter(examples[k], kernel.inputs[k]) for k in converted}
-
-    def arguments(values: Sequence[Any]) -> list[Any]:
-        return [converters[k](x) if k in converters else x for k, x in enumerate(values)]
-
-    launch = kernel.bind(arguments(examples))
-    return lambda *values, out=None: launch(*arguments(values), out=out)
+    launch = kernel.bind(
+        [*(converters[k](x) if k in converters else x for k, x in enumerate(examples)), *extra]
+    )
+    launch.converters |= converters
+    launch.constants = extra
+    return launch
 
 
 def _converter(example: Any, spec: Any) -> Callable[[Any], Any]:

@@ -33,6 +33,8 @@ class Launch:
         self.adapter = adapter_for([examples[k] for k, x in self.arrays.items() if x.device == self.device])
         self.converters: dict[int, Callable[[Any], Any]] = {}
         """By position, for the arguments that the kernel cannot read where they are."""
+        self.constants: Sequence[Any] = ()
+        """The kernel's last arguments, which callers leave out."""
         self.readers: list[Callable[[Any], float]] = [
             self.take_array(k, adapter_of(x), spec) if spec else float
             for k, (x, spec) in enumerate(zip(examples, signature.inputs))
@@ -120,7 +122,7 @@ class Launch:
 
     def can_write(self, out: Any, values: Sequence[Any]) -> bool:
         """Check `out`, and say whether the kernel can write it in place: it must overlap no argument."""
-        first = len(values)
+        first = len(values) + len(self.constants)
         found = check_out(self.adapter, out, self.arrays[first])
         fits = found == self.arrays[first] or has_layout(*found[:2], self.kernel.outputs[0].layout)
         if not (self.adapter.begin_write(out) and fits):
@@ -138,7 +140,7 @@ class Launch:
 
     def run(self, values: Sequence[Any], results: list[Any]) -> list[Any]:
         """Fill the results, from arguments that need no converting."""
-        owners = [*values, *results]
+        owners = [*values, *self.constants, *results]
         words = [*map(call, self.readers, owners)]
         if not all(words) and any([not words[k] and 0 not in x.shape for k, x in self.arrays.items()]):
             raise ArgumentError("an array has elements but no memory; its storage was freed or never filled")

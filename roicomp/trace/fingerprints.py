@@ -37,8 +37,10 @@ def fingerprint(value: Any) -> Any:
     """A key for the value. `==` would confuse 1, 1.0 and True, and `repr` shortens a large array."""
     kind = type(value)
     if isinstance(value, (tuple, list)):
-        kinds = tuple(map(type, value))
-        return kind, kinds, tuple(value if _PLAIN.issuperset(kinds) else map(fingerprint, value))
+        kinds = (*map(type, value),)
+        if _PLAIN.issuperset(kinds):
+            return kind, kinds, *value
+        return kind, kinds, *[item if type(item) in _PLAIN else fingerprint(item) for item in value]
     if kind in _PLAIN:
         return value
     if isinstance(value, (np.ndarray, np.generic)):
