@@ -73,6 +73,9 @@ class _Simplifier:
                 merges = nest is not None and id(nest) not in writers
                 if not merges:
                     inputs |= sum([1 << k for k, each in enumerate(self.around) if id(each) in writers])
+                    # Two loads are also the same within a loop or a branch that leaves their buffer alone.
+                    holder = self.around[max(inputs.bit_length() - 1, floor)]
+                    merges = nest is not None and id(holder) not in writers
             home = depth if effects or op is last else max(inputs.bit_length() - 1, floor)
             if op.results and (merges or (kind is taps.MapOp and not effects)) and self.merge(op, home):
                 continue

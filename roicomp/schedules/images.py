@@ -32,11 +32,11 @@ def transposed(nest: SamplingNest) -> Schedule:
 
 def _widest(nest: SamplingNest) -> int | None:
     """The pixels for each bin past which a filter of one or two taps does better to gather just those."""
-    if nest.facts.samples[-1] * nest.facts.taps not in (1, 2):
+    taps = nest.facts.samples[-1] * nest.facts.taps
+    if taps not in (1, 2):
         return None
-    if not pixels_in_word(nest.features):
-        return 16
-    return 6 if nest.features.strides[2] == 1 else 2  # where one load has all channels
+    in_one_load = pixels_in_word(nest.features) and nest.features.strides[2] != 1
+    return taps if in_one_load else 2 * taps
 
 
 def any_size(nest: SamplingNest) -> Schedule:

@@ -30,6 +30,7 @@ from roicomp_dialects.syntax import terminator
 
 SQUARE = 16
 """The bins of a row that are transposed back at a time."""
+STRIPS_AHEAD = 2
 SCRATCH_BYTES = 3 * 2**19
 """For each of the two large buffers, unless the map is far larger."""
 LONGEST_STEP = 8
@@ -131,12 +132,11 @@ class _TwoPasses:
 
     def fill_strip(self, strip: Buffer, run: Value, start: Value) -> None:
         memory = self.image.flat()
-        # Strips are too short for the hardware prefetcher, so each prefetches its place in the next tile.
-        ahead = (self.first_row(self.rows - 1) - self.first_row(constant(0)) + 2) * self.to_row
 
         def neighbour(offset: Value, x: Value) -> Value:
+            # Rows are too many and too short for the hardware prefetcher.
             for line in range(0, self.strip, CACHE_LINE_BITS // memory.element.bitwidth):
-                memory.prefetch([offset + (run + start + ahead) + line])
+                memory.prefetch([offset + (run + start + STRIPS_AHEAD * self.strip) + line])
             return memory[offset + (run + start) + x]
 
         def scattered(offset: Value, x: Value) -> Value:
@@ -150,10 +150,6 @@ class _TwoPasses:
         short, whole = (partial(fill, "x", count, neighbour) for count in (self.filled, self.strip))
         along_memory = partial(branch, self.filled < self.strip, short, whole)
         branch(self.scattered, partial(fill, "far_x", self.filled, scattered), along_memory)
-
-    def first_row(self, row: Value) -> Value:
-        mapping: ValueMap = {index_of(self.down): row.ssa, index_of(self.gather.down): constant(0).ssa}
-        return recompute([self.gather.read.indices[1]], self.gather.scope, mapping)[0]
 
     def blend(self, row: Value, read: Callable[[Value], Value]) -> Value:
         """The sum over the taps of a row of bins, where `read(y)` gives each one's pixel."""
