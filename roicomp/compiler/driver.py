@@ -22,8 +22,8 @@ from roicomp.compiler.files import dump, write_files
 from roicomp.compiler.steps import Step
 from roicomp.compiler.variants import chooser
 from roicomp.errors import ArgumentError, ArgumentTypeError, IRError, ScheduleError
-from roicomp.gpu.blank_bad_boxes import BlankBadBoxes, blanks_bad_boxes
 from roicomp.gpu.launch import CudaKernel
+from roicomp.gpu.passes.blank_bad_boxes import BlankBadBoxes, blanks_bad_boxes
 from roicomp.gpu.ptx import CudaGenerator
 from roicomp.ir.program import function_of, stage_of
 from roicomp.ir.text.locations import apply_with_notes

@@ -24,6 +24,7 @@ from roicomp.lowering.loops.accumulation import adds_own_bin, only_add
 from roicomp.lowering.loops.crowding import Census
 from roicomp.lowering.loops.matrix_row import MatrixRow
 from roicomp.lowering.loops.plans import InlinePlan, Plan, StoredPlan, can_store
+from roicomp.lowering.loops.table_plan import TablePlan
 from roicomp.lowering.loops.tap_census import TapCensus
 from roicomp.lowering.loops.window_census import WindowCensus
 from roicomp_dialects import simd, taps
@@ -116,7 +117,7 @@ class LoopLowering:
 
     def plan_for(self, op: taps.PlanOp) -> Plan:
         if can_store(op):
-            return StoredPlan(op)
+            return TablePlan(op)
         return Plan(op) if op.unwindowed is None else InlinePlan(op)
 
     def build_plans(self, ops: list[Operation]) -> None:

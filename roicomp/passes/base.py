@@ -1,7 +1,7 @@
 """What scheduling passes share: finding their loops, and refusing with a reason."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import ClassVar, NoReturn
 
 from xdsl.context import Context
@@ -38,7 +38,33 @@ def lower_to(stage: str, ctx: Context, module: ModuleOp) -> None:
 
 
 @dataclass(frozen=True)
-class TapsPass(ModulePass):
+class SchedulingPass(ModulePass):
+    """Checks its options, and refuses with a reason."""
+
+    def check_options(self) -> None:
+        """Refuse options that can never work."""
+
+    def check(self) -> None:
+        for option in fields(self):
+            if not isa(value := getattr(self, option.name), option.type):  # type: ignore[arg-type]
+                raise ScheduleError(
+                    f"{self.name}: {option.name} must be {type_repr(option.type)}, got {value!r}"
+                )
+            if value == () and option.default is MISSING:
+                self.refuse("name one or more axes")
+        self.check_options()
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise ScheduleError(f"{self.spec()}: {reason}")
+
+    def check_range(self, option: str, low: int, high: int) -> None:
+        value = getattr(self, option)
+        if value is not None and (isinstance(value, bool) or not low <= value <= high):
+            self.refuse(f"{option} must be an int from {low} to {high}, got {value!r}")
+
+
+@dataclass(frozen=True)
+class TapsPass(SchedulingPass):
     """Rewrites the function on the taps stage. An earlier stage is lowered first."""
 
     stage: ClassVar[str] = "taps"
@@ -47,6 +73,7 @@ class TapsPass(ModulePass):
         raise NotImplementedError
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        self.check()
         lower_to("taps", ctx, op)
         function = expect_stage(op, "taps", self.name)
         self.rewrite(function)
@@ -54,7 +81,7 @@ class TapsPass(ModulePass):
 
 
 @dataclass(frozen=True)
-class NestPass(ModulePass):
+class NestPass(SchedulingPass):
     """Rewrites every nest that it matches, or the one labelled `on`. Earlier stages are lowered first."""
 
     stage: ClassVar[str] = "loops"
@@ -76,17 +103,6 @@ class NestPass(ModulePass):
 
     def rewrite(self, nest: simd.NestOp) -> None:
         raise NotImplementedError
-
-    def check_options(self) -> None:
-        """Refuse options that can never work."""
-
-    def check(self) -> None:
-        for option in fields(self):
-            if not isa(value := getattr(self, option.name), option.type):  # type: ignore[arg-type]
-                raise ScheduleError(
-                    f"{self.name}: {option.name} must be {type_repr(option.type)}, got {value!r}"
-                )
-        self.check_options()
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         self.check()
@@ -118,14 +134,6 @@ class NestPass(ModulePass):
     def why_not(self, nest: simd.NestOp) -> str:
         """Why a nest that has the axes does not match."""
         return self.NEEDS
-
-    def refuse(self, reason: str) -> NoReturn:
-        raise ScheduleError(f"{self.spec()}: {reason}")
-
-    def check_range(self, option: str, low: int, high: int) -> None:
-        value = getattr(self, option)
-        if value is not None and (isinstance(value, bool) or not low <= value <= high):
-            self.refuse(f"{option} must be an int from {low} to {high}, got {value!r}")
 
     def check_growth(self, op: Operation, copies: int) -> None:
         nest = enclosing(op, simd.NestOp) or op

@@ -35,7 +35,7 @@ DOTS_RECIPES: Table[Nest] = (*points.DOTS_RECIPES, *dots.RECIPES)
 """For the gradients of geometries."""
 
 MOST_UNROLLED = 3
-"""Unrolling triples a sampling nest's compile time, which a graph with more of them would feel."""
+"""Unrolling triples a sampling nest's compile time, so a graph with more of them goes without."""
 
 
 def tensor_schedule(module: ModuleOp, variant: str) -> Iterator[ModulePass]:
@@ -66,19 +66,19 @@ def default_schedule(
     for op in sorted(nests, key=lambda op: not is_sampling(op)):
         if op.parent is None or any(upper_bound(loop.ub) == 0 for loop in loops_in(op)):
             continue
-        if is_sampling(op):
-            sampling = SamplingNest(op, target, variant)
-            passes = passes_of(choose(SAMPLING_RECIPES, sampling)(sampling), sampling)
-        else:
-            nest = Nest(op, target, variant)
-            passes = passes_of(
-                choose(DOTS_RECIPES if nest.role == "dots" else plain.RECIPES, nest)(nest), nest
-            )
+        nest = (SamplingNest if is_sampling(op) else Nest)(op, target, variant)
+        passes = passes_of(_recipe_for(nest), nest)
         yield from (each for each in passes if unrolls or not isinstance(each, Unroll))
     # Last, since a plan that was placed has moved into the nest that reads it.
     for op in nests_of(function):
         nest = Nest(op, target, variant)
         yield from passes_of(_planning(nest), nest)
+
+
+def _recipe_for(nest: Nest) -> Schedule:
+    if isinstance(nest, SamplingNest):
+        return choose(SAMPLING_RECIPES, nest)(nest)
+    return choose(DOTS_RECIPES if nest.role == "dots" else plain.RECIPES, nest)(nest)
 
 
 def _planning(nest: Nest) -> Schedule:

@@ -8,9 +8,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from roicomp.backend.targets import Target
-from roicomp.gpu.drop_checks import DropChecks
-from roicomp.gpu.footprints import STRIP_SIDES
-from roicomp.gpu.lowering import FEW_CHANNELS, LowerToGpuLoops
+from roicomp.gpu.lowering.footprints import STRIP_SIDES
+from roicomp.gpu.lowering.to_loops import THREAD_CHANNELS
+from roicomp.gpu.passes.drop_checks import DropChecks
 from roicomp.ir.analysis import (
     Access,
     Linear,
@@ -57,7 +57,6 @@ def gpu_tensor_schedule(module: ModuleOp) -> Iterator[ModulePass]:
     for op in list(function_of(module).body.ops):
         if isinstance(op, taps.MapOp) and op.parent is not None and _is_cheaper_inline(op):
             yield Inline(op.option("label"))
-    yield LowerToGpuLoops()
 
 
 def _is_cheaper_inline(op: taps.MapOp) -> bool:
@@ -186,8 +185,8 @@ RECIPES: Table[GpuNest] = (
     (lambda n: n.role == "box_sets", thread_per_word),
     (lambda n: n.role == "scatter", by_pixels),
     (lambda n: n.role == "gather" and (not n.shares_taps or n.channels == 1), thread_per_value),
-    (lambda n: n.role == "gather" and n.channels <= FEW_CHANNELS and not n.bins, thread_per_value),
-    (lambda n: n.role == "gather" and n.channels <= FEW_CHANNELS, thread_per_bin),
+    (lambda n: n.role == "gather" and n.channels <= THREAD_CHANNELS and not n.bins, thread_per_value),
+    (lambda n: n.role == "gather" and n.channels <= THREAD_CHANNELS, thread_per_bin),
     (lambda n: n.role == "gather" and n.features.strides[0] == 1, across_channels),
     (lambda n: n.role == "gather", across_bins),
     (lambda n: n.role == "dots", thread_per_element),

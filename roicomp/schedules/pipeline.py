@@ -12,6 +12,7 @@ from xdsl.passes import ModulePass
 
 from roicomp.backend.targets import Target, find_target
 from roicomp.errors import ScheduleError
+from roicomp.gpu.lowering.to_loops import LowerToGpuLoops
 from roicomp.ir.analysis import loops_in, nests_of
 from roicomp.ir.program import function_of, stage_of
 from roicomp.ir.roles import axis_of, is_sampling
@@ -21,7 +22,7 @@ from roicomp.lowering.to_taps import LowerToTaps
 from roicomp.passes.base import STAGES, lowerings_to
 from roicomp.schedules.defaults import default_schedule, tensor_schedule
 from roicomp.schedules.gpu import gpu_schedule, gpu_tensor_schedule
-from roicomp.schedules.migration import is_loop_step, is_outdated
+from roicomp.schedules.migration import is_outdated, surviving_steps
 from roicomp.schedules.schedule import is_stock
 from roicomp_dialects import simd
 from roicomp_dialects.declarations.size_classes import VARIANTS
@@ -76,12 +77,7 @@ class Pipeline:
             if stage_for(each) == "loops" and stage_of(self.module) != "loops":
                 yield from self.lowerings("taps")
                 if is_outdated(passes[k:], self.module, self._ops):
-                    LOGGER.warning(
-                        "the schedule is for nests that this program had in roicomp 0.1.0, so it gets the"
-                        " default. Store `lowered.schedule` in its place, or run rc.tune again"
-                    )
-                    own = [x for x in passes[k:] if not is_loop_step(x) and not isinstance(x, Default)]
-                    yield from self._default(own)
+                    yield from self._migrated(passes[k:])
                     return
             if isinstance(each, Default):
                 yield from self._aimed(each)._default(passes[k + 1 :])
@@ -113,19 +109,29 @@ class Pipeline:
         on_taps = list(takewhile(lambda each: stage_for(each) == "taps", following[len(on_roi) :]))
         yield from self.of(on_roi)
         untouched = stage_of(module) != "loops"
-        if untouched:
-            for each in gpu_tensor_schedule(module) if on_gpu else tensor_schedule(module, self.variant):
-                if isinstance(each, LowerToLoops):
-                    yield from self.of(on_taps)
-                    following, on_taps = following[len(on_taps) :], []
-                yield from self.of([each])
-        yield from self.of(on_taps)
-        yield from self.lowerings("loops")
+        yield from self._default_to_loops(on_taps) if untouched else self.of(on_taps)
         function = function_of(module)
         settled = [] if untouched else list(filter(_is_settled, nests_of(function)))
         steps = (gpu_schedule if on_gpu else default_schedule)(function, self.target, self.variant, settled)
         yield from map(Planned, steps if untouched else self._that_still_apply(steps))
         yield from self.of(following[len(on_roi) + len(on_taps) :])
+
+    def _default_to_loops(self, last: Sequence[ModulePass]) -> Iterator[Planned]:
+        """The default's steps on the taps stage, then the `last` ones, and then the lowering."""
+        module, on_gpu = self.module, self.target.is_gpu
+        for each in gpu_tensor_schedule(module) if on_gpu else tensor_schedule(module, self.variant):
+            yield from self.of([each])
+        yield from self.of([*last, LowerToGpuLoops()] if on_gpu else last)
+        yield from self.lowerings("loops")
+
+    def _migrated(self, passes: Sequence[ModulePass]) -> Iterator[Planned]:
+        LOGGER.warning(
+            "the schedule names nests that this program had in roicomp 0.1.0, so nests that cannot take their"
+            " steps get the default. Store `lowered.schedule` in its place, or run rc.tune again"
+        )
+        yield from self._default_to_loops(())
+        kept = surviving_steps([each for each in passes if not isinstance(each, Default)], self.module)
+        yield from self.of([*kept, Default()])
 
     def _that_still_apply(self, steps: Iterable[ModulePass]) -> Iterator[ModulePass]:
         """A recipe is for a plain nest, but earlier passes may have taken some of its steps, or others."""

@@ -41,9 +41,9 @@ SCHEDULING = {
     "roi-stream": "passes.memory.stream:Stream",
     "roi-split-for-threads": "passes.threads.split_for_threads:SplitForThreads",
     "roi-parallelize": "passes.threads.parallelize:Parallelize",
-    "roi-own-output": "gpu.own_output:OwnOutput",
-    "roi-stage-plan": "gpu.stage_plan:StagePlan",
-    "roi-gpu-map": "gpu.gpu_map:GpuMap",
+    "roi-own-output": "gpu.passes.own_output:OwnOutput",
+    "roi-stage-plan": "gpu.passes.stage_plan:StagePlan",
+    "roi-gpu-map": "gpu.passes.gpu_map:GpuMap",
 }
 """Each is a method of `Schedule`: roi-place-plan is `place_plan`."""
 
@@ -51,9 +51,9 @@ PASSES = SCHEDULING | {
     "roi-default": "schedules.pipeline:Default",
     "roi-to-taps": "lowering.to_taps:LowerToTaps",
     "roi-to-loops": "lowering.to_loops:LowerToLoops",
-    "roi-blank-bad-boxes": "gpu.blank_bad_boxes:BlankBadBoxes",
-    "roi-drop-checks": "gpu.drop_checks:DropChecks",
-    "roi-to-gpu-loops": "gpu.lowering:LowerToGpuLoops",
+    "roi-blank-bad-boxes": "gpu.passes.blank_bad_boxes:BlankBadBoxes",
+    "roi-drop-checks": "gpu.passes.drop_checks:DropChecks",
+    "roi-to-gpu-loops": "gpu.lowering.to_loops:LowerToGpuLoops",
 }
 """With the default schedule, and the lowerings, which a pipeline may name but the compiler adds by itself."""
 

@@ -12,7 +12,7 @@ from xdsl.passes import ModulePass, PassPipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
 from roicomp.errors import ArgumentTypeError, ScheduleError
-from roicomp.passes.base import NestPass
+from roicomp.passes.base import SchedulingPass
 from roicomp.schedules.registry import PASSES, SCHEDULING, all_passes, find_pass, our_passes
 
 
@@ -44,7 +44,7 @@ class Schedule:
                 )
             added += item.passes if isinstance(item, Schedule) else [item]
         for each in added:
-            if isinstance(each, NestPass):
+            if isinstance(each, SchedulingPass):
                 each.check()
         return Schedule((*self.passes, *added))
 

@@ -16,7 +16,7 @@ from xdsl.irdl import irdl_op_definition
 
 import roicomp as rc
 from roicomp import extend
-from roicomp.gpu.footprints import MOST_STRIPS
+from roicomp.gpu.lowering.footprints import MOST_STRIPS
 from tests.gpu import mocks
 from tests.support import (
     BOX_OPS,

@@ -10,7 +10,7 @@ from filecheck.options import parse_argv_options
 from filecheck.parser import Parser
 
 import roicomp as rc
-from roicomp.gpu.blank_bad_boxes import BlankBadBoxes
+from roicomp.gpu.passes.blank_bad_boxes import BlankBadBoxes
 from tests.gpu import mocks
 from tests.gpu.simulator import KernelFault
 from tests.support import OPS, assert_close, in_layout, interpreted, noise, random_corners, random_map

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import sys
 from pathlib import Path
 
@@ -99,6 +100,11 @@ def test_only_an_outdated_schedule_gives_way_to_the_default(caplog):
     text = TEXTS["frames-forward-dense"]
     upgraded = lower("frames-forward-dense", text)
     assert "roicomp 0.1.0" in caplog.text and "roi-parallelize" in str(upgraded)
+    stored = [step for step in rc.Schedule.parse(text) if getattr(step, "on", None) == "align"]
+    assert [step for step in upgraded if getattr(step, "on", None) == "align"] == stored
+    by_hand = str(lower("align-both-channels", TEXTS["align-both-channels"]))
+    assert 'roi-parallelize{on="align_grad" axes="c"}' in by_hand
+    assert 'roi-parallelize{on="align_slope" axes="r"' in by_hand
     caplog.clear()
     assert lower("frames-forward-dense", str(upgraded)) == upgraded and "0.1.0" not in caplog.text
     for name, wrong, label in [
@@ -108,6 +114,14 @@ def test_only_an_outdated_schedule_gives_way_to_the_default(caplog):
     ]:
         with pytest.raises(rc.ScheduleError, match=f"None has the label {label}"):
             lower(name, wrong)
+
+
+def test_each_pass_is_found_under_the_name_that_a_pickle_gives_it():
+    names = "BlankBadBoxes Collapse ExpandCopies Fuse GpuMap Group Inline Interchange Join OwnOutput Pack"
+    names += " Parallelize PlacePlan Prefetch Separate StagePlan Stream Tile Unroll Vectorize WidenSums Sort"
+    for name in names.split():
+        module = "group" if name == "Sort" else re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower()
+        assert pickle.loads(f"croicomp.passes.{module}\n{name}\n.".encode()).__name__ == name
 
 
 @files("*.pickle")

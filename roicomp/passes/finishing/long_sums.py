@@ -34,7 +34,10 @@ def block_long_sums(nest: simd.NestOp) -> None:
 
 
 def _scope_of_test(loops: list[scf.ForOp]) -> tuple[scf.ForOp, list[scf.ForOp]]:
-    """The first loop and those in it whose lengths are known by then, and the widest loop where they hold."""
+    """Where one test can go, as far out as its lengths are known, and the loops that it tests.
+
+    Those are the first loop, and the loops inside it whose lengths do not vary there.
+    """
     scope = loops[0]
     tested = [f for f in loops if scope.is_ancestor(f) and not defined_in(f.ub, scope)]
     while isinstance(outer := scope.parent_op(), scf.ForOp) and not any(
@@ -46,11 +49,11 @@ def _scope_of_test(loops: list[scf.ForOp]) -> tuple[scf.ForOp, list[scf.ForOp]]:
     return scope, tested
 
 
+def may_be_long(loop: scf.ForOp, nest: simd.NestOp) -> bool:
+    """Whether the lowering has declared that the shapes do not bound its length."""
+    return any(type(op) is simd.UnboundedOp for op in sources_of([loop.ub], nest))
+
+
 def _long_sums(scope: Operation, nest: simd.NestOp) -> list[scf.ForOp]:
-    return [
-        loop
-        for loop in loops_in(scope)
-        if upper_bound(loop.ub) not in range(TAP_BLOCK + 1)
-        and any(sums_of(loop))
-        and any(type(op) is simd.UnboundedOp for op in sources_of([loop.ub], nest))
-    ]
+    unbounded = [loop for loop in loops_in(scope) if upper_bound(loop.ub) not in range(TAP_BLOCK + 1)]
+    return [loop for loop in unbounded if any(sums_of(loop)) and may_be_long(loop, nest)]

@@ -1,15 +1,13 @@
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
 
-from roicomp.ir import dsl
 from roicomp.ir.analysis import depends_on, index_of, loops_around
 from roicomp.ir.builder import building
-from roicomp.ir.rewriting import ValueMap, recompute, replace
+from roicomp.ir.rewriting import replace
 from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
-from roicomp.passes.loops.perfect_nests import loops_between, perfect_chain, run_chain
+from roicomp.passes.loops.perfect_nests import copies_of, loops_between, perfect_chain, run_chain
 from roicomp.passes.loops.sinking import sink
 from roicomp_dialects import simd
 
@@ -70,11 +68,6 @@ class Interchange(NestPass):
                     self.refuse(
                         f"the length of {axis_of(loop)} depends on {axis_of(inner)}, so it must lie inside it"
                     )
-        mapping: ValueMap = {}
-        with building(chain[0]), ExitStack() as stack:
-            for loop in order:
-                (count,) = recompute([loop.ub], chain[0], mapping)
-                copy = dsl.loop(axis_of(loop), kind_of(loop), count)
-                mapping[index_of(loop)] = stack.enter_context(copy).ssa
+        with building(chain[0]), copies_of(order, chain[0]) as mapping:
             run_chain(chain, mapping)
         replace(chain[0])

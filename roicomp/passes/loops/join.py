@@ -30,10 +30,6 @@ class Join(NestPass):
 
     axes: tuple[str, ...]
 
-    def check_options(self) -> None:
-        if not self.axes:
-            self.refuse("name one or more axes")
-
     def matches(self, nest: simd.NestOp) -> bool:
         return len(self.group(nest)) > 1
 

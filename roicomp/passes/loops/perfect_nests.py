@@ -1,16 +1,18 @@
 """Perfect nests: loops that lie directly inside one another, which a pass may reorder or merge."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 
 from xdsl.dialects import scf
 from xdsl.ir import Operation
 
+from roicomp.ir import dsl
 from roicomp.ir.analysis import index_of, loops_around
 from roicomp.ir.dsl import Value
 from roicomp.ir.effects import has_effects, read_in, written_in
 from roicomp.ir.rewriting import ValueMap, recompute, run_body
-from roicomp.ir.roles import axis_of
+from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 
@@ -25,7 +27,7 @@ def loops_between(refuser: NestPass, loops: Sequence[scf.ForOp]) -> list[scf.For
 
 
 def perfect_chain(refuser: NestPass, loops: Sequence[scf.ForOp]) -> list[scf.ForOp]:
-    """The same, if only pure values lie between them."""
+    """`loops_between`, but refuses unless only pure values lie between one loop and the next."""
     chain = loops_between(refuser, loops)
     written = written_in(chain[0])
     for loop in chain:
@@ -48,6 +50,17 @@ def _cause(work: Operation) -> str:
     if isinstance(work, scf.ForOp):
         return f"a loop over {axis_of(work)}. Apply this before the pass that made it"
     return f"{work.name}. Apply this pass earlier"
+
+
+@contextmanager
+def copies_of(loops: Sequence[scf.ForOp], scope: Operation) -> Iterator[ValueMap]:
+    """Open empty copies of loops from inside `scope`, in this order. Gives their new indices."""
+    mapping: ValueMap = {}
+    with ExitStack() as stack:
+        for old in loops:
+            (count,) = recompute([old.ub], scope, mapping)
+            mapping[index_of(old)] = stack.enter_context(dsl.loop(axis_of(old), kind_of(old), count)).ssa
+        yield mapping
 
 
 def run_chain(chain: Sequence[scf.ForOp], mapping: ValueMap) -> None:

@@ -35,8 +35,6 @@ class Unroll(NestPass):
 
     def check_options(self) -> None:
         self.check_range("factor", 1, 256)
-        if not self.axes:
-            self.refuse("name one or more axes")
 
     def named_loops(self, scope: Operation) -> list[scf.ForOp]:
         found = {loop for axis in self.axes for loop in self.loops(scope, axis)}

@@ -16,7 +16,7 @@ from roicomp.ir.analysis import (
 )
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building
-from roicomp.ir.dsl import Value, constant
+from roicomp.ir.dsl import Value, constant, wrap
 from roicomp.ir.effects import read_in, written_in
 from roicomp.ir.rewriting import ValueMap, recompute, redirect, replace, run_body
 from roicomp.ir.roles import axis_of, is_plan, kind_of, role_of
@@ -62,7 +62,7 @@ class PlacePlan(NestPass):
         delete_unread_plans(function)
 
     def sink_reads(self, nest: simd.NestOp, loop: scf.ForOp, tables: set[SSAValue]) -> scf.ForOp:
-        """Move in what the outer loops compute from the plan. It would keep the shared one, and its cost."""
+        """Move into the loop what those around it compute from the plan, or the shared plan would stay."""
         chain = perfect_chain(self, [*loops_around(loop), loop])
         mapping: ValueMap = {index_of(outer): index_of(outer) for outer in chain}
         planned = set(tables)
@@ -78,42 +78,41 @@ class PlacePlan(NestPass):
         return self.only_loop(nest, self.at)
 
     def place(self, plan: simd.NestOp, loop: scf.ForOp) -> None:
-        builder, tables = plan.body.block.last_op, written_in(plan)
+        builder, tables = _box_loop(plan), written_in(plan)
         readers = [op for op in walk(loop) if tables.intersection(op.operands)]
         reads = [op for op in readers if isinstance(op, Access)]
         boxes = {read.indices[0] for read in reads}
-        untouched = (
-            builder is not None
-            and role_of(builder) == "box"
-            and all(
-                isinstance(op, Access) and op.indices[0] is index_of(builder)  # type: ignore[arg-type]
-                for op in walk(plan)
-                if tables.intersection(op.operands) and not isinstance(op, memref.DimOp)
-            )
-        )
-        if not untouched or len(reads) != len(readers) or len(boxes) != 1:
+        if builder is None or len(reads) != len(readers) or len(boxes) != 1:
             self.refuse(
                 "the plan's loops, or those that read it, were already split. Apply place-plan earlier"
             )
-        assert isinstance(builder, scf.ForOp)
         (box,) = boxes
         if any(defined_in(box, inner) for inner in loops_in(loop)[1:]):
             self.refuse(f"the box changes inside {self.at}. Name the loop over boxes, or one inside it")
         first = loop.body.block.find_ancestor_op_in_block(reads[0])
         assert first is not None
         with building(first):
-            mapping: ValueMap = {}
-            for table in dict.fromkeys(op.memref for op in accesses_in(plan) if op.memref in tables):
-                shared = Buffer(table)
-                mapping[table] = Buffer.allocate(
-                    table.name_hint, shared.element, [1, *shared.sizes()[1:]]
-                ).ssa
+            used = dict.fromkeys(op.memref for op in accesses_in(plan) if op.memref in tables)
+            private = {table: _private_row(Buffer(table)) for table in used}
+            mapping = {table: row.ssa for table, row in private.items()}
             recompute([result for op in plan.body.ops for result in op.results], plan, mapping)
             run_body(builder, Value(box), (), mapping)
-        private = {shown: mapping[table] for table in tables for shown in (table, mapping[table])}
+        private |= {row.ssa: row for row in private.values()}
         for access in accesses_in(loop):
             if access.memref in private:
                 with building(access):
-                    redirect(
-                        access, Buffer(private[access.memref]), [constant(0), *map(Value, access.indices[1:])]
-                    )
+                    redirect(access, private[access.memref], [constant(0), *wrap(access.indices[1:])])
+
+
+def _private_row(table: Buffer) -> Buffer:
+    """Scratch for one box's row of a plan's table."""
+    return Buffer.allocate(table.ssa.name_hint, table.element, [1, *table.sizes()[1:]])
+
+
+def _box_loop(plan: simd.NestOp) -> scf.ForOp | None:
+    """The plan's loop over boxes, if each iteration still fills just its own row of the tables."""
+    loop, tables = plan.body.block.last_op, written_in(plan)
+    if not isinstance(loop, scf.ForOp) or role_of(loop) != "box":
+        return None
+    users = [op for op in walk(plan) if tables.intersection(op.operands) and not isinstance(op, memref.DimOp)]
+    return loop if all(isinstance(op, Access) and op.indices[0] is index_of(loop) for op in users) else None

@@ -57,8 +57,8 @@ class Precompute(NestPass):
         return bool(self.chosen(loops))
 
     def check_options(self) -> None:
-        if self.values not in ("taps", "dots") or not self.axes:
-            self.refuse('name one or more axes, and "taps" or "dots" as the values')
+        if self.values not in ("taps", "dots"):
+            self.refuse('values must be "taps" or "dots"')
         if self.inner not in (None, *self.axes):
             self.refuse("inner must be one of the axes")
 

@@ -15,6 +15,8 @@ from roicomp_dialects.syntax import enclosing, terminator, to_attribute, walk
 
 MAX_FUSED_OPS = 512
 """A reader this large takes in no more arithmetic, so that compile time grows no faster than the graph."""
+LARGEST_CONSTANT = 32
+"""Ops. A larger map is stored, even if all of its elements are the same."""
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,11 @@ def gathers(op: Operation) -> bool:
 
 def _moves_data(producer: taps.MapOp) -> bool:
     """Whether a map only reads and casts, or is a constant."""
-    uniform = not any(index.uses for index in producer.body.block.args) and len(walk(producer)) < 32
-    return (uniform and not any(isinstance(op, taps.ReadOp) for op in walk(producer))) or all(
-        isinstance(op, taps.ReadOp | taps.YieldOp | simd.CastOp | arith.ConstantOp)
-        or tuple(op.result_types) == (INDEX,)
-        for op in producer.body.ops
-    )
+    inside, moves = walk(producer), taps.ReadOp | taps.YieldOp | simd.CastOp | arith.ConstantOp
+    varies = any(index.uses for index in producer.body.block.args)
+    if not varies and len(inside) < LARGEST_CONSTANT and not any(type(op) is taps.ReadOp for op in inside):
+        return True
+    return all(isinstance(op, moves) or tuple(op.result_types) == (INDEX,) for op in producer.body.ops)
 
 
 def _only_chooses(op: Operation) -> bool:
@@ -115,6 +116,7 @@ def _index_in(position: SSAValue, consumer: taps.DomainOp) -> SSAValue:
 
 
 def recompute_at(producer: taps.MapOp, reads: list[taps.ReadOp]) -> None:
+    """Replace reads by the map's body. If that computes anything, they are of one place and share a copy."""
     if gathers(producer):
         _adopt_axes(producer, reads[0])
     yielded: dict[SSAValue, SSAValue] = dict(zip(producer.results, terminator(producer.body).operands))

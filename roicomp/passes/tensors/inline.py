@@ -2,7 +2,6 @@ from dataclasses import dataclass
 
 from xdsl.dialects import func
 
-from roicomp.errors import ScheduleError
 from roicomp.ir.effects import has_effects
 from roicomp.passes.base import TapsPass
 from roicomp.passes.tensors.fuse import gathers, recompute_at
@@ -23,8 +22,8 @@ class Inline(TapsPass):
     def rewrite(self, function: func.FuncOp) -> None:
         maps = [op for op in function.body.ops if isinstance(op, taps.MapOp)]
         plain = {op.option("label"): op for op in maps if not has_effects(op) and not gathers(op)}
-        if not isinstance(self.label, str) or self.label not in plain:
-            raise ScheduleError(f"{self.name}: the maps that can be inlined are {', '.join(plain)}")
+        if self.label not in plain:
+            self.refuse(f"the maps that can be inlined are {', '.join(plain)}")
         for use in [use for result in plain[self.label].results for use in result.uses]:
             if isinstance(use.operation, taps.ReadOp):
                 recompute_at(plain[self.label], [use.operation])

@@ -3,7 +3,6 @@ from dataclasses import dataclass
 from xdsl.dialects import func
 from xdsl.ir import SSAValue
 
-from roicomp.errors import ScheduleError
 from roicomp.ir.builder import building
 from roicomp.ir.program import make_labels_unique
 from roicomp.ir.tensors import Tensor
@@ -34,10 +33,8 @@ class Relayout(TapsPass):
     def rewrite(self, function: func.FuncOp) -> None:
         ops = {op.option("label"): op for op in function.body.ops if isinstance(op, taps.DomainOp)}
         ops = {label: op for label, op in ops.items() if planar_maps(op)}
-        if not isinstance(self.label, str) or self.label not in ops:
-            raise ScheduleError(
-                f"{self.name}: the ops that sample planar maps are {', '.join(ops) or 'none'}"
-            )
+        if self.label not in ops:
+            self.refuse(f"the ops that sample planar maps are {', '.join(ops) or 'none'}")
         op = ops[self.label]
         for level in planar_maps(op):
             with building(op):

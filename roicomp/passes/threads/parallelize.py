@@ -1,13 +1,16 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xdsl.ir import Block, Region
+from xdsl.dialects import scf
+from xdsl.ir import Region
 
 from roicomp.ir.analysis import defined_in, index_of, ops_of
-from roicomp.ir.builder import INDEX, building, emit, inside
+from roicomp.ir.builder import building, emit, inside
 from roicomp.ir.dsl import Value, maximum, product, unflatten
 from roicomp.ir.effects import has_effects
 from roicomp.ir.rewriting import replace
 from roicomp.ir.roles import axis_of, kind_of
+from roicomp.ir.tensors import index_block
 from roicomp.passes.base import NestPass
 from roicomp.passes.loops.perfect_nests import perfect_chain
 from roicomp_dialects import simd
@@ -24,42 +27,43 @@ class Parallelize(NestPass):
     def needs(self) -> tuple[str, ...]:
         return self.axes
 
-    def check_options(self) -> None:
-        if not self.axes:
-            self.refuse("name one or more axes")
-
     def rewrite(self, nest: simd.NestOp) -> None:
-        label, named = nest.option("label"), [self.only_loop(nest, axis) for axis in self.axes]
-        for loop in named:
-            if kind_of(loop) != "parallel":
-                remedy = (
-                    'Use the channels, "c": each thread then owns its own'
-                    if kind_of(loop) == "accumulate"
-                    else "Use a loop outside it"
-                )
-                self.refuse(f"along {axis_of(loop)} of {label}, {simd.LOOP_KINDS[kind_of(loop)]}. {remedy}")
-        chain = perfect_chain(self, named)
-        outer = chain[0]
-        if len(chain) != len(set(named)) or outer.parent_op() is not nest:
-            self.refuse(
-                f"{', '.join(self.axes)} must be the outermost loops of {label}. Interchange them there"
+        share_as_tasks(self, nest, self.axes)
+
+
+def share_as_tasks(refuser: NestPass, nest: simd.NestOp, axes: Sequence[str]) -> simd.ParallelOp:
+    chain, body = _outermost_parallel_loops(refuser, nest, axes), index_block(["task"])
+    with building(chain[0]):
+        counts = [maximum(Value(loop.ub), 0) for loop in chain]
+        with inside(body):
+            for loop, position in zip(chain, unflatten(Value(body.args[0]), counts)):
+                index_of(loop).replace_all_uses_with(position.ssa)
+        for block in (loop.body.block for loop in chain):
+            body.add_ops([block.detach_op(op) for op in ops_of(block)[:-1] if op not in chain])
+        axis = "*".join(map(axis_of, chain))
+        tasks = simd.ParallelOp.make(count=product(counts).ssa, axis=axis, body=Region(body))
+        emit(tasks)
+    replace(chain[0])
+    return tasks
+
+
+def _outermost_parallel_loops(refuser: NestPass, nest: simd.NestOp, axes: Sequence[str]) -> list[scf.ForOp]:
+    label, named = nest.option("label"), [refuser.only_loop(nest, axis) for axis in axes]
+    for loop in named:
+        if kind_of(loop) != "parallel":
+            remedy = (
+                'Use the channels, "c": each thread then owns its own'
+                if kind_of(loop) == "accumulate"
+                else "Use a loop outside it"
             )
-        if outer.next_op is not None or any(has_effects(op) for op in nest.body.ops if op is not outer):
-            self.refuse(f"{label} does work outside {axis_of(outer)}. Parallelize before that work is placed")
-        for loop in chain:
-            if defined_in(loop.ub, outer):
-                self.refuse(f"the length of {axis_of(loop)} varies. Leave it out")
-        body = Block(arg_types=[INDEX])
-        body.args[0].name_hint = "task"
-        with building(outer):
-            counts = [maximum(Value(loop.ub), 0) for loop in chain]
-            with inside(body):
-                for loop, position in zip(chain, unflatten(Value(body.args[0]), counts)):
-                    index_of(loop).replace_all_uses_with(position.ssa)
-            for loop in chain:
-                body.add_ops(
-                    [loop.body.block.detach_op(op) for op in ops_of(loop.body.block)[:-1] if op not in chain]
-                )
-            axis = "*".join(map(axis_of, chain))
-            emit(simd.ParallelOp.make(count=product(counts).ssa, axis=axis, body=Region(body)))
-        replace(outer)
+            refuser.refuse(f"along {axis_of(loop)} of {label}, {simd.LOOP_KINDS[kind_of(loop)]}. {remedy}")
+    chain = perfect_chain(refuser, named)
+    outer = chain[0]
+    if len(chain) != len(set(named)) or outer.parent_op() is not nest:
+        refuser.refuse(f"{', '.join(axes)} must be the outermost loops of {label}. Interchange them there")
+    if outer.next_op is not None or any(has_effects(op) for op in nest.body.ops if op is not outer):
+        refuser.refuse(f"{label} does work outside {axis_of(outer)}. Parallelize before that work is placed")
+    for loop in chain:
+        if defined_in(loop.ub, outer):
+            refuser.refuse(f"the length of {axis_of(loop)} varies. Leave it out")
+    return chain

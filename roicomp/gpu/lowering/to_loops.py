@@ -6,8 +6,8 @@ from typing import ClassVar
 from xdsl.ir import Block
 
 from roicomp.errors import ScheduleError
-from roicomp.gpu.pixel_sums import PixelSums
-from roicomp.gpu.plans import BinLists
+from roicomp.gpu.lowering.pixel_sums import PixelSums
+from roicomp.gpu.lowering.plans import BinLists
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import known_int
 from roicomp.lowering.loops.accumulation import adds_own_bin, only_add
@@ -16,8 +16,8 @@ from roicomp.lowering.to_loops import LoopLowering, LowerToLoops, allocate_resul
 from roicomp_dialects import taps
 from roicomp_dialects.syntax import shape_of
 
-FEW_CHANNELS = 8
-"""A thread takes all of this many channels."""
+THREAD_CHANNELS = 8
+"""With no more channels than these, one thread computes them all."""
 
 LIST_ROOM, MOST_LISTS = 256, 64
 """The taps and the bins of one box along one axis, in a block's shared memory."""
@@ -38,7 +38,7 @@ class _GpuLowering(LoopLowering):
     def plan_for(self, op: taps.PlanOp) -> Plan:
         """Lists pay only where many channels share them."""
         users = [use.operation for use in op.result.uses]
-        shared = any(isinstance(user, taps.GatherOp) and _is_wide(user) for user in users)
+        shared = any(isinstance(user, taps.GatherOp) and _shares_bins(user) for user in users)
         fits = can_store(op) and known_int(op.bins[0]) in range(MOST_LISTS + 1)
         return BinLists(op, LIST_ROOM) if shared and fits else InlinePlan(op)
 
@@ -62,6 +62,6 @@ class _GpuLowering(LoopLowering):
         return results
 
 
-def _is_wide(gather: taps.GatherOp) -> bool:
+def _shares_bins(gather: taps.GatherOp) -> bool:
     """Whether a loop runs many channels through the same bin."""
-    return isinstance(gather.channel.owner, Block) and (shape_of(gather.maps[0])[1] or 0) > FEW_CHANNELS
+    return isinstance(gather.channel.owner, Block) and (shape_of(gather.maps[0])[1] or 0) > THREAD_CHANNELS

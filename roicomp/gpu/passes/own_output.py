@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from xdsl.dialects import memref, scf
 from xdsl.ir import SSAValue
 
-from roicomp.gpu.strips import Scatter, Strips
+from roicomp.gpu.passes.strips import Scatter, Strips
 from roicomp.ir import buffers
 from roicomp.ir.analysis import (
     Linear,

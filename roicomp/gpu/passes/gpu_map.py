@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from xdsl.dialects import scf
 from xdsl.ir import Block, Region
 
-from roicomp.errors import ScheduleError
-from roicomp.gpu.cooperation import cooperate, share_grid, shared_bytes, threads
+from roicomp.gpu.passes.cooperation import cooperate, share_grid, shared_bytes, threads
 from roicomp.ir.analysis import defined_in, index_of
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX, building, emit
@@ -18,13 +17,12 @@ from roicomp.ir.dsl import (
     result_of,
 )
 from roicomp.ir.effects import has_effects, read_in, written_in
-from roicomp.ir.reductions import IDENTITIES
+from roicomp.ir.reductions import IDENTITIES, combiner_of
 from roicomp.ir.rewriting import clone, initial_values, replace, run_body
 from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.loops.perfect_nests import perfect_chain, run_chain
-from roicomp.passes.threads.parallelize import Parallelize
-from roicomp.passes.vectors.vectorize import Vectorize
+from roicomp.passes.threads.parallelize import share_as_tasks
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import to_attribute
 
@@ -57,8 +55,8 @@ class GpuMap(NestPass):
 
     def check_options(self) -> None:
         self.check_range("size", 1, MAX_THREADS)
-        if not self.threads or len(set(self.needs())) < len(self.needs()):
-            self.refuse("name one or more axes for the threads, and each axis once")
+        if len(set(self.needs())) < len(self.needs()):
+            self.refuse("name each axis once")
 
     def rewrite(self, nest: simd.NestOp) -> None:
         if isinstance(nest.body.block.last_op, simd.ParallelOp):
@@ -71,27 +69,18 @@ class GpuMap(NestPass):
                     remedy = "Apply own-output first" if kind == "accumulate" else "Use a loop outside it"
                     self.refuse(f"along {axis} of {nest.option('label')}, {simd.LOOP_KINDS[kind]}. {remedy}")
         if self.blocks or reduces:
-            grid = self.share_among_blocks(nest, self.blocks) if self.blocks else _one_block(nest)
+            grid = share_as_tasks(self, nest, self.blocks) if self.blocks else _one_block(nest)
             share = self.share_reductions if reduces else self.share_loops
             share(grid)
         else:
-            grid = self.cut(self.share_among_blocks(nest, self.threads))
+            grid = self.cut(share_as_tasks(self, nest, self.threads))
         grid.attributes["threads"] = to_attribute(self.size)
         cooperate(grid, self.refuse)
         if shared_bytes(grid) > MAX_SHARED_BYTES:
             self.refuse(f"scratch must have a fixed size, at most {MAX_SHARED_BYTES} bytes. Shrink the tiles")
 
-    def share_among_blocks(self, nest: simd.NestOp, axes: tuple[str, ...]) -> simd.ParallelOp:
-        try:
-            Parallelize(axes).rewrite(nest)
-        except ScheduleError as error:
-            self.refuse(str(error).partition(": ")[2])
-        grid = nest.body.block.last_op
-        assert isinstance(grid, simd.ParallelOp)
-        return grid
-
     def cut(self, tasks: simd.ParallelOp) -> simd.ParallelOp:
-        """A thread for each task."""
+        """Give each task a thread, in blocks of `size`."""
         body, count, axis = Block(arg_types=[INDEX]), Value(tasks.count), tasks.option("axis")
         with building(body):
             start = Value(body.args[0]) * self.size
@@ -120,9 +109,8 @@ class GpuMap(NestPass):
 
     def share_reductions(self, grid: simd.ParallelOp) -> None:
         for loop in self.loops(grid, *self.threads):
-            try:
-                combiners = list(map(Vectorize(axis_of(loop)).combiner, loop.body.block.args[1:]))
-            except ScheduleError:
+            combiners = list(filter(None, map(combiner_of, loop.body.block.args[1:])))
+            if len(combiners) < len(loop.results):
                 self.refuse(f"{axis_of(loop)} is not a plain sum, minimum or maximum. Use a loop outside it")
             with building(loop):
                 replace(loop, self.reduced(loop, combiners))

@@ -6,7 +6,7 @@ from functools import reduce
 
 from xdsl.dialects.builtin import i32, i64
 
-from roicomp.gpu.bit_sets import WORD, bit_set, each_member, shifted
+from roicomp.gpu.lowering.bit_sets import WORD, bit_set, each_member, shifted
 from roicomp.ir.buffers import Buffer, nest
 from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import (

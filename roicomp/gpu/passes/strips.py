@@ -12,7 +12,7 @@ from xdsl.dialects import memref, scf
 from xdsl.dialects.builtin import i32, i64
 from xdsl.ir import SSAValue
 
-from roicomp.gpu.bit_sets import WORD, bit_set, each_member
+from roicomp.gpu.lowering.bit_sets import WORD, bit_set, each_member
 from roicomp.ir import buffers
 from roicomp.ir.analysis import count_images, depends_on, index_of, largest_size
 from roicomp.ir.buffers import Buffer

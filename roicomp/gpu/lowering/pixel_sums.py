@@ -12,7 +12,7 @@ from functools import reduce
 
 from xdsl.dialects.builtin import i1, i32
 
-from roicomp.gpu.footprints import Footprints
+from roicomp.gpu.lowering.footprints import Footprints
 from roicomp.ir.buffers import Buffer, nest
 from roicomp.ir.dsl import (
     Value,

@@ -3,10 +3,10 @@
 from xdsl.dialects.builtin import i1, i32
 
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import INDEX, known_int
+from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import Value, branch, choose, constant, fori_loop, loop, maximum, where
 from roicomp.ir.roles import PLAN_BIN
-from roicomp.lowering.loops.plans import SHORT, Plan, StoredPlan, Taps, unbounded
+from roicomp.lowering.loops.plans import SHORT, StoredPlan, Taps, unbounded
 from roicomp_dialects import taps
 
 
@@ -18,21 +18,16 @@ class BinLists(StoredPlan):
     """
 
     def __init__(self, op: taps.PlanOp, room: int):
-        Plan.__init__(self, op)
-        (self.count,), self.width = self.bins, len(op.sample.pixels)
-        samples = known_int(op.sample.counts[0])
+        super().__init__(op)
+        samples = self.samples
         self.slots = max(room // (self.count.known or 1), SHORT, self.width)
         self.is_bounded = samples is not None and samples * self.width <= self.slots
         if self.is_bounded:
             self.slots = (samples or 0) * self.width
         # `append` looks back past a list's start. An odd stride keeps the bins on different memory banks.
         self.stride = (self.slots + self.width) | 1
-        sizes: list[Value | int] = [self.boxes, self.count * self.stride]
         self.lengths = Buffer.allocate("lengths", i32, [self.boxes, self.count])
-        self.pixels = Buffer.allocate("pixels", i32, sizes)
-        self.weights = None
-        if op.sample.weights:
-            self.weights = Buffer.allocate("weights", op.sample.weights[0].type, sizes)
+        self.allocate_taps(self.count * self.stride)
 
     def start(self, p: Value) -> Value:
         return p * self.stride + self.width
@@ -52,12 +47,6 @@ class BinLists(StoredPlan):
             start, (_, samples) = self.start(p), self.live_and_counts(r, p)
             end, fits = fori_loop("b_u", "ordered", samples, [start, constant(True, i1)], add_sample)
             self.lengths[r, p] = where(fits, end - start, -samples * self.width)
-
-    def allow_spills(self) -> None:
-        pass
-
-    def fill(self, r: Value, usual: Value) -> Value:
-        return usual
 
     def counts(self, r: Value, *bin: Value) -> list[Value]:
         length = self.lengths[r, *bin].to(INDEX)

@@ -11,11 +11,12 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 
 from roicomp.ir.analysis import defined_in, upper_bound
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import INDEX, building, emit
+from roicomp.ir.builder import building, emit
 from roicomp.ir.dsl import Value, constant, maximum, product, unflatten, when, wrap
 from roicomp.ir.effects import has_effects, read_in, roots_of, written_in
 from roicomp.ir.rewriting import clone, replace, run_body
 from roicomp.ir.roles import axis_of, kind_of
+from roicomp.ir.tensors import index_block
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import element_of, shape_of
 
@@ -24,8 +25,7 @@ COLLECTIVE = (simd.ThreadsOp, simd.CopyOp, simd.ClearOp)
 
 @contextmanager
 def threads(axis: str, count: Value) -> Iterator[Value]:
-    body = Block(arg_types=[INDEX])
-    body.args[0].name_hint = "item"
+    body = index_block(["item"])
     with building(body):
         yield Value(body.args[0])
     emit(simd.ThreadsOp.make(count=count.ssa, axis=axis, body=Region(body)))
@@ -92,7 +92,7 @@ def _steps(scope: Operation) -> Iterator[Operation]:
 
 
 def _spread_banks(alloc: simd.AllocOp) -> None:
-    """Threads fill a tile along one axis and copy it along another. Odd rows keep both off one bank."""
+    """Pad a tile's rows to an odd length, so that neither of its axes causes bank conflicts."""
     tile, order = Buffer(alloc.result), alloc.option("order")
     users = [use.operation for use in alloc.result.uses]
     if None in tile.shape or sum(size != 1 for size in tile.shape) < 2:

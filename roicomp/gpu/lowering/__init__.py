@@ -1,0 +1,1 @@
+"""The GPU's own lowering to loops: small plans, and gradients that gather."""
