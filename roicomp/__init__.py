@@ -36,13 +36,13 @@ from roicomp.ops.point_ops import deformable_attention, grid_sample
 from roicomp.ops.spatial_ops import spatial_soft_argmax, spatial_softmax
 from roicomp.ops.tensor_ops import concatenate, exp, maximum, minimum, relu, sigmoid, sqrt
 from roicomp.runtime.arrays import Spec
+from roicomp.runtime.memory import release_memory
 from roicomp.trace.functions import interpret, jit
 from roicomp.trace.gradients import grad, vjp
 from roicomp.trace.precompiling import precompile
 
 if TYPE_CHECKING:
     from roicomp.compiler.driver import Lowered, parse
-    from roicomp.runtime.memory import release_memory
     from roicomp.runtime.threads import get_num_threads, set_num_threads
     from roicomp.schedules.schedule import Schedule
     from roicomp.workbench.checking import MismatchError, verify
@@ -59,7 +59,6 @@ _LAZY = {
     "benchmark": "roicomp.workbench.timing",
     "profile": "roicomp.workbench.profiling",
     "tune": "roicomp.workbench.tuning",
-    "release_memory": "roicomp.runtime.memory",
     "get_num_threads": "roicomp.runtime.threads",
     "set_num_threads": "roicomp.runtime.threads",
 }

@@ -28,10 +28,10 @@ def _jax() -> Adapter:
 
 
 def _dynamo() -> ModuleType:
-    """torch.compile reads this function's bytecode. It follows an import statement, and no other way."""
-    import roicomp.torch.dynamo as dynamo
+    """torch.compile reads this function's bytecode. It can follow `import`, but not `import_module`."""
+    import roicomp.torch.dynamo.calls as calls
 
-    return dynamo
+    return calls
 
 
 LIBRARIES["torch", "Tensor"] = _torch

@@ -5,7 +5,7 @@ own buffers, so that nothing is copied. Its gradient is a program too.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ from roicomp.runtime.arrays import FLOATS, as_array, numpy_dtype
 from roicomp.runtime.launch import Launch
 from roicomp.runtime.launch_cache import cached
 from roicomp.trace.execution import Program
-from roicomp.trace.gradients import SplitProgram
+from roicomp.trace.gradients import SplitProgram, split_program
 
 Packing = tuple[tuple[tuple[int, ...], np.dtype[Any]] | None, ...]
 """For each operand, None if it is JAX's own. A float or a NumPy array travels as bytes, since JAX would round
@@ -78,15 +78,14 @@ def _stage(program: Program, packing: Packing, *operands: Any) -> list[jax.Array
     runner = program.bind(arrays([np.empty(x.shape, x.dtype) for x in operands]))
     shape_of = shape_reader(program.graph, _shapes(packing, operands))
     dtypes = [jax.dtypes.canonicalize_dtype(numpy_dtype(key[1])) for key in program.outputs]
-    in_place = isinstance(runner, Launch) and not runner.converters
-    in_place &= all(key[1:] == (dtype.name, "contiguous") for key, dtype in zip(program.outputs, dtypes))
+    in_place = all(key[1:] == (dtype.name, "contiguous") for key, dtype in zip(program.outputs, dtypes))
 
     @usual_arithmetic()
     def callback(_: Any, outputs: Sequence[Any], *buffers: Any) -> None:
         results = list(map(np.asarray, outputs))
         for y in results:
             memory.advise_huge_pages(y.ctypes.data, y.nbytes)
-        if in_place and isinstance(runner, Launch):
+        if in_place and isinstance(runner, Launch) and not runner.converters:
             runner.run(arrays(buffers), results)
         else:
             for y, found in zip(results, runner(*arrays(buffers))):
@@ -103,20 +102,13 @@ def _call(program: Program, packing: Packing, *operands: Any) -> list[jax.Array]
     return _run_now(program, _unpacked(program, packing, operands))
 
 
-@jax.tree_util.register_static
-class _Split(SplitProgram):
-    def __init__(self, program: Program, wanted: tuple[bool, ...], save: bool):
-        super().__init__(program, tuple(~k for k, needed in enumerate(wanted) if needed), save)
-        self.wanted = wanted
-
-
-_split_for = lru_cache(maxsize=1024)(_Split)
+jax.tree_util.register_static(SplitProgram)  # so that it can be among the residuals
 
 
 def _forward(program: Program, packing: Packing, *primals: Any) -> tuple[list[jax.Array], Any]:
     """Only the operands that JAX differentiates get gradients, since the others may have none."""
-    operands, wanted = [x.value for x in primals], tuple(x.perturbed for x in primals)
-    split = _split_for(program, wanted, can_save(_shapes(packing, operands)))
+    operands, inputs = [x.value for x in primals], tuple(~k for k, x in enumerate(primals) if x.perturbed)
+    split = split_program(program, inputs, can_save(_shapes(packing, operands)))
     results = _call(split.forward, packing, *operands)
     kept = [np.empty((*x.shape, 0), np.uint8) if k in split.unread else x for k, x in enumerate(operands)]
     return results[: len(program.outputs)], (split, kept, jax.lax.stop_gradient(split.residuals_in(results)))
@@ -126,12 +118,12 @@ def _backward(program: Program, packing: Packing, saved: Any, cotangents: Any) -
     split, operands, residuals = saved
     results = zip(program.graph.outputs, program.outputs, cotangents)
     given = [(id, g) for id, key, g in results if key[1] in FLOATS and not isinstance(g, SymbolicZero)]
-    if not (given and any(split.wanted)):
+    if not (given and split.inputs):
         return (None,) * len(operands)
     backward = split.backward(tuple((id, g.dtype.name, "contiguous") for id, g in given))
     extra = [*(g for _, g in given), *residuals]
     gradients = iter(_call(backward, packing + (None,) * len(extra), *operands, *extra))
-    return tuple(next(gradients) if needed else None for needed in split.wanted)
+    return tuple(next(gradients) if ~k in split.inputs else None for k in range(len(operands)))
 
 
 _call.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -68,7 +68,7 @@ def ends_attention(node: ir.Node) -> bool:
 
 
 def _read(views: Views, source: ir.Value, steps: list[ir.Value]) -> _Read:
-    """A leading Reshape moves nothing. It serves as the source if all but two of its sizes are fixed."""
+    """A leading Reshape moves no data, so it can be the source. It must fix all but two of its sizes."""
     while steps and is_op(steps[0].producer(), "Reshape") and (shape := steps[0].shape) is not None:
         if sum(not isinstance(size, int) for size in shape) > 2:
             break
@@ -118,6 +118,80 @@ def _attention(value: Any, shapes: Any, locations: Any, weights: Any, num_points
     return deformable_attention(value, shapes, locations, weights, num_points=num_points)
 
 
+class _Sizes(NamedTuple):
+    """Those of the attention that a subgraph seems to compute."""
+
+    batch: Size
+    pixels: Size
+    queries: Size
+    heads: Size
+    depth: Size
+    sides: list[Shape]
+    counts: list[Size]
+    """Each level's (H, W), and its number of points."""
+
+    @property
+    def shapes(self) -> tuple[list[Size], ...]:
+        """Of the value, the locations and the weights."""
+        weights = [self.batch, self.queries, self.heads, sum(self.counts)]
+        return [self.batch, self.pixels, self.heads, self.depth], [*weights, 2], weights
+
+
+def _guess_sizes(views: Views, maps: list[_Read], grids: list[_Read]) -> _Sizes:
+    """Each size comes from one place. The checks that follow prove the guesses, or refuse them."""
+    first = views.normal(maps[0].view)
+    (images, depth, _, _), queries = first.shape, grids[0].view.shape[1]
+    heads = next((run.size for run in first.axes[0][-1:] if run.stride == depth), sympy.Integer(1))
+    batch, sides = quotient(images, heads), [read.view.shape[2:] for read in maps]
+    counts = [views.resolved(read.view.shape[2]) for read in grids]
+    require(all(n.is_Integer for n in (heads, depth, *counts)), "its heads, channels or points are not fixed")
+    area = sum(height * width for height, width in sides)
+    pixels = quotient(views.resolved(sympy.prod(views.shape(maps[0].source))), batch * heads * depth) or area
+    views.assume_equal(pixels, area, "its levels are not all of the value")
+    return _Sizes(batch, pixels, queries, heads, depth, sides, counts)
+
+
+def _check_operands(
+    views: Views, sizes: _Sizes, maps: list[_Read], grids: list[_Read], weights: _Read
+) -> None:
+    """Each level must read its own part of one value, and of one tensor of locations."""
+    for reads, shape, name in zip((maps, grids, [weights]), sizes.shapes, ("value", "locations", "weights")):
+        reason = f"the levels do not share one tensor of {name}, and use all of it"
+        require(all(read.source is reads[0].source for read in reads), reason)
+        views.assume_equal(sympy.prod(views.shape(reads[0].source)), sympy.prod(shape), reason)
+
+    def per_point(size: int, first: Size, count: Size) -> View:
+        """Of a dense [B, Nq, M, T, size], some points as [B*M, Nq, count, size]."""
+        b, q, m, (t,), last = View.dense([*sizes.shapes[2], size]).axes
+        return View((b + m, q, (Run(count, t.stride),), last), first * size)
+
+    b, _, m, d = View.dense(sizes.shapes[0]).axes
+    channels, start, counts = sizes.heads * sizes.depth, 0, sizes.counts
+    for level, (height, width) in enumerate(sizes.sides):
+        expected = View((b + m, d, (Run(height, width * channels),), (Run(width, channels),)), start)
+        require(views.same(maps[level].view, expected), f"level {level} is not the next part of [B, S, M, D]")
+        expected = per_point(2, sum(counts[:level]), counts[level])
+        require(views.same(grids[level].view, expected), f"level {level} does not take the next locations")
+        start += height * width * channels
+    bm, q, t, _ = per_point(1, 0, sum(counts)).axes
+    require(views.same(weights.view, View((bm, (), q, t))), "its weights are not [B, Nq, M, T]")
+
+
+def _check_sum(
+    views: Views, sizes: _Sizes, samplers: list[ir.Node], sampled: ir.Value, total: ir.Node
+) -> ir.Value:
+    """The samples must be joined in order, and summed over the points. Gives the result, as [B, Nq, M*D]."""
+    rows = sizes.batch * sizes.heads, sizes.depth, sizes.queries
+    for node, count in zip(samplers, sizes.counts):
+        views.shapes[node.outputs[0]] = *rows, count
+    samples = _join(views, sampled, sympy.prod(rows))
+    require(views.same(samples, View.dense([*rows, sum(sizes.counts)])), "it rearranges the samples")
+    require(integers(total, 1, "axes") in ([3], [-1]), "it does not sum over the points")
+    views.shapes[total.outputs[0]] = *rows, *[sympy.Integer(1)] * attribute(total, "keepdims", 1)
+    b, c, q = View.dense([sizes.batch, sizes.heads * sizes.depth, sizes.queries]).axes
+    return _result(views, total.outputs[0], View((b, q, c)))
+
+
 def match_attention(total: ir.Node, opset: int) -> Match:
     factors = _factors(total)
     assert factors is not None
@@ -130,55 +204,11 @@ def match_attention(total: ir.Node, opset: int) -> Match:
     grids = [_read_locations(views, operand(node, 1)) for node in samplers]
     weights = _read(views, *moves_to(weighted))
     require(all(len(read.view.axes) == 4 for read in (*maps, *grids, weights)), "a tensor in it is not 4-D")
+    sizes = _guess_sizes(views, maps, grids)
+    _check_operands(views, sizes, maps, grids, weights)
+    result = _check_sum(views, sizes, samplers, sampled, total)
 
-    # Guess each size from one place. The comparisons below then prove the guesses, or refuse them.
-    first = views.normal(maps[0].view)
-    (images, depth, _, _), queries = first.shape, grids[0].view.shape[1]
-    heads = next((run.size for run in first.axes[0][-1:] if run.stride == depth), sympy.Integer(1))
-    batch, sides = quotient(images, heads), [read.view.shape[2:] for read in maps]
-    counts = [views.resolved(read.view.shape[2]) for read in grids]
-    require(all(n.is_Integer for n in (heads, depth, *counts)), "its heads, channels or points are not fixed")
-    areas = [height * width for height, width in sides]
-    points, channels = sum(counts), heads * depth
-    pixels = quotient(views.resolved(sympy.prod(views.shape(maps[0].source))), batch * channels) or sum(areas)
-    views.assume_equal(pixels, sum(areas), "its levels are not all of the value")
-    shapes = (
-        [batch, pixels, heads, depth],
-        [batch, queries, heads, points, 2],
-        [batch, queries, heads, points],
-    )
-    for reads, shape, name in zip((maps, grids, [weights]), shapes, ("value", "locations", "weights")):
-        reason = f"the levels do not share one tensor of {name}, and use all of it"
-        require(all(read.source is reads[0].source for read in reads), reason)
-        views.assume_equal(sympy.prod(views.shape(reads[0].source)), sympy.prod(shape), reason)
-
-    def per_point(size: int, first: Size, count: Size) -> View:
-        """Of a dense [B, Nq, M, T, size], some points as [B*M, Nq, count, size]."""
-        b, q, m, (t,), last = View.dense([batch, queries, heads, points, size]).axes
-        return View((b + m, q, (Run(count, t.stride),), last), first * size)
-
-    b, _, m, d = View.dense(shapes[0]).axes
-    for level, (node, (height, width)) in enumerate(zip(samplers, sides)):
-        rows, columns = Run(height, width * channels), Run(width, channels)
-        expected = View((b + m, d, (rows,), (columns,)), sum(areas[:level]) * channels)
-        require(views.same(maps[level].view, expected), f"level {level} is not the next part of [B, S, M, D]")
-        expected = per_point(2, sum(counts[:level]), counts[level])
-        require(views.same(grids[level].view, expected), f"level {level} does not take the next locations")
-        views.shapes[node.outputs[0]] = images, depth, queries, counts[level]
-    bm, q, t, _ = per_point(1, 0, points).axes
-    require(views.same(weights.view, View((bm, (), q, t))), "its weights are not [B, Nq, M, T]")
-    samples = _join(views, sampled, images * depth * queries)
-    require(views.same(samples, View.dense([images, depth, queries, points])), "it rearranges the samples")
-    require(integers(total, 1, "axes") in ([3], [-1]), "it does not sum over the points")
-    views.shapes[total.outputs[0]] = (
-        images,
-        depth,
-        queries,
-        *[sympy.Integer(1)] * attribute(total, "keepdims", 1),
-    )
-    b, c, q = View.dense([batch, channels, queries]).axes
-    result = _result(views, total.outputs[0], View((b, q, c)))
-
+    shapes, sides, counts = sizes.shapes, sizes.sides, sizes.counts
     dtype = float_type(maps[0].source, "its value")
     require(dtype == float_type(grids[0].source, "its grid"), "its value and its grid differ in type")
     require(dtype in ("float32", "float64"), "it rounds its coordinates to 16 bits")

@@ -1,9 +1,5 @@
-"""A custom-op library for onnxruntime: our kernels, and the machine code that presents each as an operator.
+"""A custom-op library for onnxruntime: our kernels, and the code that presents each as an operator."""
 
-The numbers here are positions in the tables of onnxruntime_c_api.h. Those tables only ever grow.
-"""
-
-import re
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
@@ -17,93 +13,30 @@ from roicomp.backend.linker import link
 from roicomp.backend.numbers import F64, I32, I64, POINTER, call, lanewise
 from roicomp.backend.targets import Target
 from roicomp.compiler.driver import Lowered
+from roicomp.onnx.c_api import (
+    API,
+    API_VERSION,
+    BYTE,
+    INVALID_ARGUMENT,
+    NULL,
+    Function,
+    define_global,
+    define_string,
+)
 from roicomp.runtime import abi
 from roicomp.runtime.arrays import Spec, numpy_dtype
 from roicomp.runtime.launch import SHARED_ELEMENTS
 from roicomp.runtime.threads import MAX_THREADS
 
-API_VERSION = 17
-"""That of onnxruntime 1.17, the first to lend its threads."""
-
-API = {
-    "CreateStatus": 0,
-    "CreateCustomOpDomain": 26,
-    "CustomOpDomain_Add": 27,
-    "AddCustomOpDomain": 28,
-    "GetTensorMutableData": 51,
-    "GetDimensionsCount": 61,
-    "GetDimensions": 62,
-    "GetTensorTypeAndShape": 65,
-    "AllocatorAlloc": 75,
-    "AllocatorFree": 76,
-    "KernelContext_GetInput": 90,
-    "KernelContext_GetOutput": 91,
-    "ReleaseTensorTypeAndShapeInfo": 99,
-    "ReleaseAllocator": 132,
-    "GetTensorMemoryInfo": 194,
-    "KernelContext_GetAllocator": 253,
-    "KernelContext_ParallelFor": 274,
-}
-"""The functions that we use of the table `OrtApi`."""
-
-INVALID_ARGUMENT = 2
 MESSAGE_BYTES = 256
-NULL, BYTE = ir.Constant(POINTER, None), ir.IntType(8)
 
 
-class _Function:
-    """A function under construction, which calls onnxruntime through the table at `api`."""
-
-    def __init__(self, module: Any, result: Any, parameters: Sequence[Any] = (), exported_as: str = ""):
-        name = exported_as or module.get_unique_name("function")
-        self.function = ir.Function(module, ir.FunctionType(result, parameters), name)
-        self.function.linkage = "" if exported_as else "internal"
-        self.module, self.builder = module, ir.IRBuilder(self.function.append_basic_block("entry"))
-        self.api: Any = None
-
-    def local(self, type: Any) -> Any:
-        """The address of a variable that starts as zeros."""
-        with self.builder.goto_entry_block():
-            self.builder.position_at_start(self.builder.block)
-            variable = self.builder.alloca(type)
-            self.builder.store(ir.Constant(type, None), variable)
-        variable.type = POINTER
-        return variable
-
-    def word(self, block: Any, position: int) -> Any:
-        return self.builder.gep(block, [I64(position)], source_etype=I64)
-
-    def read(self, block: Any, position: int, type: Any = I64) -> Any:
-        return self.builder.load(self.word(block, position), typ=type)
-
-    def call_slot(self, table: Any, position: int, arguments: Sequence[Any], result: Any = POINTER) -> Any:
-        function = self.read(
-            table, position, ir.FunctionType(result, [x.type for x in arguments]).as_pointer()
-        )
-        return self.builder.call(function, arguments)
-
-    def invoke(self, name: str, *arguments: Any) -> Any:
-        """Gives the API function's status, which is NULL for success."""
-        return self.call_slot(self.api, API[name], arguments)
-
-    def release(self, kind: str, handle: Any) -> None:
-        self.call_slot(self.api, API[f"Release{kind}"], [handle], VOID)
-
-    def pass_on(self, status: Any) -> None:
-        with self.builder.if_then(self.builder.icmp_unsigned("!=", status, NULL), likely=False):
-            self.builder.ret(status)
-
-    def fetch(self, name: str, *arguments: Any, type: Any = POINTER) -> Any:
-        """What an API function writes to its last argument. If it fails, this function does too."""
-        answer = self.local(type)
-        self.pass_on(self.invoke(name, *arguments, answer))
-        return self.builder.load(answer, typ=type)
-
-
-class _Compute(_Function):
+class _Compute(Function):
     """An operator's `KernelComputeV2`: fills the two blocks of runtime/abi.py, and runs the kernel."""
 
-    def __init__(self, module: Any, symbols: Mapping[str, str], signature: abi.Signature, cpus: Any):
+    def __init__(
+        self, module: ir.Module, symbols: Mapping[str, str], signature: abi.Signature, cpus: ir.Value
+    ):
         super().__init__(module, POINTER, [POINTER, POINTER])
         self.symbols, self.signature, builder, offsets = symbols, signature, self.builder, signature.offsets
         self.api, self.context = self.function.args
@@ -125,7 +58,7 @@ class _Compute(_Function):
         self.report(self.read(self.block, abi.STATUS), self.block)
         builder.ret(NULL)
 
-    def take_input(self, position: int, spec: Spec) -> Any:
+    def take_input(self, position: int, spec: Spec) -> ir.Value:
         builder, offsets, rank = self.builder, self.signature.offsets, len(spec.shape)
         first = offsets.input_shapes[position].start
         tensor = self.fetch("KernelContext_GetInput", self.context, I64(position))
@@ -145,31 +78,29 @@ class _Compute(_Function):
         self.pass_data(tensor, abi.FIRST_ARGUMENT + position)
         return tensor
 
-    def pass_data(self, tensor: Any, position: int) -> None:
+    def pass_data(self, tensor: ir.Value, position: int) -> None:
         self.pass_on(self.invoke("GetTensorMutableData", tensor, self.word(self.block, position)))
 
-    def elements(self, shape: slice) -> Any:
+    def elements(self, shape: slice) -> ir.Value:
         sizes = [self.read(self.sizes, position) for position in range(shape.start, shape.stop)]
         return reduce(self.builder.mul, sizes)
 
-    def prepare(self, threads: Any) -> None:
+    def prepare(self, threads: ir.Value) -> None:
         self.builder.store(threads, self.word(self.sizes, abi.THREADS))
         self.report(call(self.builder, self.symbols[abi.PREPARE], I64, [self.sizes]), self.sizes)
 
-    def run(self, threads: Any, memory_info: Any) -> None:
+    def run(self, threads: ir.Value, memory_info: ir.Value) -> None:
         """The workspace comes from onnxruntime's arena, so it is reused from run to run.
 
         onnxruntime does not say how many threads it has. With fewer, the later turns find no task left.
         """
-        builder, turn = self.builder, _Function(self.module, VOID, [POINTER, I64])
+        builder, turn = self.builder, Function(self.module, VOID, [POINTER, I64])
         call(turn.builder, self.symbols[abi.RUN], VOID, turn.function.args[:1])
         turn.builder.ret_void()
 
         allocator = self.fetch("KernelContext_GetAllocator", self.context, memory_info)
-        size, answer = (
-            builder.add(self.read(self.sizes, abi.WORKSPACE_BYTES), I64(abi.ALIGNMENT)),
-            self.local(I64),
-        )
+        size = builder.add(self.read(self.sizes, abi.WORKSPACE_BYTES), I64(abi.ALIGNMENT))
+        answer = self.local(I64)
         status = self.invoke("AllocatorAlloc", allocator, size, answer)
         with builder.if_then(builder.icmp_unsigned("==", status, NULL), likely=True):
             start = builder.and_(
@@ -187,49 +118,43 @@ class _Compute(_Function):
             self.release("Allocator", allocator)
             builder.ret(status)
 
-    def report(self, status: Any, block: Any) -> None:
+    def report(self, status: ir.Value, block: ir.Value) -> None:
+        """Return the kernel's error message, unless its status is 0."""
         for number, message in enumerate(self.signature.messages, 1):
             with self.builder.if_then(self.builder.icmp_signed("==", status, I64(number)), likely=False):
                 self.fail(message, block)
 
-    def fail(self, message: str, block: Any) -> None:
+    def fail(self, message: str, block: ir.Value) -> None:
         """Return an error, with a failure value of `block` in place of each {0}, {1} and {2}."""
-        field = re.compile(r"\{([012])\}")
-        values = [self.read(block, abi.FAILURE_VALUES + int(k), F64) for k in field.findall(message)]
-        text = _string(self.module, field.sub("%.16g", message.replace("%", "%%")))
+        values = [
+            self.read(block, abi.FAILURE_VALUES + int(k), F64) for k in abi.FAILURE_FIELD.findall(message)
+        ]
+        text = define_string(self.module, abi.FAILURE_FIELD.sub("%.16g", message.replace("%", "%%")))
         buffer = self.local(ir.ArrayType(BYTE, MESSAGE_BYTES))
         self.builder.call(self.module.globals["snprintf"], [buffer, I64(MESSAGE_BYTES), text, *values])
         self.builder.ret(self.invoke("CreateStatus", I32(INVALID_ARGUMENT), buffer))
 
 
-def _global(module: Any, value: Any, constant: bool = True) -> Any:
-    variable = ir.GlobalVariable(module, value.type, module.get_unique_name("data"))
-    variable.initializer, variable.global_constant, variable.linkage = value, constant, "private"
-    return variable
-
-
-def _string(module: Any, text: str) -> Any:
-    data = bytearray(text.encode() + b"\0")
-    return _global(module, ir.Constant(ir.ArrayType(BYTE, len(data)), data))
-
-
-def _getter(module: Any, value: Any) -> Any:
-    getter = _Function(module, value.type)
+def _getter(module: ir.Module, value: ir.Value) -> ir.Value:
+    getter = Function(module, value.type)
     getter.builder.ret(value)
     return getter.function
 
 
-def _element_types(module: Any, specs: Sequence[Any]) -> Any:
+def _element_types(module: ir.Module, specs: Sequence[Any]) -> ir.Value:
     """A function from a tensor's position to ONNX's code for its type."""
     codes = [I32(int(onnx_ir.DataType.from_numpy(numpy_dtype(spec.dtype)))) for spec in specs]
-    table, getter = _global(module, ir.Constant.literal_array(codes)), _Function(module, I32, [POINTER, I64])
+    table, getter = (
+        define_global(module, ir.Constant.literal_array(codes)),
+        Function(module, I32, [POINTER, I64]),
+    )
     getter.builder.ret(getter.builder.load(getter.builder.gep(table, [I64(0), getter.function.args[1]])))
     return getter.function
 
 
-def _operator(module: Any, name: str, signature: abi.Signature, compute: Any) -> Any:
+def _operator(module: ir.Module, name: str, signature: abi.Signature, compute: ir.Value) -> ir.Value:
     """An `OrtCustomOp`. A kernel's only state is the address of the API table."""
-    create, destroy = _Function(module, POINTER, [POINTER] * 4), _Function(module, VOID)
+    create, destroy = Function(module, POINTER, [POINTER] * 4), Function(module, VOID)
     _, api, _, state = create.function.args
     create.builder.store(api, state)
     create.builder.ret(NULL)
@@ -238,7 +163,7 @@ def _operator(module: Any, name: str, signature: abi.Signature, compute: Any) ->
     fields = {
         "version": I32(API_VERSION),
         "CreateKernel": NULL,
-        "GetName": _getter(module, _string(module, name)),
+        "GetName": _getter(module, define_string(module, name)),
         "GetExecutionProviderType": _getter(module, NULL),  # the CPU
         "GetInputType": _element_types(module, signature.inputs),
         "GetInputTypeCount": _getter(module, I64(len(signature.inputs))),
@@ -259,25 +184,27 @@ def _operator(module: Any, name: str, signature: abi.Signature, compute: Any) ->
         "GetStartVersion": one,
         "GetEndVersion": _getter(module, I32(2**31 - 1)),
     }
-    return _global(module, ir.Constant.literal_struct(list(fields.values())))
+    return define_global(module, ir.Constant.literal_struct(list(fields.values())))
 
 
-def _count_cpus(builder: Any, target: Target) -> Any:
+def _count_cpus(builder: ir.IRBuilder, target: Target) -> ir.Value:
     online = 58 if "apple" in target.triple else 84  # _SC_NPROCESSORS_ONLN
     return lanewise(builder, "smin", call(builder, "sysconf", I64, [I32(online)]), I64(MAX_THREADS))
 
 
-def _register(module: Any, domain_name: str, operators: Sequence[Any], cpus: Any, target: Target) -> None:
+def _register(
+    module: ir.Module, domain_name: str, operators: Sequence[Any], cpus: ir.Value, target: Target
+) -> None:
     """The entry point, which onnxruntime calls when it loads the library."""
-    entry = _Function(module, POINTER, [POINTER, POINTER], exported_as="RegisterCustomOps")
+    entry = Function(module, POINTER, [POINTER, POINTER], exported_as="RegisterCustomOps")
     builder, (options, api_base) = entry.builder, entry.function.args
     entry.api = entry.call_slot(api_base, 0, [I32(API_VERSION)])
     with builder.if_then(builder.icmp_unsigned("==", entry.api, NULL)):
-        message = _string(module, f"roicomp's kernels need onnxruntime 1.{API_VERSION} or later")
+        message = define_string(module, f"roicomp's kernels need onnxruntime 1.{API_VERSION} or later")
         oldest_api = entry.call_slot(api_base, 0, [I32(1)])
         builder.ret(entry.call_slot(oldest_api, API["CreateStatus"], [I32(INVALID_ARGUMENT), message]))
     builder.store(_count_cpus(builder, target), cpus)
-    domain = entry.fetch("CreateCustomOpDomain", _string(module, domain_name))
+    domain = entry.fetch("CreateCustomOpDomain", define_string(module, domain_name))
     for operator in operators:
         entry.pass_on(entry.invoke("CustomOpDomain_Add", domain, operator))
     builder.ret(entry.invoke("AddCustomOpDomain", options, domain))
@@ -288,7 +215,7 @@ def build_library(domain: str, kernels: Mapping[str, Lowered[Any]], target: Targ
     module, machine = ir.Module("operators", ir.Context()), target.machine()
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     ir.Function(module, ir.FunctionType(I32, [POINTER, I64, POINTER], var_arg=True), "snprintf")
-    cpus, objects, operators = _global(module, I64(1), constant=False), [], []
+    cpus, objects, operators = define_global(module, I64(1), constant=False), [], []
     for name, lowered in kernels.items():
         # With the domain in them, the symbols of two libraries in one process never clash.
         symbols = {entry: f"{domain}.{target.cpu}.{name}.{entry}" for entry in (abi.PREPARE, abi.RUN)}

@@ -27,7 +27,7 @@ def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 
 
 def _load(path: Path) -> ir.Model:
-    """ONNX's own checker would refuse many models that onnxruntime runs."""
+    """This makes its own checks, since ONNX's checker refuses many models that onnxruntime runs."""
     try:
         model = ir.load(path, "protobuf")
         if not (model.opset_imports and model.graph.outputs):
@@ -52,7 +52,7 @@ def _load(path: Path) -> ir.Model:
 
 
 def _name_domain(model: ir.Model, rewriter: Rewriter) -> str:
-    """It names what the operators compute, so that onnxruntime refuses a library made for another model."""
+    """The domain has a hash of the operators, so onnxruntime refuses a library made for another model."""
     domain = f"{DOMAIN}.{hashlib.sha256(repr(rewriter.operators).encode()).hexdigest()[:12]}"
     for node in model.graph.all_nodes():
         if node.domain == DOMAIN:

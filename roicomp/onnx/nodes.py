@@ -64,7 +64,7 @@ def producer(value: ir.Value, role: str, *op_types: str) -> ir.Node:
 
 
 def constant(value: ir.Value) -> np.ndarray | None:
-    """An initializer that is also an input is only a default."""
+    """The value, if it is constant. An initializer that is also an input is not, being a default."""
     value = origin(value)
     is_constant = is_op(value.producer(), "Constant") or not (value.producer() or value.is_graph_input())
     tensor = ir.convenience.get_const_tensor(value) if is_constant else None

@@ -144,11 +144,9 @@ def _pyramid(
     )
 
 
-def match_pyramid(last: ir.Node, opset: int) -> Match:
-    views, scatters = Views(), [last]
-    while (node := origin(operand(scatters[0], 0)).producer()) and ends_pyramid(node):
-        scatters.insert(0, node)
-    first, *others = levels = [_level(views, scatter) for scatter in scatters]
+def _shared_options(levels: list[_Level], opset: int) -> dict[str, Any]:
+    """The options of `_pyramid`. The levels may differ only in their maps, scales and numbers."""
+    first, *others = levels
     options = [align_options(level.align, opset) for level in levels]
     scales, numbers = tuple(each.pop("spatial_scale") for each in options), tuple(x.number for x in levels)
     require({each.pop("mode") for each in options} == {"avg"}, "it takes maxima")
@@ -159,13 +157,22 @@ def match_pyramid(last: ir.Node, opset: int) -> Match:
         require(level.levels is first.levels, "its levels are chosen by different tensors")
         same_boxes = (level.boxes.key(), level.batch.key()) == (first.boxes.key(), first.batch.key())
         require(same_boxes, "its levels take their boxes from different tensors")
+    return options[0] | {"numbers": numbers, "scales": scales}
+
+
+def match_pyramid(last: ir.Node, opset: int) -> Match:
+    views, scatters = Views(), [last]
+    while (node := origin(operand(scatters[0], 0)).producer()) and ends_pyramid(node):
+        scatters.insert(0, node)
+    levels = [_level(views, scatter) for scatter in scatters]
+    first, options = levels[0], _shared_options(levels, opset)
     maps = [operand(level.align, 0) for level in levels]
     spec, *other_specs = map(map_spec, maps)
     require(set(other_specs) <= {spec}, "its maps differ in their channels or types")
     images = {x.shape[0] for x in maps if x.shape and isinstance(x.shape[0], int)}
     require(len(images) <= 1, "its maps hold different numbers of images")
 
-    bins = (spec.shape[1], *options[0]["output_size"])
+    bins = (spec.shape[1], *options["output_size"])
     for level in levels:
         views.shapes[level.align.outputs[0]] = (views.axis(level.align.outputs[0], 0), *bins)
     shape = _shape_of_zeros(views, operand(scatters[0], 0))
@@ -183,15 +190,14 @@ def match_pyramid(last: ir.Node, opset: int) -> Match:
             count = nodes.add("Sub", rows, nodes.add("Gather", nodes.add("Shape", table), [0]))
             return nodes.add("Mul", count, pads)
 
+        no_level = min(options["numbers"]) - 1
         return [
             nodes.add("Pad", boxes, missing(boxes, [0, 0, 1, 0])),
             nodes.add("Pad", batch, missing(batch, [0, 1])),
-            nodes.add("Pad", first.levels, nodes.add("Abs", missing(first.levels, [0, 1])), min(numbers) - 1),
+            nodes.add("Pad", first.levels, nodes.add("Abs", missing(first.levels, [0, 1])), no_level),
             *maps,
         ]
 
     specs = [Spec((None, 4), spec.dtype), *[Spec((None,), "int64")] * 2, *[spec] * len(maps)]
-    operator = Operator.of(
-        "MultiScaleRoiAlign", _pyramid, specs, options[0] | {"numbers": numbers, "scales": scales}
-    )
+    operator = Operator.of("MultiScaleRoiAlign", _pyramid, specs, options)
     return Match(operator, last.outputs[0], [level.align for level in levels], make_inputs)

@@ -95,6 +95,7 @@ class Rewriter:
         self.replaced.insert(place, Replaced(match.operator.name, names, len(unused), bool(match.make_guard)))
 
     def _is_known(self, op_type: str) -> bool:
+        """Whether the model's opset has a definition of the op that the matchers were written for."""
         try:
             changed = onnx.defs.get_schema(op_type, self.opset).since_version
         except onnx.defs.SchemaError:
@@ -116,7 +117,7 @@ def _fixed_sizes(shape: ir.Shape) -> ir.Shape:
 
 
 def _needed_only_for(last: ir.Node) -> list[ir.Node]:
-    """In their graph's order, with `last` itself."""
+    """`last` and the nodes whose results only it needs, in their graph's order."""
     found = {last: None}
     for node in reversed(last.graph or ()):
         users = [user for value in node.outputs for user in value.consumers()]

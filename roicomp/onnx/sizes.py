@@ -31,7 +31,7 @@ class Sizes:
         self._bounds: list[Size] = []
 
     def _symbol(self, kind: str, value: ir.Value, position: int) -> Size:
-        """For a tensor's "axis" or "element". Nothing checks a model's names for sizes, so none is used."""
+        """For a tensor's "axis" or "element". A model's own names for sizes are unchecked, so go unused."""
         place = kind, value, position
         if place not in self._symbols:
             symbol = self._symbols[place] = sympy.Symbol(

@@ -30,6 +30,8 @@ SIZES, STATUS, WORKSPACE, FIRST_ARGUMENT = 0, 4, 5, 6
 COUNTERS = 3
 ALIGNMENT = 64
 """Of the workspace, in bytes."""
+FAILURE_FIELD = re.compile(r"\{([012])\}")
+"""In a message, the place of a failure value."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,7 @@ class Signature:
         return Offsets(self)
 
     def failure(self, status: int, values: Sequence[float]) -> str:
-        return re.sub(
-            r"\{([012])\}", lambda field: f"{values[int(field[1])]:.16g}", self.messages[status - 1]
-        )
+        return FAILURE_FIELD.sub(lambda field: f"{values[int(field[1])]:.16g}", self.messages[status - 1])
 
 
 class Offsets:

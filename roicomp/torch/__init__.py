@@ -17,7 +17,7 @@ try:
         RoIPool,
         SpatialSoftArgmax,
     )
-    from roicomp.torch.patching import is_patched, patch, patched, unpatch
+    from roicomp.torch.patches.installing import is_patched, patch, patched, unpatch
 except (AttributeError, ImportError, TypeError):
     require_supported_torch()
     raise

@@ -19,18 +19,18 @@ from roicomp.ops.box_ops import (
 from roicomp.ops.spatial_ops import spatial_soft_argmax
 from roicomp.ops.types import OutputSize
 from roicomp.torch.pyramids import Boxes, pool_pyramid
-from roicomp.trace.options import constant, integer
+from roicomp.trace.options import constant, integer, pair
 from roicomp_dialects.declarations import sampling_ops as declared
 from roicomp_dialects.declarations.sampling import SamplingDef
 
 
 def _temperature(log_temperature: Tensor) -> Tensor:
-    """In 16 bits, `exp` would round again, and soon reach 0 or infinity."""
+    """In at least float32, since a 16-bit `exp` would round again, and soon reach 0 or infinity."""
     return log_temperature.to(torch.promote_types(log_temperature.dtype, torch.float32)).exp()
 
 
 def _soft_argmax(input: Tensor, log_temperature: Tensor, **options: Any) -> Tensor:
-    """torch.fx would freeze the `exp` of a buffer, were it outside this call."""
+    """The `exp` is inside this call, because torch.fx would turn that of a buffer into a constant."""
     return spatial_soft_argmax(input, _temperature(log_temperature), **options)
 
 
@@ -159,7 +159,7 @@ class MultiScaleRoIAlign(_Options):
         canonical_level: int = 4,
     ):
         super().__init__(
-            output_size=tuple(output_size) if isinstance(output_size, Sequence) else (output_size,) * 2,
+            output_size=tuple(pair(output_size, "output_size")),
             sampling_ratio=sampling_ratio,
             canonical_scale=canonical_scale,
             canonical_level=canonical_level,

@@ -25,14 +25,13 @@ def _octaves(large: Any, small: Any) -> int:
 
 
 def infer_scales(maps: Sequence[Tensor], image_shapes: Sequence[tuple[int, int]]) -> list[float]:
-    """Padding and rounding distort a short side most, so this reads the long one.
+    """Each map's scale, from its long side, which padding and rounding distort least.
 
     Only the first map is compared with the images, which lack the batch's padding. The others share it.
     """
-    if len(image_shapes) == 0 or any([len(shape) != 2 or shape[0] < 0 for shape in image_shapes]):
-        raise ArgumentError(f"image_shapes must hold each image's (H, W), got {image_shapes}")
     axis = 0 if maps[0].shape[2] >= maps[0].shape[3] else 1
-    image = max([shape[axis] for shape in image_shapes])
+    valid = len(image_shapes) > 0 and all([len(shape) == 2 and shape[0] >= 0 for shape in image_shapes])
+    image = max([shape[axis] for shape in image_shapes]) if valid else 0
     if image <= 0:
         raise ArgumentError(f"image_shapes must hold each image's (H, W), got {image_shapes}")
     sides = [max(features.shape[2 + axis], 1) for features in maps]
@@ -44,9 +43,11 @@ def infer_scales(maps: Sequence[Tensor], image_shapes: Sequence[tuple[int, int]]
 
 
 def _torchvision_levels(boxes: Boxes, first: int, last: int, options: dict[str, Any]) -> Tensor:
-    """It counts octaves from the first map's, and takes the count as an index, whatever the strides are."""
+    """torchvision counts octaves from the first map's, and uses the count as an index into the maps."""
     tables = [torch.as_tensor(table) for table in ([boxes] if hasattr(boxes, "shape") else boxes)]
-    corners = torch.cat([table[:, -4:].detach() for table in tables if table.ndim == 2])
+    corners = torch.cat(
+        [table[:, -4:].detach() for table in tables if table.ndim == 2] or [torch.empty(0, 4)]
+    )
     x1, y1, x2, y2 = corners.to(torch.promote_types(corners.dtype, torch.float32)).unbind(1)
     side = ((x2 - x1) * (y2 - y1)).sqrt()
     level = options["canonical_level"] + torch.log2(side / options["canonical_scale"]) + 1e-6

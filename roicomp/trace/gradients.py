@@ -128,7 +128,8 @@ class SplitProgram:
         # Saving residuals changes the graph, which the user's schedule or kernel would then not fit.
         save = save and program.schedule is None and not (program.interpreted or program.kernel)
         split = split_vjp(program.graph, inputs, save, share)
-        self.program, self.unread, self._positions = program, split.unread, list(split.residuals.values())
+        self.program, self.inputs, self.unread = program, inputs, split.unread
+        self._positions = list(split.residuals.values())
         self.forward = program_for(split.forward, None, False) if split.residuals else program
         self.backward: Callable[[tuple[Cotangent, ...]], Program] = cache(
             lambda cotangents: program_for(split.backward(cotangents), None, program.interpreted)
@@ -138,7 +139,7 @@ class SplitProgram:
         return [results[position] for position in self._positions]
 
 
-_split_program = lru_cache(maxsize=1024)(SplitProgram)
+split_program = lru_cache(maxsize=1024)(SplitProgram)
 
 
 class _EagerCall:
@@ -155,7 +156,7 @@ class _EagerCall:
         on_host = all([type(x) in (np.ndarray, float) for x in trace.values])
         inputs = tuple([x.id for x in self.call.inputs])
         self.trace = trace
-        self.split = _split_program(program, inputs, on_host and can_save(shapes_of(trace.values)))
+        self.split = split_program(program, inputs, on_host and can_save(shapes_of(trace.values)))
 
     def run(self) -> Any:
         arrays = cached(self.split.forward.dispatch, self.trace.values)(*self.trace.values)

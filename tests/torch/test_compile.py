@@ -301,7 +301,11 @@ def test_kernels_gradients_and_filtered_boxes_keep_a_full_graph():
 def test_compiling_keeps_no_module_alive(stateful):
     module = Stateful()
     compiled(module)(torch.ones(2))
-    references = [weakref.ref(module), weakref.ref(module.weight), *rct.dynamo._recordings.valuerefs()[-1:]]
+    references = [
+        weakref.ref(module),
+        weakref.ref(module.weight),
+        *rct.dynamo.calls._recordings.valuerefs()[-1:],
+    ]
     del module
     torch.compiler.reset()
     for _ in range(2):

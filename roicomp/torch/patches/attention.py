@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial, reduce
 from types import ModuleType
 from typing import Any
@@ -10,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.ops.point_ops import deformable_attention
 from roicomp.torch.dispatch import is_direct, needs_autograd
 from roicomp.torch.patches.base import (
     FLOAT_DTYPES,
+    REFUSALS,
     Changes,
     are_tensors,
     disguised,
@@ -49,7 +50,7 @@ class _Attention(torch.autograd.Function):
         tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
         if not torch.is_grad_enabled():
             return None, None, *gradients(_ours, tensors, ctx.options, grad, needed)
-        # The views keep apart operands that were computed from each other.
+        # One operand may be computed from another. With views, each gets only its own gradient.
         views = [x.view_as(x) for x in tensors[:3]]
         with torch.autocast("cpu", enabled=False):
             y = ctx.original(*[x.to(torch.promote_types(x.dtype, grad.dtype)) for x in views])
@@ -82,18 +83,16 @@ def _attend(
     value = value.to(reduce(torch.promote_types, dtypes))
     levels = shapes if isinstance(shapes, Tensor) else torch.tensor([*map(tuple, shapes)], device="cpu")
     operands = value, locations, weights, levels
-    if torch.compiler.is_dynamo_compiling():  # which can neither catch a refusal nor read the locations
+    if torch.compiler.is_dynamo_compiling():  # it can neither catch a refusal nor read the locations
         fits = len(levels) <= MAX_LEVELS and max(num_points or [locations.shape[-2]]) <= MAX_POINTS
         return _ours(*operands, num_points, method) if fits and method == "default" else original(*tensors)
     if method == "discrete" and not is_within(locations, MAX_COORDINATE / 2 / max(value.shape[1], 1)):
         return original(*tensors)  # it reads a border pixel where we give NaN
-    try:
+    with suppress(*REFUSALS):
         if needs_autograd(operands):
             # The original saves copies too, so its caller may change these, or make them in inference mode.
             return _Attention.apply(original, (num_points, method), *[x.clone() for x in operands])
         return _ours(*operands, num_points, method)
-    except (ArgumentError, ArgumentTypeError):
-        pass  # the original takes more, or raises its own error
     return original(*tensors)
 
 
@@ -169,7 +168,7 @@ def _install_function(path: str, make: Callable[..., Any], changes: Changes, mod
 
 
 def _install_on_instances(class_name: str, changes: Changes, module: ModuleType) -> None:
-    """Each layer stores the function. A property of its class hides that, and leaves the layer as it is."""
+    """Each layer stores the function in an attribute. A property on its class overrides that."""
     name, theirs = "ms_deformable_attn_core", getattr(module, _V2, None)
     if hasattr(module, class_name) and (ours := _replacement(theirs, _function_v2_for)):
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.runtime.arrays import FLOATS
 from roicomp.torch.dispatch import is_direct
 from roicomp.torch.tensors import TORCH_DTYPES
@@ -19,6 +20,9 @@ from roicomp.trace.tracing import Trace
 
 FLOAT_DTYPES = frozenset(TORCH_DTYPES[name] for name in FLOATS)
 
+REFUSALS = (ArgumentError, ArgumentTypeError)
+"""After one of these, a replacement calls the original. That takes more, or raises its own error."""
+
 
 class Changes(ExitStack):
     """Makes replacements, and undoes them when it closes. `names` lists what users would call them."""
@@ -27,8 +31,8 @@ class Changes(ExitStack):
         super().__init__()
         self.names: list[str] = []
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
-        """Set an attribute of a module or a class. If another library sets it later, that stays."""
+    def set(self, owner: object, name: str, value: object) -> None:
+        """Set an attribute of a module or a class. If another library sets it later, undoing leaves that."""
         before = vars(owner).get(name)
 
         def undo() -> None:
@@ -50,7 +54,7 @@ class Changes(ExitStack):
 
 
 def disguised(function: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    """torch.fx and pickle store a function by its name, and TorchScript must compile the original."""
+    """Give it the original's name, for torch.fx and pickle, and make TorchScript compile the original."""
     update_wrapper(function, original, updated=())
     vars(function)["__prepare_scriptable__"] = lambda: original
     return function
@@ -63,7 +67,7 @@ def is_original(function: Any) -> bool:
 
 
 def are_tensors(values: Sequence[Any]) -> bool:
-    """Not of a subclass, whose `__torch_function__` must see the library's own calls."""
+    """False for a subclass, whose `__torch_function__` must see the library's own calls."""
     return all([type(x) in (Tensor, torch.nn.Parameter) for x in values])
 
 
@@ -75,7 +79,7 @@ def are_plain(*tensors: Any) -> bool:
 
 
 def is_within(coordinates: Tensor, limit: float) -> bool:
-    """False for NaN too."""
+    """Whether no coordinate is NaN, or further than `limit` from 0."""
     return not coordinates.numel() or all(
         [abs(end.item()) <= limit for end in coordinates.detach().aminmax()]
     )

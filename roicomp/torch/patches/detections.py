@@ -8,15 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.ops.image_ops import paste_masks
 from roicomp.ops.nms import nms
 from roicomp.torch.dispatch import needs_autograd
-from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, are_plain, disguised, is_original, is_within
+from roicomp.torch.patches.base import (
+    FLOAT_DTYPES,
+    REFUSALS,
+    Changes,
+    are_plain,
+    disguised,
+    is_original,
+    is_within,
+)
 from roicomp_dialects.limits import MAX_COORDINATE
 
 
-def _suppresses(boxes: Tensor, threshold: Any, *columns: Tensor) -> bool:
+def _can_suppress(boxes: Tensor, threshold: Any, *columns: Tensor) -> bool:
     if not are_plain(boxes, *columns):
         return False
     if boxes.dtype not in (torch.float32, torch.float64) or columns[0].dtype != boxes.dtype:
@@ -28,7 +35,7 @@ def _suppresses(boxes: Tensor, threshold: Any, *columns: Tensor) -> bool:
 def _nms(
     original: Callable[..., Tensor], keyset: Any, boxes: Tensor, scores: Tensor, threshold: float
 ) -> Tensor:
-    if _suppresses(boxes, threshold, scores):
+    if _can_suppress(boxes, threshold, scores):
         return nms(boxes.detach(), scores.detach(), threshold)
     return original(keyset, boxes, scores, threshold)
 
@@ -37,7 +44,7 @@ def _batched_nms_for(module: ModuleType, name: str) -> Callable[..., Tensor]:
     original = getattr(module, name)
 
     def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-        if _suppresses(boxes, iou_threshold, scores, idxs) and is_original(module.nms):
+        if _can_suppress(boxes, iou_threshold, scores, idxs) and is_original(module.nms):
             return nms(boxes.detach(), scores.detach(), float(iou_threshold), classes=idxs.detach())
         return original(boxes, scores, idxs, iou_threshold)
 
@@ -48,24 +55,22 @@ def _paste_masks_for(roi_heads: Any) -> Callable[..., Tensor]:
     original = roi_heads.paste_masks_in_image
 
     def paste(masks: Tensor, boxes: Tensor, img_shape: Any, padding: int = 1) -> Tensor:
-        """Within a ring of zeros and on boxes of whole pixels, torchvision's rule is `paste_masks`'s."""
-        if (
-            are_plain(masks, boxes)
-            and _pastes(masks, boxes, padding)
-            and is_original(roi_heads.paste_mask_in_image)
-        ):
+        """torchvision pads each mask with zeros, and rounds its box. After that, its rule equals ours."""
+        if _can_paste(masks, boxes, padding) and is_original(roi_heads.paste_mask_in_image):
             padded, scale = roi_heads.expand_masks(masks, padding)
             corners = roi_heads.expand_boxes(boxes.detach(), scale).long()
             corners[:, 2:] += 1
             if is_within(corners.double(), MAX_COORDINATE) and (corners[:, 2:] > corners[:, :2]).all():
-                with suppress(ArgumentError, ArgumentTypeError):
+                with suppress(*REFUSALS):
                     return paste_masks(padded[:, 0], corners, img_shape, threshold=None)[:, None]
         return original(masks, boxes, img_shape, padding)
 
     return disguised(paste, original)
 
 
-def _pastes(masks: Tensor, boxes: Tensor, padding: int) -> bool:
+def _can_paste(masks: Tensor, boxes: Tensor, padding: int) -> bool:
+    if not are_plain(masks, boxes):
+        return False
     fit = masks.ndim == 4 and masks.shape[1] == 1 and boxes.shape == (len(masks), 4) and padding >= 1
     return fit and masks.dtype in FLOAT_DTYPES and not needs_autograd([masks])
 

@@ -8,10 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from roicomp.errors import ArgumentError
 from roicomp.ops import point_ops
 from roicomp.torch.dispatch import is_direct
-from roicomp.torch.patches.base import FLOAT_DTYPES, Changes, gradients, is_within
+from roicomp.torch.patches.base import FLOAT_DTYPES, REFUSALS, Changes, gradients, is_within
 from roicomp_dialects.limits import MAX_COORDINATE
 
 MODES = dict(enumerate(("bilinear", "nearest", "bicubic")))
@@ -21,6 +20,7 @@ PADDINGS = dict(enumerate(("zeros", "border", "reflection")))
 LEAST_VALUES = 2**16
 """Of a result. PyTorch makes about one in a nanosecond, and a call of ours costs ten microseconds."""
 VECTOR = 16
+"""Of float32 lanes. With fewer points or channels than this, our kernels' vectors are partly empty."""
 
 _grid_sample = inspect.unwrap(point_ops.grid_sample)
 
@@ -57,7 +57,7 @@ def _named(mode: int, padding: int, aligned: bool, *_: Any) -> tuple[Any, ...]:
 def _forward(original: Callable[..., Any], keyset: Any, x: Tensor, grid: Tensor, *codes: Any) -> Any:
     options = _named(*codes)
     if _takes(x, grid, options[0], options[1], backward=False):
-        with suppress(ArgumentError):  # PyTorch takes more, or raises its own error
+        with suppress(*REFUSALS):
             return _grid_sample(x.detach(), grid.detach(), *options)
     return original(keyset, x, grid, *codes)
 
@@ -67,7 +67,7 @@ def _backward(
 ) -> Any:
     options = _named(*codes)
     if _takes(x, grid, options[0], options[1], backward=True) and is_direct([grad]):
-        with suppress(ArgumentError):
+        with suppress(*REFUSALS):
             found = gradients(_grid_sample, (x, grid), options, grad, needed=codes[3])
             return tuple([g if g is None else g.contiguous() for g in found])  # compiled graphs rely on that
     return original(keyset, grad, x, grid, *codes)

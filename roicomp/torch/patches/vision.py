@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from roicomp.errors import ArgumentError, ArgumentTypeError, GradientError
+from roicomp.errors import ArgumentError, GradientError
 from roicomp.ops import box_ops
 from roicomp.ops.backward import Backward
 from roicomp.torch.dispatch import NO_FORWARD_MODE, are_ordinary, may_save
 from roicomp.torch.patches.base import (
     FLOAT_DTYPES,
+    REFUSALS,
     Changes,
     are_tensors,
     disguised,
@@ -63,12 +64,12 @@ _BACKWARD: dict[str, Callable[..., Any]] = {
 }
 
 
-def _supported(x: Tensor, rois: Tensor) -> bool:
+def _are_floats(x: Tensor, rois: Tensor) -> bool:
     return x.dtype in FLOAT_DTYPES and rois.dtype in FLOAT_DTYPES
 
 
 def _needs_their_autograd(name: str, x: Tensor, rois: Tensor) -> bool:
-    """It links the boxes to the result, though with no gradient, and never keeps the map."""
+    """Unlike ours, it takes boxes that require grad and gives them none, and it never saves the map."""
     return rois.requires_grad or (name == "roi_pool" and not may_save([x]))
 
 
@@ -87,7 +88,7 @@ def _override(changes: Changes, name: str, key: str, ours: Callable[..., Any]) -
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
             raise GradientError(NO_FORWARD_MODE)  # torchvision would give a derivative of zero
         # A traced graph keeps torchvision's op, so that a cached or exported one does not need roicomp.
-        if not (are_ordinary(keyset) and _supported(x, rois)):
+        if not (are_ordinary(keyset) and _are_floats(x, rois)):
             return original(keyset, x, rois, *options)
         if above_autograd and torch.is_grad_enabled() and _needs_their_autograd(name, x, rois):
             return original(keyset, x, rois, *options)  # their autograd then calls our kernels
@@ -119,7 +120,7 @@ def _multiscale_for(poolers: Any) -> Callable[..., Tensor]:
             and are_tensors(maps)
             and all([x.dtype == maps[0].dtype for x in maps])
             and all([x.device.type == "cpu" for x in (*maps, *boxes)])
-            and all([_supported(maps[0], table) for table in boxes])
+            and all([_are_floats(maps[0], table) for table in boxes])
             and not (torch.is_grad_enabled() and any([table.requires_grad for table in boxes]))
         )
 
@@ -134,8 +135,8 @@ def _multiscale_for(poolers: Any) -> Callable[..., Tensor]:
                 return box_ops.multiscale_roi_align(
                     maps, tables, output_size, scales, sampling_ratio, **options
                 )
-            except (ArgumentError, ArgumentTypeError):
-                pass  # the loop takes more, or raises torchvision's error
+            except REFUSALS:  # torch.compile cannot trace `suppress`
+                pass
         return original(maps, boxes, output_size, sampling_ratio, scales, mapper)
 
     return disguised(pool, original)

@@ -12,6 +12,8 @@ from roicomp.ops.nms import nms as nms_op
 from roicomp.torch.to_onnx.nodes import as_size, as_tensor, inexpressible, onnx_node, positions
 
 Scale = float | Tensor
+Bins = Sequence[int]
+"""(P, Q)."""
 
 
 def _roi_align(
@@ -19,7 +21,7 @@ def _roi_align(
     boxes: Tensor,
     batch: Tensor,
     scale: Scale,
-    size: Sequence[int],
+    size: Bins,
     ratio: int,
     aligned: bool,
     mode: str = "avg",
@@ -66,11 +68,12 @@ def _sample(x: Tensor, points: Tensor, batch: Tensor) -> Tensor:
 
 
 def _lattice(rows: Tensor, columns: Tensor) -> Tensor:
-    """[P, Q, 2] points (x, y)."""
-    return torch.stack([columns[None, :] + 0 * rows[:, None], rows[:, None] + 0 * columns[None, :]], 2)
+    """The points (x, y) [..., P, Q, 2] of rows [..., P] and columns [..., Q]."""
+    y, x = rows.unsqueeze(-1), columns.unsqueeze(-2)
+    return torch.stack([x + 0 * y, y + 0 * x], -1)
 
 
-def _bins(boxes: Tensor, scale: Scale, size: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+def _bins(boxes: Tensor, scale: Scale, size: Bins) -> tuple[Tensor, Tensor, Tensor]:
     """Of aligned boxes: the bins' starts [K, P, Q, 2], then the bins' and the boxes' extents."""
     corners = (boxes * scale - 0.5)[:, None, None]
     start, extent = corners[..., :2], corners[..., 2:] - corners[..., :2]
@@ -78,22 +81,22 @@ def _bins(boxes: Tensor, scale: Scale, size: Sequence[int]) -> tuple[Tensor, Ten
     return start + _lattice(*(positions(n, boxes) for n in size)) * step, step, extent
 
 
-def _reduced(samples: Tensor, size: Sequence[int], ratio: int, reduce: Callable[..., Tensor]) -> Tensor:
+def _reduced(samples: Tensor, size: Bins, ratio: int, reduce: Callable[..., Tensor]) -> Tensor:
     return reduce(samples.reshape(-1, samples.shape[1], size[0], ratio, size[1], ratio), (3, 5))
 
 
-def _fixed(ratio: int, op: str) -> int:
+def _require_ratio(ratio: int, op: str) -> int:
     if not ratio:
         raise inexpressible(f"{op} with an adaptive count of samples", "pass a sampling_ratio of 1 or more")
     return ratio
 
 
 def align(
-    x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Any, ratio: int, aligned: bool, mode: str
+    x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Bins, ratio: int, aligned: bool, mode: str
 ) -> Tensor:
     if mode != "max":
         return _roi_align(x, _upright(boxes, ratio, aligned), batch, scale, size, ratio, aligned, mode)
-    fine = [side * _fixed(ratio, 'roi_align in mode "max"') for side in size]
+    fine = [side * _require_ratio(ratio, 'roi_align in mode "max"') for side in size]
     return _reduced(_roi_align(x, boxes, batch, scale, fine, 1, aligned), size, ratio, torch.amax)
 
 
@@ -102,7 +105,7 @@ def multiscale_align(
     boxes: Tensor,
     batch: Tensor,
     scales: Sequence[Scale],
-    size: Any,
+    size: Bins,
     ratio: int,
     aligned: bool,
     canonical_scale: float,
@@ -129,26 +132,18 @@ def multiscale_align(
     return result
 
 
-def pool(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Any, argmax: bool) -> Tensor:
+def pool(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Bins, argmax: bool) -> Tensor:
     if argmax:
         raise inexpressible("roi_pool with return_argmax")
     if isinstance(scale, Tensor):
         boxes, scale = boxes * scale, 1.0
     rois = torch.cat([batch[:, None].to(x.dtype), boxes], 1)
-    attributes, shape = (
-        {"pooled_shape": list(size), "spatial_scale": scale},
-        (rois.shape[0], x.shape[1], *size),
-    )
-    return onnx_node(
-        "MaxRoiPool",
-        (x, rois),
-        attributes,
-        shape,
-        partial(box_ops.roi_pool, output_size=size, spatial_scale=scale),
-    )
+    attributes = {"pooled_shape": list(size), "spatial_scale": scale}
+    compute = partial(box_ops.roi_pool, output_size=size, spatial_scale=scale)
+    return onnx_node("MaxRoiPool", (x, rois), attributes, (rois.shape[0], x.shape[1], *size), compute)
 
 
-def ps_align(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Any, ratio: int) -> Tensor:
+def ps_align(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Bins, ratio: int) -> Tensor:
     """Each bin's channels become an image of their own."""
     bins, (_, channels, *sides) = size[0] * size[1], x.shape
     images = (
@@ -160,7 +155,14 @@ def ps_align(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Any, r
 
 
 def deform_pool(
-    x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, offset: Tensor, size: Any, ratio: int, gamma: float
+    x: Tensor,
+    boxes: Tensor,
+    batch: Tensor,
+    scale: Scale,
+    offset: Tensor,
+    size: Bins,
+    ratio: int,
+    gamma: float,
 ) -> Tensor:
     starts, step, extent = _bins(boxes, scale, size)
     return _pool_each(
@@ -173,12 +175,12 @@ def align_rotated(
     boxes: Tensor,
     batch: Tensor,
     scale: Scale,
-    size: Any,
+    size: Bins,
     ratio: int,
     aligned: bool,
     clockwise: bool,
 ) -> Tensor:
-    fine = [side * _fixed(ratio, "roi_align_rotated") for side in size]
+    fine = [side * _require_ratio(ratio, "roi_align_rotated") for side in size]
     boxes = boxes[:, None, None]
     centre, extent, angle = boxes[..., :2] * scale - 0.5 * aligned, boxes[..., 2:4] * scale, boxes[..., 4]
     lattice = _lattice(*((positions(n, boxes) + 0.5) / n - 0.5 for n in fine))
@@ -193,7 +195,7 @@ def _round_half_away(t: Tensor) -> Tensor:
     return t.sign() * (whole + (t.abs() - whole >= 0.5).to(t.dtype))
 
 
-def crop_and_resize(x: Tensor, boxes: Tensor, batch: Tensor, fill: Scale, size: Any, method: str) -> Tensor:
+def crop_and_resize(x: Tensor, boxes: Tensor, batch: Tensor, fill: Scale, size: Bins, method: str) -> Tensor:
     def axis(first: int, count: int, length: Any) -> tuple[Tensor, Tensor]:
         c1, c2, last = boxes[:, first : first + 1], boxes[:, first + 2 : first + 3], as_tensor(length, x) - 1
         t = 0.5 * (c1 + c2) * last
@@ -204,10 +206,8 @@ def crop_and_resize(x: Tensor, boxes: Tensor, batch: Tensor, fill: Scale, size: 
         return _round_half_away(t) if method == "nearest" else t, (t >= 0) & (t <= last)
 
     (rows, on_rows), (columns, on_columns) = axis(1, size[0], x.shape[2]), axis(0, size[1], x.shape[3])
-    points = torch.stack(
-        [rows[:, :, None] * 0 + columns[:, None], rows[:, :, None] + columns[:, None] * 0], 3
-    )
-    return torch.where(on_rows[:, None, :, None] & on_columns[:, None, None], _sample(x, points, batch), fill)
+    on_map = on_rows[:, None, :, None] & on_columns[:, None, None]
+    return torch.where(on_map, _sample(x, _lattice(rows, columns), batch), fill)
 
 
 def weighted(x: Tensor, batch: Tensor, rows: Tensor, columns: Tensor, by_bin: bool) -> Tensor:
@@ -225,7 +225,7 @@ def weighted(x: Tensor, batch: Tensor, rows: Tensor, columns: Tensor, by_bin: bo
     )
 
 
-def precise_pool(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Any) -> Tensor:
+def precise_pool(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Bins) -> Tensor:
     def weights(first: int, count: int, length: Any) -> Tensor:
         """The mean over each bin of each pixel's hat. In float64, since it divides small differences."""
         c1, c2 = ((boxes[:, k, None, None] * scale).double() for k in (first, first + 2))
@@ -237,13 +237,11 @@ def precise_pool(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: An
     return weighted(x, batch, weights(1, size[0], x.shape[2]), weights(0, size[1], x.shape[3]), by_bin=False)
 
 
-def ps_pool(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Any) -> Tensor:
+def ps_pool(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Bins) -> Tensor:
     def weights(first: int, count: int, length: Any) -> Tensor:
         c1, c2 = (_round_half_away(boxes[:, k, None, None] * scale) for k in (first, first + 2))
-        edges, pixels = (
-            positions(count + 1, x)[:, None] * ((c2 - c1).clamp(min=1) / count),
-            positions(length, x),
-        )
+        edges = positions(count + 1, x)[:, None] * ((c2 - c1).clamp(min=1) / count)
+        pixels = positions(length, x)
         inside = (pixels >= c1 + edges[:, :-1].floor()) & (pixels < c1 + edges[:, 1:].ceil())
         window = (inside & (pixels < as_tensor(length, x) - 1)).to(x.dtype)
         return window / window.sum(2, keepdim=True).clamp(min=1)
@@ -254,7 +252,7 @@ def ps_pool(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Any) ->
 def nms(
     limit: Any, boxes: Tensor, scores: Tensor, threshold: Tensor, classes: Tensor | None = None
 ) -> Tensor:
-    """ONNX's op gets each box's rank as its score, in the row of its class, so it decides no ties."""
+    """ONNX leaves ties open. So its op gets each box's rank for a score, in the row of the box's class."""
     count, order = scores.shape[0], scores.argsort(descending=True)
     ranks = positions(count, order)
     merits = (as_tensor(count, order) - ranks)[None].float()

@@ -22,7 +22,7 @@ from roicomp_dialects.declarations.sampling import SamplingDef
 
 
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
-    """The exporters' own round the quotient first, or truncate it."""
+    """Both exporters get `//` wrong: they round the quotient first, or truncate it."""
     whole = (a - a.remainder(b)).div(b, rounding_mode=None if a.is_floating_point() else "trunc")
     return whole.round() if a.is_floating_point() else whole
 
@@ -46,14 +46,9 @@ def _position(index: Tensor, length: Any) -> Tensor:
 
 
 _PREDICATES = {"gt": operator.gt, "ge": operator.ge, "eq": operator.eq}
+_SAME_IN_TORCH = "neg add sub mul div pow minimum maximum exp log log2 sqrt tanh sin cos sigmoid"
 _TENSOR_OPS: dict[str, Callable[..., Tensor]] = {
-    **{
-        name: getattr(torch, name) for name in ["exp", "log", "log2", "sqrt", "tanh", "sin", "cos", "sigmoid"]
-    },
-    **{
-        name: getattr(torch, name)
-        for name in ["neg", "add", "sub", "mul", "div", "pow", "minimum", "maximum"]
-    },
+    **{name: getattr(torch, name) for name in _SAME_IN_TORCH.split()},
     "relu": lambda x: x.clamp(min=0),
     "rint": torch.round,
     "floor": lambda x: x.floor() if x.is_floating_point() else x,
@@ -72,14 +67,22 @@ _TENSOR_OPS: dict[str, Callable[..., Tensor]] = {
 """These take the node's tensors in order, and then its options."""
 
 _SAMPLING_OPS: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(maps, name) for name in ("grid_sample", "deformable_attention")},
-    **{
-        name: getattr(boxes, name)
-        for name in ("align", "multiscale_align", "align_rotated", "crop_and_resize")
-    },
-    **{name: getattr(boxes, name) for name in ("pool", "precise_pool", "deform_pool", "ps_align", "ps_pool")},
-    **{name: getattr(images, name) for name in ("resized_crop", "paste_masks")},
-    **{name: getattr(images, name) for name in ("warp_affine", "warp_perspective", "warp_corners")},
+    "align": boxes.align,
+    "multiscale_align": boxes.multiscale_align,
+    "align_rotated": boxes.align_rotated,
+    "crop_and_resize": boxes.crop_and_resize,
+    "pool": boxes.pool,
+    "precise_pool": boxes.precise_pool,
+    "deform_pool": boxes.deform_pool,
+    "ps_align": boxes.ps_align,
+    "ps_pool": boxes.ps_pool,
+    "grid_sample": maps.grid_sample,
+    "deformable_attention": maps.deformable_attention,
+    "resized_crop": images.resized_crop,
+    "warp_affine": images.warp_affine,
+    "warp_perspective": images.warp_perspective,
+    "warp_corners": images.warp_corners,
+    "paste_masks": images.paste_masks,
 }
 """These take the map, any boxes and batch indices, any scalar, their other operands, and their options."""
 
@@ -136,10 +139,9 @@ class _Walk:
             return as_tensor(value, torch.empty((), dtype=_wide(dtype), device=self.device)).expand(shape)
         given = [self.values[k] for ids in groups.values() for k in ids]
         widened = [_converted(x, _wide(x.dtype)) for x in given]
+        saturates = not dtype.is_floating_point and dtype.itemsize < 4
         match name:
-            case "cast" if (
-                given[0].is_floating_point() and not dtype.is_floating_point and dtype.itemsize < 4
-            ):
+            case "cast" if saturates and given[0].is_floating_point():
                 return widened[0].clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
             case "cast" | "watch":
                 return given[0]

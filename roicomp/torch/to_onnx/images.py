@@ -1,14 +1,15 @@
 """The image ops, in ONNX. Positions are float64, as they are in Pillow and OpenCV."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from roicomp.torch.to_onnx.boxes import weighted
 from roicomp.torch.to_onnx.nodes import as_size, as_tensor, positions
+from roicomp_dialects.limits import MAX_COORDINATE
 
 
 def _filter(name: str, distance: Tensor, a: float = -0.75) -> Tensor:
@@ -44,7 +45,8 @@ def resized_crop(
     filter: str,
     antialias: bool,
     box_format: str,
-    **last: Any,
+    filled: bool,
+    rounded: str,
 ) -> Tensor:
     first, second = boxes[:, :2], boxes[:, 2:]
     if box_format != "xyxy":
@@ -56,7 +58,7 @@ def resized_crop(
     has_area, shrinks = ((holds[:, 0] & holds[:, 1]) for holds in (second > first, second - first >= bins))
 
     def weights(axis: int) -> Tensor:
-        """First for the box's own pixels, some of which may be off the image, and two more on each side."""
+        """[K, bins, length]. They are first computed for the box's own pixels, and two more on each side."""
         origin, step = first[:, axis].floor(), (second - first)[:, axis] / bins[axis]
         length, p = second[:, axis].ceil() - origin, positions(size.shape[1 - axis], step)[:, None]
         longest = torch.cat([length.flatten(), length.new_ones(1)]).max().long()
@@ -65,9 +67,8 @@ def resized_crop(
         if filter == "nearest":
             w = (pixels == (centre if antialias else start + p * step).floor()).to(step.dtype)
         elif antialias:
-            w = _filter(filter, (pixels - centre + 0.5) * (1 / step.clamp(min=1)), -0.5) * inside.to(
-                step.dtype
-            )
+            w = _filter(filter, (pixels - centre + 0.5) * (1 / step.clamp(min=1)), -0.5)
+            w = w * inside.to(step.dtype)
             w = w / w.sum(2, keepdim=True).clamp(min=1e-30)
         elif filter == "area":
             w = _opencv_area(pixels, start + p * step, step, shrinks)
@@ -80,11 +81,11 @@ def resized_crop(
 
     rows, columns = weights(1), weights(0)
     coverage = rows.sum(2)[:, :, None] * columns.sum(2)[:, None]
-    return _finished(weighted(x, batch, rows, columns, by_bin=False), coverage, fill, **last)
+    return _finished(weighted(x, batch, rows, columns, by_bin=False), coverage, fill, filled, rounded)
 
 
 def _inverse(m: Tensor) -> Tensor:
-    """Of [K, 3, 3] matrices, but for a factor each, which a perspective map ignores."""
+    """The adjugates of [K, 3, 3] matrices. A perspective map ignores the factor that is missing."""
 
     def minor(i: int, j: int) -> Tensor:
         a, b, c, d = (i + 1) % 3, (i + 2) % 3, (j + 1) % 3, (j + 2) % 3
@@ -103,7 +104,7 @@ def _from_affine(numbers: Tensor, size: Tensor, inverse: bool) -> Tensor:
 
 
 def _from_corners(numbers: Tensor, size: Tensor) -> Tensor:
-    """Scaled so that they add up to the first corner, the other three are the images of known points."""
+    """The matrix's columns follow from the last three corners, scaled so that they add up to the first."""
     points = numbers.reshape(-1, 4, 2).transpose(1, 2)
     points = torch.cat([points, torch.ones_like(points[:, :1])], 1)
     scaled = points[:, :, 1:] * (_inverse(points[:, :, 1:]) * points[:, None, :, 0]).sum(2)[:, None]
@@ -111,58 +112,57 @@ def _from_corners(numbers: Tensor, size: Tensor) -> Tensor:
     return scaled @ points.new_tensor([[0, -1, 1], [-1, -1, 1], [-1, 0, 1]]) / sides
 
 
-def _warp(to_image: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def warp(
-        x: Tensor,
-        numbers: Tensor,
-        batch: Tensor,
-        size: Tensor,
-        fill: Tensor,
-        filter: str,
-        border: str,
-        filled: bool,
-        rounded: str,
-        **options: bool,
-    ) -> Tensor:
-        m = to_image(numbers.double(), size, **options)[..., None, None]
-        mapped = (
-            m[:, :, 0] * positions(size.shape[1], m)
-            + m[:, :, 1] * positions(size.shape[0], m)[:, None]
-            + m[:, :, 2]
-        )
-        t = mapped[:, :2] / mapped[:, 2:]
-        near = (t[:, 0].abs() <= 2**22) & (t[:, 1].abs() <= 2**22)
-
-        def taps(axis: int) -> list[tuple[Tensor, Tensor]]:
-            place, length = torch.where(near, t[:, axis], 0), as_tensor(x.shape[3 - axis], t)
-            if filter == "nearest":
-                pixels = [place.round()]
-            else:
-                pixels = [place.floor() + k for k in ((0, 1) if filter == "bilinear" else (-1, 0, 1, 2))]
-            found = []
-            for pixel in pixels:
-                weight = near.to(t.dtype) * (1 if filter == "nearest" else _filter(filter, pixel - place))
-                if border == "reflect":
-                    pixel = pixel - (pixel / (2 * length)).floor() * (2 * length)
-                    pixel = torch.minimum(pixel, 2 * length - 1 - pixel)
-                moved = torch.minimum(pixel.clamp(min=0), length - 1)
-                weight = weight * (moved == pixel).to(t.dtype) if border == "constant" else weight
-                found.append((moved.long(), weight.to(x.dtype)))
-            return found
-
-        table, rows, columns = x.permute(0, 2, 3, 1).reshape(-1, x.shape[1]), taps(1), taps(0)
-        first = batch[:, None, None] * x.shape[2]
-        terms = [
-            table[(first + row) * x.shape[3] + column] * (down * across)[..., None]
-            for (row, down), (column, across) in product(rows, columns)
-        ]
-        down, across = (torch.stack([weight for _, weight in each]).sum(0) for each in (rows, columns))
-        return _finished(sum(terms[1:], terms[0]).permute(0, 3, 1, 2), down * across, fill, filled, rounded)
-
-    return warp
+def _taps(
+    place: Tensor, near: Tensor, length: Tensor, filter: str, border: str
+) -> list[tuple[Tensor, Tensor]]:
+    """A warp's (pixel, weight) pairs along one axis. A position that is not `near` has no weight."""
+    place, found = torch.where(near, place, 0), []
+    offsets = (0, 1) if filter == "bilinear" else (-1, 0, 1, 2)
+    for pixel in [place.round()] if filter == "nearest" else [place.floor() + k for k in offsets]:
+        weight = near.to(place.dtype) * (1 if filter == "nearest" else _filter(filter, pixel - place))
+        if border == "reflect":
+            pixel = pixel - (pixel / (2 * length)).floor() * (2 * length)
+            pixel = torch.minimum(pixel, 2 * length - 1 - pixel)
+        moved = torch.minimum(pixel.clamp(min=0), length - 1)
+        weight = weight * (moved == pixel).to(place.dtype) if border == "constant" else weight
+        found.append((moved.long(), weight))
+    return found
 
 
-warp_affine, warp_perspective, warp_corners = _warp(_from_affine), _warp(_from_matrix), _warp(_from_corners)
+def _warp(
+    to_image: Callable[..., Tensor],
+    x: Tensor,
+    numbers: Tensor,
+    batch: Tensor,
+    size: Tensor,
+    fill: Tensor,
+    filter: str,
+    border: str,
+    filled: bool,
+    rounded: str,
+    **options: bool,
+) -> Tensor:
+    m = to_image(numbers.double(), size, **options)[..., None, None]
+    p, q = positions(size.shape[0], m)[:, None], positions(size.shape[1], m)
+    mapped = m[:, :, 0] * q + m[:, :, 1] * p + m[:, :, 2]
+    t = mapped[:, :2] / mapped[:, 2:]
+    near = (t[:, 0].abs() <= MAX_COORDINATE) & (t[:, 1].abs() <= MAX_COORDINATE)
+    columns, rows = (
+        [(pixel, w.to(x.dtype)) for pixel, w in _taps(t[:, axis], near, as_tensor(length, t), filter, border)]
+        for axis, length in enumerate((x.shape[3], x.shape[2]))
+    )
+    table, first = x.permute(0, 2, 3, 1).reshape(-1, x.shape[1]), batch[:, None, None] * x.shape[2]
+    terms = [
+        table[(first + row) * x.shape[3] + column] * (down * across)[..., None]
+        for (row, down), (column, across) in product(rows, columns)
+    ]
+    down, across = (torch.stack([weight for _, weight in each]).sum(0) for each in (rows, columns))
+    return _finished(sum(terms[1:], terms[0]).permute(0, 3, 1, 2), down * across, fill, filled, rounded)
+
+
+warp_affine = partial(_warp, _from_affine)
+warp_perspective = partial(_warp, _from_matrix)
+warp_corners = partial(_warp, _from_corners)
 
 
 def paste_masks(

@@ -38,7 +38,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Constant:
-    """It compares by `key`, since == takes 1 for True and -0.0 for 0.0, and gives an array for arrays."""
+    """It compares by `key`, since `==` confuses 1 with True and -0.0 with 0.0, and fails on arrays."""
 
     value: Any = field(compare=False)
     key: Any
@@ -58,7 +58,7 @@ def _autograd_and_autocast() -> tuple[bool, ...]:
 
 
 class _Recorder(TorchFunctionMode):
-    """Notes PyTorch calls, such as `self.log_gain.exp()`, and runs them without data, so to no effect."""
+    """Notes PyTorch calls, such as `self.log_gain.exp()`, and runs them on meta tensors only."""
 
     def __init__(self, arguments: Sequence[Any]):
         super().__init__()
@@ -81,7 +81,7 @@ class _Recorder(TorchFunctionMode):
         if not isinstance(value, Tensor) or value.is_meta:
             return _META if isinstance(value, torch.device) else value
         if id(value) not in self.stand_ins:
-            with torch.inference_mode(False):  # so that it counts changes
+            with torch.inference_mode(False):  # or it would have no version counter
                 self.stand_ins[id(value)] = meta_like(value.shape, value.stride(), value.dtype)
         return self.stand_ins[id(value)]
 
@@ -105,7 +105,7 @@ class _Recorder(TorchFunctionMode):
                 self.slots[id(leaf)] = Slot("step", len(self.results))
                 self.results.append(leaf)
             else:
-                _constant(leaf)
+                _constant(leaf)  # raises for a result that cannot be recorded
         return result
 
 
@@ -115,7 +115,7 @@ def meta_like(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) 
 
 @dataclass(frozen=True)
 class Recording:
-    """It holds no tensor, function or module."""
+    """It holds none of the user's tensors, functions or modules, and so keeps none of them alive."""
 
     steps: list[Any]
     """Each a PyTorch function and its arguments."""
@@ -125,7 +125,7 @@ class Recording:
     out: Slot | Constant
     results: Results = field(compare=False)
     form: tuple[Any, ...]
-    """How the results nest. See `rebuild`."""
+    """How the results nest. See `from_form`."""
 
     def replay(self, arguments: Sequence[Tensor], hidden: Sequence[Tensor]) -> list[Tensor]:
         results: list[Tensor] = []
@@ -139,7 +139,9 @@ class Recording:
             results += [x for x in tree_leaves(func(*args, **kwargs)) if isinstance(x, Tensor)]
         operands, out = map(look_up, self.operands), look_up(self.out)
         returned: list[Tensor] = []
-        _form(self.results.restore(run_in_pytorch(program_for(*self.program), *operands, out=out)), returned)
+        _to_form(
+            self.results.restore(run_in_pytorch(program_for(*self.program), *operands, out=out)), returned
+        )
         return returned
 
 
@@ -163,31 +165,32 @@ def record(
     operands = list(map(recorder.refer, values))
     if not results.tensors or Slot not in map(type, operands):
         raise TraceError("it gives no tensor")
-    form = _form(results.restore([_ANY_RESULT] * len(results.tensors)), [])
+    form = _to_form(results.restore([_ANY_RESULT] * len(results.tensors)), [])
     return Recording(recorder.steps, program, operands, recorder.refer(out), results, form), recorder.hidden
 
 
-def _form(value: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
+def _to_form(value: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
     """A result as nested tuples of constants. Its tensors go to the list."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return "tensor", len(tensors) - 1, value.dtype
     if isinstance(value, dict):
-        return "dict", tuple((_form(key, tensors), _form(item, tensors)) for key, item in value.items())
+        return "dict", tuple((_to_form(key, tensors), _to_form(item, tensors)) for key, item in value.items())
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else type(value) if hasattr(value, "_make") else "tuple"
         is_plain = "_fields" in vars(type(value))
-        return kind, tuple(_form(item, tensors) for item in value), is_plain
+        return kind, tuple(_to_form(item, tensors) for item in value), is_plain
     return "constant", value, repr(value)
 
 
-def rebuild(form: tuple[Any, ...], tensors: list[Tensor]) -> Any:
+def from_form(form: tuple[Any, ...], tensors: list[Tensor]) -> Any:
+    """The inverse of `_to_form`. Unlike `trace/trees.py`, it keeps to what torch.compile can trace."""
     kind, content = form[:2]
     if kind in ("tensor", "constant"):
         return tensors[content] if kind == "tensor" else content
     if kind == "dict":
-        return {rebuild(key, tensors): rebuild(item, tensors) for key, item in content}
-    items = [rebuild(item, tensors) for item in content]
+        return {from_form(key, tensors): from_form(item, tensors) for key, item in content}
+    items = [from_form(item, tensors) for item in content]
     if kind in ("list", "tuple"):
         return items if kind == "list" else tuple(items)
     # A subclass's constructor must not run again. PyTorch 2.9 can make a named tuple only by calling it.

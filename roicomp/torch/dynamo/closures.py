@@ -33,7 +33,8 @@ def follow(value: Any, path: Path) -> Any:
 class Reach:
     """`objects` has, by id, each object that `root` leads to and a shortest path there, or None.
 
-    Of modules, globals and methods, it takes those that code on the way has in its `names`.
+    It follows a global, a method or a module's attribute only if code that it has met mentions the name.
+    `names` holds those, so the search is repeated until it finds no new one.
     """
 
     def __init__(self, root: Any):

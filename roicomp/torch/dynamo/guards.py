@@ -1,48 +1,32 @@
-"""Calls under torch.compile. Its bytecode tracer records each whole; the next stage runs it on fake tensors.
-
-An op depends on its arguments alone. A jit function may read anything, so its graph holds a `Recording`,
-and its guard traces the function again and compares. What cannot be recorded breaks the graph.
-"""
+"""Deciding whether a call of a jit function can be recorded, and whether its recording still holds."""
 
 import random
-from collections.abc import Callable
-from importlib import import_module
-from itertools import count
 from types import ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary, WeakMethod, WeakValueDictionary
+from weakref import WeakMethod
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.source import GlobalStateSource, NumpyTensorSource
-from torch._dynamo.variables import NewGlobalVariable, VariableTracker
+from torch._dynamo.variables import NewGlobalVariable
 from torch.fx import Proxy
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from roicomp.errors import TraceError
 from roicomp.runtime.arrays import Spec
-from roicomp.torch.closures import Path, Reach, follow
-from roicomp.torch.recording import Recording, meta_like, rebuild, record
+from roicomp.torch.dynamo.closures import Path, Reach, follow
+from roicomp.torch.dynamo.recording import meta_like, record
 from roicomp.torch.tensors import describe
-from roicomp.trace.functions import Compiled, Function
 from roicomp.trace.pytorch import concrete
 
-_handles = count()
-_recordings: WeakValueDictionary[int, Recording] = WeakValueDictionary()
-"""Graphs cannot hold Python objects, so they hold keys to this. A recording lives as long as its guard."""
-_exported: WeakKeyDictionary[Any, list[Recording]] = WeakKeyDictionary()
-"""torch.export drops the guards before it runs the graph, so there the graph's ShapeEnv keeps them."""
 
-
-class _Guard:
+class Guard:
     """Whether a jit function, called now, would do what it did when torch.compile recorded it."""
 
     def __init__(self, owners: tuple[Any, ...], call: Any, reach: Reach):
-        """`call` has fake tensors and symbolic numbers. A trace cannot read a size, so any example serves."""
+        """`call` has fake tensors and symbolic numbers. The guard keeps plain examples in their place."""
         examples = {id(x): _example(x) for x in tree_leaves(call)}  # a tensor that is passed twice stays one
         self.args, self.kwargs = tree_map(lambda x: examples[id(x)], call)
         self.tensors = [examples[id(x)] for x in tree_leaves(call) if isinstance(x, Tensor)]
@@ -61,7 +45,7 @@ class _Guard:
             return False
 
     def install(self, output: Any, sources: list[Any]) -> None:
-        """PyTorch never frees a guard's closure, but it deletes a compiled function's globals with it."""
+        """PyTorch never frees a guard's closure, so the compiled function's globals own this object."""
         output.install_global("__roicomp_guard", self)
         holds = WeakMethod(self.holds)
 
@@ -115,7 +99,7 @@ def _has_pending_change(output: Any, reach: Reach) -> bool:
 
 
 def _random_states(reach: Reach) -> list[str]:
-    """Two traces of a random function can agree by chance, and its guard would then change the odds."""
+    """Two traces of a random function can agree by chance, so look at the generators themselves."""
     found = [value for value, _ in reach.objects.values()]
     states: list[Any] = [random.getstate(), np.random.get_state(legacy=False)]
     states += [x.getstate() for x in found if type(x) is random.Random]
@@ -123,8 +107,8 @@ def _random_states(reach: Reach) -> list[str]:
     return list(map(repr, states))
 
 
-def _guarded(tx: Any, variables: list[Any], arguments: Any) -> _Guard:
-    """Record and guard a call, given torch.compile's variables for its owners, and its proxies."""
+def record_and_guard(tx: Any, variables: list[Any], arguments: Any) -> Guard:
+    """`variables` are torch.compile's for the function and any `self`. `arguments` hold its proxies."""
     sources = [owner.realize().source for owner in variables]
     if None in sources:
         raise TraceError("it, or its `self`, is made inside the compiled code; make it beforehand")
@@ -134,69 +118,8 @@ def _guarded(tx: Any, variables: list[Any], arguments: Any) -> _Guard:
         raise TraceError("the compiled code has changed something that it can read; pass that as an argument")
     call = tree_map_only(Proxy, lambda x: x.node.meta["example_value"], arguments)
     random_states = _random_states(reach)
-    guard = _Guard(owners, call, reach)
+    guard = Guard(owners, call, reach)
     if not guard.holds(*owners) or random_states != _random_states(reach):
         raise TraceError("it does something else in each call")
     guard.install(tx.output, sources)
     return guard
-
-
-def _set_plan(context: ComptimeContext) -> None:
-    tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    owners: Any = context.get_local("owners")._i_will_not_complain_if_bc_breaks_VariableTracker()
-    try:
-        guard = _guarded(tx, owners.items, context.get_local("call").as_proxy())
-    except Exception as error:  # if the function itself is at fault, the eager call raises it
-        return context.graph_break(f"roicomp cannot record this jit function: {error}")
-    _recordings[handle := next(_handles)] = guard.recording
-    if tx.export:
-        _exported.setdefault(tx.output.shape_env, []).append(guard.recording)
-    tx.symbolic_locals["plan"] = VariableTracker.build(tx, (handle, guard.paths, guard.recording.form))
-
-
-@torch.compiler.allow_in_graph
-def _replay(handle: int, arguments: list[Tensor], hidden: list[Tensor]) -> list[Tensor]:
-    return _recordings[handle].replay(arguments, hidden)
-
-
-@torch.compiler.allow_in_graph
-def _call_op(module: str, name: str, args: Any, kwargs: Any) -> Any:
-    return getattr(import_module(module), name)(*args, **kwargs)
-
-
-@torch.compiler.disable(reason="roicomp records calls on tensors and numbers, other than rc.vjp")
-def call_eagerly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return function(*args, **kwargs)
-
-
-def record_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    is_method = len(args) > 0 and isinstance(args[0], (Function, Compiled))
-    return _record(function, args[:1], args[1:], kwargs) if is_method else _record(function, (), args, kwargs)
-
-
-def record_method(function: Function, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _record(_call_method, (function, instance), args, kwargs)
-
-
-def _call_method(function: Function, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return function.__get__(instance)(*args, **kwargs)
-
-
-def _record(function: Any, owners: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """torch.compile reads this function's bytecode, so it keeps to what that understands."""
-    call = (args, kwargs)
-    leaves = tree_leaves(call)
-    recordable = all([x is None or isinstance(x, (Tensor, int, float, str, torch.Size)) for x in leaves])
-    if not (recordable and torch.compiler.is_dynamo_compiling()):
-        return call_eagerly(function, (*owners, *args), kwargs)
-    if not owners:
-        return _call_op(function.__module__, function.__name__, args, kwargs)
-    plan: Any = None
-    comptime(_set_plan)
-    handle, paths, form = plan
-    hidden = [follow(owners, path) for path in paths]
-    return rebuild(form, _replay(handle, [x for x in leaves if isinstance(x, Tensor)], hidden))
-
-
-# If recording fails, the call runs eagerly. Resuming halfway would keep one call's plan for every later call.
-skip_code(_record.__code__)
