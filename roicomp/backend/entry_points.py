@@ -35,12 +35,15 @@ class EntryPoint(Emitter):
     def __init__(self, module: Any, name: str, result: Any, info: KernelInfo, target: Target):
         function = ir.Function(module, ir.FunctionType(result, [POINTER]), name)
         function.attributes.add("nounwind")
-        # llvmlite knows no string attributes. Without this, LLVM splits 512-bit vectors on Intel CPUs.
-        set.update(function.attributes, ['"prefer-vector-width"="512"'])
-        # So that the text compiles to the same code in other tools.
-        set.update(
-            function.attributes, [f'"target-cpu"="{target.cpu}"', f'"target-features"="{target.features}"']
-        )
+        texts = {
+            "prefer-vector-width": 512,  # or LLVM splits 512-bit vectors on Intel CPUs
+            # So that the text compiles to the same code in other tools.
+            "target-cpu": target.cpu,
+            "target-features": target.features,
+            "tune-cpu": target.tuned_for,
+        }
+        # llvmlite knows no string attributes.
+        set.update(function.attributes, [f'"{key}"="{text}"' for key, text in texts.items() if text])
         super().__init__(ir.IRBuilder(function.append_basic_block("entry")), target)
         self.info, self.argument = info, function.args[0]
         self.bases: dict[Operation, Any] = {}

@@ -8,6 +8,7 @@ from string import Template
 
 from roicomp.backend.codegen import CodeGenerator
 from roicomp.backend.linker import link
+from roicomp.backend.targets import Target
 from roicomp.errors import ArgumentError
 from roicomp.runtime import abi
 from roicomp.runtime.arrays import CHANNELS_LAST, Spec
@@ -34,6 +35,8 @@ def export(generator: CodeGenerator, name: str, suffix: str) -> dict[str, bytes]
         name=name,
         symbol=symbol,
         target=f"{target.triple}, for the CPU {target.cpu}",
+        cpu_test=cpu_test(target),
+        wrong_cpu=_literal(wrong_cpu(target)),
         size_words=signature.offsets.size_words,
         call_words=signature.offsets.call_words,
         fields="\n    ".join(parts.fields),
@@ -46,6 +49,16 @@ def export(generator: CodeGenerator, name: str, suffix: str) -> dict[str, bytes]
     if suffix in LIBRARY_SUFFIXES:
         code = link([code], target, f"#define ROICOMP_{name}_API\n{header}".encode())
     return {suffix: code, ".h": header.encode()}
+
+
+def cpu_test(target: Target) -> str:
+    """A C expression for GCC and Clang: whether the CPU that it runs on can run the target's code."""
+    tests = " && ".join(f'__builtin_cpu_supports("{feature}")' for feature in target.needs)
+    return f"(__builtin_cpu_init(), {tests})" if target.is_x86 and tests else "1"
+
+
+def wrong_cpu(target: Target) -> str:
+    return f"this code needs a CPU with {', '.join(target.needs)}; build it for an older target, such as cpu:sse2"
 
 
 class _Header:

@@ -1,6 +1,6 @@
 """The CPUs and GPUs that we compile for, and what schedules and the emitter need to know about them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -13,7 +13,7 @@ COMPUTE_CAPABILITIES = (70, 75, 80, 86, 89, 90)
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _NVPTX = "nvptx64-nvidia-cuda"
-_AVX2 = "+avx2,+fma,+f16c"
+_AVX2 = "+avx2,+bmi2,+fma,+f16c"
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Target:
     triple: str
     cpu: str
     features: str
+    tuned_for: str = ""
+    """A CPU whose timings guide LLVM's choices, if not `cpu`."""
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
@@ -53,8 +55,22 @@ class Target:
     @property
     def runs_here(self) -> bool:
         host = find_target("cpu")
-        needed = [feature[1:] for feature in self.features.split(",") if feature.startswith("+")]
-        return self.triple == host.triple and all(map(host.has, needed))
+        return self.triple == host.triple and all(map(host.has, self.needs))
+
+    @property
+    def exported(self) -> "Target":
+        """The target for code that leaves this process. It uses only features that the code can test for."""
+        named = [each for each in map(find_target, _NAMED) if self.name == "cpu" and each.runs_here]
+        if not named:
+            return self
+        byte_shuffles = ",+avx512vbmi" if self.has("avx512vbmi") else ""
+        return replace(named[0], features=named[0].features + byte_shuffles, tuned_for=self.cpu)
+
+    @property
+    def needs(self) -> list[str]:
+        """The features to test a CPU for. Those that it leaves out come with the architecture, or with AVX2."""
+        listed = [feature[1:] for feature in self.features.split(",") if feature.startswith("+")]
+        return [feature for feature in listed if feature not in ("sse2", "neon", "f16c")]
 
     def machine(self) -> Any:
         llvm.initialize_all_targets()

@@ -15,7 +15,7 @@ from xdsl.passes import ModulePass
 
 from roicomp.backend.codegen import CodeGenerator
 from roicomp.backend.export import LIBRARY_SUFFIXES, export
-from roicomp.backend.targets import find_target
+from roicomp.backend.targets import Target, find_target
 from roicomp.backend.variants import VariantsGenerator
 from roicomp.compiler import report
 from roicomp.compiler.files import dump, write_files
@@ -149,13 +149,17 @@ class Lowered(Generic[KernelT]):
         return self.generate()
 
     @building_a_kernel()
-    def generate(self) -> CodeGenerator:
+    def generate(self, target: Target | None = None, last: bool = False) -> CodeGenerator:
         with self._blamed():
-            return (CudaGenerator if self.target.is_gpu else CodeGenerator)(self.finished(), self.target)
+            kind = CudaGenerator if self.target.is_gpu else CodeGenerator
+            return kind(self.finished(last), target or self.target)
 
-    def finished(self) -> FuncOp:
-        """What the back end gets: the scheduled loops, with their rare paths filled in."""
-        module = self.module.clone()
+    def finished(self, last: bool = False) -> FuncOp:
+        """What the back end gets: the scheduled loops, with their rare paths filled in.
+
+        If this is the `last` use of the program, that is done to `module` itself, which saves a copy.
+        """
+        module = self.module if last else self.module.clone()
         finish(module, self.target.is_gpu)
         return function_of(module)
 
@@ -170,12 +174,12 @@ class Lowered(Generic[KernelT]):
         same = [name for name in others if lowered[name].schedule == lowered[first].schedule]
         return {name: each for name, each in lowered.items() if name not in same}
 
-    def _whole_generator(self) -> CodeGenerator:
+    def _whole_generator(self, target: Target) -> CodeGenerator:
         if len(self._carried) == 1:
-            return self.generator
+            return self.generator if target == self.target else self.generate(target)
         functions = {VARIANTS.index(name): each.finished() for name, each in self._carried.items()}
         choose = Lowered(self._chooser, Schedule(), self.target.name).finished()
-        return VariantsGenerator(functions, choose, self.target)
+        return VariantsGenerator(functions, choose, target)
 
     def as_text(self, stage: str = "loops", *, nest: str | None = None, locations: bool = False) -> str:
         """The program at the end of a stage: "roi", "taps", "loops" (after the schedule), "llvm" or "asm".
@@ -215,8 +219,8 @@ class Lowered(Generic[KernelT]):
         return outline(function_of(self.module))
 
     def binary(self, symbols: Mapping[str, str] | None = None) -> Binary:
-        """The machine code. `symbols` renames its entry points."""
-        return self._whole_generator().binary(symbols)
+        """The machine code. With `symbols`, new names for its entry points, it is for a library."""
+        return self._whole_generator(self.target.exported if symbols else self.target).binary(symbols)
 
     def compile(self) -> KernelT:
         """A callable kernel."""
@@ -254,7 +258,7 @@ class Lowered(Generic[KernelT]):
         path = Path(path)
         stem = path.stem if path.suffix in (".o", ".h", *LIBRARY_SUFFIXES) else path.name
         suffix = path.suffix if path.suffix in LIBRARY_SUFFIXES else ".o"
-        files = export(self._whole_generator(), stem if name is None else name, suffix)
+        files = export(self._whole_generator(self.target.exported), stem if name is None else name, suffix)
         return write_files({path.parent / (stem + suffix): data for suffix, data in files.items()})
 
 

@@ -5,7 +5,8 @@ import struct
 import sys
 import uuid
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
+from itertools import count
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -19,8 +20,17 @@ from roicomp.runtime.launch_cache import cached
 from roicomp.runtime.locking import compiling
 
 
-@cache
+KERNELS_PER_LINKER = 16
+"""A linker keeps 10 KB for each library that it has ever held, and goes with the last of its kernels."""
+_links = count()
+
+
 def linker() -> Any:
+    return _new_linker(next(_links) // KERNELS_PER_LINKER)
+
+
+@lru_cache(maxsize=1)
+def _new_linker(number: int) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # The older linker maps code and constants separately. In a process as large as PyTorch's they can land

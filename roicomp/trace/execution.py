@@ -80,7 +80,9 @@ def kernel_for(graph: Graph, variant: str, schedule: "Schedule | None", device: 
                 keep_version(subject, version)
             return kernel
         key = f"{target} {variant} {graph!r}"
-        return load_kernel(key, lambda: lower(graph, variant, target=target).binary(), kind, announce)
+        return load_kernel(
+            key, lambda: lower(graph, variant, target=target).generate(last=True).binary(), kind, announce
+        )
 
 
 BOUND: dict[int, list[tuple["Program", str]]] = {}

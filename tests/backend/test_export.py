@@ -37,7 +37,7 @@ void on_threads(void *(*work)(void *), void *call) {
 
 
 def execute(folder, headers, body, compiler="cc", launcher=(), flags=("-std=c99",)):
-    for tool in (compiler, *launcher):
+    for tool in (compiler, *launcher[:1]):
         if not shutil.which(tool):
             pytest.skip(f"needs {tool}")
     includes = "".join(f'#include "{name}.h"\n' for name in headers)
@@ -102,6 +102,19 @@ def vector_cases(rng):
         "backward": (lambda g, boxes: rc.roi_align_backward(g, boxes, MAP_SHAPE, 1.0, 2), grad, boxes),
         "peaks": (lambda x, temperature: rc.spatial_soft_argmax(x, temperature), x, 0.5),
     }
+
+
+@pytest.mark.skipif(not find_target("cpu:avx2").runs_here, reason="the default must need more than SSE")
+def test_an_older_cpu_is_refused_by_name(tmp_path):
+    lowered = rc.jit(rc.relu).lower(rc.Spec([None]))
+    lowered.export(tmp_path / "new")
+    rc.jit(rc.relu).lower(rc.Spec([None]), target="cpu:sse2").export(tmp_path / "old")
+    body = """new_call a = {0}; old_call b = {0};
+        int refused = new_prepare(&a, 1);
+        printf("%d %d %s", old_prepare(&b, 1), refused, a.error);"""
+    assert execute(tmp_path, ["new", "old"], body) == b"0 0 "
+    printed = execute(tmp_path, ["new", "old"], body, launcher=["qemu-x86_64", "-cpu", "Nehalem"])
+    assert printed.startswith(b"0 1 this code needs a CPU with avx2")
 
 
 @pytest.mark.slow

@@ -174,9 +174,8 @@ def test_a_long_run_does_not_grow():
         rc.roi_align(x[..., 1:], boxes, (2, 3))  # the longest maps have a variant, whose compile is no growth
         assert megabytes_grown(lambda k: rc.roi_align(x[..., : k + 2], boxes, (2, 3)), 4096) < 3
         assert megabytes_grown(lambda k: rc.jit(lambda x: x + k).lower(x[0, 0, 0]).binary(), 100) < 3
-        # LLVM keeps about 10 kB for each kernel that it has ever linked.
         binary = rc.jit(rc.relu).lower(x).binary()
-        assert megabytes_grown(lambda k: Kernel(binary), 200) < 4
+        assert megabytes_grown(lambda k: Kernel(binary), 400) < 1
 
     in_child(body)
 
