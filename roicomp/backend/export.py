@@ -58,7 +58,7 @@ def cpu_test(target: Target) -> str:
 
 
 def wrong_cpu(target: Target) -> str:
-    return f"this code needs a CPU with {', '.join(target.needs)}; build it for an older target, such as cpu:sse2"
+    return f"this code needs a CPU with {', '.join(target.needs)}. Build it for an older target"
 
 
 class _Header:

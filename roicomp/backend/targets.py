@@ -68,7 +68,7 @@ class Target:
 
     @property
     def needs(self) -> list[str]:
-        """The features to test a CPU for. Those that it leaves out come with the architecture, or with AVX2."""
+        """The features to test a CPU for. The others come with the architecture, or with AVX2."""
         listed = [feature[1:] for feature in self.features.split(",") if feature.startswith("+")]
         return [feature for feature in listed if feature not in ("sse2", "neon", "f16c")]
 

@@ -19,7 +19,6 @@ from roicomp.runtime.launch import Launch
 from roicomp.runtime.launch_cache import cached
 from roicomp.runtime.locking import compiling
 
-
 KERNELS_PER_LINKER = 16
 """A linker keeps 10 KB for each library that it has ever held, and goes with the last of its kernels."""
 _links = count()
