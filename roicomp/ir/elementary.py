@@ -50,11 +50,16 @@ def _fraction_coefficients(type: Attribute) -> list[float]:
     return [1.0, *map(float, slope.truncate(5).convert(kind=np.polynomial.Polynomial).coef)]
 
 
+def split_exp2(x: Value) -> tuple[Value, Value]:
+    """2^n and f, where x = n + f and |f| <= 0.5. The whole number n must be in the range of exponents."""
+    rounded = x + _rounder(x)
+    return _power_of_two(rounded), x - (rounded - _rounder(x))
+
+
 def exp2_of_negative(x: Value) -> Value:
     """2^x for x <= 0, with subnormal results flushed to 0."""
-    x = maximum(x, -_FORMATS[x.type][2])
-    rounded = x + _rounder(x)
-    return polynomial(x - (rounded - _rounder(x)), _fraction_coefficients(x.type)) * _power_of_two(rounded)
+    power, fraction = split_exp2(maximum(x, -_FORMATS[x.type][2]))
+    return polynomial(fraction, _fraction_coefficients(x.type)) * power
 
 
 def exp(x: Value) -> Value:

@@ -40,6 +40,8 @@ TYPICAL_SIZE = 6
 TASK_ELEMENTS = 16384
 """A flat loop is shared among threads in runs of this length."""
 SHORT_ROW = 16
+POLYNOMIAL = 5
+"""So many multiply-adds are taken to form one chain."""
 TASK_ROWS = 16
 """Rows may be too short to be a task each."""
 
@@ -87,8 +89,7 @@ def in_squares(nest: Nest) -> Schedule:
 
 def along_one_loop(nest: Nest) -> Schedule:
     """Vectorize one loop, and share the loops outside it."""
-    branches = sum(isinstance(op, scf.IfOp) for op in nest.op.walk())
-    along = _vector_loop(nest) if branches <= MOST_BRANCHES else None
+    along = _vector_loop(nest) if _branches(nest) <= MOST_BRANCHES else None
     schedule, tasks = Schedule(), 1
     shared: list[str] = []
     colours = along and _colour_loop(nest, along)
@@ -122,6 +123,11 @@ def along_one_loop(nest: Nest) -> Schedule:
     return schedule.parallelize(*shared) if shared else schedule
 
 
+def _branches(nest: Nest) -> int:
+    """Those that choose what to read, as a join's do."""
+    return sum(isinstance(op, scf.IfOp) and bool(accesses_in(op)) for op in nest.op.walk())
+
+
 def _copies_rows(along: scf.ForOp) -> bool:
     """Whether it copies rows that may be as short as those of bins, where masked vectors lose to scalars."""
     unknown = upper_bound(along.ub) is None and _typical(along.ub) == TYPICAL_SIZE
@@ -152,12 +158,8 @@ def _goes_map_by_map(nest: Nest) -> bool:
 
 def _crossing_loop(nest: Nest) -> scf.ForOp | None:
     """In a nest that transposes, the loop that runs along an array that the vector loop strides through."""
-    branches = any(isinstance(op, scf.IfOp) for op in nest.op.walk())
-    if (
-        branches
-        or any(kind_of(loop) != "parallel" for loop in nest.loops)
-        or not (along := _vector_loop(nest))
-    ):
+    is_plain = not _branches(nest) and all(kind_of(loop) == "parallel" for loop in nest.loops)
+    if not (is_plain and (along := _vector_loop(nest))):
         return None
     strided = [access for access in accesses_in(along) if _vector_cost(access, along) == STRIDED_COST]
     return next((f for f in nest.loops for access in strided if _distance(access, f) == 1), None)
@@ -179,10 +181,12 @@ def _typical(size: SSAValue) -> int:
 
 
 def _lanes(loop: scf.ForOp, target: Target, has_colours: bool) -> int:
-    """Running sums get several registers, to hide the latency of adding; a plain sum of rows gets most."""
+    """Running sums and polynomials get several registers, to hide latency. A plain sum of rows gets most."""
     registers = 2 if kind_of(loop) == "reduce" else 1
     if kind_of(loop) == "parallel" and len(loops_in(loop)) > 1 and not has_colours:
         registers = target.registers // 4 if len(accesses_in(loop)) <= 2 else 2
+    elif not loops_around(loop) and sum(isinstance(op, simd.MulAddOp) for op in loop.walk()) >= POLYNOMIAL:
+        registers = target.registers // 8
     lanes = registers * target.vector_bits // _widest_float(loop)
     if kind_of(loop) == "parallel" and _only_copies(loop):  # it can fill its vectors with narrow elements
         lanes = target.vector_bits // max(Buffer(each.memref).element.bitwidth for each in accesses_in(loop))

@@ -3,18 +3,30 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 from xdsl.dialects import arith
 from xdsl.dialects import math as math_ops
 from xdsl.dialects.builtin import f32, f64, i32, i64
+from xdsl.ir import Attribute
 
 from roicomp.ir import dsl
 from roicomp.ir.builder import INDEX
-from roicomp.ir.dsl import Value, bitcast, constant, fori_loop, is_nan, muladd, result_of, where
-from roicomp.ir.elementary import LOG2_E, exp, polynomial, sin_cos
+from roicomp.ir.dsl import (
+    Value,
+    bitcast,
+    branch,
+    clamp,
+    constant,
+    fori_loop,
+    is_nan,
+    muladd,
+    result_of,
+    where,
+)
+from roicomp.ir.elementary import LOG2_E, exp, polynomial, split_exp2
 from roicomp_dialects.declarations import tensor_ops as ops
 from roicomp_dialects.declarations.tensor import ElementwiseDef
 
@@ -30,55 +42,82 @@ def _limits(x: Value) -> np.finfo:
     return np.finfo(np.float32 if x.type == f32 else np.float64)
 
 
-def _series(x: Value, coefficient: Callable[[int], float], terms: tuple[int, int]) -> Value:
-    """The sum of coefficient(k) * x^k. `terms` has their number for float32 and for float64."""
-    return polynomial(x, [*map(coefficient, range(terms[x.type != f32]))])
+def _series(x: Value, coefficient: Callable[[int], float], terms: int) -> Value:
+    """The sum of coefficient(k) * x^k."""
+    return polynomial(x, [*map(coefficient, range(terms))])
 
 
-def _logarithm(x: Value, of_two: float, of_e: float) -> Value:
-    """With x = m * 2^n and m near 1, ln(m) = 2 atanh((m - 1) / (m + 1)). Exact at powers of 2."""
-    limits, integer = _limits(x), i32 if x.type == f32 else i64
+def _logarithm(x: Value, of_two: float, of_e: float, result: Attribute | None = None) -> Value:
+    """With x = m * 2^n and m near 1, ln(m) = 2 atanh((m - 1) / (m + 1)). Exact at powers of 2.
+
+    A float64 `result` for a float32 has a dozen more correct bits.
+    """
+    limits, integer, result = _limits(x), i32 if x.type == f32 else i64, result or x.type
     subnormal = x < float(limits.smallest_normal)
     bits = bitcast(where(subnormal, x * 2.0**limits.nmant, x), integer)
     n = (bits - int(limits.dtype.type(math.sqrt(0.5)).view(f"i{limits.dtype.itemsize}"))) >> limits.nmant
-    m = bitcast(bits - (n << limits.nmant), x.type)
-    s = (m - 1) / (m + 1)
+    m = bitcast(bits - (n << limits.nmant), x.type).to(result)
+    s, terms = (m - 1) / (m + 1), 11 if x.type == f64 else 7 if result == f64 else 5
     exponent = (n - where(subnormal, constant(limits.nmant, integer), 0)).to(i32).to(x.type)
-    y = muladd(exponent, of_two, s * _series(s * s, lambda k: 2 * of_e / (2 * k + 1), (5, 11)))
-    return where(x.equals(0), -math.inf, where(x < 0, math.nan, where(x < math.inf, y, x)))
+    exponent = where(x.equals(0), -math.inf, where(x < 0, math.nan, where(x < math.inf, exponent, x)))
+    return muladd(exponent.to(result), of_two, s * _series(s * s, lambda k: 2 * of_e / (2 * k + 1), terms))
+
+
+def _exp2_minus_one(f: Value, terms: int) -> Value:
+    """For |f| <= 0.5."""
+    return f * _series(f, lambda k: math.log(2) ** (k + 1) / math.factorial(k + 1), terms)
 
 
 def _tanh(x: Value) -> Value:
-    """Near 0 it goes by the series of sinh, since 1 - exp(-2x) would cancel."""
-    e = exp(-abs(x))
-    near = x * _series(x * x, lambda k: 2 / math.factorial(2 * k + 1), (5, 9)) * e
-    return where(abs(x) < 0.75, near, where(x < 0, e * e - 1, 1 - e * e)) / (1 + e * e)
+    """With t = exp(2|x|) - 1, worked out so that nothing cancels near 0, it is t / (t + 2)."""
+    power, fraction = split_exp2(dsl.minimum(abs(x), 20) * (2 * LOG2_E))
+    t = muladd(power, _exp2_minus_one(fraction, 7 if x.type == f32 else 13), power - 1)
+    return _with_sign_of(x, t / (t + 2))
+
+
+def _with_sign_of(x: Value, size: Value) -> Value:
+    integer = i32 if x.type == f32 else i64
+    return bitcast(bitcast(x, integer) & -(2 ** (integer.bitwidth - 1)) | bitcast(size, integer), x.type)
 
 
 def _rint(x: Value) -> Value:
-    """Adding 2^mantissa rounds to a whole number, with ties to the even one. A 0 keeps the sign of x."""
+    """Adding 2^mantissa rounds to a whole number, with ties to the even one."""
     whole = 2.0 ** _limits(x).nmant
-    size = abs(x) + whole - whole
-    return where(abs(x) < whole, where(size.equals(0), x * 0, where(x < 0, -size, size)), x)
+    return where(abs(x) < whole, _with_sign_of(x, abs(x) + whole - whole), x)
 
 
-def _sine_or_cosine(position: int, x: Value) -> Value:
-    """For float32. Its product with 29 bits of 1/2π is exact in float64, so whole turns drop out exactly."""
-    finite, turns = abs(x) < math.inf, constant(-0.0, f64)
-    for k in range(1, 8):
-        bits = (TURNS_PER_RADIAN >> (224 - 29 * k)) % 2**29
-        product = where(finite, x, 0).to(f64) * (bits / 2 ** (29 * k))
-        turns = turns + (product - (product + 0.5).floor())
-    return where(finite, sin_cos(turns * math.tau)[position].to(f32), math.nan)
+def _sine(phase: float, x: Value) -> Value:
+    """sin(x + phase * π), of a float32.
+
+    Its product with 29 bits of 1/2π is exact in float64, so whole turns drop out exactly.
+    """
+    wide, rounder = x.to(f64), 1.5 * 2**52
+
+    def in_pieces() -> list[Value]:
+        bits = [(TURNS_PER_RADIAN >> (224 - 29 * k)) % 2**29 / 2 ** (29 * k) for k in range(1, 8)]
+        first, *rest = (2 * (turns - (turns + 0.5).floor()) for turns in (wide * each for each in bits))
+        return [first, reduce(operator.add, rest)]
+
+    def in_two() -> list[Value]:
+        first, rest = divmod(TURNS_PER_RADIAN, 2**195)
+        return [wide * (first / 2**28), wide * (rest / 2**223)]
+
+    head, tail = branch(abs(x) > 2**20, in_pieces, in_two)  # their sum is the angle over π
+    rounded = head + (tail + phase) + rounder
+    t = head - (rounded - rounder - phase) + tail
+    sine = t * _series(t * t, lambda k: (-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1), 7)
+    return bitcast(bitcast(sine, i64) ^ (bitcast(rounded, i64) << 63), f64).to(f32)
 
 
 def _power(a: Value, b: Value) -> Value:
-    """For float32: exp(b ln|a|) in float64, with C's special cases."""
-    exponent = b.to(f64) * _logarithm(abs(a).to(f64), math.log(2), 1)
-    size = where(abs(a).equals(1) | b.equals(0), 1, exp(exponent).to(f32))
+    """For float32: 2^(b log2|a|) in float64, with C's special cases."""
+    power, fraction = split_exp2(clamp(b.to(f64) * _logarithm(abs(a), 1, LOG2_E, f64), -200, 200))
+    size = where(
+        abs(a).equals(1) | b.equals(0), 1, muladd(power, _exp2_minus_one(fraction, 8), power).to(f32)
+    )
     whole = b.floor().equals(b)
-    turns_sign = whole & (b * 0.5).floor().differs(b * 0.5) & ((a < 0) | (1 / a < 0))
-    return where((a < 0) & (a > -math.inf) & ~whole, math.nan, where(turns_sign, -size, size))
+    size = where(whole & (b * 0.5).floor().differs(b * 0.5), _with_sign_of(a, size), size)
+    return where((a < 0) & (a > -math.inf) & ~whole, math.nan, size)
 
 
 def _or_library(formula: Formula, op: Any) -> Formula:
@@ -152,8 +191,8 @@ FLOAT_FORMULAS: Formulas = {
     ops.LOG2: lambda x: _logarithm(x, 1, LOG2_E),
     ops.SQRT: dsl.sqrt,
     ops.TANH: _tanh,
-    ops.SIN: _or_library(partial(_sine_or_cosine, 0), math_ops.SinOp),
-    ops.COS: _or_library(partial(_sine_or_cosine, 1), math_ops.CosOp),
+    ops.SIN: _or_library(partial(_sine, 0), math_ops.SinOp),
+    ops.COS: _or_library(partial(_sine, 0.5), math_ops.CosOp),
     ops.RINT: _rint,
     ops.SIGMOID: lambda x: 1 / (1 + exp(-x)),
     ops.RELU: lambda x: dsl.maximum(x, 0),
