@@ -38,6 +38,11 @@ def rng():
     return np.random.default_rng(0)
 
 
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
 @pytest.fixture(params=["interpreted", "compiled"])
 def run(request):
     """`run(f, *arrays)` calls f one way or the other. Choose with -k interpreted or -k compiled."""

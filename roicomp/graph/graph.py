@@ -21,7 +21,7 @@ def as_argument(key: TensorKey, position: int) -> TensorKey:
 
 
 class Exact(str):
-    """A value that compares by its repr: 0.0 == -0.0, True == 1 and NaN != NaN would mislead a cache."""
+    """A value that compares by repr, since 0.0 == -0.0, True == 1 and NaN != NaN mislead a cache."""
 
     value: Any
 
@@ -32,10 +32,14 @@ class Exact(str):
 
 
 class Node(NamedTuple):
-    """One `roi` op, or a step of differentiation: "watch" copies a value, "pull" gives its gradient.
-    `vjp.py` has two more. "version" only makes the graph differ when a user's op or pass does.
+    """One `roi` op, or one of these markers.
 
-    Value ~k is argument k. The values from 0 up are the nodes' results, in order.
+    - "watch" copies a value, so that the copy's gradient leaves out the value's other uses.
+    - "pull" gives the gradients of its `inputs`, from the `cotangents` of its `outputs`.
+    - "save" and "restore" carry an op's residual from a forward graph to a backward one. See `vjp.py`.
+    - "version" computes nothing. It makes the graph differ when a user's op or pass has changed.
+
+    Operands are ids of values: ~k is argument k, and the ids from 0 up are the nodes' results, in order.
     """
 
     op: str | type

@@ -14,7 +14,7 @@ from roicomp.runtime.arrays import result_layout
 from roicomp_dialects.declarations import definition_of
 
 MAX_SAVED_PIXELS = 2**31 - 1
-"""Of a map whose residual can be saved, since an argmax is an int32."""
+"""The most pixels of a map whose residual can be saved, since an argmax is an int32."""
 
 Cotangent = tuple[int, str, str]
 """The id of a result, and its cotangent's element type and layout."""
@@ -81,7 +81,7 @@ def split_vjp(graph: Graph, inputs: tuple[int, ...], save: bool, share: bool = F
 
 
 def _residual_types(graph: Graph, inputs: Iterable[int]) -> dict[int, TensorKey]:
-    """Of the ops that the inputs' gradients pass through, by the id of each op's first result."""
+    """The residual of each op that the inputs' gradients pass through, by the id of its first result."""
     if any(node.op == "pull" for node in graph.nodes):
         return {}
     varying, found, id = set(inputs), {}, 0
@@ -96,7 +96,10 @@ def _residual_types(graph: Graph, inputs: Iterable[int]) -> dict[int, TensorKey]
 
 
 def _unread_arguments(graph: Graph, inputs: Sequence[int], saved: bool) -> frozenset[int]:
-    """Those that only the last op reads, if its gradient ignores them and no other gradient is wanted."""
+    """The arguments that only the last op reads, and whose values its gradient ignores.
+
+    If any other gradient is wanted there are none, since that one may read them.
+    """
     last = graph.nodes[-1] if graph.nodes else None
     if last is None or (op := definition_of(last.op)) is None:
         return frozenset()
@@ -121,7 +124,9 @@ class _Builder:
         self.arguments.append((name, as_argument(key, len(self.arguments))))
         return ~(len(self.arguments) - 1)
 
-    def add(self, op: str, results: Sequence[TensorKey], attributes: Any = (), **operands: Any) -> int:
+    def add(
+        self, op: str, results: Sequence[TensorKey], attributes: Any = (), **operands: Sequence[int]
+    ) -> int:
         """Gives the id of the node's first result."""
         groups = tuple((name, tuple(ids)) for name, ids in operands.items())
         self.nodes.append(Node(op, groups, attributes, (), tuple(results)))

@@ -18,8 +18,9 @@ SMALLEST_BLOCK = 2**17
 """The C allocator recycles anything smaller well enough."""
 MOST_IDLE_BYTES = 2**29
 MOST_IDLE_BLOCKS = 16
-HUGE_PAGE_BYTES = 2**22
-"""Memory of this size is sure to span a huge page."""
+HUGE_PAGE_BYTES = 2**21
+_POPULATE_WRITE = 23
+"""Linux's MADV_POPULATE_WRITE. Before version 5.14 it is ignored."""
 
 if _HUGE_PAGES := getattr(mmap, "MADV_HUGEPAGE", None):
     _madvise = ctypes.CDLL(None).madvise
@@ -27,10 +28,15 @@ if _HUGE_PAGES := getattr(mmap, "MADV_HUGEPAGE", None):
 
 
 def advise_huge_pages(address: int, size: int) -> None:
-    """For fresh memory of another library. Huge pages cost a tenth as much to fault in. NumPy asks itself."""
-    if _HUGE_PAGES and size >= HUGE_PAGE_BYTES:
-        before = -address % mmap.PAGESIZE
-        _madvise(address + before, size - before, _HUGE_PAGES)
+    """Make another library's fresh memory cheap to write. Huge pages cost a tenth as much to fault in.
+
+    The two ends fill no huge page, so their small pages are mapped in one call each rather than a fault each.
+    """
+    if _HUGE_PAGES and size >= 2 * HUGE_PAGE_BYTES:
+        start, end = address + -address % mmap.PAGESIZE, address + size
+        _madvise(start, end - start, _HUGE_PAGES)
+        _madvise(start, -start % HUGE_PAGE_BYTES, _POPULATE_WRITE)
+        _madvise(end - end % HUGE_PAGE_BYTES, end % HUGE_PAGE_BYTES, _POPULATE_WRITE)
 
 
 class Block:

@@ -123,7 +123,7 @@ class Function:
         return f"{'interpret' if self.engine == 'interpret' else 'jit'}({self.function!r})"
 
 
-def unshared(leaf: Any, _: str) -> Any:
+def unshared(leaf: Any) -> Any:
     """A result of an inner function, which may be one of its arguments or occur twice.
 
     A call outside any trace would give a copy, and the plain function the same array. Marking it as a view

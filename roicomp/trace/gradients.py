@@ -66,7 +66,7 @@ def _wrong_shape(y: Tensor, shape: Shape, name: str) -> ArgumentError:
 
 def _traced_part(tree: Any) -> Any:
     """The tree's tensors, safe from later in-place operators. Its other leaves become None."""
-    return map_leaves(lambda leaf, _: leaf.twin() if isinstance(leaf, Tensor) else None, tree)
+    return map_leaves(lambda leaf: leaf.twin() if isinstance(leaf, Tensor) else None, tree)
 
 
 class _TracedCall:
@@ -104,7 +104,7 @@ class _TracedCall:
     def nested(self, gradients: Sequence[Any]) -> tuple[Any, ...]:
         """One gradient for each of `inputs`, nested like the arguments."""
         by_id = {x.id: gradient for x, gradient in zip(self.inputs, gradients)}
-        return map_leaves(lambda x, _: None if x is None else by_id.get(x.id), self._watched)
+        return map_leaves(lambda x: None if x is None else by_id.get(x.id), self._watched)
 
     def pull(self, cotangent: Any) -> tuple[Any, ...]:
         if not self.inputs:

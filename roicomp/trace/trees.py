@@ -48,31 +48,27 @@ def _rebuild_tuple(branch: Any, items: list[Any]) -> Any:
     return other
 
 
-def map_leaves(function: Callable[[Any, str], Any], value: Any, name: str = "") -> Any:
-    """Rebuild the nesting around `function(leaf, name of the leaf)`."""
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if not is_branch(value):
-        return function(value, name)
-    pairs = value.items() if isinstance(value, dict) else enumerate(value)
-    return rebuild(value, [map_leaves(function, item, f"{name}[{key!r}]") for key, item in pairs])
+        return function(value)
+    return rebuild(value, [map_leaves(function, item) for item in items_of(value)])
 
 
 def flatten(value: Any) -> tuple[list[Any], Any]:
     """The leaves, and the nesting with None for each."""
     leaves: list[Any] = []
-    return leaves, map_leaves(lambda leaf, _: leaves.append(leaf), value)
+    return leaves, map_leaves(leaves.append, value)
+
+
+def unflatten(leaves: Iterator[Any], nesting: Any) -> Any:
+    return map_leaves(lambda _: next(leaves), nesting)
 
 
 def outline(value: Any, leaves: list[Any]) -> Any:
-    """The nesting in a form that hashes, and that ignores subclasses. The leaves go to the list."""
+    """The nesting in a form that compares equal for a container and its subclasses. It fills `leaves`."""
     if not is_branch(value):
         leaves.append(value)
         return None
     if isinstance(value, dict):
         return tuple(value), *[outline(item, leaves) for item in value.values()]
     return isinstance(value, list), *[outline(item, leaves) for item in value]
-
-
-def unflatten(leaves: Iterator[Any], nesting: Any) -> Any:
-    if nesting is None:
-        return next(leaves)
-    return rebuild(nesting, [unflatten(leaves, item) for item in items_of(nesting)])

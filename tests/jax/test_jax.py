@@ -1,7 +1,5 @@
 """JAX arrays in and out, on their own and under jit, grad and vmap."""
 
-import subprocess
-import sys
 from functools import partial
 
 import numpy as np
@@ -132,8 +130,3 @@ def test_errors():
         align(x.astype("complex64"), boxes)
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(lambda x: align(x, boxes), [x], [x])
-
-
-def test_numpy_calls_never_import_jax():
-    code = "import sys, roicomp as rc; rc.interpret(rc.relu)([[1.0]]); assert 'jax' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)

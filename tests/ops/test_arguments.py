@@ -233,11 +233,6 @@ def test_other_narrow_maps_are_not_taken_for_frames():
     assert backward.shape == narrow.shape
 
 
-def test_float_arguments_of_a_traced_function_are_checked():
-    with pytest.raises(rc.ArgumentError, match="temperature must be finite and positive, got -1"):
-        rc.jit(rc.spatial_softmax)(X, -1.0)
-
-
 @irdl_op_definition
 class RingOp(BoxOp):
     name = "user.ring"

@@ -307,11 +307,6 @@ def test_data_loader_workers_run_cached_kernels_without_xdsl(tmp_path):
     subprocess.run([sys.executable, tmp_path / "workers.py", tmp_path / "data.pt"], check=True)
 
 
-def test_numpy_calls_never_import_torch():
-    code = "import sys, roicomp as rc; rc.interpret(rc.relu)([[1.0]]); assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
 def test_a_parsed_kernel_takes_and_gives_tensors():
     x = torch.tensor([1.0, -2.0], dtype=torch.bfloat16)
     kernel = rc.parse(rc.jit(rc.relu).lower(x).as_text("roi")).compile()

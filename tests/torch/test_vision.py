@@ -191,6 +191,12 @@ def test_scales_are_inferred_from_a_padded_batch(image):
     assert rct.pyramids.infer_scales(maps, [image]) == [2.0**-k for k in range(2, 7)]
 
 
+def test_our_pooler_takes_no_boxes_and_any_form_of_size():
+    maps, _, shapes = pyramid((4, 16))
+    pool = rct.MultiScaleRoIAlign(["0", "1"], torch.tensor([2, 3]), 2)
+    assert pool(maps, [[], []], shapes).shape == (0, 8, 2, 3)
+
+
 def test_our_pooler_keeps_nothing_and_one_graph_serves_many_sizes():
     pool, boxes = rct.MultiScaleRoIAlign(["0", "1"], (2, 3), 2), pyramid()[1]
     torch.compiler.reset()

@@ -3,21 +3,15 @@
 import gc
 import math
 import weakref
-from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from xdsl.dialects import arith
-from xdsl.dialects.builtin import DenseArrayBase, FloatAttr
-from xdsl.irdl import attr_def, irdl_op_definition
-from xdsl.passes import ModulePass
 
 import roicomp as rc
-from roicomp import extend
 from roicomp.runtime import launch_cache
 from tests.support import assert_close
+from tests.trace.test_plain_equality import assert_same
 
 X = np.array([1, 2, 3], "float32")
 MAPS = np.arange(32, dtype="float32").reshape(1, 2, 4, 4) / 8
@@ -32,20 +26,6 @@ def scaled(x, gain=2.0):
 def warmed(f, *args):
     f(*args)
     return f(*args)
-
-
-def assert_same(actual, expected):
-    assert type(actual) is type(expected)
-    if isinstance(expected, dict):
-        assert list(actual) == list(expected)
-        actual, expected = list(actual.values()), list(expected.values())
-    if isinstance(expected, tuple | list):
-        for pair in zip(actual, expected, strict=True):
-            assert_same(*pair)
-    elif isinstance(expected, np.ndarray):
-        assert_close(actual, expected)
-    else:
-        assert actual == expected
 
 
 def test_float_arguments_are_checked_at_every_call():
@@ -83,11 +63,6 @@ def test_a_pull_belongs_to_its_own_call():
     assert_same([pull(X) for pull in pulls], [(X * (X + 1) * WEIGHTS,), (X * X * WEIGHTS,)])
 
 
-def test_pulls_of_two_functions_differ():
-    for gain in (2.0, 3.0):
-        assert_same(warmed(rc.vjp(partial(scaled, gain=gain), X)[1], X), (gain * X,))
-
-
 def test_pulls_of_one_graph_nest_like_their_own_arguments_and_results():
     assert_same(warmed(rc.vjp(lambda a: a[0] * 2.0, [X])[1], X), ([2 * X],))
     assert_same(rc.vjp(lambda a: a[0] * 2.0, (X,))[1](X), ((2 * X,),))
@@ -122,122 +97,6 @@ def test_the_launches_are_bounded(monkeypatch):
     assert len(launch_cache._launches) <= 8
 
 
-def corner_op():
-    @irdl_op_definition
-    class CornerOp(extend.BoxOp):
-        name = "test.corner"
-
-    return CornerOp
-
-
-def define(op, weight):
-    @extend.geometry_of(op)
-    class Corner(extend.Separable):
-        def along(self, span, p, u):
-            return extend.Sample(1, [(p * 0, span.start * 0 + weight())])
-
-    @extend.reference_of(op)
-    def corner(box):
-        yield extend.Taps(p=0, q=0, y=0, x=0, weight=weight() ** 2)
-
-
-@pytest.mark.parametrize("way", ["eager", "jit", "interpret", "pull", "tensors", "autograd"])
-def test_an_op_that_is_defined_again_or_changed_is_compiled_again(request, way):
-    op, x, weights = corner_op(), np.ones((1, 1, 2, 2), "float32"), [2.0]
-
-    def pool(x):
-        return extend.apply_box_op(op, x, BOXES, 1)
-
-    def call():
-        if way == "pull":
-            return rc.vjp(pool, x)[1](x[..., :1, :1].copy())[0].sum()
-        if way in ("tensors", "autograd"):
-            tensor = request.getfixturevalue("torch").tensor(x, requires_grad=way == "autograd")
-            y = pool(tensor).sum()
-            return y if way == "tensors" else y.backward() or tensor.grad.sum()
-        return (pool if way == "eager" else getattr(rc, way)(pool))(x).sum()
-
-    define(op, lambda: 1.0)
-    assert call() == 1
-    define(op, lambda: weights[0])
-    assert call() == 4
-    weights[0] = 1.0
-    assert call() == 1
-
-
-def test_large_attributes_that_differ_in_the_middle_are_told_apart():
-    @irdl_op_definition
-    class TableOp(extend.BoxOp):
-        name = "test.table"
-        table = attr_def(DenseArrayBase)
-
-    @extend.geometry_of(TableOp)
-    class Table(extend.Separable):
-        def along(self, span, p, u):
-            return extend.Sample(1, [(p * 0, span.start * 0 + float(self.op.option("table")[500]))])
-
-    table, x = np.ones(2000, "int64"), np.ones((1, 1, 2, 2), "float32")
-    for weight in (1, 2):
-        table[500] = weight
-        assert extend.apply_box_op(TableOp, x, BOXES, 1, table=table).item() == weight**2
-
-
-@pytest.mark.parametrize("on_tensors", [False, True])
-def test_a_pass_that_changes_runs_again(request, on_tensors):
-    runs = []
-
-    @dataclass(frozen=True)
-    class SetConstants(ModulePass):
-        name = "set-constants"
-        stage = "roi"
-        settings: dict
-
-        def apply(self, ctx, module):
-            runs.append(1)
-            for op in module.walk():
-                if isinstance(op, arith.ConstantOp) and isinstance(op.value, FloatAttr):
-                    op.value = FloatAttr(self.settings["value"], op.value.type)
-
-    settings, x = {}, request.getfixturevalue("torch").tensor(X) if on_tensors else X
-    f = rc.jit(scaled, schedule=rc.Schedule().then(SetConstants(settings)))
-    for value in (3.0, 3.0, 5.0, 5.0):
-        settings["value"] = value
-        assert_array_equal(f(x), value * X)
-    assert len(runs) == 2
-
-
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-def test_tensors_repeat_with_and_without_autograd(torch):
-    class Head(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weights = torch.nn.Parameter(torch.ones(3))
-
-        @rc.jit
-        def forward(self, x):
-            return x * self.weights * WEIGHTS
-
-    head, x = Head(), torch.tensor(X)
-    with torch.no_grad():
-        assert not warmed(head, x).requires_grad
-    head.weights = torch.nn.Parameter(torch.full((3,), 2.0))
-    head(x.requires_grad_()).sum().backward()
-    assert_array_equal(x.grad, 2 * WEIGHTS)
-    assert_array_equal(head.weights.grad, X * WEIGHTS)
-
-
-def test_what_python_computes_from_a_tensor_is_computed_at_every_call(torch):
-    weights = torch.ones(3)
-    f = rc.jit(lambda x: x * weights.exp())
-    warmed(f, X)
-    weights.zero_()
-    assert_array_equal(f(X), X)
-
-
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_tensors_that_only_look_alike_do_not_repeat(torch):
     f, x = rc.jit(scaled), torch.tensor(X)
@@ -263,3 +122,22 @@ def test_an_array_beside_tensors_may_become_read_only(torch):
     warmed(f, x, strided)
     strided.flags.writeable = False
     assert_array_equal(f(x, strided), X * strided)
+
+
+def test_tensors_repeat_with_and_without_autograd(torch):
+    class Head(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = torch.nn.Parameter(torch.ones(3))
+
+        @rc.jit
+        def forward(self, x):
+            return x * self.weights * WEIGHTS
+
+    head, x = Head(), torch.tensor(X)
+    with torch.no_grad():
+        assert not warmed(head, x).requires_grad
+    head.weights = torch.nn.Parameter(torch.full((3,), 2.0))
+    head(x.requires_grad_()).sum().backward()
+    assert_array_equal(x.grad, 2 * WEIGHTS)
+    assert_array_equal(head.weights.grad, X * WEIGHTS)

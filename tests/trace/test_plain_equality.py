@@ -16,11 +16,6 @@ X = np.float32([[1, 2, 3, 4], [5, 6, 7, 8]])
 Pair = namedtuple("Pair", "first second")
 
 
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
 def assert_same(actual, expected):
     assert type(actual) is type(expected)
     if isinstance(expected, dict):

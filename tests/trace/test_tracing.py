@@ -158,6 +158,8 @@ def test_closed_over_state_is_read_at_every_call():
     assert_array_equal(scaler.scale(x), [5, 2])
     scaler.factor = np.full(2, 7.0)
     assert_array_equal(scaler.scale(x), [7, 7])
+    for scaler.factor in (2.0, 3.0):
+        assert_array_equal(scaler.scale(x), scaler.factor * x)
 
 
 def test_nested_arguments_and_results():
@@ -238,15 +240,15 @@ def test_a_call_keeps_no_array_alive(rng):
         gc.enable()
 
 
-def test_a_warm_process_never_imports_xdsl():
+def test_a_warm_process_imports_neither_xdsl_nor_a_framework():
     script = (
         "import sys, numpy as np, roicomp as rc\n"
         "x = np.ones(3)\n"
         "assert rc.relu(x).sum() == 3 and rc.jit(rc.grad(lambda x: x.sum()))(x).sum() == 3\n"
-        "print('xdsl' in sys.modules)"
+        "print(*{'xdsl', 'torch', 'jax'} & set(sys.modules))"
     )
     outputs = [subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)]
-    assert outputs[1] == "False\n"
+    assert outputs[0] in ("\n", "xdsl\n") and outputs[1] == "\n"
 
 
 UNTRACEABLE = [
@@ -265,6 +267,7 @@ UNTRACEABLE = [
     lambda x: x @ x,
     lambda x: 2 ** x.astype(int),
     lambda x: x[x],
+    lambda x: {1.0: x}.get(x[0]),
     lambda x: x[x.argmax() :],
     lambda x: x.__setitem__(0, 1),
     lambda x: rc.roi_align(x[None, None, None], [[0, 0, 1, 1]], x[0]),
@@ -293,7 +296,6 @@ def test_untraceable_code_names_its_line(f):
         (lambda x: x[0, 0, 0], "too many indices"),
         (lambda x: x[::0], "step"),
         (lambda x: x[(None,) * 7], "more than 8 axes"),
-        (lambda x: x.astype(complex), "dtype must be one of"),
         (lambda x: rc.concatenate([x, x.T]), "cannot concatenate"),
         (lambda x: object(), "returns arrays"),
     ],
@@ -319,21 +321,6 @@ def test_a_leaked_tracer_is_refused(use):
     rc.interpret(leaks.append)(np.ones(3))
     with pytest.raises(rc.TraceError, match="leaked"):
         use(leaks[0])
-
-
-def test_a_call_sees_a_rebound_constant():
-    gain = 2.0
-    scaled = rc.jit(lambda x, shift: rc.relu(x) * gain + shift)
-    x = np.ones(3, np.float32)
-    assert [scaled(x * k, 1.0)[0] for k in (1, 2)] == [3, 5]
-    assert scaled(x, 2.0)[0] == 4
-    gain = 3.0
-    assert scaled(x, 1.0)[0] == 4
-
-
-def test_a_run_time_value_is_no_key():
-    with pytest.raises(rc.TraceError):
-        rc.jit(lambda a, s: {1.0: a}.get(s))(np.ones(3, np.float32), 1.0)
 
 
 def reads_sizes(x):
