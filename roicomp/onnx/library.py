@@ -1,6 +1,7 @@
 """A custom-op library for onnxruntime: our kernels, and the code that presents each as an operator."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -9,6 +10,7 @@ import onnx_ir
 from llvmlite import ir
 
 from roicomp.backend.accesses import VOID
+from roicomp.backend.export import cpu_test, wrong_cpu
 from roicomp.backend.linker import link
 from roicomp.backend.numbers import F64, I32, I64, POINTER, call, lanewise
 from roicomp.backend.targets import Target
@@ -29,6 +31,7 @@ from roicomp.runtime.launch import SHARED_ELEMENTS
 from roicomp.runtime.threads import MAX_THREADS
 
 MESSAGE_BYTES = 256
+_CPU_TEST = "roicomp_cpu_suits"
 
 
 class _Compute(Function):
@@ -203,6 +206,10 @@ def _register(
         message = define_string(module, f"roicomp's kernels need onnxruntime 1.{API_VERSION} or later")
         oldest_api = entry.call_slot(api_base, 0, [I32(1)])
         builder.ret(entry.call_slot(oldest_api, API["CreateStatus"], [I32(INVALID_ARGUMENT), message]))
+    with builder.if_then(builder.icmp_signed("==", call(builder, _CPU_TEST, I32, []), I32(0))):
+        builder.ret(
+            entry.invoke("CreateStatus", I32(INVALID_ARGUMENT), define_string(module, wrong_cpu(target)))
+        )
     builder.store(_count_cpus(builder, target), cpus)
     domain = entry.fetch("CreateCustomOpDomain", define_string(module, domain_name))
     for operator in operators:
@@ -212,7 +219,9 @@ def _register(
 
 def build_library(domain: str, kernels: Mapping[str, Lowered[Any]], target: Target) -> bytes:
     """A shared library with an operator for each kernel, by name. Each takes arrays, and gives one."""
-    module, machine = ir.Module("operators", ir.Context()), target.machine()
+    target = target.exported
+    # This module's code runs before the CPU is tested.
+    module, machine = ir.Module("operators", ir.Context()), replace(target, cpu="", features="").machine()
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     ir.Function(module, ir.FunctionType(I32, [POINTER, I64, POINTER], var_arg=True), "snprintf")
     cpus, objects, operators = define_global(module, I64(1), constant=False), [], []
@@ -226,4 +235,5 @@ def build_library(domain: str, kernels: Mapping[str, Lowered[Any]], target: Targ
     _register(module, domain, operators, cpus, target)
     with llvm.parse_assembly(str(module)) as parsed:
         parsed.verify()
-        return link([machine.emit_object(parsed), *objects], target)
+        test = f'__attribute__((visibility("hidden"))) int {_CPU_TEST}(void) {{ return {cpu_test(target)}; }}'
+        return link([machine.emit_object(parsed), *objects], target, test.encode())

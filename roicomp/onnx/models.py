@@ -95,5 +95,4 @@ def optimize(model: str | os.PathLike[str], output: str | os.PathLike[str], *, t
         for path in paths:
             if Path(folder, path.name).exists():
                 Path(folder, path.name).replace(path)
-    machine = cpu.cpu if target == "cpu" else target
-    return Report(output, library, machine, tuple(rewriter.replaced), tuple(rewriter.left))
+    return Report(output, library, cpu.exported.name, tuple(rewriter.replaced), tuple(rewriter.left))

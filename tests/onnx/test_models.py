@@ -1,6 +1,7 @@
 """The files, the command, and the library as onnxruntime meets it."""
 
 import platform
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import onnx
 import pytest
 
 import roicomp as rc
+from roicomp.backend.targets import find_target
 from roicomp.onnx import models, optimize
 from roicomp.onnx.library import build_library
 from roicomp.workbench.cli import main
@@ -191,3 +193,13 @@ def test_a_model_is_the_same_for_any_target(path, tmp_path):
     assert baseline.model.read_bytes() == ours.model.read_bytes()
     assert baseline.library.read_bytes() != ours.library.read_bytes()
     assert_same_answers(path, baseline, align_inputs())
+
+
+@pytest.mark.skipif(not find_target("cpu:avx2").runs_here, reason="the default must need more than SSE")
+@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu-x86_64")
+@pytest.mark.slow
+def test_an_older_cpu_cannot_load_the_library(path):
+    script = "import sys, onnxruntime; onnxruntime.SessionOptions().register_custom_ops_library(sys.argv[1])"
+    command = ["qemu-x86_64", "-cpu", "SandyBridge", sys.executable, "-c", script, optimized(path).library]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and "needs a CPU with avx2" in done.stderr
