@@ -15,7 +15,7 @@ MOVED = {
     "roicomp.passes.expand_copies": "roicomp.passes.memory.expand_copies",
     "roicomp.passes.fuse": "roicomp.passes.tensors.fuse",
     "roicomp.passes.gpu_map": "roicomp.gpu.passes.gpu_map",
-    "roicomp.passes.group": "roicomp.passes.sampling.group",
+    "roicomp.passes.group": "roicomp.passes.sampling.sort",
     "roicomp.passes.inline": "roicomp.passes.tensors.inline",
     "roicomp.passes.interchange": "roicomp.passes.loops.interchange",
     "roicomp.passes.join": "roicomp.passes.loops.join",

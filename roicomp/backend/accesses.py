@@ -12,6 +12,8 @@ from roicomp.backend.targets import Target
 from roicomp_dialects.simd import INTERLEAVED
 
 VOID = ir.VoidType()
+PIECE = 16
+"""Bytes in the narrowest vector that can be streamed. NumPy aligns arrays to as many."""
 OVERREAD = 256
 """Bytes after the workspace's last buffer that a table look-up may load and ignore."""
 
@@ -65,6 +67,10 @@ class Accesses:
 
     def advanced(self, pointer: Any, offset: Any, element: Any) -> Any:
         return self.builder.gep(pointer, [offset], source_etype=element)
+
+    def line_offset(self, memory: MemRef, at: Sequence[Any]) -> Any:
+        offset = self.builder.and_(self.builder.ptrtoint(self.address(memory, at), I64), I64(63))
+        return self.builder.udiv(offset, I64(bytes_of(memory.element)))
 
     def lane_stride(self, memory: MemRef, at: Sequence[Any], steps: Sequence[int]) -> int | None:
         """The distance between neighbouring lanes, if it is a constant."""
@@ -297,30 +303,53 @@ class Accesses:
                 1,
                 type,
             )
-        elif mask is not None:
-            self.aligned(
-                call(builder, "llvm.masked.store", VOID, [value, base, mask], [type, POINTER]), 1, type
-            )
-        else:
-            alignments = {self.target.vector_bits // 8, 16} if stream else set()
+        elif mask is None:
+            alignments = {self.target.vector_bits // 8, PIECE} if stream else set()
             self.store_run(
                 base, value, sorted((a for a in alignments if bytes_of(type) % a == 0), reverse=True)
             )
+        elif stream and bytes_of(type) % PIECE == 0:
+            self.stream_masked(base, value, mask)
+        else:
+            self.store_masked(base, value, mask)
+
+    def store_masked(self, base: Any, value: Any, mask: Any) -> None:
+        store = call(self.builder, "llvm.masked.store", VOID, [value, base, mask], [value.type, POINTER])
+        self.aligned(store, 1, value.type)
 
     def store_run(self, base: Any, value: Any, alignments: Sequence[int]) -> None:
         """Streams at the first of `alignments` that the address has, or else stores plainly."""
-        builder = self.builder
         if not alignments:
-            builder.store(value, base, align=bytes_of(value.type.element))
+            self.builder.store(value, base, align=bytes_of(value.type.element))
             return
-        misfit = builder.and_(builder.ptrtoint(base, I64), I64(alignments[0] - 1))
-        with builder.if_else(builder.icmp_unsigned("==", misfit, I64(0))) as (fits, otherwise):
+        with self.builder.if_else(self.is_aligned(base, alignments[0])) as (fits, otherwise):
             with fits:
                 lanes = alignments[0] // bytes_of(value.type.element)
                 for start in range(0, value.type.count, lanes):
-                    piece = shuffle(builder, value, None, range(start, start + lanes))
-                    pointer = builder.gep(base, [I64(start)], source_etype=value.type.element)
-                    store = builder.store(piece, pointer, align=alignments[0])
-                    store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+                    self.stream_piece(base, value, start, lanes)
             with otherwise:
                 self.store_run(base, value, alignments[1:])
+
+    def stream_masked(self, base: Any, value: Any, mask: Any) -> None:
+        """No instruction both masks and streams, so this streams only if the mask is on for whole pieces."""
+        builder, count, lanes = self.builder, value.type.count, PIECE // bytes_of(value.type.element)
+        firsts = shuffle(builder, mask, None, [k - k % lanes for k in range(count)])
+        bits, in_pieces = (builder.bitcast(each, ir.IntType(count)) for each in (mask, firsts))
+        whole = builder.and_(self.is_aligned(base, PIECE), builder.icmp_unsigned("==", bits, in_pieces))
+        with builder.if_else(whole) as (fits, otherwise):
+            with fits:
+                for start in range(0, count, lanes):
+                    with builder.if_then(builder.extract_element(mask, I32(start))):
+                        self.stream_piece(base, value, start, lanes)
+            with otherwise:
+                self.store_masked(base, value, mask)
+
+    def stream_piece(self, base: Any, value: Any, start: int, lanes: int) -> None:
+        piece = shuffle(self.builder, value, None, range(start, start + lanes))
+        pointer = self.builder.gep(base, [I64(start)], source_etype=value.type.element)
+        store = self.builder.store(piece, pointer, align=bytes_of(piece.type))
+        store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
+
+    def is_aligned(self, pointer: Any, alignment: int) -> Any:
+        misfit = self.builder.and_(self.builder.ptrtoint(pointer, I64), I64(alignment - 1))
+        return self.builder.icmp_unsigned("==", misfit, I64(0))

@@ -240,6 +240,9 @@ class Emitter:
     def simd_stride(self, op: Any, source: MemRef) -> Any:
         return source.strides[op.option("axis")]
 
+    def simd_line_offset(self, op: Any, source: MemRef, *at: Any) -> Any:
+        return self.accesses.line_offset(source, at)
+
     def simd_image(self, op: Any, *operands: Any) -> MemRef:
         builder, (*batches, number) = self.builder, operands
         fields: list[Any] = []

@@ -14,6 +14,8 @@ from roicomp.ir.roles import Sampling
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import Shape, element_of, shape_of
 
+CACHE_LINE_BITS = 512
+
 
 def _indices(at: Any) -> list[SSAValue]:
     return unwrap(at if isinstance(at, tuple | list) else [at])
@@ -92,6 +94,9 @@ class Buffer:
         if (static := self.strides[axis]) is not None:
             return constant(static)
         return result_of(simd.StrideOp.make([INDEX], source=self.ssa, axis=axis))
+
+    def line_offset(self, at: Sequence[Value]) -> Value:
+        return result_of(simd.LineOffsetOp.make([INDEX], source=self.ssa, at=unwrap(at)))
 
     def flat(self) -> "Buffer":
         """Its memory, to be indexed by the sum of each index times its `stride`."""

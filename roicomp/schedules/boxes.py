@@ -17,10 +17,13 @@ ENOUGH_BLOCKS = 16
 IN_PLACE_LINES = 8
 LONG_LINE = 12
 """Bins. So many in a row repay putting bins in lanes."""
+PEELED_LINES = 4
 PREFETCHED_CHANNELS = 384
 ROWS_AHEAD = 8
 ROWS_AT_ONCE = 16
 STREAM_MEGABYTES = 16
+STRIP_LINES = 2**11
+"""In a row of a strip. A second-level cache holds the few rows that are in use."""
 
 
 def packed_images(nest: SamplingNest) -> Schedule:
@@ -63,6 +66,14 @@ def in_place(nest: SamplingNest) -> Schedule:
     elif nest.channels > PREFETCHED_CHANNELS and nest.keeps_bins:
         schedule = schedule.prefetch("q")  # bins that share cache lines cannot stream
     return schedule.parallelize("r")
+
+
+def line_by_line(nest: SamplingNest) -> Schedule:
+    """In place, a cache line of channels at a time. Boxes with too many taps to unroll take wide vectors."""
+    strip = STRIP_LINES * nest.line // nest.channels + 1
+    schedule = Schedule().interchange(*nest.order("r"), "c").sort_rows(strip).unroll("i", "j")
+    vectors = Schedule().peel("c").prefetch("r", rows=2).vectorize("c", _widest_tile(nest, IN_PLACE_LINES))
+    return schedule.then(optional(vectors.stream(STREAM_MEGABYTES // 2))).parallelize("r")
 
 
 def along_rows(nest: SamplingNest) -> Schedule:
@@ -170,6 +181,13 @@ def _windows_suffice(nest: SamplingNest) -> bool:
     return (nest.sparse or dense_taps) and not nest.rounded
 
 
+def _lines_repay_peeling(nest: SamplingNest) -> bool:
+    """Narrow types gain nothing, since converting them costs more than a load that straddles two lines."""
+    channels_last = nest.maps_channels_last and nest.bins_channels_last and nest.keeps_bins
+    long_pixels = nest.features.element.bitwidth >= 32 and nest.channels >= PEELED_LINES * nest.line
+    return channels_last and long_pixels and _separable(nest) and not nest.sparse
+
+
 RECIPES: Table[SamplingNest] = (
     (lambda n: n.role == "indexed_add", to_argmax),
     (lambda n: n.loop("channel") is None, one_channel),
@@ -183,6 +201,7 @@ RECIPES: Table[SamplingNest] = (
     (lambda n: _few_channels(n) and _rows_repay_separating(n), along_rows),
     (lambda n: _few_channels(n) and _interleaved(n) and not n.scatters, in_place),
     (lambda n: _few_channels(n) and (n.sparse or n.channels == 1 or _adds_to_unpadded_tile(n)), scalars),
+    (_lines_repay_peeling, line_by_line),
     (lambda n: n.maps_channels_last and (n.sparse or (n.bins_channels_last and not n.scatters)), in_place),
     (lambda n: n.sparse and _separable(n), along_rows),
     (_windows_suffice, packed_windows),

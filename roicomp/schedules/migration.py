@@ -22,8 +22,8 @@ from roicomp.ir.text.parsing import make_context
 from roicomp.passes.base import NestPass
 from roicomp.passes.loops.interchange import Interchange
 from roicomp.passes.memory.pack import Pack
-from roicomp.passes.sampling.group import Sort
 from roicomp.passes.sampling.place_plan import PlacePlan
+from roicomp.passes.sampling.sort import Sort
 from roicomp.passes.threads.parallelize import Parallelize
 from roicomp.schedules.schedule import is_ours
 from roicomp_dialects.syntax import from_attribute

@@ -99,6 +99,8 @@ class _Lowering:
                 rewriting.replace(op, [_gather_words(layout, start, element_of(op.values[0]))])
         elif isinstance(op, simd.StrideOp):
             rewriting.replace(op, [self.layouts[op.source].strides[op.option("axis")]])
+        elif isinstance(op, simd.LineOffsetOp):
+            rewriting.replace(op, [constant(0)])
         elif isinstance(op, simd.PrefetchOp):
             if not any(map(simd.lanes_of, op.at)):
                 locality = IntegerAttr(3, i32)

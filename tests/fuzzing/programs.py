@@ -88,7 +88,7 @@ def _source(lines, result, wrt):
 def one_op(rng):
     """A box op or a spatial op, forward or backward, with sizes that fit no vector or tile."""
     dtype, padded = pick(rng, *FLOATS, "float32", "float32", "uint8"), rng.random() < 0.3
-    channels = pick(rng, 1, 2, 3, 4, 5, 7, 13, 16, 17, 31, 67, 131)
+    channels = pick(rng, 1, 2, 3, 4, 5, 7, 13, 16, 17, 31, 64, 67, 131)
     if rng.random() < 0.12:
         result, wrt = _spatial_call(rng, "x"), pick(rng, (), ("x",), ("scale",))
     else:

@@ -37,6 +37,8 @@ def _random_pass(rng, module, favourite):
         passes.Interchange(tuple(rng.permutation(axes[: rng.integers(2, 7)]).tolist()), on=on),
         passes.Interchange((axis, other), on=on),
         pick(rng, passes.Sort, passes.Group)(pick(rng, None, 1, 20), on=on),
+        passes.SortRows(pick(rng, 1, 4, 128), on=on),
+        passes.Peel(axis, on=on),
         passes.Group(parts=3, on=on),
         passes.Join(tuple(axes[: rng.integers(1, 3)]), on=on),
         passes.PlacePlan(outer, on=on),

@@ -65,7 +65,12 @@ CPU = [
     (
         boxes(rc.roi_align, **LAST, channels_last=True),
         "align",
-        "in_place: tile sort interchange vectorize stream parallelize",
+        "line_by_line: interchange sort-rows unroll peel prefetch vectorize stream parallelize",
+    ),
+    (
+        boxes(rc.roi_align, channels=32, **LAST, channels_last=True),
+        "align",
+        "in_place: tile sort interchange unroll vectorize stream parallelize",
     ),
     (
         boxes(rc.roi_align, count=FEW),

@@ -22,6 +22,7 @@ from roicomp_dialects.simd.buffers import (
     DenseOp,
     FlatOp,
     ImageOp,
+    LineOffsetOp,
     ReshapeOp,
     StrideOp,
     ViewOp,

@@ -61,7 +61,7 @@ class LoadOp(AccessOp):
 
 @irdl_op_definition
 class StoreOp(AccessOp):
-    """With `stream`, the store bypasses the caches, where its address allows."""
+    """With `stream`, the store bypasses the caches, where its address and its mask allow."""
 
     name = "simd.store"
     value = operand_def(VectorType)

@@ -148,6 +148,19 @@ class StrideOp(PureOp):
 
 
 @irdl_op_definition
+class LineOffsetOp(PureOp):
+    """How many elements precede this one in its cache line. That may shape loops, but never a result."""
+
+    name = "simd.line_offset"
+    source = operand_def(MemRefType)
+    at = var_operand_def(IndexType)
+
+    def verify_(self) -> None:
+        check(len(self.at) == len(shape_of(self.source)), "expected an index for each axis")
+        check(self.result.type == IndexType(), "the result must be an index")
+
+
+@irdl_op_definition
 class ImageOp(PureOp):
     """One [C, H, W] image out of [N, C, H, W] batches: number n of batch b has `index` b*N + n."""
 

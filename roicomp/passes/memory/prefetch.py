@@ -18,7 +18,7 @@ from roicomp.ir.analysis import (
     upper_bound,
     values_behind,
 )
-from roicomp.ir.buffers import Buffer
+from roicomp.ir.buffers import CACHE_LINE_BITS, Buffer
 from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, ceil_div, constant, minimum, product, where
 from roicomp.ir.effects import LOADS
@@ -29,7 +29,6 @@ from roicomp_dialects import simd
 from roicomp_dialects.simd import INTERLEAVED
 from roicomp_dialects.syntax import walk
 
-CACHE_LINE_BITS = 512
 CACHED_LINES = 2**13
 """Half of a second-level cache."""
 
@@ -174,7 +173,7 @@ def _further_down(memory: Buffer, rows: int) -> Buffer:
 
 
 def _map_loads(loop: scf.ForOp) -> list[simd.LoadOp | simd.LoadRunsOp]:
-    """Vectors along a map's rows. Of a point's taps, which lie close together, the last for each channel."""
+    """Vectors along a map's rows. Of a bin's taps, which lie close together, the last for each channel."""
     ops = walk(loop)
     loads = [op for op in ops if isinstance(op, simd.LoadOp) and not any(map(simd.lanes_of, op.at))]
     runs = [op for op in ops if isinstance(op, simd.LoadRunsOp)]
@@ -183,9 +182,11 @@ def _map_loads(loop: scf.ForOp) -> list[simd.LoadOp | simd.LoadRunsOp]:
         for op in loads
         if isinstance(tile := op.buffer.owner, simd.AllocOp) and tile.option("stages") == "maps"
     ]
-    taps: list[simd.LoadOp | simd.LoadRunsOp] = [*runs, *packed]
+    in_place = [op for op in loads if is_image(op.buffer)]
+    channels = [op for op in in_place if op.option("steps")[0] and op.mask is None]
+    taps: list[simd.LoadOp | simd.LoadRunsOp] = [*runs, *packed, *channels]
     return [
-        *(op for op in loads if is_image(op.buffer)),
+        *(op for op in in_place if not op.option("steps")[0]),
         *{(op.parent, op.buffer, *op.at[:-2]): op for op in taps}.values(),
     ]
 

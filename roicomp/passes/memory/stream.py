@@ -1,13 +1,12 @@
 from dataclasses import dataclass
 
-from roicomp.ir.analysis import is_scratch
-from roicomp.ir.buffers import Buffer
+from roicomp.ir.analysis import is_scratch, sources_of
+from roicomp.ir.buffers import CACHE_LINE_BITS, Buffer
 from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, branch, product
 from roicomp.ir.effects import read_in, roots_of
 from roicomp.ir.rewriting import replace
 from roicomp.passes.base import NestPass
-from roicomp.passes.memory.prefetch import CACHE_LINE_BITS
 from roicomp_dialects import simd
 
 LONG_ROW_LINES = 256
@@ -19,7 +18,8 @@ class Stream(NestPass):
 
     store v  ->  if the array has more than `megabytes`: streaming store v, else store v
 
-    Short rows that share cache lines are left alone, since a line that is only partly streamed is slow.
+    A line that is only partly streamed is slow. So short rows that share lines are left alone, unless `peel`
+    has aligned their vectors, and a masked store streams only in rows of whole lines.
     """
 
     name = "roi-stream"
@@ -36,33 +36,48 @@ class Stream(NestPass):
     def rewrite(self, nest: simd.NestOp) -> None:
         for store in _streamable(nest):
             with building(store):
-                self.guard(store)
+                self.guard(store, nest)
             replace(store)
 
-    def guard(self, store: simd.StoreOp) -> None:
+    def guard(self, store: simd.StoreOp, nest: simd.NestOp) -> None:
         def write(stream: bool) -> list[Value]:
-            Buffer(store.buffer).store(
-                list(map(Value, store.at)), store.option("steps"), Value(store.value), None, stream
-            )
+            at, mask = list(map(Value, store.at)), store.mask and Value(store.mask)
+            Buffer(store.buffer).store(at, store.option("steps"), Value(store.value), mask, stream)
             return []
 
         (array,) = map(Buffer, roots_of(store.buffer))
-        bits = product(array.sizes()) * array.element.bitwidth
-        (axis,) = (axis for axis, step in enumerate(store.option("steps")) if step)
-        row = Buffer(store.buffer).size(axis) * array.element.bitwidth
-        whole_lines = (row % CACHE_LINE_BITS).equals(0) | (row > LONG_ROW_LINES * CACHE_LINE_BITS)
-        branch((bits > self.megabytes * 2**23) & whole_lines, lambda: write(True), lambda: write(False))
+        worthwhile = product(array.sizes()) * array.element.bitwidth > self.megabytes * 2**23
+        if not _is_aligned(store, nest):
+            row = Buffer(store.buffer).size(_axis(store)) * array.element.bitwidth
+            worthwhile &= (row % CACHE_LINE_BITS).equals(0) | (row > LONG_ROW_LINES * CACHE_LINE_BITS)
+        branch(worthwhile, lambda: write(True), lambda: write(False))
+
+
+def _axis(store: simd.StoreOp) -> int:
+    return next(axis for axis, step in enumerate(store.option("steps")) if step)
+
+
+def _is_aligned(store: simd.StoreOp, nest: simd.NestOp) -> bool:
+    offsets = [op for op in sources_of(store.at, nest) if isinstance(op, simd.LineOffsetOp)]
+    return any(op.source is store.buffer for op in offsets)
+
+
+def _fills_lines(store: simd.StoreOp) -> bool:
+    buffer = Buffer(store.buffer)
+    length = buffer.shape[_axis(store)]
+    return length is not None and length * buffer.element.bitwidth % CACHE_LINE_BITS == 0
 
 
 def _streamable(nest: simd.NestOp) -> list[simd.StoreOp]:
-    """Whole, gapless vectors that go to one array that the nest never reads."""
+    """Gapless vectors that go to one array that the nest never reads."""
     read = read_in(nest)
 
     def fits(store: simd.StoreOp) -> bool:
         (root, *others), steps = roots_of(store.buffer), store.option("steps")
         moving = [(stride, step) for stride, step in zip(Buffer(store.buffer).strides, steps) if step]
         shared = isinstance(root.owner, simd.AllocOp) and not is_scratch(root)
-        whole = moving == [(1, 1)] and store.mask is None and not any(map(simd.lanes_of, store.at))
+        gapless = moving == [(1, 1)] and not any(map(simd.lanes_of, store.at))
+        whole = gapless and (store.mask is None or _fills_lines(store))
         return shared and whole and not others and root not in read and store.stream is None
 
     return [op for op in nest.walk() if isinstance(op, simd.StoreOp) and fits(op)]

@@ -6,7 +6,7 @@ from typing import Any
 from xdsl.dialects import scf
 
 from roicomp.ir.analysis import index_of, largest_size, upper_bound
-from roicomp.ir.buffers import Buffer
+from roicomp.ir.buffers import CACHE_LINE_BITS, Buffer
 from roicomp.ir.builder import building, emit
 from roicomp.ir.dsl import (
     Value,
@@ -23,7 +23,6 @@ from roicomp.ir.dsl import (
 )
 from roicomp.ir.rewriting import ValueMap, copy_under, recompute, replace
 from roicomp.ir.roles import Sampling, role_of
-from roicomp.passes.memory.prefetch import CACHE_LINE_BITS
 from roicomp.passes.sampling.separate import SeparableGather, Separate
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import terminator

@@ -1,0 +1,14 @@
+// RUN: roicomp opt %s -p 'roi-to-taps,roi-to-loops,roi-peel{axis=d0}' | filecheck %s
+
+func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> {
+  %y = roi.neg %x : tensor<?xf32>
+  func.return %y : tensor<?xf32>
+}
+
+// CHECK:      simd.line_offset %[[Y:[a-z_]+]]
+// CHECK:      scf.if
+// CHECK:        simd.store {{.*}} mask(
+// CHECK:      scf.for %d0_line
+// CHECK-NOT:    mask(
+// CHECK:      scf.if
+// CHECK:        simd.store {{.*}} mask(

@@ -1,0 +1,47 @@
+"""The channels-last recipe shapes its loops by where the arrays lie. Its results must not depend on that."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import roicomp as rc
+from roicomp.passes.memory.stream import Stream
+from tests.support import assert_close, noise, random_corners
+
+UNTOUCHED = 7.0
+
+
+def placed(values, offset):
+    """A channels-last copy that starts so many elements into a cache line, and the memory around it."""
+    n, c, h, w = values.shape
+    memory = np.full(values.size + 64, UNTOUCHED, values.dtype)
+    start = -memory.ctypes.data % 64 // values.itemsize + 16 + offset
+    copy = memory[start : start + values.size].reshape(n, h, w, c).transpose(0, 3, 1, 2)
+    copy[...] = values
+    return copy, [memory[:start], memory[start + values.size :]]
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtype"),
+    [(64, "float32"), (67, "float32"), pytest.param(40, "float64", marks=pytest.mark.slow)],
+)
+def test_any_alignment_gives_the_same_bits(rng, channels, dtype):
+    def align(x, boxes):
+        return rc.roi_align(x, boxes, (3, 2), channels_last=True)
+
+    values = noise(rng, (2, channels, 13, 11)).astype(dtype)
+    boxes = random_corners(rng, 40, values.shape).astype(dtype)
+    x, _ = placed(values, 0)
+    default = rc.jit(align).lower(x, boxes).schedule
+    assert "roi-peel" in str(default)
+    streaming = [replace(each, megabytes=0) if isinstance(each, Stream) else each for each in default]
+    kernel = rc.jit(align).lower(x, boxes, schedule=rc.Schedule().then(*streaming)).compile()
+    expected = kernel(x, boxes)
+    assert_close(expected, rc.interpret(align)(x, boxes))
+    for maps_offset in (0, 1, 4, 12, 15):
+        for result_offset in (0, 3, 4, 8):
+            out, beside = placed(np.zeros_like(expected), result_offset)
+            kernel(placed(values, maps_offset)[0], boxes, out=out)
+            np.testing.assert_array_equal(out, expected)
+            assert all((part == UNTOUCHED).all() for part in beside)
