@@ -78,7 +78,9 @@ def chooser(source: ModuleOp) -> tuple[ModuleOp, list[str]]:
         [(op, op.definition) for op in ops if isinstance(op, BoxOp | SpatialOp)]
     ):
         maps = map(shape, op.maps if isinstance(op, BoxOp) else [op.input])
-        sizes = sizes_of(definition, op.options, [*maps], shape(op.cotangent or op.results[0]))
+        sizes = sizes_of(
+            definition, op.options, [*maps], shape(op.cotangent or op.results[0]), op.saved is not None
+        )
         candidates.append((definition.size_classes, sizes))
     choice = choose_variant(candidates)
     if isinstance(choice, int):

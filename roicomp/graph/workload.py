@@ -43,22 +43,24 @@ def leading_ops(declared: Sequence[tuple[Op, Any]]) -> list[tuple[Op, Any]]:
     ]
 
 
-def sizes_of(definition: Any, options: Any, maps: Shapes, result: Sequence[Any]) -> Sizes:
+def sizes_of(definition: Any, options: Any, maps: Shapes, result: Sequence[Any], saved: bool) -> Sizes:
     """What a leading op's size classes go by. The `result` of a gradient is its cotangent."""
     if isinstance(definition, SamplingDef):
-        return Sizes(maps, result, resolve(definition.samples, options))
+        return Sizes(
+            maps, result, resolve(definition.samples, options), saved and bool(definition.residual_flag)
+        )
     return Sizes([[1, 1, *maps[0][2:]]], maps[0][2:])
 
 
 def variant_for(graph: Graph, shapes: Shapes) -> str:
     """The size class of the op that has the most work, of those whose sizes are known."""
     types, shape_of = value_types(graph), shape_reader(graph, shapes)
-    known = []
+    known, saved = [], any([node.op == "restore" for node in graph.nodes])
     for node, definition in leading_ops([(node, definition_of(node.op)) for node in graph.nodes]):
         operands = dict(node.operands)
         maps = [shape_of(types[id]) for id in operands.get("maps") or operands["input"]]
         result = types[operands["cotangent"][0]] if operands.get("cotangent") else node.results[0]
-        sizes = sizes_of(definition, node.options, maps, shape_of(result))
+        sizes = sizes_of(definition, node.options, maps, shape_of(result), saved)
         if not any([None in shape for shape in (*sizes.maps, sizes.result)]):
             known.append((definition.size_classes, sizes))
     return VARIANTS[choose_variant(known)]

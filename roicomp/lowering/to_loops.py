@@ -13,8 +13,8 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from roicomp.ir.buffers import Buffer, nest
-from roicomp.ir.builder import building, known_int
-from roicomp.ir.dsl import Value, arithmetic_type, branch, constant, loop, maximum, product, wrap
+from roicomp.ir.builder import INDEX, building, known_int
+from roicomp.ir.dsl import Value, arithmetic_type, constant, loop, maximum, product, when, wrap
 from roicomp.ir.program import expect_stage, make_labels_unique
 from roicomp.ir.reductions import sums_of
 from roicomp.ir.rewriting import ValueMap, clone, replace, split
@@ -22,11 +22,11 @@ from roicomp.ir.roles import PLAN_BOX, Sampling, axes_of, axis_of
 from roicomp.ir.simplify import simplify
 from roicomp.lowering.loops.accumulation import adds_own_bin, only_add
 from roicomp.lowering.loops.crowding import Census
-from roicomp.lowering.loops.matrix_row import MatrixRow
+from roicomp.lowering.loops.matrix_row import MatrixRow, argmax_of
 from roicomp.lowering.loops.plans import InlinePlan, Plan, StoredPlan, can_store
 from roicomp.lowering.loops.table_plan import TablePlan
 from roicomp.lowering.loops.tap_census import TapCensus
-from roicomp.lowering.loops.window_census import WindowCensus
+from roicomp.lowering.loops.window_census import ArgmaxCensus, WindowCensus
 from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of, memory_order, unit_stride_axis
 from roicomp_dialects.syntax import element_of, shape_of, to_attribute, walk
@@ -116,6 +116,8 @@ class LoopLowering:
         self.plans: dict[SSAValue, Plan] = {}
 
     def plan_for(self, op: taps.PlanOp) -> Plan:
+        if all(isinstance(use.operation, taps.IndexedAddOp) for use in op.result.uses):
+            return InlinePlan(op)
         if can_store(op):
             return TablePlan(op)
         return Plan(op) if op.unwindowed is None else InlinePlan(op)
@@ -194,7 +196,10 @@ class LoopLowering:
             )
             _fill("clear", sums[-1], None)
         kinds = ["parallel" if axis in op.option("disjoint") else "accumulate" for axis in op.option("axes")]
-        self.expand_rows(_emit_nest(op, kinds), [buffer.ssa for buffer in sums])
+        targets = sums
+        if any(isinstance(inner, taps.IndexedAddOp) for inner in op.body.ops):
+            targets = [_in_one_row(buffer, memory_order(tensor)) for buffer, tensor in zip(sums, op.results)]
+        self.expand_rows(_emit_nest(op, kinds), [buffer.ssa for buffer in targets])
         for result, wide_result in zip(results, sums):
             if result is not wide_result:
                 _fill("round", result, wide_result)
@@ -205,30 +210,32 @@ class LoopLowering:
     def census_of(self, op: taps.AccumulateOp, results: Sequence[Buffer]) -> Census | None:
         if (add := only_add(op)) is None:
             return None
-        plans = [self.plans[plan] for plan in add.plans] if isinstance(add, taps.ScatterOp) else []
+        plans = [self.plans[plan] for plan in add.plans]
+        if isinstance(add, taps.IndexedAddOp):
+            return ArgmaxCensus(op, add, plans, results)
         if adds_own_bin(op, add) and not any(isinstance(plan, InlinePlan) for plan in plans):
             return WindowCensus(op, add, plans, results)
         return TapCensus(op, add, plans, results) if set(op.disjoint_axes()) <= {0, 1} else None
 
     def expand_rows(self, scope: Operation, sums: Sequence[SSAValue]) -> None:
         """Turn a nest's gathers and scatters into loops over taps, and note their facts on the nest."""
-        for op in [op for op in scope.walk() if isinstance(op, taps.ApplyOp | taps.IndexedAddOp)]:
+        for op in [op for op in scope.walk() if isinstance(op, taps.ApplyOp)]:
             scope.attributes["role"] = to_attribute(op.name.removeprefix("taps."))
-            facts = Sampling("sum", "shared", "computed", (1, 1))
-            if isinstance(op, taps.ApplyOp):
-                facts = sampling_facts(op, [self.plans[plan] for plan in op.plans])
-            scope.attributes["sampling"] = facts.attribute()
+            scope.attributes["sampling"] = sampling_facts(
+                op, [self.plans[plan] for plan in op.plans]
+            ).attribute()
             with building(op):
                 replace(op, self.expand(op, sums))
 
-    def expand(self, op: taps.ApplyOp | taps.IndexedAddOp, sums: Sequence[SSAValue]) -> list[Value]:
+    def expand(self, op: taps.ApplyOp, sums: Sequence[SSAValue]) -> list[Value]:
         if isinstance(op, taps.IndexedAddOp):
-            return _indexed_add(Buffer.image(sums, op.at[0]), wrap(op.at[1:]), Value(op.value))
+            _indexed_add(op, Buffer.image(sums, op.image))
+            return []
         row = MatrixRow(op, [self.plans[plan] for plan in op.plans])
         if isinstance(op, taps.GatherOp):
             return row.gather(Value(op.fill), with_argmax=len(op.results) == 2)
         assert isinstance(op, taps.ScatterOp)
-        row.scatter(Value(op.value), sums, None if op.argmax is None else Value(op.argmax))
+        row.scatter(Value(op.value), sums, argmax_of(op))
         return []
 
 
@@ -271,13 +278,18 @@ def allocate_results(op: taps.AccumulateOp | taps.TabulateOp) -> list[Buffer]:
     ]
 
 
-def _indexed_add(image: Buffer, at: list[Value], value: Value) -> list[Value]:
-    def add() -> list[Value]:
-        image[at] = image[at] + value.to(image.element)
-        return []
+def _in_one_row(maps: Buffer, order: Sequence[int]) -> Buffer:
+    """Where an argmax is a column."""
+    images, channels, height, width = maps.sizes()
+    return maps.reshaped([images, channels, constant(1), height * width], order)
 
+
+def _indexed_add(op: taps.IndexedAddOp, image: Buffer) -> None:
+    assert op.argmax
+    at = Value(op.channel), constant(0), Value(op.argmax).to(INDEX)
     # LLVM makes one comparison of the two, if it sees that the width is not negative.
-    return branch((at[2] >= 0) & (at[2] < maximum(image.size(2), 0)), add)
+    with when((at[2] >= 0) & (at[2] < maximum(image.size(2), 0))):
+        image[at] = image[at] + Value(op.value).to(image.element)
 
 
 def _fill(role: str, target: Buffer, source: Buffer | None) -> None:

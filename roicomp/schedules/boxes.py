@@ -128,8 +128,11 @@ def scalars(nest: SamplingNest) -> Schedule:
 
 
 def to_argmax(nest: SamplingNest) -> Schedule:
-    """Each channel adds to a pixel of its own. Channels go innermost, so that their additions overlap."""
-    schedule = Schedule().tile("c", nest.line).group().interchange("n", "c_o", "r", "p", "q", "c_i")
+    """Each channel adds to a pixel of its own. Channels go innermost if they lie along memory."""
+    if _interleaved(nest) or nest.bins_channels_last:
+        schedule = Schedule().tile("c", nest.line).group().interchange("n", "c_o", "r", "p", "q", "c_i")
+    else:
+        schedule = Schedule().tile("c", FEW_CHANNELS).group().interchange("n", "c_o", "r", "c_i", "p", "q")
     return schedule.then(optional(Schedule().prefetch("r"))).parallelize("n", "c_o")
 
 
@@ -165,8 +168,12 @@ def _separable(nest: SamplingNest) -> bool:
 
 def _rows_repay_separating(nest: SamplingNest) -> bool:
     """Of few channels. Interleaved ones must be picked apart, which only a very long row repays."""
-    shortest = 4 * LONG_LINE if _interleaved(nest) else 0 if nest.sparse or nest.channels == 1 else LONG_LINE
-    return _separable(nest) and nest.columns >= shortest
+    if _interleaved(nest):
+        return _separable(nest) and nest.columns >= 4 * LONG_LINE
+    reads_windows = nest.facts.combiner == "max" and nest.channels < FEW_CHANNELS
+    return _separable(nest) and (
+        nest.sparse or nest.channels == 1 or reads_windows or nest.columns >= LONG_LINE
+    )
 
 
 def _adds_to_unpadded_tile(nest: SamplingNest) -> bool:

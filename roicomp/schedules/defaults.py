@@ -8,9 +8,11 @@ from xdsl.passes import ModulePass
 
 from roicomp.backend.targets import Target
 from roicomp.ir.analysis import loops_in, nests_of, upper_bound
+from roicomp.ir.builder import known_int
 from roicomp.ir.program import function_of
-from roicomp.ir.roles import is_plan, is_sampling, role_of
+from roicomp.ir.roles import axis_of, is_plan, is_sampling, role_of
 from roicomp.passes.loops.unroll import Unroll
+from roicomp.passes.tensors.add_at_argmax import AddAtArgmax, scatters_with_argmax
 from roicomp.passes.tensors.collapse import Collapse
 from roicomp.passes.tensors.fuse import Fuse
 from roicomp.passes.tensors.inline import Inline
@@ -52,6 +54,8 @@ def tensor_schedule(module: ModuleOp, variant: str) -> Iterator[ModulePass]:
         channels = [shape_of(level)[1] or 0 for level in planar_maps(each)]
         if channels and channels[0] > dots.most_gathered_channels(each) and variant != "sparse":
             yield Relayout(each.option("label"))
+    if variant == "sparse" and scatters_with_argmax(module):
+        yield AddAtArgmax()
     yield Collapse()
 
 
@@ -86,7 +90,10 @@ def _planning(nest: Nest) -> Schedule:
     most = nest.target.vector_bits // 32
     bins = max((upper_bound(loop.ub) or most for loop in nest.loops if role_of(loop) == "bin"), default=0)
     lanes = min(power_of_two_above(bins), most)
-    schedule = Schedule().vectorize("bin", lanes) if bins > 1 else Schedule()
+    # The first sample finds its table empty, so most of its code folds away.
+    few_samples = any(axis_of(loop) == "b_u" and known_int(loop.ub) == 2 for loop in nest.loops)
+    schedule = Schedule().unroll("b_u") if few_samples and nest.role == "plan" and bins <= 4 else Schedule()
+    schedule = schedule.vectorize("bin", lanes) if bins > 1 else schedule
     return schedule.parallelize("b") if nest.role == "plan" and nest.loop("box") else schedule
 
 

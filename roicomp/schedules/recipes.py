@@ -76,7 +76,6 @@ class SamplingNest(Nest):
         super().__init__(op, target, variant)
         self.facts = Sampling.of(op)
         self.scatters = self.role != "gather"
-        self.position_sensitive = self.facts.channels == "bin"
         self.stored = self.facts.plan == "stored"
         self.adaptive = self.facts.samples[-1] == 0
         self.has_argmax = any(kind_of(loop) == "ordered" for loop in self.loops)
@@ -84,6 +83,7 @@ class SamplingNest(Nest):
         self.channels, self.rows, self.columns = (
             self.length(role) or 1 for role in ("channel", "bin_row", "bin_column")
         )
+        self.position_sensitive = self.facts.channels == "bin" and self.rows * self.columns > 1
         outer = [f for f in self.loops if not f.iter_args and role_of(f) not in ("tap_row", "tap_column")]
         self.outer = list(map(axis_of, outer))
         """The loops over the nest's own elements, as opposed to taps and fused reductions."""

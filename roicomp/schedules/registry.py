@@ -19,6 +19,7 @@ SCHEDULING = {
     "roi-inline-operands": "passes.tensors.inline_operands:InlineOperands",
     "roi-collapse": "passes.tensors.collapse:Collapse",
     "roi-relayout": "passes.tensors.relayout:Relayout",
+    "roi-add-at-argmax": "passes.tensors.add_at_argmax:AddAtArgmax",
     "roi-widen-sums": "passes.tensors.widen_sums:WidenSums",
     "roi-join": "passes.loops.join:Join",
     "roi-collapse-loops": "passes.loops.collapse_loops:CollapseLoops",

@@ -46,16 +46,18 @@ def assert_pull_matches_interpreter(rng, graphs, f, arrays, argnum=0):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("channels", "size", "dtype", "layout"),
+    ("channels", "size", "dtype", "layout", "variant"),
     [
-        (3, (5, 7), "float16", "channels_last"),
-        (19, (5, 7), "float32", "contiguous"),
-        (19, 2, "float64", "strided"),
+        (3, (5, 7), "float16", "channels_last", "sparse"),
+        (19, 2, "float64", "strided", "sparse"),
+        (19, (5, 7), "float32", "contiguous", "dense"),
+        (19, (1, 2), "float32", "channels_last", "dense"),
     ],
 )
-def test_winners(rng, graphs, channels, size, dtype, layout):
-    """Few channels or bins go straight to each winner. Others visit a bin's padded list of pixels."""
-    x = in_layout(random_map(rng, (2, channels, 9, 17), dtype), layout)
+def test_winners(rng, graphs, monkeypatch, channels, size, dtype, layout, variant):
+    """A sparse gradient goes straight to each winner. A dense one visits a bin's pixels, if they are few."""
+    monkeypatch.setattr(execution, "variant_for", lambda *_: variant)
+    x = in_layout(random_map(rng, (2, channels, 19, 27), dtype), layout)
     boxes = np.r_[random_corners(rng, 11, x.shape), [[0, np.nan, 0, 1, 1], [-1, 0, 0, 3, 3]]].astype(
         "float32"
     )
@@ -109,6 +111,26 @@ def test_winners_off_the_map_add_nothing():
     assert dx.ravel().tolist() == [0, 0, 0, 2]
 
 
+def test_winners_outside_a_large_bin_add_nothing():
+    text = WINNERS_GRADIENT.replace("1x1x2x2", "1x1x8x32")
+    x, g = np.zeros((1, 1, 8, 32), "float32"), np.float32([[[[1, 2, 3, 4]]]])
+    winners = np.int32([[[[-(2**31), 32 + 9, 0, 2**31 - 1]]]])
+    kernel = rc.parse(text, schedule=rc.Schedule()).compile()
+    dx = kernel(x, np.float32([[0, 0, 31, 7]]), np.int32([0]), np.float32(1), g, winners)
+    assert dx[0, 0, 1, 9] == dx.sum() == 2
+
+
+def test_a_crowd_of_winners_is_summed_accurately(rng):
+    x, count = random_map(rng, (1, 1, 2, 2)), 200_000
+    _, pull = rc.vjp(lambda x: rc.roi_pool(x, np.zeros((count, 5), "float32"), 1), x)
+    assert pull(np.full((count, 1, 1, 1), 0.1, "float32"))[0].max() == pytest.approx(0.1 * count, rel=1e-6)
+
+
+def test_only_a_saved_winner_can_be_added_to():
+    with pytest.raises(rc.ScheduleError, match="no gradient here has a saved argmax"):
+        rc.jit(rc.relu, schedule=rc.Schedule().add_at_argmax())(np.ones(2))
+
+
 @pytest.mark.parametrize("op", ["softmax", "soft_argmax"])
 def test_a_saturated_softmax_has_a_gradient_of_exactly_zero(rng, op):
     y, pull = rc.vjp(SPATIAL_OPS[op], noise(rng, (2, 3, 5, 9)), 1e-7, argnums=0)
@@ -139,5 +161,7 @@ def test_a_gradient_that_used_saved_values_has_gradients_of_its_own(rng):
 
 
 def test_a_gpu_says_what_to_do_about_saved_winners():
-    with pytest.raises(rc.Error, match="Leave out the saved operand"):
-        rc.parse(WINNERS_GRADIENT, target="cuda:sm_90").as_text("loops")
+    with pytest.raises(rc.Error, match="Leave out add_at_argmax"):
+        rc.parse(
+            WINNERS_GRADIENT, target="cuda:sm_90", schedule=rc.Schedule().add_at_argmax().default()
+        ).as_text("loops")

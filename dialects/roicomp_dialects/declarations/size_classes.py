@@ -18,11 +18,12 @@ VARIANTS = ("dense", "sparse", "large", "tiny", "long")
 """A kernel's variant is one of these names. It is the size class of each of its ops that has such a class."""
 
 FEW_CHANNELS, VECTOR_CHANNELS = 4, 16
+FEW_BINS = 16
 PIXELS_PER_POINT = 8
 """About how many pixels can be packed in the time that packing saves on one point."""
 IDLE_LANES = 12
 """Points in lanes take whole vectors, however few they are."""
-CACHED_ELEMENTS = 6 * 2**20
+CACHED_ELEMENTS, CACHED_SUMS = 6 * 2**20, 2**20
 TINY_MAP, CACHED_MAP = 24, 2**15
 
 
@@ -47,6 +48,8 @@ class Sizes(NamedTuple):
     """The shape of what it gives, or of the cotangent if it is a gradient."""
     samples: int | None = None
     """Of a bin along each axis, if that is fixed."""
+    has_argmax: bool = False
+    """Whether it is a gradient that was given its op's argmax."""
 
     @property
     def pixels(self) -> int:
@@ -73,8 +76,18 @@ def choose_variant(ops: Iterable[tuple[SizeClasses, Sizes]]) -> int:
     return variant
 
 
+def _too_few_argmaxes(sizes: Sizes) -> bool:
+    """Scalar adds win, unless there are many, of many channels, on maps that outgrow the cache."""
+    boxes, channels, rows, columns = sizes.result
+    if channels < VECTOR_CHANNELS or rows * columns < FEW_BINS:
+        return True
+    return largest([CACHED_SUMS - sizes.pixels * channels, sizes.pixels - 3 * boxes * rows * columns]) > 0
+
+
 def _too_few_boxes(sizes: Sizes) -> bool:
     """To repay packing whole images. Both sides are measured costs, in the time that packs one pixel."""
+    if sizes.has_argmax:
+        return _too_few_argmaxes(sizes)
     boxes, channels, rows, columns = sizes.result
     shares_taps = channels == sizes.maps[0][1]
     saved = 1000 + 2 * rows * columns if shares_taps else 32

@@ -9,6 +9,7 @@ from xdsl.ir import Dialect
 from roicomp_dialects.syntax import ops_in
 from roicomp_dialects.taps import sampling, tensors
 from roicomp_dialects.taps.sampling import (
+    AddToMapsOp,
     ApplyOp,
     GatherOp,
     IndexedAddOp,

@@ -1,7 +1,7 @@
 """Plans, and the ops that apply them to feature maps."""
 
 from xdsl.dialects.builtin import I64, IndexType, IntegerAttr, StringAttr, TensorType, UnitAttr
-from xdsl.ir import ParametrizedAttribute, SSAValue, TypeAttribute
+from xdsl.ir import ParametrizedAttribute, TypeAttribute
 from xdsl.irdl import (
     AttrSizedOperandSegments,
     attr_def,
@@ -144,22 +144,12 @@ class GatherOp(ApplyOp):
         check(self.maps and len(self.values) in (1, 2), "expected maps, and one or two results")
 
 
-@irdl_op_definition
-class ScatterOp(ApplyOp):
-    """Add `value` to the bin's taps in the enclosing `accumulate`.
+class AddToMapsOp(ApplyOp):
+    """Adds `value` to the enclosing `accumulate`. An `argmax` is a pixel, as row * width + column, or -1."""
 
-    For a maximum, the `maps` are searched for the argmax, unless that pixel is given as `argmax`.
-    """
-
-    name = "taps.scatter"
     value = operand_def()
     maps = var_operand_def(TensorType)
     argmax = opt_operand_def()
-    traits = traits_def(MemoryWriteEffect())
-
-    def place(self) -> tuple[SSAValue, SSAValue]:
-        """The image and the channel."""
-        return self.image, self.channel
 
     def verify_(self) -> None:
         super().verify_()
@@ -169,21 +159,20 @@ class ScatterOp(ApplyOp):
 
 
 @irdl_op_definition
-class IndexedAddOp(Op):
-    """Add `value` to the element `at` (image, channel, row, column) of the enclosing `accumulate`.
+class ScatterOp(AddToMapsOp):
+    """Add to the bin's taps. For a maximum, the `maps` are searched for the argmax, unless it is given."""
 
-    A column that is off the map adds nothing.
-    """
-
-    name = "taps.indexed_add"
-    value = operand_def()
-    at = var_operand_def(IndexType)
+    name = "taps.scatter"
     traits = traits_def(MemoryWriteEffect())
 
-    def place(self) -> tuple[SSAValue, SSAValue]:
-        """The image and the channel."""
-        return self.at[0], self.at[1]
+
+@irdl_op_definition
+class IndexedAddOp(AddToMapsOp):
+    """Add straight to the pixel `argmax`, with no visit to the bin's taps. One off the map adds nothing."""
+
+    name = "taps.indexed_add"
+    traits = traits_def(MemoryWriteEffect())
 
     def verify_(self) -> None:
-        check(len(self.at) == 4, "expected an image, a channel, a row and a column")
-        check(isinstance(self.parent_op(), AccumulateOp), "must lie directly in a taps.accumulate")
+        super().verify_()
+        check(self.argmax and len(self.plans) == 2, "expected an argmax, and a plan for each axis")

@@ -28,7 +28,7 @@ from roicomp.ir.dsl import (
 )
 from roicomp.ir.roles import CHANNEL, IMAGE, axes_of
 from roicomp.lowering.loops.accumulation import Accumulation
-from roicomp.lowering.loops.matrix_row import MatrixRow
+from roicomp.lowering.loops.matrix_row import MatrixRow, argmax_of
 from roicomp.lowering.loops.plans import InlinePlan, Taps
 from roicomp.lowering.to_loops import sampling_facts
 from roicomp_dialects import taps
@@ -112,7 +112,7 @@ class PixelSums(Accumulation):
     def add_term(self, part: Value, at: Sequence[Value], pixel: Sequence[Value], width: Value) -> Value:
         with self.row_at(at) as row:
             assert isinstance(row.op, taps.ScatterOp)
-            saved = None if row.op.argmax is None else Value(row.op.argmax)
+            saved = argmax_of(row.op)
             argmax = self.argmaxes[at] if self.argmaxes else saved
             if argmax is not None and not any(plan.op.sample.weights for plan in self.plans):
                 return part + where(

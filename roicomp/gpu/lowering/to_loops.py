@@ -50,9 +50,7 @@ class _GpuLowering(LoopLowering):
     def accumulate(self, op: taps.AccumulateOp) -> list[Buffer]:
         scatter = only_add(op)
         if not isinstance(scatter, taps.ScatterOp):
-            raise ScheduleError(
-                "a GPU cannot scatter straight to a saved argmax. Leave out the saved operand"
-            )
+            raise ScheduleError("a GPU cannot add straight to a saved argmax. Leave out add_at_argmax")
         if not adds_own_bin(op, scatter):
             raise ScheduleError(
                 f"{op.option('label')}: CUDA has no gradient for this op's features yet. Run it on the CPU"

@@ -28,12 +28,11 @@ from roicomp.ir.dsl import (
     product,
     unflatten,
     when,
-    wrap,
 )
 from roicomp.ir.rewriting import ValueMap, quotients, recompute
 from roicomp.ir.roles import Axis
-from roicomp.lowering.loops.accumulation import Accumulation, AddOp, Position
-from roicomp.lowering.loops.matrix_row import Add, MatrixRow, add_weighted
+from roicomp.lowering.loops.accumulation import Accumulation, Position
+from roicomp.lowering.loops.matrix_row import Add, MatrixRow, add_weighted, argmax_of
 from roicomp.lowering.loops.plans import Plan, StoredPlan
 from roicomp_dialects import simd, taps
 
@@ -58,7 +57,9 @@ def cells_of(pixels: Interval, bits: Value) -> Interval:
 class Census(Accumulation):
     """A subclass fills `terms`, [image and group, row of cells, column of cells], and the flag `crowded`."""
 
-    def __init__(self, op: taps.AccumulateOp, add: AddOp, plans: Sequence[Plan], results: Sequence[Buffer]):
+    def __init__(
+        self, op: taps.AccumulateOp, add: taps.AddToMapsOp, plans: Sequence[Plan], results: Sequence[Buffer]
+    ):
         super().__init__(op, add, plans, results)
         self.summed_axes = [axis for axis in (1, 2, 3) if axis not in self.channel_axes]
         self.region = (1, REGION**2) if self.extent[0].known == 1 else (REGION, REGION)
@@ -146,7 +147,7 @@ class Census(Accumulation):
             mapping |= quotients(self.op.body.block.args[1], at[1], self.lanes)
             self.add_bin(mapping, image, region, sums, lane)
         with loop("channel", "parallel", minimum(self.sizes[1] - first, self.lanes)) as lane:
-            (channel,) = recompute(self.add.place()[1:], self.op, self.mapping({**at, 1: first + lane}))
+            (channel,) = recompute([self.add.channel], self.op, self.mapping({**at, 1: first + lane}))
             with nested_loops(("row", "column"), "parallel", sides) as (y, x):
                 image[channel, top + y, left + x] = sums[y, x, lane]
 
@@ -167,8 +168,4 @@ class Census(Accumulation):
         """Call `add` for each tap of one bin, with the bin's own cotangent or with `value`."""
         with self.add_at(mapping) as copy:
             value = Value(copy.value) if value is None else value
-            if isinstance(copy, taps.IndexedAddOp):
-                add(wrap(copy.at[2:]), None, value)
-            else:
-                argmax = None if copy.argmax is None else Value(copy.argmax)
-                MatrixRow(copy, self.plans).distribute(value, argmax, width, add)
+            MatrixRow(copy, self.plans).distribute(value, argmax_of(copy), width, add)

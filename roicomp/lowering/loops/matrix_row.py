@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import i1, i32
 from xdsl.ir import SSAValue
 
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import known_number
+from roicomp.ir.builder import INDEX, known_number
 from roicomp.ir.dsl import (
     Step,
     Value,
@@ -22,6 +22,7 @@ from roicomp.ir.dsl import (
     muladd,
     nested_fori,
     nested_loops,
+    when,
     where,
 )
 from roicomp.ir.roles import TAP_AXES, TAP_COLUMN, TAP_ROW
@@ -30,6 +31,9 @@ from roicomp_dialects import taps
 
 Add = Callable[[Sequence[Value], Value | None, Value], None]
 """Takes a pixel, its weight or None for 1, and the amount that the weight multiplies."""
+
+SEARCHED_PIXELS = 48
+"""In a larger bin, adding each channel to its own argmax costs less than comparing every pixel with it."""
 
 
 def times(a: Value | None, b: Value | None) -> Value | None:
@@ -40,6 +44,10 @@ def add_weighted(total: Value | None, weight: Value | None, value: Value) -> Val
     if total is None:
         return value if weight is None else weight * value
     return total + value if weight is None else muladd(weight, value, total)
+
+
+def argmax_of(op: taps.AddToMapsOp) -> Value | None:
+    return None if op.argmax is None else Value(op.argmax)
 
 
 class MatrixRow:
@@ -56,7 +64,7 @@ class MatrixRow:
         """Whether a sample's weight is one factor for its row times one for its column."""
         if maps := op.operand_groups()["maps"]:
             self.image = Buffer.image(maps, op.image)
-            self.float = (op.value if isinstance(op, taps.ScatterOp) else op.results[0]).type
+            self.float = (op.value if isinstance(op, taps.AddToMapsOp) else op.results[0]).type
 
     def axis_tap(self, axis: int, k: Value) -> tuple[Value, Value | None]:
         found = self.plans[axis].taps(self.r, *self.bins[axis], k)
@@ -171,7 +179,23 @@ class MatrixRow:
 
     def distribute(self, value: Value, saved: Value | None, width: Value, add: Add) -> None:
         """Call `add(pixel, weight, amount)` for each tap, on a map of this width."""
+        if saved is None or len(self.plans) == 1:
+            return self.visit_taps(value, saved, width, add)
+        is_large = self.counts[0] * self.counts[1] > SEARCHED_PIXELS
+        with when(is_large):
+            self.visit_argmax(value, saved.to(INDEX), width, add)
+        with when(~is_large):
+            self.visit_taps(value, saved, width, add)
 
+    def visit_argmax(self, value: Value, argmax: Value, width: Value, add: Add) -> None:
+        """One that lies outside the bin adds nothing."""
+        pixel, inside = [argmax // width, argmax % width], argmax >= 0
+        for axis, (k, count) in enumerate(zip(pixel, self.counts)):
+            inside &= (k >= self.axis_tap(axis, constant(0))[0]) & (k <= self.axis_tap(axis, count - 1)[0])
+        with when(inside):
+            add([plan.within(self.r, 0, k) for plan, k in zip(self.plans, pixel)], None, value)
+
+    def visit_taps(self, value: Value, saved: Value | None, width: Value, add: Add) -> None:
         def number(i: Value, j: Value, k: int, candidate: Taps) -> Value:
             if saved is None:
                 return (i * self.counts[1] + j) * candidates_per_sample + k

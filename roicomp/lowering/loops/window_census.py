@@ -7,13 +7,14 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from xdsl.dialects.builtin import i1, i32, i64
+from xdsl.dialects.builtin import i1, i64
 
 from roicomp.ir.buffers import Buffer, nest
 from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import (
     Value,
     branch,
+    ceil_div,
     constant,
     fori_loop,
     loop,
@@ -23,10 +24,8 @@ from roicomp.ir.dsl import (
     product,
     where,
 )
-from roicomp.ir.rewriting import recompute
-from roicomp.lowering.loops.crowding import EACH, LANE, MOST_TERMS, Census, Interval, cells_of
+from roicomp.lowering.loops.crowding import EACH, MOST_TERMS, Census, Interval, cells_of
 from roicomp.lowering.loops.plans import FAR, Plan
-from roicomp_dialects import taps
 
 CELLS_PER_BOX, LARGEST_CELL_BITS = 8, 4
 COUNTERS = 2**16
@@ -40,8 +39,6 @@ class WindowCensus(Census):
         return (constant(0), bits * 2) if self.extent[0].known == 1 else (bits, bits)
 
     def take_census(self) -> None:
-        if not self.plans:
-            self.windows = Buffer.allocate("windows", i32, [self.sizes[0], 2, 2])
         with nest("census"):
             self.crowded[0] = where(self.is_crowded(), 1, 0)
 
@@ -52,33 +49,10 @@ class WindowCensus(Census):
         """The rows and the columns that a box may touch."""
         tables = [(plan.windows, axis) for plan in self.plans for axis in range(plan.rank)]
         found = []
-        for table, axis in tables or [(self.windows, 0), (self.windows, 1)]:
+        for table, axis in tables:
             start, count = (table[r, axis, k].to(INDEX) for k in (0, 1))
             found.append((start, start + count))
         return found
-
-    def find_window(self, r: Value) -> None:
-        """Fill a box's row of `windows`. An indexed add has no plan that would know it."""
-        assert isinstance(self.add, taps.IndexedAddOp)
-        place = self.add.at[2:]
-
-        def widen(at: Sequence[Value], *bounds: Value) -> list[Value]:
-            y, x = recompute(place, self.op, self.mapping(dict(enumerate([r, *at]))))
-            lows = map(minimum, bounds[:2], (y, where(x < 0, FAR, x)))
-            return [*lows, *map(maximum, bounds[2:], (y, x))]
-
-        def widen_by_column(q: Value, *bounds: Value) -> Sequence[Value]:
-            return nested_fori(
-                EACH, "ordered", self.sizes[1:3], bounds, lambda at, *bounds: widen([*at, q], *bounds)
-            )
-
-        empty = list(map(constant, (FAR, FAR, -1, -1)))
-        axis_name = LANE if (self.sizes[3].known or 0) > 3 else "each"
-        bounds = fori_loop(axis_name, "reduce", self.sizes[3], empty, widen_by_column)
-        for axis, size in enumerate(self.extent):
-            low, stop = minimum(bounds[axis], size), minimum(bounds[2 + axis] + 1, size)
-            self.windows[r, axis, 0] = low
-            self.windows[r, axis, 1] = maximum(stop - low, 0)
 
     def is_crowded(self) -> Value:
         """Tries three bounds, each tighter and dearer than the last, until one shows that nothing is crowded.
@@ -87,7 +61,7 @@ class WindowCensus(Census):
         each box's taps in its place.
         """
         most = self.most_terms()
-        countable = bool(self.plans) and most.known != 1
+        countable = most.known != 1
         size = minimum(
             product(self.extent) if len(self.plans) == 1 else reduce(maximum, self.extent), COUNTERS
         )
@@ -95,8 +69,6 @@ class WindowCensus(Census):
 
         def census(attempt: Value) -> list[Value]:
             def terms_of(r: Value) -> Value:
-                if not self.plans:
-                    self.find_window(r)
                 if counters is None:
                     return most
 
@@ -164,3 +136,26 @@ class WindowCensus(Census):
             return fori_loop("each", "ordered", terms.size(2), [constant(0), most], sum_cell)[1:]
 
         return nested_fori(EACH, "ordered", terms.sizes()[:2], [constant(0)], sum_row)[0]
+
+
+class ArgmaxCensus(WindowCensus):
+    """For an indexed add, which is too quick to repay a plan. A box's bins are taken to share it equally."""
+
+    def meets(self, r: Value, region: Sequence[Interval]) -> list[Value]:
+        return []
+
+    def window(self, r: Value) -> list[Interval]:
+        def pixels(plan: Plan, p: Value) -> Interval:
+            (first,) = plan.taps(r, p, constant(0)).pixels[0]
+            return first, first + plan.live_and_counts(r, p)[1]
+
+        return [(pixels(plan, constant(0))[0], pixels(plan, plan.bins[0] - 1)[1]) for plan in self.plans]
+
+    def is_crowded(self) -> Value:
+        def terms_of(r: Value) -> Value:
+            """Along each axis, the bins that lie within one pixel, and one more that they overlap."""
+            axes = zip(self.sizes[2:], self.window(r))
+            return product([ceil_div(bins, maximum(stop - start, 1)) + 1 for bins, (start, stop) in axes])
+
+        may_be = self.sizes[0] * self.most_terms() > MOST_TERMS
+        return branch(may_be, lambda: [self.count_cells(terms_of) > MOST_TERMS], lambda: [may_be])[0]

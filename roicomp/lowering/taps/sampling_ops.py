@@ -8,7 +8,7 @@ from typing import Any
 from xdsl.dialects.builtin import UnitAttr, i32
 from xdsl.ir import Block, Region, SSAValue
 
-from roicomp.ir.builder import INDEX, building, emit
+from roicomp.ir.builder import building, emit
 from roicomp.ir.dsl import Value, constant, maximum, product, unflatten, unwrap, where, wrap
 from roicomp.ir.roles import BIN_AXES, declared
 from roicomp.ir.tensors import Tensor, generate_many, index_block, sized_type
@@ -17,8 +17,6 @@ from roicomp.lowering.taps.geometry_gradient import GeometryGradient
 from roicomp.lowering.taps.sampler import Placed, Sampler
 from roicomp_dialects import taps
 from roicomp_dialects.roi.types import layout_of
-
-MANY_CHANNELS, MANY_BINS = 12, 16
 
 
 class SamplingLowering(Sampler):
@@ -110,10 +108,6 @@ class SamplingLowering(Sampler):
         return generate_many(self.label(), self.sizes, lambda *at: self.element(plans, *at), BIN_AXES, layout)
 
     def maps_gradient(self) -> list[Tensor]:
-        _, channels, rows, columns = (size.known or 0 for size in self.sizes)
-        # With many channels and small bins, a vector scatter over a bin beats a scalar add per argmax.
-        if self.argmax and (channels < MANY_CHANNELS or rows * columns < MANY_BINS):
-            return [self.gradient_at_argmax(self.argmax)]
         plans = self.plans()
         searches = self.op.combiner() != "sum" and not self.argmax
         maps = [level.ssa for level in self.maps] if searches else []
@@ -123,16 +117,6 @@ class SamplingLowering(Sampler):
             emit(taps.ScatterOp.make(maps=maps, value=value.ssa, argmax=pixel, **self.matrix_row(plans, *at)))
 
         return self.accumulate([level.sizes for level in self.maps], scatter)
-
-    def gradient_at_argmax(self, argmax: Tensor) -> Tensor:
-        images, channels, height, width = self.maps[0].sizes
-
-        def add(value: Value, r: Value, c: Value, p: Value, q: Value) -> None:
-            at = unwrap([self.image(r), c, 0, argmax[r, c, p, q].to(INDEX)])
-            emit(taps.IndexedAddOp.make(value=value.ssa, at=at))
-
-        (flat,) = self.accumulate([(images, channels, constant(1), height * width)], add)
-        return flat.reshaped(self.maps[0].sizes)
 
     def accumulate(self, shapes: Sequence[tuple[Value, ...]], add: Callable[..., None]) -> list[Tensor]:
         """Maps of these shapes, which receive `add(cotangent, r, c, p, q)` for every bin."""
