@@ -9,7 +9,7 @@ from xdsl.rewriter import Rewriter
 from roicomp.ir.analysis import Access, index_of, loops_in, slice_of
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, emit, inside, known_int, operands_of
-from roicomp.ir.dsl import Value, branch, ceil_div, constant, fori_loop, minimum, splat, unwrap, wrap
+from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, minimum, splat, unwrap, wrap
 from roicomp.ir.reductions import sums_of
 from roicomp.ir.roles import axis_of, kind_of, set_axis
 from roicomp_dialects import simd
@@ -88,21 +88,18 @@ def copy_under(condition: Value, op: Operation, prefix: str = "") -> Operation:
 
     The copy's axes gain the `prefix`, so that later passes can tell the two versions apart.
     """
-
-    def copy() -> list[Value]:
-        mapping: ValueMap = {}
-        clone([op], mapping)
-        return [Value(mapping[result]) for result in op.results]
-
-    with building(op):
-        results = branch(condition, copy, lambda: wrap(op.results))
-    choice = op.prev_op
-    assert isinstance(choice, scf.IfOp) and op.parent is not None
-    end = terminator(choice.false_region)
+    mapping: ValueMap = {}
+    then, otherwise = Block(), Block()
+    with building(op):  # `branch` would fold a known condition, but a schedule may name either version
+        with inside(then):
+            clone([op], mapping)
+            emit(scf.YieldOp(*(mapping[result] for result in op.results)))
+        results = emit(scf.IfOp(condition.ssa, op.result_types, Region(then), Region(otherwise)))
     for old, new in zip(op.results, results):
-        old.replace_uses_with_if(new.ssa, lambda use: use.operation is not end)
-    choice.false_region.block.insert_op_before(op.parent.detach_op(op), end)
-    copied = choice.true_region.block.first_op
+        old.replace_all_uses_with(new)
+    op.detach()
+    otherwise.add_ops([op, scf.YieldOp(*op.results)])
+    copied = then.first_op
     assert copied is not None
     for loop in loops_in(copied) if prefix else ():
         set_axis(loop, prefix + axis_of(loop))

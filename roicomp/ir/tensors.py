@@ -23,7 +23,7 @@ class Tensor:
 
     @classmethod
     def of(cls, ssa: SSAValue) -> "Tensor":
-        if isinstance(ssa.owner, taps.MapOp | taps.ReshapeOp | taps.ViewOp | taps.SerialOp):
+        if isinstance(ssa.owner, taps.MapOp | taps.ReshapeOp | taps.ViewOp):
             return cls(ssa, tuple(map(Value, ssa.owner.sizes)))
         sizes = [
             result_of(taps.DimOp.make([INDEX], tensor=ssa, axis=axis)) if size is None else constant(size)
@@ -103,15 +103,28 @@ def generate(
     return generate_many(label, sizes, lambda *at: [element(*at)], axes, layout, role)[0]
 
 
-def serial(label: str, element: Attribute, sizes: Sequence[Value], fill: Callable[[Buffer], None]) -> Tensor:
-    """A tensor whose elements sequential code writes: `fill(buffer)`."""
-    body = Block(arg_types=[dense_type(element, sizes, range(len(sizes)))])
+def fill_many(
+    label: str,
+    role: str,
+    elements: Sequence[Attribute],
+    shapes: Sequence[Sequence[Value]],
+    fill: Callable[..., None],
+) -> list[Tensor]:
+    """Contiguous tensors, to all of whose elements `fill(*buffers)` stores."""
+    body = Block(arg_types=[dense_type(e, sizes, range(len(sizes))) for e, sizes in zip(elements, shapes)])
     with building(body):
-        fill(Buffer(body.args[0]))
-    type = sized_type(element, sizes, "contiguous")
-    op = taps.SerialOp.make([type], sizes=unwrap(sizes), label=label, body=Region(body))
-    op.result.name_hint = label
-    return Tensor(emit(op)[0], tuple(sizes))
+        fill(*map(Buffer, body.args))
+    types = [sized_type(element, sizes, "contiguous") for element, sizes in zip(elements, shapes)]
+    sizes = unwrap([size for shape in shapes for size in shape])
+    op = taps.FillOp.make(types, shapes=sizes, label=label, role=role, body=Region(body))
+    for result in op.results:
+        result.name_hint = label
+    return [Tensor(result, tuple(shape)) for result, shape in zip(emit(op), shapes)]
+
+
+def serial(label: str, element: Attribute, sizes: Sequence[Value], fill: Callable[[Buffer], None]) -> Tensor:
+    """A tensor that sequential code fills."""
+    return fill_many(label, "serial", [element], [sizes], fill)[0]
 
 
 def retype(

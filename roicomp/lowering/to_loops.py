@@ -64,12 +64,19 @@ class LowerToLoops(ModulePass):
                     lowering.lower(tensor_op)
         for plan in lowering.plans:
             Rewriter.erase_op(plan.owner)  # type: ignore[arg-type]
-        for read in [op for op in function.walk() if isinstance(op, taps.ReadOp)]:
-            with building(read):
-                replace(read, [Buffer(read.tensor)[wrap(read.at)]])
+        _lower_reads(function)
         function.update_function_type()
         simplify(function)
         make_labels_unique(list(function.body.block.ops))
+
+
+def _lower_reads(function: func.FuncOp) -> None:
+    for op in [op for op in walk(function) if isinstance(op, taps.ReadOp | taps.PixelOp)]:
+        with building(op):
+            if isinstance(op, taps.ReadOp):
+                replace(op, [Buffer(op.tensor)[wrap(op.at)]])
+            else:
+                replace(op, [Buffer.image(op.maps, op.image)[wrap((op.channel, *op.at))].to(op.result.type)])
 
 
 def _sum_in_blocks(function: func.FuncOp) -> None:
@@ -151,19 +158,17 @@ class LoopLowering:
                 return [Buffer(op.tensor).view(offsets, sizes, op.option("steps"), op.option("axes"))]
             case taps.MapOp():
                 return self.map(op)
-            case taps.TabulateOp():
-                return self.tabulate(op)
             case taps.AccumulateOp():
                 return self.accumulate(op)
-            case taps.SerialOp():
-                return [self.serial(op)]
+            case taps.FillOp():
+                return self.fill(op)
         return None
 
-    def serial(self, op: taps.SerialOp) -> Buffer:
-        result = Buffer.allocate(op.result.name_hint, element_of(op.result), wrap(op.sizes))
-        with nest(op.option("label"), "serial"):
-            clone(op.body.ops, {op.body.block.args[0]: result.ssa})
-        return result
+    def fill(self, op: taps.FillOp) -> list[Buffer]:
+        results = allocate_results(op)
+        with nest(op.option("label"), op.option("role")):
+            clone(op.body.ops, {argument: y.ssa for argument, y in zip(op.body.block.args, results)})
+        return results
 
     def map(self, op: taps.MapOp) -> list[Buffer]:
         sizes = wrap(op.sizes)
@@ -171,18 +176,6 @@ class LoopLowering:
         # The first failing row is the one to report.
         kind = "ordered" if any(isinstance(inner, simd.RequireOp) for inner in op.walk()) else "parallel"
         self.expand_rows(_emit_nest(op, [kind] * len(sizes), buffers), ())
-        return buffers
-
-    def tabulate(self, op: taps.TabulateOp) -> list[Buffer]:
-        buffers = allocate_results(op)
-        for inner in walk(_emit_nest(op, ["parallel"] * len(op.sizes))):
-            with building(inner):
-                if isinstance(inner, taps.WriteOp):
-                    buffers[inner.option("output")][wrap(inner.at)] = Value(inner.value)
-                    replace(inner)
-                elif isinstance(inner, taps.PixelOp):
-                    at = wrap((inner.channel, *inner.at))
-                    replace(inner, [Buffer.image(inner.maps, inner.image)[at].to(inner.result.type)])
         return buffers
 
     def accumulate(self, op: taps.AccumulateOp) -> list[Buffer]:
@@ -194,7 +187,7 @@ class LoopLowering:
             sums.append(
                 result if wide == result.element else Buffer.allocate("sums", wide, result.sizes(), order)
             )
-            _fill("clear", sums[-1], None)
+            _assign("clear", sums[-1], None)
         kinds = ["parallel" if axis in op.option("disjoint") else "accumulate" for axis in op.option("axes")]
         targets = sums
         if any(isinstance(inner, taps.IndexedAddOp) for inner in op.body.ops):
@@ -202,7 +195,7 @@ class LoopLowering:
         self.expand_rows(_emit_nest(op, kinds), [buffer.ssa for buffer in targets])
         for result, wide_result in zip(results, sums):
             if result is not wide_result:
-                _fill("round", result, wide_result)
+                _assign("round", result, wide_result)
         if census and any(buffer.element != f64 for buffer in sums):
             census.emit()
         return results
@@ -270,10 +263,12 @@ def sampling_facts(op: taps.ApplyOp, plans: Sequence[Plan]) -> Sampling:
     )
 
 
-def allocate_results(op: taps.AccumulateOp | taps.TabulateOp) -> list[Buffer]:
+def allocate_results(op: taps.AccumulateOp | taps.FillOp) -> list[Buffer]:
     sizes = map(Value, op.shapes)
     return [
-        Buffer.allocate("gradient", element_of(y), [next(sizes) for _ in shape_of(y)], memory_order(y))
+        Buffer.allocate(
+            y.name_hint or "gradient", element_of(y), [next(sizes) for _ in shape_of(y)], memory_order(y)
+        )
         for y in op.results
     ]
 
@@ -292,7 +287,7 @@ def _indexed_add(op: taps.IndexedAddOp, image: Buffer) -> None:
         image[at] = image[at] + Value(op.value).to(image.element)
 
 
-def _fill(role: str, target: Buffer, source: Buffer | None) -> None:
+def _assign(role: str, target: Buffer, source: Buffer | None) -> None:
     """Set a gapless buffer to zero, or to another of its layout."""
     size = product(target.sizes())
     with nest(role, role), loop("e", "parallel", size) as e:

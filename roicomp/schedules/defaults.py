@@ -49,7 +49,7 @@ def tensor_schedule(module: ModuleOp, variant: str) -> Iterator[ModulePass]:
         # Stored exponentials pay where a cache holds one map at a time, and no copy of the input exists yet.
         if role_of(op) == "exp" and (variant in ("tiny", "long") or _reads_a_copy(op)):
             yield Inline(op.option("label"))
-    for each in [op for op in function_of(module).body.ops if isinstance(op, taps.TabulateOp)]:
+    for each in [op for op in function_of(module).body.ops if isinstance(op, taps.FillOp)]:
         # Dot products want channels along memory, and all of them at once.
         channels = [shape_of(level)[1] or 0 for level in planar_maps(each)]
         if channels and channels[0] > dots.most_gathered_channels(each) and variant != "sparse":

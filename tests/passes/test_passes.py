@@ -60,6 +60,10 @@ def gradient_last(x, boxes, cotangent):
     return gradient(x, boxes, cotangent)
 
 
+def box_gradient(x, boxes, cotangent):
+    return rc.vjp(align, x, boxes, argnums=1)[1](cotangent)[0]
+
+
 def row_sums(x):
     return x.sum(axis=3)
 
@@ -172,6 +176,7 @@ LEGAL = {
     "unroll taps": (align, FUSED.unroll("i", "j")),
     "unroll a gradient's taps": (gradient, FUSED.unroll("j", at="p").unroll("i", factor=2)),
     "vectorize channels": (align, FUSED.vectorize("c", 4)),
+    "vectorize a loop that is known to be short": (align, FUSED.vectorize("q", least=4)),
     "vectorize bins": (align, FUSED.vectorize("q")),
     "vectorize a gradient": (gradient, FUSED.vectorize("c", 8)),
     "vectorize winners": (argmax, FUSED.vectorize("c")),
@@ -253,6 +258,7 @@ ILLEGAL = [
     (align, BY_BOX.vectorize("c_i").pack("bins", at="r"), "Pack before vectorize"),
     (align_last, FUSED.tile("c", 4).pack("bins", at="r"), "already lies along c_i"),
     (gradient, FUSED.separate("c"), "only a sum or maximum over stored plans"),
+    (box_gradient, FUSED.separate("p"), "It must be a gather"),
     (align, FUSED.place_plan("c").separate("r"), "a plan is built inside the loops of r"),
     (rotated, FUSED.separate("c"), "only a sum or maximum over stored plans"),
     (align, FUSED.interchange("c", "r").separate("c"), "the box must be chosen outside c"),

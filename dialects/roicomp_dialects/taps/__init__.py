@@ -23,13 +23,11 @@ from roicomp_dialects.taps.tensors import (
     AccumulateOp,
     DimOp,
     DomainOp,
+    FillOp,
     MapOp,
     ReadOp,
     ReshapeOp,
-    SerialOp,
-    TabulateOp,
     ViewOp,
-    WriteOp,
     YieldOp,
 )
 

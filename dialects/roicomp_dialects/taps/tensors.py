@@ -22,10 +22,10 @@ from xdsl.irdl import (
     var_operand_def,
     var_result_def,
 )
-from xdsl.traits import IsTerminator, MemoryWriteEffect, NoTerminator, Pure, RecursiveMemoryEffect
+from xdsl.traits import IsTerminator, NoTerminator, Pure, RecursiveMemoryEffect
 
 from roicomp_dialects.simd.buffers import check_view
-from roicomp_dialects.syntax import Op, check, element_of, enclosing, shape_of, terminator
+from roicomp_dialects.syntax import Op, check, element_of, shape_of, terminator
 
 
 @irdl_op_definition
@@ -93,59 +93,27 @@ class AccumulateOp(DomainOp):
 
 
 @irdl_op_definition
-class SerialOp(Op):
-    """A tensor of these `sizes` that sequential code fills, for what no map can define, such as a sort.
+class FillOp(Op):
+    """Tensors that the body fills with loops of its own, for what no map can define, such as a sort.
 
-    The body takes the result as a buffer. It may loop, allocate scratch and read tensors.
+    The body takes each result as a buffer. It may loop, allocate scratch and read tensors. `shapes` has the
+    sizes of all the results, and the op's nest gets its `role`.
     """
 
-    name = "taps.serial"
-    sizes = var_operand_def(IndexType)
+    name = "taps.fill"
+    shapes = var_operand_def(IndexType)
     label = attr_def(StringAttr)
-    result = result_def(TensorType)
+    role = attr_def(StringAttr)
+    outputs = var_result_def(TensorType)
     body = region_def("single_block")
     traits = traits_def(NoTerminator(), Pure())
 
     def verify_(self) -> None:
-        check(len(self.sizes) == len(shape_of(self.result)), "expected a size for each axis")
-        found = [(shape_of(x), element_of(x)) for x in self.body.block.args if isinstance(x.type, MemRefType)]
-        fits = len(self.body.block.args) == 1 and found == [(shape_of(self.result), element_of(self.result))]
-        check(fits, "the body takes a buffer like the result")
-
-
-@irdl_op_definition
-class TabulateOp(DomainOp):
-    """Tensors whose elements the body sets with `write`, each once. `shapes` has the sizes of them all."""
-
-    name = "taps.tabulate"
-    shapes = var_operand_def(IndexType)
-    irdl_options = (AttrSizedOperandSegments(),)
-    traits = traits_def(Pure())
-
-    def verify_(self) -> None:
-        super().verify_()
-        check(
-            len(self.shapes) == sum(len(shape_of(t)) for t in self.outputs), "expected a size for each axis"
-        )
-
-
-@irdl_op_definition
-class WriteOp(Op):
-    """Set the element `at` of result number `output` of the enclosing `tabulate`."""
-
-    name = "taps.write"
-    value = operand_def()
-    at = var_operand_def(IndexType)
-    output = attr_def(IntegerAttr[I64])
-    traits = traits_def(MemoryWriteEffect())
-
-    def verify_(self) -> None:
-        around = enclosing(self, TabulateOp)
-        results = around.results if around else ()
-        check(self.option("output") in range(len(results)), "must name a result of a taps.tabulate around it")
-        result = results[self.option("output")]
-        check(len(self.at) == len(shape_of(result)), "expected an index for each axis")
-        check(self.value.type == element_of(result), "the value must be the result's element")
+        like = [(shape_of(y), element_of(y)) for y in self.outputs]
+        check(len(self.shapes) == sum(len(shape) for shape, _ in like), "expected a size for each axis")
+        buffers = self.body.block.args
+        found = [isinstance(x.type, MemRefType) and (shape_of(x), element_of(x)) for x in buffers]
+        check(found == like, "the body takes a buffer like each result")
 
 
 @irdl_op_definition

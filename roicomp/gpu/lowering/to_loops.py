@@ -10,6 +10,7 @@ from roicomp.gpu.lowering.pixel_sums import PixelSums
 from roicomp.gpu.lowering.plans import BinLists
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import known_int
+from roicomp.ir.roles import role_of
 from roicomp.lowering.loops.accumulation import adds_own_bin, only_add
 from roicomp.lowering.loops.plans import InlinePlan, Plan, can_store
 from roicomp.lowering.to_loops import LoopLowering, LowerToLoops, allocate_results
@@ -42,10 +43,12 @@ class _GpuLowering(LoopLowering):
         fits = can_store(op) and known_int(op.bins[0]) in range(MOST_LISTS + 1)
         return BinLists(op, LIST_ROOM) if shared and fits else InlinePlan(op)
 
-    def serial(self, op: taps.SerialOp) -> Buffer:
-        raise ScheduleError(
-            "a GPU cannot run sequential code, such as that of rc.nms. Move that step's arrays to the CPU"
-        )
+    def fill(self, op: taps.FillOp) -> list[Buffer]:
+        if role_of(op) == "serial":
+            raise ScheduleError(
+                "a GPU cannot run sequential code, such as that of rc.nms. Move that step's arrays to the CPU"
+            )
+        return super().fill(op)
 
     def accumulate(self, op: taps.AccumulateOp) -> list[Buffer]:
         scatter = only_add(op)

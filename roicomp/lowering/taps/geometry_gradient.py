@@ -12,14 +12,24 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import chain, product
 
-from xdsl.ir import Region
-
 from roicomp.errors import IRError
-from roicomp.ir.builder import building, emit
-from roicomp.ir.dsl import Value, choose, constant, fori_loop, maximum, muladd, nested_sum, unwrap, where
+from roicomp.ir.buffers import Buffer
+from roicomp.ir.builder import emit
+from roicomp.ir.dsl import (
+    Value,
+    choose,
+    constant,
+    fori_loop,
+    loop,
+    maximum,
+    muladd,
+    nested_sum,
+    unwrap,
+    where,
+)
 from roicomp.ir.dual import slope_of
-from roicomp.ir.roles import BIN_COLUMN, BIN_ROW, BOX, CHANNEL, GROUP, TAP_COLUMN, TAP_ROW, declared
-from roicomp.ir.tensors import Tensor, generate, index_block, sized_type
+from roicomp.ir.roles import BIN_COLUMN, BIN_ROW, BOX, CHANNEL, GROUP, TAP_COLUMN, TAP_ROW
+from roicomp.ir.tensors import Tensor, fill_many, generate
 from roicomp.lowering.geometry import POSITION_AXES, Direction, Points
 from roicomp.lowering.taps.sampler import Placed, Sampler
 from roicomp_dialects import taps
@@ -89,31 +99,22 @@ class GeometryGradient:
 
     def lower(self) -> list[Tensor]:
         """A gradient for each differentiable operand. One that nothing uses is the operand itself."""
-        sampler, body = self.sampler, index_block([BOX])
-        with building(body):
-            position = {"K": Value(body.args[0]), "G": constant(0)}
-            self.write(0, position, self.sums_from(1, position))
-            emit(taps.YieldOp.make())
-        shapes, types = [], []
+        sampler, shapes, elements = self.sampler, [], []
         for each in self.wanted:
             lacking = [sampler.named_sizes[axis] for axis in self.lacking(each)]
             shapes.append((*lacking, *each.tensor.sizes))
-            types.append(
-                sized_type(sampler.float if lacking else each.tensor.element, shapes[-1], "contiguous")
-            )
-        op = taps.TabulateOp.make(
-            types,
-            sizes=unwrap([sampler.count]),
-            shapes=unwrap([size for shape in shapes for size in shape]),
-            label=sampler.label("_slope"),
-            role="dots",
-            **declared([BOX]),
-            body=Region(body),
-        )
-        written = dict(zip((each.name for each in self.wanted), map(Tensor, emit(op), shapes)))
+            elements.append(sampler.float if lacking else each.tensor.element)
+        parts = fill_many(sampler.label("_slope"), "dots", elements, shapes, self.fill) if shapes else []
+        written = dict(zip((each.name for each in self.wanted), parts))
         return [
             self.summed(written[x.name], x.tensor) if x.name in written else x.tensor for x in self.operands
         ]
+
+    def fill(self, *gradients: Buffer) -> None:
+        self.gradients = gradients
+        with loop(BOX, "parallel", self.sampler.count) as r:
+            position = {"K": r, "G": constant(0)}
+            self.write(0, position, self.sums_from(1, position))
 
     def summed(self, parts: Tensor, like: Tensor) -> Tensor:
         """Over the leading axes that `like` lacks."""
@@ -142,15 +143,13 @@ class GeometryGradient:
         return dict(zip(carried, fori_loop(LOOPS[axis], kind, count, zeros, step)))
 
     def write(self, depth: int, position: Position, sums: Mapping[Direction, Value]) -> None:
-        for number, operand in enumerate(self.wanted):
+        for operand, gradient in zip(self.wanted, self.gradients):
             if self.depth(operand) != depth:
                 continue
             box, outer = self.sampler.box(position), [position[axis] for axis in self.lacking(operand)]
             for direction in operand.directions():
-                value = where(box.live, sums[direction], box.dead_value)
-                value = value if outer else value.to(operand.tensor.element)
-                at = unwrap([*outer, *operand.place(position, direction)])
-                emit(taps.WriteOp.make(value=value.ssa, at=at, output=number))
+                at = [*outer, *operand.place(position, direction)]
+                gradient[at] = where(box.live, sums[direction], box.dead_value)
 
     def samples(self, position: Position) -> list[Placed]:
         """The sample, as each direction moves it."""

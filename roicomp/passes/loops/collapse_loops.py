@@ -85,7 +85,8 @@ def _memory_order(buffer: SSAValue) -> Sequence[int]:
         return ()
     if not isinstance(buffer, BlockArgument):
         return owner.option("order") if isinstance(owner, simd.DenseOp) else ()
-    layout = from_attribute(function.attributes["layouts"])[buffer.index]
+    layouts = from_attribute(function.attributes.get("layouts"))
+    layout = layouts[buffer.index] if layouts else "strided"
     return dense_order(layout, len(Buffer(buffer).shape)) if layout in DENSE_LAYOUTS else ()
 
 

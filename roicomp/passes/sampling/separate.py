@@ -1,10 +1,9 @@
-from contextlib import ExitStack
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from xdsl.dialects import memref, scf
 from xdsl.ir import Operation, SSAValue
 
-from roicomp.ir import dsl
 from roicomp.ir.analysis import (
     defined_in,
     index_of,
@@ -17,10 +16,10 @@ from roicomp.ir.analysis import (
 )
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building
-from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, product
+from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, nested_loops, product, unwrap, wrap
 from roicomp.ir.effects import read_in, written_in
-from roicomp.ir.rewriting import copy_under, initial_values, recompute, replace, run_body
-from roicomp.ir.roles import Sampling, axis_of, kind_of, role_of
+from roicomp.ir.rewriting import ValueMap, copy_under, initial_values, recompute, replace, run_body
+from roicomp.ir.roles import Sampling, axis_of, is_sampling, kind_of, role_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectors.vectorize import DEFAULT_LANES
 from roicomp_dialects import simd
@@ -40,6 +39,7 @@ class Separate(NestPass):
     """
 
     name = "roi-separate"
+    NEEDS = "It must be a gather, with its loops over taps. "
 
     at: str
     widest: int | None = None
@@ -51,7 +51,7 @@ class Separate(NestPass):
         return (self.at,)
 
     def matches(self, nest: simd.NestOp) -> bool:
-        return super().matches(nest) and "tap_column" in map(role_of, loops_in(nest))
+        return super().matches(nest) and is_sampling(nest) and "tap_column" in map(role_of, loops_in(nest))
 
     def gather_in(self, nest: simd.NestOp) -> "SeparableGather":
         down, across = self.loop_over(nest, "tap_row"), self.loop_over(nest, "tap_column")
@@ -110,30 +110,31 @@ class SeparableGather:
             if scope.is_ancestor(loop) and index_of(loop) in used
         ]
 
+    def blend(self, axis: str, outer: ValueMap, read: Callable[[ValueMap], Value]) -> Value:
+        """Combine the taps of a row of bins down the map. `read` gives the pixel of the mapping's tap."""
+        down = self.down
+
+        def add_row(i: Value, total: Value) -> list[Value]:
+            mapping = outer | dict(zip(down.body.block.args, (i.ssa, total.ssa)))
+            mapping[self.across.results[0]] = read(mapping).to(total.type).ssa
+            return recompute(terminator(down.body).operands, self.scope, mapping)
+
+        count, initial = recompute([down.ub, *down.iter_args], self.scope, dict(outer))
+        return fori_loop(axis, "reduce", count, [initial], add_row)[0]
+
     def blend_rows(self) -> Buffer:
-        down, start, width = self.down, Value(self.window.start), Value(self.window.count)
+        start, width = Value(self.window.start), Value(self.window.count)
         sizes = [constant(upper_bound(loop.ub) or 0) for loop in self.row_loops]
         capacity = product([*sizes, _padded(largest_size(Buffer(self.read.memref), 2))])
         rows = Buffer.allocate("rows", self.pixel.type, [*sizes, _padded(width)], capacity=capacity)
-        with ExitStack() as loops:
-            outer = {
-                index_of(loop): loops.enter_context(
-                    dsl.loop(f"row_{axis_of(loop)}", "parallel", Value(loop.ub))
-                ).ssa
-                for loop in self.row_loops
-            }
-            x = loops.enter_context(dsl.loop("x", "parallel", width))
+        axes, counts = [f"row_{axis_of(f)}" for f in self.row_loops], wrap(f.ub for f in self.row_loops)
+        with nested_loops([*axes, "x"], "parallel", [*counts, width]) as (*row, x):
 
-            def add_row(i: Value, total: Value) -> list[Value]:
-                mapping = {**outer, index_of(down): i.ssa, down.body.block.args[1]: total.ssa}
-                mapping[self.window.result] = (start + x).ssa
-                mapping[self.across.results[0]] = recompute([self.pixel], self.scope, mapping)[0].ssa
-                return recompute(terminator(down.body).operands, self.scope, mapping)
+            def read(mapping: ValueMap) -> Value:
+                return recompute([self.pixel], self.scope, mapping | {self.window.result: (start + x).ssa})[0]
 
-            count, initial = recompute([down.ub, *down.iter_args], self.scope, dict(outer))
-            rows[*map(Value, outer.values()), x] = fori_loop(
-                axis_of(down), "reduce", count, [initial], add_row
-            )[0]
+            outer = dict(zip(map(index_of, self.row_loops), unwrap(row)))
+            rows[*row, x] = self.blend(axis_of(self.down), outer, read)
         return rows
 
     def pick_columns(self, rows: Buffer) -> list[Value]:

@@ -69,7 +69,7 @@ class SeparateTransposed(Separate):
         if (facts.combiner, facts.channels) != ("sum", "shared"):
             self.refuse("only a sum whose channels share their taps transposes")
         with building(gather.scope):
-            passes = _TwoPasses(gather, down, across, self.strip)
+            passes = _TransposingGather(gather, down, across, self.strip)
             too_wide = ~passes.fits
             if self.widest is not None:
                 too_wide = too_wide | (Value(gather.window.count) > passes.bins * self.widest)
@@ -81,7 +81,7 @@ class SeparateTransposed(Separate):
             replace(gather.down, [sums[*at]])
 
 
-class _TwoPasses:
+class _TransposingGather:
     """A row of the map is one run of memory if its channels are interleaved, and else a run for each."""
 
     def __init__(self, gather: SeparableGather, down: scf.ForOp, across: scf.ForOp, strip: int):
@@ -143,27 +143,17 @@ class _TwoPasses:
 
         def fill(axis: str, count: Value | int, read: Callable[[Value, Value], Value]) -> list[Value]:
             with loop("row", "parallel", self.rows) as row, loop(axis, "parallel", count) as x:
-                strip[row, x] = self.blend(row, lambda y: read(y * self.to_row, x))
+                blend = partial(self.gather.blend, "row_i", {index_of(self.down): row.ssa})
+                strip[row, x] = blend(lambda tap: read(self.row_of(tap) * self.to_row, x))
             return []
 
         short, whole = (partial(fill, "x", count, neighbour) for count in (self.filled, self.strip))
         along_memory = partial(branch, self.filled < self.strip, short, whole)
         branch(self.scattered, partial(fill, "far_x", self.filled, scattered), along_memory)
 
-    def blend(self, row: Value, read: Callable[[Value], Value]) -> Value:
-        """The sum over the taps of a row of bins, where `read(y)` gives each one's pixel."""
-        taps, scope = self.gather.down, self.gather.scope
-
-        def add_row(i: Value, total: Value) -> list[Value]:
-            mapping: ValueMap = dict(
-                zip((index_of(self.down), *taps.body.block.args), (row.ssa, i.ssa, total.ssa))
-            )
-            (y,) = recompute([self.gather.read.indices[1]], scope, mapping)
-            mapping[self.gather.across.results[0]] = read(y).to(total.type).ssa
-            return recompute(terminator(taps.body).operands, scope, mapping)
-
-        count, zero = recompute([taps.ub, *taps.iter_args], scope, {index_of(self.down): row.ssa})
-        return fori_loop("row_i", "reduce", count, [zero], add_row)[0]
+    def row_of(self, tap: ValueMap) -> Value:
+        """The map's row that a tap reads."""
+        return recompute([self.gather.read.indices[1]], self.gather.scope, tap)[0]
 
     def sum_columns(self, columns: Buffer) -> Buffer:
         sizes = [constant(self.lanes), constant(self.channels), constant(SQUARE)]

@@ -7,7 +7,7 @@ from roicomp.ir.analysis import Linear, defined_in, depends_on, index_of, loop_i
 from roicomp.ir.builder import INDEX, building, known_int
 from roicomp.ir.effects import has_effects
 from roicomp.ir.rewriting import recompute, replace
-from roicomp.ir.roles import axes_of, declared, set_axis
+from roicomp.ir.roles import axes_of, declared, role_of, set_axis
 from roicomp.ir.simplify import simplify
 from roicomp.passes.base import TapsPass
 from roicomp_dialects import simd, taps
@@ -48,7 +48,7 @@ class Fuse(TapsPass):
 
 
 def _consumer(op: Operation) -> Operation:
-    return enclosing(op, taps.DomainOp | taps.PlanOp | taps.SerialOp)
+    return enclosing(op, taps.DomainOp | taps.PlanOp | taps.FillOp)
 
 
 def gathers(op: Operation) -> bool:
@@ -74,16 +74,15 @@ def _only_chooses(op: Operation) -> bool:
 
 def _computed_once(producer: taps.MapOp, reads: list[taps.ReadOp]) -> bool:
     read, consumer = reads[0], _consumer(reads[0])
-    if not isinstance(consumer, taps.DomainOp) or any(
-        other.parent is not read.parent or other.at != read.at for other in reads
-    ):
+    if isinstance(consumer, taps.PlanOp) or role_of(consumer) == "serial":
         return False
     if len(walk(consumer)) > MAX_FUSED_OPS:
         return False
-    indices = [
-        *zip(consumer.body.block.args, consumer.sizes),
-        *((index_of(f), f.ub) for f in loops_around(read)),
-    ]
+    if any(other.parent is not read.parent or other.at != read.at for other in reads):
+        return False
+    indices = [(index_of(loop), loop.ub) for loop in loops_around(read)]
+    if isinstance(consumer, taps.DomainOp):
+        indices += zip(consumer.body.block.args, consumer.sizes)
     if not all(known_int(size) == 1 or depends_on(read.at, position, consumer) for position, size in indices):
         return False
     if gathers(producer):
@@ -92,7 +91,7 @@ def _computed_once(producer: taps.MapOp, reads: list[taps.ReadOp]) -> bool:
     return not any(isinstance(op, scf.ForOp) for op in producer.walk())
 
 
-def _keeps_bin_axes(producer: taps.MapOp, read: taps.ReadOp, consumer: taps.DomainOp) -> bool:
+def _keeps_bin_axes(producer: taps.MapOp, read: taps.ReadOp, consumer: Operation) -> bool:
     """Schedules steer a gather by its axes, so each must become one loop; boxes and channels, outer ones."""
     branching = any(isinstance(op, scf.IfOp) and op.is_ancestor(read) for op in consumer.walk())
     if branching or not isinstance(consumer, taps.MapOp) or gathers(consumer):

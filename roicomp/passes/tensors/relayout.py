@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from xdsl.dialects import func
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from roicomp.ir.builder import building
 from roicomp.ir.program import make_labels_unique
@@ -12,7 +12,7 @@ from roicomp_dialects.roi.types import layout_of
 from roicomp_dialects.syntax import walk
 
 
-def planar_maps(op: taps.DomainOp) -> list[SSAValue]:
+def planar_maps(op: Operation) -> list[SSAValue]:
     """The maps that an op samples, other than those whose channels lie along memory."""
     readers = [inner for inner in walk(op) if isinstance(inner, taps.PixelOp | taps.GatherOp)]
     maps = dict.fromkeys(level for reader in readers for level in reader.maps)
@@ -31,8 +31,8 @@ class Relayout(TapsPass):
     label: str
 
     def rewrite(self, function: func.FuncOp) -> None:
-        ops = {op.option("label"): op for op in function.body.ops if isinstance(op, taps.DomainOp)}
-        ops = {label: op for label, op in ops.items() if planar_maps(op)}
+        nests = [op for op in function.body.ops if isinstance(op, taps.MapOp | taps.FillOp)]
+        ops = {op.option("label"): op for op in nests if planar_maps(op)}
         if self.label not in ops:
             self.refuse(f"the ops that sample planar maps are {', '.join(ops) or 'none'}")
         op = ops[self.label]
