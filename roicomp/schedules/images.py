@@ -52,11 +52,11 @@ def any_size(nest: SamplingNest) -> Schedule:
 def in_window(nest: SamplingNest) -> Schedule:
     """Fill what lies outside the window with wide stores. Inside it, blend rows and pick from those."""
     schedule = Schedule().interchange("r", "p", "q").place_plan("r").partition("p")
-    schedule = schedule.tile("p", ROWS // 2).interchange("q", "p_i").partition("q").separate("p_o")
+    schedule = schedule.tile("p", ROWS).interchange("q", "p_i").partition("q").separate("p_o")
     schedule = schedule.unroll("i", at="p_o").unroll("j", at="p_o")
     schedule = schedule.vectorize("x", nest.lanes).vectorize("q", nest.lanes)
     schedule = schedule.vectorize("q_out", nest.target.vector_bits // 8)
-    return schedule.then(optional(Schedule().stream())).parallelize("r")
+    return schedule.then(optional(Schedule().stream(4 * STREAM_MEGABYTES))).parallelize("r")
 
 
 def warped(nest: SamplingNest) -> Schedule:

@@ -12,7 +12,7 @@ from roicomp.passes.vectors.vectorize import in_vectors, lane_mask, power_of_two
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import walk
 
-LOOK_AHEAD = 128
+LOOK_AHEAD, PIXELS_AHEAD = 128, 24
 
 
 @dataclass(frozen=True)
@@ -101,10 +101,19 @@ class _Copy:
         else:
             ((axis, count),) = active.items()
             mask = lane_mask(count, self.lanes)
+            for buffer in filter(self.skips_channels, (self.source, self.target)):
+                buffer.prefetch([*self.at[:2], self.at[2] + PIXELS_AHEAD])
             self.target.store(
                 self.at, self.along(axis), self.source.load(self.at, self.along(axis), self.lanes, mask), mask
             )
         return []
+
+    def skips_channels(self, buffer: Buffer) -> bool:
+        """Whether it is some channels of a channels-last map. The hardware does not prefetch such runs."""
+        view = buffer.ssa.owner
+        if not (isinstance(view, simd.ViewOp) and is_image(view.source)):
+            return False
+        return buffer.strides[0] == 1 and buffer.strides[2] != buffer.shape[0]
 
     def along(self, axis: int) -> list[int]:
         return [int(other == axis) for other in range(len(self.at))]
