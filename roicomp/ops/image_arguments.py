@@ -34,9 +34,8 @@ def _has_mode(image: Any, *modes: str) -> bool:
 
 def bools_as_bools(result: Any, image: Any, dtype: Any, out: Any) -> Any:
     """A mask of bools is sampled as zeros and ones, and gives bools."""
-    return (
-        result != 0 if dtype is None and out is None and (is_bool(image) or _has_mode(image, "1")) else result
-    )
+    is_mask = is_bool(image) or _has_mode(image, "1")
+    return result != 0 if is_mask and dtype is None and out is None else result
 
 
 def image_operands(image: Any, size: tuple[Size, Size], fill: Any, filter: Any) -> dict[str, Any]:

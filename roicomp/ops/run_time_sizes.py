@@ -4,15 +4,11 @@ A kernel reads sizes from its arguments' shapes, so they travel as the shape of 
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
-from roicomp.runtime.adapters import adapter_of
+from roicomp.runtime.adapters import NUMPY, adapter_of
 from roicomp.runtime.arrays import HOST, Spec
 from roicomp.trace.options import integer
-from roicomp.trace.pytorch import is_torch_tensor
 from roicomp.trace.scope import ACTIVE
 from roicomp.trace.sizes import Dim, Size
 from roicomp.trace.tracing import Tensor, Trace
@@ -22,19 +18,13 @@ def checked_size(value: Any, name: str, limit: int) -> Size:
     return value if isinstance(value, Dim) else integer(value, name, 0, limit)
 
 
-@lru_cache(maxsize=256)
-def _empty(*sizes: int) -> np.ndarray:
-    return np.empty((*sizes, 0), np.uint8)
-
-
 def size_operand(sizes: Sequence[Size], like: Any) -> Any:
     """An empty array of shape [*sizes, 0] to pass beside `like`, or None where the sizes are compiled in."""
     if trace := ACTIVE.get():
         on_host = all([type(x) is not Spec and adapter_of(x).device(x) == HOST for x in trace.values])
-        return _empty(*sizes) if on_host and Dim not in map(type, sizes) else None
-    if is_torch_tensor(like):
-        return like.new_empty((*sizes, 0)) if like.is_cpu else None
-    return _empty(*sizes) if adapter_of(like).device(like) == HOST else None
+        return NUMPY.shape_only(sizes, like) if on_host and Dim not in map(type, sizes) else None
+    adapter = adapter_of(like)
+    return adapter.shape_only(sizes, like) if adapter.device(like) == HOST else None
 
 
 def size_tensor(trace: Trace, operand: Any, sizes: Sequence[Size]) -> Tensor:

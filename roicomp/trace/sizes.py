@@ -198,7 +198,8 @@ class Dim:
     def __call__(self, *_: Any) -> None:
         raise trace_error("PyTorch's size(dim) cannot be traced; use shape[dim]")
 
-    __index__ = __int__ = _on_value(int)
+    __index__ = __int__ = __trunc__ = _on_value(int)
+    bit_length = _on_value(int.bit_length)
     __float__, __bool__ = _on_value(float), _on_value(bool)
     __hash__, __round__ = _on_value(hash), _on_value(round)
     __str__, __format__, __invert__ = map(_on_value, (str, format, operator.invert))

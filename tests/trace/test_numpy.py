@@ -105,6 +105,11 @@ def test_axes_sizes_and_counts_in_any_form():
     assert_as_plain(f, X)
 
 
+@pytest.mark.parametrize("number", [2, 0.5])
+def test_clip_gives_a_python_number_a_type_of_its_own(number):
+    assert_as_plain(lambda x, a: np.clip(a, x, 1), X.astype("float32"), number)
+
+
 def test_every_norm_of_no_elements_is_zero():
     assert_array_equal(rc.interpret(lambda x: np.linalg.norm(x, np.inf, 1))(X[:, :0]), np.zeros((3, 5)))
 
@@ -175,6 +180,8 @@ def test_gradients_match_finite_differences(rng, name):
         (lambda x: x * 1j, r"test_numpy\.py:\d+: operand must hold"),
         (lambda x: x.astype(complex), "dtype must be one of"),
         (lambda x: np.pad(x, {0: 1}), "pad_width must be an int"),
+        (lambda x: x.astype(x.dtype.newbyteorder()), "byte order"),
+        (lambda x: f"{x.sum():.2f}", "has no data"),
         (np.float32, r"x\.astype\(dtype\)"),
         (lambda x: x & x, r"np\.bitwise_and does not take float64"),
     ],

@@ -3,6 +3,7 @@
 import gc
 import inspect
 import itertools
+import math
 import pickle
 import subprocess
 import sys
@@ -325,7 +326,8 @@ def test_a_leaked_tracer_is_refused(use):
 
 def reads_sizes(x):
     n = x.shape[1]
-    return sum(x[:, k] for k in range(n // 2)) / len(x), [0] * n, n in {4}, n > 3, f"{n}", x.shape == (2, 4)
+    facts = [0] * n, n in {4}, n > 3, f"{n} {n / 3:.1f}", x.shape == (2, 4), n.bit_length(), math.trunc(n / 2)
+    return sum(x[:, k] for k in range(n // 2)) / len(x), *facts
 
 
 @pytest.mark.parametrize("shape", [(2, 4), (3, 3, 1, 2)])

@@ -16,7 +16,7 @@ from roicomp.trace.numpy.registry import FUNCTIONS, implements
 from roicomp.trace.options import integer
 from roicomp.trace.primitives import arithmetic, indexing, movement
 from roicomp.trace.scope import current_trace, trace_error
-from roicomp.trace.sizes import Dim, Size, combine, example, show
+from roicomp.trace.sizes import Dim, Size, combine, example, product, show
 
 
 def _with_axis(value: Any, axis: Any) -> tuple[Any, int]:
@@ -33,7 +33,9 @@ def _along(x: Any, axis: int, start: Any = None, stop: Any = None, step: int | N
 FUNCTIONS |= {
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
-    np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
+    np.size: lambda a, axis=None: (
+        a.size if axis is None else product(a.shape[k] for k in movement.as_sequence(axis))
+    ),
     np.copy: lambda a: as_ndarray(a).copy(),
     np.astype: lambda x, dtype: x.astype(dtype),
     np.reshape: lambda a, shape: a.reshape(shape),

@@ -126,11 +126,17 @@ class Operators(Tensor):
             "table takes traced indices as np.asarray(table, like=indices)[indices]"
         )
 
+    def __format__(self, spec: str) -> str:
+        if self.read:
+            return format(self.read(), spec)
+        return self._no_data() if spec else repr(self)
+
     def __hash__(self) -> int:
         """A set or a dict would silently fail to find a traced number, so hashing one is an error."""
         return self._no_data() if self.is_scalar else id(self)
 
     __bool__, __int__, __float__, __round__ = map(_conversion, (bool, int, float, builtins.round))
+    __trunc__ = __int__
     __array__, __index__ = _conversion(np.array), _no_data
     __setitem__ = refusal("assignment to elements", "put")
     __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = refusal("a shift", "left_shift")

@@ -10,7 +10,7 @@ import numpy as np
 from roicomp.errors import ArgumentError
 from roicomp.runtime.arrays import numpy_dtype
 from roicomp.trace.numpy import computation, manipulation  # noqa: F401  (they fill FUNCTIONS)
-from roicomp.trace.numpy.aliasing import as_new, as_view
+from roicomp.trace.numpy.aliasing import as_new, as_view, new_ndarray
 from roicomp.trace.numpy.operators import Operators, refusal
 from roicomp.trace.numpy.registry import FUNCTIONS, call_or_refuse, unsupported, unsupported_arguments
 from roicomp.trace.primitives import arithmetic, indexing, movement, promotion
@@ -64,9 +64,9 @@ class Tracer(Operators):
 
     @property
     def dtype(self) -> Any:
-        return (
-            getattr(sys.modules["torch"], self.element) if self.kind == "torch" else numpy_dtype(self.element)
-        )
+        if self.kind == "torch":
+            return getattr(sys.modules["torch"], self.element)
+        return numpy_dtype(self.element)
 
     @property
     def ndim(self) -> int:
@@ -122,9 +122,8 @@ class Tracer(Operators):
     @_method
     def reshape(self, *shape: Any) -> Any:
         """NumPy gives a view or a copy, depending on strides. To be safe, this counts as a view."""
-        return self._view(
-            movement.reshape(trace_of(self), self._tensor(), shape[0] if len(shape) == 1 else shape)
-        )
+        sizes = shape[0] if len(shape) == 1 else shape
+        return self._view(movement.reshape(trace_of(self), self._tensor(), sizes))
 
     @_method
     def ravel(self) -> Any:
@@ -136,27 +135,25 @@ class Tracer(Operators):
             if given not in ((), ("C",)):
                 raise unsupported_arguments(".flatten", ["order"], "transpose the array first")
             return self.reshape(-1) if self.kind == "torch" else self.reshape(-1).copy()
-        first, last = (
-            movement.normalize_axis(k, self.ndim) for k in (*given, *(start_dim, end_dim)[len(given) :])
-        )
-        return self.reshape(
-            *self.shape[:first], product(self.shape[first : last + 1]), *self.shape[last + 1 :]
-        )
+        ends = (*given, *(start_dim, end_dim)[len(given) :])
+        first, last = (movement.normalize_axis(axis, self.ndim) for axis in ends)
+        merged = product(self.shape[first : last + 1])
+        return self.reshape(*self.shape[:first], merged, *self.shape[last + 1 :])
 
     @_method
     def squeeze(self, axis: Any = None) -> Any:
-        given = range(self.ndim) if axis is None else movement.as_sequence(axis)
         trace, x = trace_of(self), self._tensor()
-        axes = [movement.normalize_axis(one, self.ndim) for one in (given if self.shape else ())]
+        axes = movement.normalize_axes(
+            range(self.ndim) if axis is None or not self.shape else axis, self.ndim
+        )
         if axis is None or self.kind == "torch":  # these leave a longer axis as it is
             axes = [one for one in axes if self.shape[one] == 1]
         for one in axes:
             if example(self.shape[one]) not in (1, None):
                 raise ArgumentError(f"cannot squeeze axis {one} of {show(self.shape)}, whose size is not 1")
             x = movement.pinned(trace, x, one, "squeeze", 1)
-        return self._view(
-            movement.reshaped(trace, x, tuple(n for k, n in enumerate(x.shape) if k not in axes))
-        )
+        kept = tuple(size for k, size in enumerate(x.shape) if k not in axes)
+        return self._view(movement.reshaped(trace, x, kept))
 
     @_method
     def swapaxes(self, axis1: Any, axis2: Any) -> Any:
@@ -179,6 +176,7 @@ class Tracer(Operators):
         return as_new(np.take(self, indices, axis), self)
 
     def __getitem__(self, key: Any) -> Any:
+        """Ints and slices give a view, and arrays of indices a copy. One element of an array is a scalar."""
         key = key if isinstance(key, tuple) else (key,)
         y = indexing.index(trace_of(self), self._tensor(), key)
         arrays = [item for item in key if not indexing.is_basic(item)]
@@ -188,9 +186,7 @@ class Tracer(Operators):
             return as_new(y, self)
         if self.kind != "scalar" and all([getattr(item, "kind", None) == "scalar" for item in arrays]):
             return self._view(y, key)
-        y = as_new(y, self)
-        y.kind = "array"
-        return y
+        return new_ndarray(as_new(y, self))
 
     def __len__(self) -> int:
         if not self.shape:

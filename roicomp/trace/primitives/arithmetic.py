@@ -8,7 +8,7 @@ import numpy as np
 
 from roicomp.runtime.arrays import FLOATS
 from roicomp.trace.primitives import promotion
-from roicomp.trace.primitives.movement import as_tensor, broadcast, cast, copied, typed_integer
+from roicomp.trace.primitives.movement import as_tensor, as_typed, broadcast, cast, copied, typed_integer
 from roicomp.trace.scope import trace_error, with_trace_errors
 from roicomp.trace.sizes import Dim, Shape, example, pin, static
 from roicomp.trace.tracing import Tensor, Trace, is_number
@@ -231,7 +231,7 @@ def _power(trace: Trace, x: Tensor, exponent: float) -> Tensor:
 
 
 def clip(trace: Trace, value: Any, low: Any, high: Any, native: bool = False) -> Tensor:
-    x = as_tensor(trace, value)
+    x = as_typed(trace, value)
     if promotion.category(x.element) == promotion.INTEGER:  # NumPy drops a bound that the type cannot pass
         least, most = promotion.limits_of(x.element)
         low = None if type(low) is int and low <= least else low
@@ -240,7 +240,7 @@ def clip(trace: Trace, value: Any, low: Any, high: Any, native: bool = False) ->
         op: as_operand(trace, b) for op, b in ((ops.MAXIMUM, low), (ops.MINIMUM, high)) if b is not None
     }
     element, _ = _promote([x, *bounds.values()], native)
-    x = copied(trace, x, element) if x.weak and element == x.element else cast(trace, x, element)
+    x = cast(trace, x, element)
     for op, bound in bounds.items():
         x = _emit(trace, op, (x, bound), (element, element))
     return x

@@ -1,6 +1,7 @@
 """Tracing the ops that move elements without computing on them: casts, reshapes, slices and joins."""
 
 from collections.abc import Sequence
+from functools import reduce
 from numbers import Integral
 from operator import is_
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.runtime.arrays import result_layout
 from roicomp.trace.options import integer
-from roicomp.trace.primitives.promotion import common_element
+from roicomp.trace.primitives.promotion import promote
 from roicomp.trace.scope import trace_error
 from roicomp.trace.sizes import (
     Dim,
@@ -253,7 +254,7 @@ def concatenate(trace: Trace, parts: Sequence[Any], axis: Any = 0) -> Tensor:
             )
     if axis == len(first.shape) - 1:
         pin_colours(*[x.shape for x in tensors])
-    element = common_element(tensors)
+    element = reduce(promote, [x.element for x in tensors])
     shape = with_size(first.shape, axis, sum(x.shape[axis] for x in tensors))
     inputs = [cast(trace, x, element) for x in tensors]
     return trace.emit(

@@ -1,13 +1,13 @@
 """The element type of a result, by NumPy's rules or by PyTorch's."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache, lru_cache, reduce
 from typing import Any
 
 import numpy as np
 
-from roicomp.runtime.arrays import FLOATS, Spec
+from roicomp.runtime.arrays import FLOATS, Spec, numpy_dtype
 from roicomp.trace.scope import trace_error
 from roicomp.trace.tracing import Tensor
 
@@ -21,7 +21,10 @@ def category(element: str) -> int:
 @lru_cache(maxsize=256)
 def element_named(dtype: Any) -> str:
     """For anything that NumPy or PyTorch takes as a type."""
-    return Spec((), dtype).dtype
+    element = Spec((), dtype).dtype
+    if not str(dtype).startswith("torch.") and not numpy_dtype(dtype).isnative:
+        raise trace_error(f"a graph holds only the machine's own byte order, got {dtype}; convert the result")
+    return element
 
 
 @cache
@@ -45,10 +48,6 @@ def promote(a: str, b: str) -> str:
     # bfloat16 holds the same integer types as float16.
     element = promote(a.removeprefix("b") if a in FLOATS else a, b.removeprefix("b") if b in FLOATS else b)
     return "bfloat16" if element == "float16" else element
-
-
-def common_element(tensors: Iterable[Tensor]) -> str:
-    return reduce(promote, [x.element for x in tensors])
 
 
 def numpy_element(operands: Sequence[Any]) -> str:
