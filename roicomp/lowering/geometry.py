@@ -190,6 +190,13 @@ class Points(Geometry):
         """One sample of one bin. `sizes`, `bin` and `sample` are (row, column) pairs of indices."""
         raise NotImplementedError
 
+    def repeats(self) -> int | None:
+        """The most taps of one bin that can give weight to the same pixel, if that is fewer than all.
+
+        A gradient with few enough bins then needs no search for crowded pixels.
+        """
+        return None
+
 
 G = TypeVar("G", bound=type[Geometry])
 

@@ -54,6 +54,16 @@ def fused_points(nest: SamplingNest) -> Schedule:
     return schedule if along is nest.loops[0] else schedule.parallelize(nest.outer[0])
 
 
+def across_bins(nest: SamplingNest) -> Schedule:
+    """For boxes on a few channels, with no stored plan: a line of bins in lanes, which the channels share."""
+    across = nest.columns >= min(nest.rows, nest.lanes // 2)
+    other, axis, length = ("p", "q", nest.columns) if across else ("q", "p", nest.rows)
+    few_samples = ["i", "j"] if set(nest.facts.samples) <= {1, 2} else []
+    schedule = Schedule().interchange("r", other, axis, "c").unroll(*few_samples, "c")
+    schedule = schedule.vectorize(axis, min(power_of_two_above(length), nest.lanes))
+    return schedule.then(optional(Schedule().coalesce())).parallelize("r")
+
+
 def dots_across_points(nest: Nest) -> Schedule:
     """The points' own gradient, with points in lanes."""
     schedule, runs = _in_runs(nest)
@@ -91,6 +101,12 @@ def _few_channels(nest: Nest) -> bool:
     return (nest.length("channel") or 0) <= FEW_CHANNELS
 
 
+def _has_line_of_points(nest: SamplingNest) -> bool:
+    plain_sum = _is_plain(nest) and nest.facts.combiner == "sum" and not nest.scatters
+    own_taps = nest.facts.plan == "computed" and not nest.position_sensitive
+    return plain_sum and own_taps and _few_channels(nest) and max(nest.rows, nest.columns) > 2
+
+
 def _dots_at_points(nest: Nest) -> bool:
     """Whether each bin has one sample, and a gradient of its own."""
     bins = [nest.loop(role) for role in BIN_ROLES]
@@ -110,6 +126,7 @@ RECIPES: Table[SamplingNest] = (
     (lambda n: _at_points(n) and n.sparse and n.scatters, plane_by_plane),
     (lambda n: _at_points(n) and n.sparse, across_points),
     (_at_points, packed_planes),
+    (_has_line_of_points, across_bins),
 )
 
 DOTS_RECIPES: Table[Nest] = (

@@ -121,6 +121,26 @@ def test_many_queries_of_one_head_on_one_pixel(rng):
     np.testing.assert_allclose(found[0, -1], [[0] * 24, [16_000] * 24], rtol=1e-6)
 
 
+def test_fewer_queries_than_terms_on_one_pixel():
+    """All the points of one level may meet, so few queries do not rule a crowd out."""
+    locations = np.full((1, 15_000, 1, 9, 2), 0.75, "float32")
+
+    def op(value, locations):
+        weights = locations[..., 0] * 0 + 1
+        return rc.deformable_attention(value, [(1, 1), (2, 2)], locations, weights, num_points=(1, 8))
+
+    found = rc.jit(gradient_of(op))(np.zeros((1, 5, 1, 2), "float32"), locations, np.float32([0.1]))
+    np.testing.assert_allclose(found[0, -1], [[12_000] * 2], rtol=1e-6)
+
+
+def test_fewer_points_than_terms_on_one_pixel():
+    """A border folds all sixteen taps of a far point onto the corner. The points come as one column."""
+    grid, x = np.full((1, 15_000, 1, 2), 2.3, "float32"), np.zeros((1, 1, 9, 9), "float32")
+    op = partial(rc.grid_sample, mode="bicubic", padding_mode="border")
+    corner = rc.jit(gradient_of(op))(x, grid, np.float32([0.1]))[0, 0, -1, -1]
+    assert corner == pytest.approx(1_500, rel=2e-6)
+
+
 def crowd_unevenly(places, corner):
     """Move all of `places` to a corner, but for one in each run of 128, which a sample might take for all."""
     run = np.arange(len(places) // 128)

@@ -114,3 +114,16 @@ def test_threads_share_one_images_gradient_and_change_no_bit(channels, layout, r
             assert len(set(results)) == 1
     finally:
         rc.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("channels", "layout", "size", "ratio"), [(3, "channels_last", (2, 19), 2), (2, "contiguous", (9, 2), 0)]
+)
+def test_deformed_bins_of_few_channels(rng, monkeypatch, channels, layout, size, ratio):
+    x, offset = noise(rng, (2, channels, 11, 14)), noise(rng, (4, 2, *size))
+    offset[0, 0, 1, 1], offset[1, 1, 0, 1] = np.nan, 1e30
+    boxes = np.float32([[0, 1, 2, 9, 10], [1, -6, -5, 40, 30], [1, 3, 3, 3, 3], [0, 0, np.nan, 5, 5]])
+    f = partial(rc.deform_roi_pool, output_size=size, sampling_ratio=ratio)
+    guards = Guards(rng)
+    guards.install(monkeypatch)
+    assert_close(f(guards.copy(x, layout), boxes, offset), rc.interpret(f)(x, boxes, offset))

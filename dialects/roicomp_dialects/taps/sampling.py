@@ -63,6 +63,7 @@ class PlanOp(Op):
     every line of a box's bins alike. If the lines differ, `lines` counts them, and `bins` covers them all.
 
     A plan is `unwindowed` if its rows have too many bins to visit just to find the pixels that they tap.
+    With `repeats`, no more than that many of a bin's taps give weight to any one pixel.
     """
 
     name = "taps.plan"
@@ -70,6 +71,7 @@ class PlanOp(Op):
     extent = operand_def(IndexType)
     bins = var_operand_def(IndexType)
     lines = opt_attr_def(IntegerAttr[I64])
+    repeats = opt_attr_def(IntegerAttr[I64])
     unwindowed = opt_attr_def(UnitAttr)
     result = result_def(PlanType)
     body = region_def("single_block")

@@ -34,6 +34,10 @@ class DeformableAttention(Points):
         )
         require(fits, message, sizes[1], area)
 
+    def repeats(self) -> int:
+        """A pixel lies on one level, and a point's taps are on different pixels."""
+        return max(self.op.option("num_points"))
+
     def level_of(self, point: Value, length: Value) -> list[Value]:
         """The first pixel, height and width of a point's level."""
         shapes, _, fits = self.levels(length)

@@ -21,6 +21,10 @@ from roicomp_dialects.declarations.sampling_ops import GRID_SAMPLE
 
 @geometry_of(GRID_SAMPLE)
 class GridSample(Points):
+    def repeats(self) -> int | None:
+        folds_taps = self.op.option("mode") == "bicubic" and self.op.option("padding_mode") != "zeros"
+        return None if folds_taps else 1
+
     def axis(self, column: int, size: Value) -> tuple[list[Tap], Any]:
         """The taps along one axis, and whether any is on the map."""
         mode, padding, aligned = map(self.op.option, ("mode", "padding_mode", "align_corners"))

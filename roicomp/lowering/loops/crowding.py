@@ -99,7 +99,9 @@ class Census(Accumulation):
         return bins if stored else bins * self.taps_per_bin()
 
     def taps_per_bin(self) -> int:
-        """The taps that receive a term. If their number varies, at least MOST_TERMS."""
+        """Those that may add a term to one pixel. If their number varies, at least MOST_TERMS."""
+        if len(self.plans) == 1 and (repeats := self.plans[0].op.option("repeats")):
+            return repeats
         samples = [plan.op.sample for plan in self.plans]
         counts = [known_int(count) for sample in samples for count in sample.counts]
         taps_of_sample = math.prod(len(sample.weights) or 1 for sample in samples)

@@ -5,6 +5,7 @@ out in vectors, which leaves one scalar increment for each.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from xdsl.dialects.builtin import i32, i64
 
@@ -12,6 +13,7 @@ from roicomp.ir.buffers import Buffer, nest
 from roicomp.ir.builder import INDEX, known_int
 from roicomp.ir.dsl import (
     Value,
+    branch,
     ceil_div,
     constant,
     fori_loop,
@@ -74,7 +76,13 @@ class TapCensus(Census):
     def count_box(self, at: Position, counters: Buffer) -> None:
         counts = [known_int(count) for plan in self.plans for count in plan.op.sample.counts]
         if None not in counts and not any(isinstance(plan, StoredPlan) for plan in self.plans):
-            return self.count_in_runs(at, counters, [*self.sizes[2:], *(constant(n or 0) for n in counts)])
+            sizes = [*self.sizes[2:], *(constant(n or 0) for n in counts)]
+            along = partial(self.count_in_runs, at, counters, sizes)
+            if (counts[-1] or 0) > FEW_SAMPLES:
+                along(3)
+            else:  # a list of points often comes as a single column
+                branch(sizes[1].equals(1), partial(along, 0), partial(along, 1))
+            return
 
         def count(pixel: Sequence[Value], weight: Value | None, amount: Value) -> None:
             adds = amount.differs(0) if weight is None else amount.differs(0) & weight.differs(0)
@@ -85,9 +93,10 @@ class TapCensus(Census):
             one = constant(1, self.add.value.type)
             self.visit_taps(self.mapping({**at, 2: p, 3: q}), self.extent[1], count, one)
 
-    def count_in_runs(self, at: Position, counters: Buffer, sizes: Sequence[Value]) -> None:
-        """For a box whose bins and samples, (p, q, i, j), have these sizes."""
-        along = 3 if (sizes[3].known or 0) > FEW_SAMPLES else 0 if sizes[1].known == 1 else 1
+    def count_in_runs(
+        self, at: Position, counters: Buffer, sizes: Sequence[Value], along: int
+    ) -> list[Value]:
+        """For a box whose bins and samples, (p, q, i, j), have these sizes. Vectors run `along` one."""
         others = [axis for axis in range(4) if axis != along]
         width = product([constant(len(plan.op.sample.pixels) // plan.rank) for plan in self.plans])
         slots = Buffer.allocate("slots", i32, [width, RUN])
@@ -110,6 +119,7 @@ class TapCensus(Census):
                 for k in range(len(taps.pixels)):
                     slot = slots[k, each].to(INDEX)
                     counters[slot] = counters[slot].to(INDEX) + 1
+        return []
 
     def fill_cells(self, plane: Value, counters: Buffer, most: Value) -> None:
         """Give each cell its largest count, or 0 if no pixel at all is crowded."""

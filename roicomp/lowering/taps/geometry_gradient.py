@@ -155,7 +155,7 @@ class GeometryGradient:
         """The sample, as each direction moves it."""
         row = {axis: position[axis] for axis in "KG"}
         bin, sample = [position[axis] for axis in "PQ"], [position.get(axis, constant(0)) for axis in "IS"]
-        return [self.sampler.place_on_map(row, bin, sample, direction) for direction in self.directions]
+        return [self.sampler.place((0, 1), row, bin, sample, direction) for direction in self.directions]
 
     def counts(self, position: Position) -> list[Value]:
         first, *others = self.samples({axis: position[axis] for axis in "KGPQ"})

@@ -25,6 +25,7 @@ from roicomp.lowering.geometry import (
     Span,
 )
 from roicomp.lowering.loops.matrix_row import times
+from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 from roicomp_dialects.roi.box_ops import GEOMETRIES, BoxOp
 from roicomp_dialects.syntax import element_of
 
@@ -63,6 +64,19 @@ class Placed:
                 seen.add(value)
                 pending.extend(inputs_of(value.owner) if isinstance(value.owner, Operation) else ())
         return not seen.isdisjoint(self.seeds)
+
+
+def _product(down: Placed, across: Placed) -> Placed:
+    """A sample on the map, from one along its rows and one along its columns."""
+    return Placed(
+        down.counts + across.counts,
+        [y + x for y in down.pixels for x in across.pixels],
+        [times(wy, wx) for wy in down.weights for wx in across.weights],
+        down.inside & across.inside,
+        down.valid & across.valid,
+        down.box,
+        down.seeds + across.seeds,
+    )
 
 
 class Sampler:
@@ -221,7 +235,12 @@ class Sampler:
 
     def plan_axes(self) -> list[tuple[int, ...]]:
         """The axes of the map that each plan covers."""
-        return [(0, 1)] if isinstance(self.geometry, Points) else [(0,), (1,)]
+        if isinstance(self.geometry, Separable):
+            # Listing each bin's own taps along each axis pays only if many channels then use them.
+            few = self.op.form == "forward" and self.sizes[1].known in range(FEW_CHANNELS + 1)
+            if not (self.geometry.per_bin and few):
+                return [(0,), (1,)]
+        return [(0, 1)]
 
     def place(
         self,
@@ -232,6 +251,8 @@ class Sampler:
         direction: Direction | None = None,
     ) -> Placed:
         """One sample along `axes`. `row` has the indices K and G, and `bin` is (p, q) or along `axes`."""
+        if len(axes) == 2 and isinstance(self.geometry, Separable):
+            return _product(*(self.place((k,), row, bin, sample[k : k + 1], direction) for k in axes))
         bins = dict(zip("PQ" if len(bin) == 2 else "PQ"[axes[0]], bin))
         box = self.box({**row, **bins, "S": sample[-1]}, direction)
         if isinstance(self.geometry, Points):
@@ -249,23 +270,6 @@ class Sampler:
             self.geometry.site.valid,
             box,
             self.geometry.site.seeds,
-        )
-
-    def place_on_map(
-        self, row: Mapping[str, Value], bin: Sequence[Value], sample: Sequence[Value], direction: Direction
-    ) -> Placed:
-        """One sample along both axes, whatever the kind of geometry."""
-        if isinstance(self.geometry, Points):
-            return self.place((0, 1), row, bin, sample, direction)
-        down, across = (self.place((k,), row, bin, sample[k : k + 1], direction) for k in (0, 1))
-        return Placed(
-            down.counts + across.counts,
-            [y + x for y in down.pixels for x in across.pixels],
-            [times(wy, wx) for wy in down.weights for wx in across.weights],
-            down.inside & across.inside,
-            down.valid & across.valid,
-            down.box,
-            down.seeds + across.seeds,
         )
 
     def span(self, box: Box, axis: int) -> Span:

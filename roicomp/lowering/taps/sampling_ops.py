@@ -12,7 +12,7 @@ from roicomp.ir.builder import building, emit
 from roicomp.ir.dsl import Value, constant, maximum, product, unflatten, unwrap, where, wrap
 from roicomp.ir.roles import BIN_AXES, declared
 from roicomp.ir.tensors import Tensor, generate_many, index_block, sized_type
-from roicomp.lowering.geometry import Number, Separable
+from roicomp.lowering.geometry import Number, Points, Separable
 from roicomp.lowering.taps.geometry_gradient import GeometryGradient
 from roicomp.lowering.taps.sampler import Placed, Sampler
 from roicomp_dialects import taps
@@ -30,7 +30,8 @@ class SamplingLowering(Sampler):
 
     @property
     def per_bin(self) -> bool:
-        return isinstance(self.geometry, Separable) and self.geometry.per_bin
+        """Whether the plan along each axis lists every bin."""
+        return isinstance(self.geometry, Separable) and self.geometry.per_bin and len(self.plan_axes()) == 2
 
     def plans(self) -> list[SSAValue]:
         return [self.plan(axes) for axes in self.plan_axes()]
@@ -71,6 +72,7 @@ class SamplingLowering(Sampler):
             extent=(extent * self.geometry.overlap).ssa,
             bins=unwrap(bins),
             lines=lines,
+            repeats=self.geometry.repeats() if isinstance(self.geometry, Points) else None,
             unwindowed=None if self.boxes and self.definition.has_size else UnitAttr(),
             body=Region(body),
         )
