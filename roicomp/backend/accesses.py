@@ -7,7 +7,19 @@ from typing import Any
 
 from llvmlite import ir
 
-from roicomp.backend.numbers import F32, I1, I32, I64, POINTER, bytes_of, call, constant, shuffle, splat
+from roicomp.backend.numbers import (
+    F32,
+    I1,
+    I32,
+    I64,
+    POINTER,
+    bytes_of,
+    call,
+    concatenate,
+    constant,
+    shuffle,
+    splat,
+)
 from roicomp.backend.targets import Target
 from roicomp_dialects.simd import INTERLEAVED
 
@@ -110,12 +122,19 @@ class Accesses:
             )
         if stride and stride in INTERLEAVED:
             # Interleaved channels: load the whole run, and keep every stride-th element.
-            if self.target.vector_bits == 512:  # on AVX-512 a mask is cheaper than an odd length
-                mask = mask or _all_lanes(lanes)
-            mask = mask and self.spread(mask, stride)
-            span = mask.type.count if mask else (lanes - 1) * stride + 1
-            run = self.load_run(base, ir.VectorType(type.element, span), mask)
-            return shuffle(self.builder, run, None, range(0, lanes * stride, stride))
+            places = range(0, lanes * stride, stride)
+            if mask is not None:
+                run = self.load_run(
+                    base, ir.VectorType(type.element, lanes * stride), self.spread(mask, stride)
+                )
+                return shuffle(self.builder, run, None, places)
+            # The last vector starts early, to end on the last lane.
+            starts = [min(k * lanes, max(places[-1] + 1 - lanes, 0)) for k in range(stride)]
+            pointers = [self.builder.gep(base, [I64(k)], source_etype=type.element) for k in starts]
+            run = concatenate(self.builder, [self.load_run(each, type, None) for each in pointers])
+            return shuffle(
+                self.builder, run, None, [k - starts[k // lanes] + k // lanes * lanes for k in places]
+            )
         if stride is None and self.steps_through_pixels(memory, at, steps):
             return self.load_pixels(memory, at, steps, type, mask)
         return self.load_anywhere(memory, at, steps, type, mask)

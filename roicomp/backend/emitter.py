@@ -157,6 +157,8 @@ class Emitter:
         return numbers.splat(self.builder, value, llvm_type(op.results[0].type).count)
 
     def simd_reduce(self, op: Any, value: Any) -> Any:
+        if (op.option("combiner"), value.type.element) == ("ori", numbers.I1):  # one test of a mask
+            return numbers.call(self.builder, "llvm.vector.reduce.or", numbers.I1, [value], [value.type])
         while (half := value.type.count // 2) > 0:
             parts = (numbers.shuffle(self.builder, value, None, range(k, k + half)) for k in (0, half))
             value = FORMULAS[f"arith.{op.option('combiner')}"](self.builder, *parts)

@@ -99,20 +99,24 @@ def splat(builder: Any, value: Any, lanes: int) -> Any:
     return shuffle(builder, builder.insert_element(empty, value, I32(0)), None, [0] * lanes)
 
 
+def concatenate(builder: Any, parts: Sequence[Any]) -> Any:
+    """Padded with undefined lanes, to a power of two of the parts."""
+    while len(parts) > 1:
+        both = range(2 * parts[0].type.count)
+        parts = [shuffle(builder, a, b, both) for a, b in zip_longest(parts[::2], parts[1::2])]
+    return parts[0]
+
+
 def interleave(builder: Any, parts: Sequence[Any]) -> Any:
-    lanes, joined = parts[0].type.count, list(parts)
+    lanes = parts[0].type.count
     if parts[0].type.element == I8 and len(parts) <= 4:
         # Bytes come from wider lanes, where shifts join them more quickly than shuffles could.
         words = [builder.zext(part, shaped_like(part, I32)) for part in parts]
         word = reduce(builder.or_, (builder.shl(w, constant(w.type, 8 * k)) for k, w in enumerate(words)))
         places = [4 * lane + k for lane in range(lanes) for k in range(len(parts))]
         return shuffle(builder, builder.bitcast(word, ir.VectorType(I8, 4 * lanes)), None, places)
-    while len(joined) > 1:
-        both = range(2 * joined[0].type.count)
-        joined = [shuffle(builder, a, b, both) for a, b in zip_longest(joined[::2], joined[1::2])]
-    return shuffle(
-        builder, joined[0], None, [k * lanes + lane for lane in range(lanes) for k in range(len(parts))]
-    )
+    places = [k * lanes + lane for lane in range(lanes) for k in range(len(parts))]
+    return shuffle(builder, concatenate(builder, parts), None, places)
 
 
 def transpose(builder: Any, rows: Sequence[Any]) -> list[Any]:
