@@ -43,6 +43,25 @@ def torch():
     return pytest.importorskip("torch")
 
 
+@pytest.fixture
+def threads(monkeypatch):
+    """`threads(n)` sets their number for this test, and they share even the smallest call."""
+    import roicomp as rc
+
+    monkeypatch.setattr("roicomp.runtime.launch.SHARED_ELEMENTS", 1)
+    before = rc.get_num_threads()
+    yield rc.set_num_threads
+    rc.set_num_threads(before)
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    """A mock of the CUDA driver, which runs kernels on the simulator."""
+    from tests.gpu import mocks
+
+    yield from mocks.install(monkeypatch)
+
+
 @pytest.fixture(params=["interpreted", "compiled"])
 def run(request):
     """`run(f, *arrays)` calls f one way or the other. Choose with -k interpreted or -k compiled."""

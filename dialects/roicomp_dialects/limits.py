@@ -6,15 +6,15 @@ MAX_BINS = 16384
 MAX_SAMPLING_RATIO = 1024
 MAX_LEVELS = 16
 MAX_POINTS = 64
-"""Of one attention head on one level."""
+"""The points of one attention head on one level."""
 MAX_CANONICAL_LEVEL = 64
 MAX_RANK = 8
 MAX_STEP = 2**31 - 1
-"""Of a slice."""
+"""The step of a slice."""
 
 MAX_TRACED_OPS = 4096
 MAX_PROGRAM_OPS = 8 * MAX_TRACED_OPS
-"""Of `roi` IR, which also holds gradients and arithmetic on sizes."""
+"""`roi` IR may have more ops, since it also holds gradients and arithmetic on sizes."""
 
 PADDING_BYTES = 4 * 1280 * 720
 """How far padded channels may take a tile beyond the size of its maps: a fourth channel at 720p."""

@@ -63,6 +63,14 @@ def map_stores(scope: Operation) -> list[memref.StoreOp]:
     return [access for access in map_accesses(scope) if isinstance(access, memref.StoreOp)]
 
 
+def lane_distance(access: simd.AccessOp) -> int | None:
+    """The elements in memory from one lane to the next, if they run along one axis whose stride is known."""
+    moving = [pair for pair in zip(Buffer(access.buffer).strides, access.option("steps")) if pair[1]]
+    if len(moving) != 1 or moving[0][0] is None or any(map(simd.lanes_of, access.at)):
+        return None
+    return moving[0][0] * moving[0][1]
+
+
 def is_scratch(buffer: SSAValue) -> bool:
     """Whether a buffer is private to a thread."""
     return isinstance(buffer.owner, simd.AllocOp) and not isinstance(buffer.owner.parent_op(), func.FuncOp)
@@ -133,7 +141,7 @@ def count_images(image: simd.ImageOp) -> Value:
 
 
 def largest_size(buffer: Buffer, axis: int) -> Value:
-    """A bound on an axis's size that holds for the whole call: of an image, over all levels."""
+    """A bound on an axis's size that holds for the whole call. For an image, it covers every level."""
     if isinstance(image := buffer.ssa.owner, simd.ImageOp):
         return reduce(maximum, (Buffer(batch).size(axis + 1) for batch in image.batches))
     return buffer.size(axis)

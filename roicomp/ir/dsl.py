@@ -227,7 +227,7 @@ def is_nan(value: Value) -> Value:
 
 
 def beats(value: Value, best: Value) -> Value:
-    """The first maximum wins, and so does the first NaN."""
+    """Whether a value replaces the best so far. The first maximum wins, and so does the first NaN."""
     return ~(value <= best) & ~is_nan(best)
 
 
@@ -317,7 +317,7 @@ def nested_fori(
 def nested_sum(
     stem: str, counts: Sequence[Value], zero: Value, term: Callable[..., Value], *at: Value
 ) -> Value:
-    """Of `term(*indices)`, over axes named `stem` and a number. Each loop starts afresh, for accuracy."""
+    """The sum of `term(*indices)`. Each loop, named `stem` and a number, starts afresh for accuracy."""
     if len(at) == len(counts):
         return term(*at)
 

@@ -35,7 +35,7 @@ def expect_stage(module: ModuleOp, stage: str, name: str) -> func.FuncOp:
 
 
 def make_labels_unique(ops: list[Operation]) -> None:
-    """So that `on=` can name any one nest: the second "add" becomes "add_2"."""
+    """The second "add" becomes "add_2", so that `on=` can name any one nest."""
     labelled = {op: from_attribute(op.attributes["label"]) for op in ops if "label" in op.attributes}
     taken, seen = set(labelled.values()), set()
     for op, name in labelled.items():

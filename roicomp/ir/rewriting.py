@@ -37,7 +37,7 @@ def clone(ops: Iterable[Operation], mapping: ValueMap) -> None:
 
 
 def copy_names(old: Iterable[SSAValue], new: Iterable[SSAValue]) -> None:
-    """To those of the new values that have none."""
+    """Give each new value that has no name that of its old one."""
     for source, target in zip(old, new):
         if source.name_hint and not target.name_hint:
             target.name_hint = source.name_hint
@@ -79,7 +79,7 @@ def initial_values(loop: scf.ForOp) -> list[Value]:
 
 
 def replace(op: Operation, values: Sequence[Value] = ()) -> None:
-    """With no values, the op's results must be unused."""
+    """Erase an op, and give its users the values. With no values, it must have no users."""
     Rewriter.replace_op(op, [], unwrap(values) or [None] * len(op.results))
 
 
@@ -113,7 +113,7 @@ def divisors_of(position: SSAValue) -> dict[SSAValue, int]:
 
 
 def quotients(position: SSAValue, tile: Value, size: int) -> ValueMap:
-    """Those quotients that stay the same throughout a tile of this size, in terms of the tile's index."""
+    """The quotients of an index that stay the same in a tile of this size, computed from the tile's index."""
     return {old: (tile // (n // size)).ssa for old, n in divisors_of(position).items() if n % size == 0}
 
 

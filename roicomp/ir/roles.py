@@ -43,7 +43,7 @@ CHUNK, PIXEL = Axis("u", "chunk"), Axis("s", "pixel")
 
 
 def role_of(op: Operation) -> str | None:
-    """Of a loop, a nest or a map."""
+    """The role of a loop, a nest or a map, if it has one."""
     return from_attribute(op.attributes.get("role"))
 
 
@@ -93,9 +93,9 @@ class Sampling:
     samples: tuple[int, ...]
     """A bin's samples down and across, with 0 for a number that is known only at run time."""
     taps: int = 1
-    """Of one sample, in the plan that goes across."""
+    """The taps of one sample: along the columns, if the plan is separable."""
     groups: int = 1
-    """Of channels, each with taps of its own."""
+    """The groups of channels, each of which has taps of its own."""
     per_bin: bool = False
     """Whether a separable plan differs from one line of bins to the next."""
     windowed: bool = True

@@ -80,7 +80,7 @@ def _lower_reads(function: func.FuncOp) -> None:
 
 
 def _sum_in_blocks(function: func.FuncOp) -> None:
-    """For sums that are long, or may be."""
+    """Split each sum that is long, or may be, so that its rounding error stays small."""
     for op in reversed(walk(function)):
         if isinstance(op, scf.ForOp) and known_int(op.ub) not in range(SUM_BLOCK + 1) and any(sums_of(op)):
             split(op, SUM_BLOCK, axis_of(op).part("block"), axis_of(op))
@@ -288,7 +288,7 @@ def _indexed_add(op: taps.IndexedAddOp, image: Buffer) -> None:
 
 
 def _assign(role: str, target: Buffer, source: Buffer | None) -> None:
-    """Set a gapless buffer to zero, or to another of its layout."""
+    """Set a gapless buffer to zero, or to the elements of another that has its layout."""
     size = product(target.sizes())
     with nest(role, role), loop("e", "parallel", size) as e:
         target.reshaped([size])[e] = source.reshaped([size])[e] if source else constant(0, target.element)

@@ -68,7 +68,7 @@ class LowerToTaps(ModulePass):
 
 
 def _options(op: BoxOp | SpatialOp) -> str:
-    """Kept through every stage, so that a kernel can describe itself."""
+    """The op's options as JSON. Every stage keeps them, so that a kernel can describe itself."""
     options = {name: op.option(name) for name in op.attributes if name != SEGMENTS}
     return json.dumps({"op": op.name, **options}, default=str)
 

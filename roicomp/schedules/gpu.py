@@ -11,15 +11,7 @@ from roicomp.backend.targets import Target
 from roicomp.gpu.lowering.footprints import STRIP_SIDES
 from roicomp.gpu.lowering.to_loops import THREAD_CHANNELS
 from roicomp.gpu.passes.drop_checks import DropChecks
-from roicomp.ir.analysis import (
-    Access,
-    Linear,
-    accesses_in,
-    index_of,
-    is_image,
-    nests_of,
-    upper_bound,
-)
+from roicomp.ir.analysis import Access, Linear, accesses_in, index_of, is_image, nests_of, upper_bound
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.program import function_of
 from roicomp.ir.roles import Sampling, axis_of, is_sampling, kind_of, role_of
@@ -42,7 +34,7 @@ BIN_LANES, CHANNEL_LANES, PIXEL_LANES = 8, 4, 16
 ITEMS_PER_BLOCK, GATHER_BLOCK = 256, 256
 
 TILE_BYTES = 28 * 1024
-"""Of a block's shared memory. The rest is for its plan."""
+"""The part of a block's shared memory that tiles may take. The rest is for its plan."""
 
 FEW_BINS = 4
 """So few bins are large ones, whose loads must overlap each other since there are few threads."""
@@ -206,7 +198,7 @@ def _needs_threads(nest: GpuNest) -> bool:
 
 
 def _overlapped(nest: GpuNest) -> Schedule:
-    """Several of a long row's loads at once."""
+    """Unroll a long row of taps, so that several of its loads are in flight at once."""
     across = nest.loop("tap_column")
     long = across is not None and upper_bound(across.ub) is None and kind_of(across) == "reduce"
     return Schedule().unroll("j", factor=4) if long and (nest.few_bins or not nest.has_lists) else Schedule()

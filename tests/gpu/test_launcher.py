@@ -16,7 +16,6 @@ import pytest
 import roicomp as rc
 from roicomp.gpu import driver as cuda_driver
 from roicomp.gpu.driver import CudaError
-from tests.gpu import mocks
 from tests.support import assert_close, in_layout, interpreted, noise, random_corners
 
 SHAPE = (2, 3, 2, 19)
@@ -32,11 +31,6 @@ def align(x, boxes, scale=1.0, **options):
 @rc.jit
 def scaled(x, factor):
     return x * factor
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    yield from mocks.install(monkeypatch)
 
 
 @pytest.fixture

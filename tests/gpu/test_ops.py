@@ -159,7 +159,7 @@ def test_box_op_and_its_gradients(request, gpu, rng, case):
     op, (layout, channels), dtype = case
     shape = op.shape(2, channels, 7, 11)
     x, (boxes, clean) = in_layout(random_map(rng, shape, dtype), layout), awkward_boxes(rng, op, shape, dtype)
-    # A box gradient is four more gathers, and much alike in all ops.
+    # A box gradient is slow to simulate, and much alike in all ops.
     wants_boxes = (layout, channels) == SHAPES[0] and op.name in ("align_fixed", "rotated")
     wants_boxes |= request.config.getoption("exhaustive")
     argnums = (0,) * (dtype != "uint8") + (1,) * (op.box_gradient and wants_boxes)

@@ -4,16 +4,20 @@ import re
 
 import numpy as np
 import pytest
-from filecheck.finput import FInput
-from filecheck.matcher import Matcher
-from filecheck.options import parse_argv_options
-from filecheck.parser import Parser
 
 import roicomp as rc
 from roicomp.gpu.passes.blank_bad_boxes import BlankBadBoxes
-from tests.gpu import mocks
 from tests.gpu.simulator import KernelFault
-from tests.support import OPS, assert_close, in_layout, interpreted, noise, random_corners, random_map
+from tests.support import (
+    OPS,
+    assert_close,
+    in_layout,
+    interpreted,
+    noise,
+    passes_checks,
+    random_corners,
+    random_map,
+)
 
 S = rc.Schedule()
 TARGET = "cuda:sm_90"
@@ -38,11 +42,6 @@ def totals(x):
 
 
 @pytest.fixture
-def driver(monkeypatch):
-    yield from mocks.install(monkeypatch)
-
-
-@pytest.fixture
 def arrays(rng):
     return noise(rng, SHAPE), random_corners(rng, 5, SHAPE).astype("float32")
 
@@ -60,8 +59,7 @@ def file_check(tmp_path):
             each.apply(None, module)
         module.verify()
         (tmp_path / "checks").write_text(checks)
-        options = parse_argv_options(["filecheck", str(tmp_path / "checks")])
-        assert Matcher(options, FInput("-", str(module)), Parser.from_opts(options)).run() == 0
+        assert passes_checks(tmp_path / "checks", str(module))
 
     return check
 
@@ -202,6 +200,18 @@ def test_mapped_text_resumes(driver, arrays):
 def test_refusals(f, schedule, message):
     with pytest.raises(rc.ScheduleError, match=message):
         f.lower(GRAD if f is backward else X, BOXES, schedule=schedule, target=TARGET)
+
+
+def test_own_output_refuses_a_channel_count_that_is_not_known():
+    text = """
+    func.func @main(%x: tensor<?x?x?x?xf32>, %boxes: tensor<?x4xf32>, %batch: tensor<?xi32>, %s: tensor<f32>,
+                    %size: tensor<?x?x0xui8>, %g: tensor<?x?x?x?xf32>) -> tensor<?x?x?x?xf32> {
+      %dx = roi.align_any_size %x boxes(%boxes) batch(%batch) scalars(%s) params(%size) cotangent(%g)
+          {padded = false, ratio = 2, aligned = true, mode = "avg", wrt = "maps"} : tensor<?x?x?x?xf32>
+      func.return %dx : tensor<?x?x?x?xf32>
+    }"""
+    with pytest.raises(rc.Error, match="a fixed number of channels"):
+        rc.parse(text, schedule=S.own_output(2, 2, 2))
 
 
 def test_bad_options_and_targets(tmp_path):

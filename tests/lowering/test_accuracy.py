@@ -61,12 +61,9 @@ def test_a_crowded_gradient(name, rng, request):
     check_crowd({**OPS, **EXHAUSTIVE}[name], x, PLAIN, 100_000)
 
 
-def test_a_crowded_gradient_has_the_same_bits_on_any_threads(rng):
-    x, threads = rng.random((2, 11, 140, 150), "float32"), rc.get_num_threads()
-    try:
-        results = [(rc.set_num_threads(n), check_crowd(OPS["align"], x, None))[1] for n in (1, 3)]
-    finally:
-        rc.set_num_threads(threads)
+def test_a_crowded_gradient_has_the_same_bits_on_any_threads(rng, threads):
+    x = rng.random((2, 11, 140, 150), "float32")
+    results = [(threads(n), check_crowd(OPS["align"], x, None))[1] for n in (1, 3)]
     np.testing.assert_array_equal(*results)
 
 

@@ -11,13 +11,6 @@ TAPS = BOXES * 2 * BINS * 6 * 8
 """Boxes of up to four pixels a bin: on two axes, a bin has six taps of eight bytes."""
 
 
-@pytest.fixture
-def threads():
-    before = rc.get_num_threads()
-    yield rc.set_num_threads
-    rc.set_num_threads(before)
-
-
 def gradient_of(op):
     def gradient(x, boxes):
         y, pull = rc.vjp(lambda x: op(x, boxes), x)

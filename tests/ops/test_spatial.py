@@ -6,7 +6,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import roicomp as rc
 from roicomp.runtime.arrays import numpy_dtype
-from tests.gpu import mocks
 from tests.support import (
     SPATIAL_OPS,
     assert_close,
@@ -97,11 +96,6 @@ def test_positions_in_a_16_bit_map_are_float32(run, dtype):
 def test_a_bad_temperature_in_an_array_is_an_error(run, name, bad):
     with pytest.raises(rc.ArgumentError, match=r"temperature must be finite and positive .* for field 1"):
         run(SPATIAL_OPS[name], peaks(), np.float32([1, bad, 1]))
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    yield from mocks.install(monkeypatch)
 
 
 @pytest.mark.parametrize("name", SPATIAL_OPS)

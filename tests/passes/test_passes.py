@@ -193,19 +193,10 @@ LEGAL = {
 }
 
 
-@pytest.fixture
-def three_threads(monkeypatch):
-    """Even for calls as small as these."""
-    monkeypatch.setattr("roicomp.runtime.launch.SHARED_ELEMENTS", 1)
-    before = rc.get_num_threads()
-    rc.set_num_threads(3)
-    yield
-    rc.set_num_threads(before)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("case", LEGAL)
-def test_results_on_awkward_sizes(case, rng, three_threads):
+def test_results_on_awkward_sizes(case, rng, threads):
+    threads(3)
     f, schedule = LEGAL[case]
     kernel = lower(f, schedule).compile()
     for images, height, width, count in [

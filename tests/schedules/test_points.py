@@ -97,23 +97,18 @@ def test_fused_readers(tail, rng):
 
 
 @pytest.mark.parametrize(("channels", "layout"), [(3, "contiguous"), (9, "channels_last")])
-def test_threads_share_one_images_gradient_and_change_no_bit(channels, layout, rng, monkeypatch):
-    monkeypatch.setattr("roicomp.runtime.launch.SHARED_ELEMENTS", 1)
+def test_threads_share_one_images_gradient_and_change_no_bit(channels, layout, rng, threads):
     x, scattered, cotangent = arguments(rng, channels, "float32", layout, 1, 23, 9, 40, 30)
     smooth = np.sort(scattered.reshape(1, -1, 2), axis=1).reshape(scattered.shape)
     cotangent[0, 0, 7, 7] = np.inf
     f = rc.jit(lambda x, grid, cotangent: rc.vjp(rc.grid_sample, x, grid, argnums=0)[1](cotangent)[0])
     assert "threads share r*c_o*band" in f.lower(x, smooth, cotangent).loop_nest()
-    before = rc.get_num_threads()
-    try:
-        for grid in (scattered, smooth):
-            results = []
-            for count in (1, 2, 5, 30):
-                rc.set_num_threads(count)
-                results.append(f(x, grid, cotangent).tobytes())
-            assert len(set(results)) == 1
-    finally:
-        rc.set_num_threads(before)
+    for grid in (scattered, smooth):
+        results = set()
+        for count in (1, 2, 5, 30):
+            threads(count)
+            results.add(f(x, grid, cotangent).tobytes())
+        assert len(results) == 1
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ import pytest
 
 import roicomp as rc
 from tests import stored
-from tests.gpu import mocks
 from tests.stored import programs, scheduled
 from tests.stored.programs import as_list, call_module
 from tests.support import assert_close, in_layout
@@ -54,11 +53,6 @@ SCHEDULES = [
 ]
 
 
-@pytest.fixture
-def driver(monkeypatch):
-    yield from mocks.install(monkeypatch)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("folder", "name", "saved"), SCHEDULES)
 def test_schedule_text(request, folder, name, saved):
@@ -74,7 +68,7 @@ def test_schedule_text(request, folder, name, saved):
 
 
 TEXTS = json.loads((VERSIONS[0] / "scheduled.json").read_text())
-QUICK = "align-both-dense align-both-channels frames-forward-dense frames-forward-cuda expectation-both-dense"
+QUICK = "align-both-dense frames-forward-dense frames-forward-cuda expectation-both-dense"
 
 
 @pytest.mark.parametrize("name", TEXTS)
@@ -142,3 +136,24 @@ def test_exported_program(path):
     import roicomp.torch  # noqa: F401
 
     assert_as_recorded(torch.export.load(path).module()(*inputs), path.parent, path.name)
+
+
+def test_saved_roi_text_and_pipelines_stay_readable():
+    """docs/ir.md promises this, so change the reader and never these strings."""
+    text = """
+    builtin.module {
+      func.func @main(%x: tensor<?x2x?x?xf32>, %boxes: tensor<?x4xf32>, %batch: tensor<?xi32>)
+          -> tensor<?x2xf32> {
+        %0 = arith.constant 5.000000e-01 : f64
+        %1 = roi.full %0 : tensor<f64>
+        %2 = roi.align %x boxes(%boxes) batch(%batch) scalars(%1) {size = array<i64: 2, 3>, padded = false,
+            ratio = 2 : i64, aligned = true, mode = "avg"} : tensor<?x2x2x3xf32>
+        %3 = roi.mean %2 {axes = array<i64: 2, 3>} : tensor<?x2xf32>
+        func.return %3 : tensor<?x2xf32>
+      }
+    }"""
+    pipeline = 'roi-fuse,roi-tile{on="align" axis="c" size=2},roi-vectorize{axis="c_i" lanes=2}'
+    kernel = rc.parse(text, schedule=rc.Schedule.parse(pipeline)).compile()
+    ramps = np.indices((8, 8), "float32")[None]  # the mean of y and of x over a box is its centre
+    centre = kernel(ramps, np.array([[2, 4, 8, 12]], "float32"), np.zeros(1, "int32"))
+    np.testing.assert_allclose(centre, [[3.5, 2]], rtol=1e-6)

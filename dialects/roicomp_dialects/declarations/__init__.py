@@ -15,5 +15,5 @@ OPS: dict[str, OpDef] = {
 
 
 def definition_of(op: Any) -> OpDef | None:
-    """For a graph node's op: a name, or the class of an op from outside the package."""
+    """The declaration of a graph node's op, which is a name or the class of a user's op."""
     return OPS.get(op) if isinstance(op, str) else op.declaration()

@@ -29,7 +29,7 @@ def _unless_zero(x: Any, g: Any) -> Any:
 
 
 def _function(name: str, gradient: Any = None, ufunc: str | None = None) -> ElementwiseDef:
-    """Of one float."""
+    """Declare a function of one float."""
     return ElementwiseDef(f"roi.{name}", elements="float", ufunc=ufunc or name, gradient=gradient)
 
 

@@ -12,11 +12,7 @@ from xdsl.dialects.builtin import (
     TensorType,
 )
 from xdsl.ir import Attribute
-from xdsl.irdl import (
-    attr_def,
-    irdl_op_definition,
-    traits_def,
-)
+from xdsl.irdl import attr_def, irdl_op_definition, traits_def
 from xdsl.traits import Pure
 
 from roicomp_dialects.declarations.base import Choice, Flag, Integer, Integers, OpDef, Options, Real

@@ -4,21 +4,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, ClassVar
 
-from xdsl.dialects.builtin import (
-    I64,
-    BoolAttr,
-    DenseArrayBase,
-    StringAttr,
-    TensorType,
-)
+from xdsl.dialects.builtin import I64, BoolAttr, DenseArrayBase, StringAttr, TensorType
 from xdsl.ir import Attribute, SSAValue
-from xdsl.irdl import (
-    AttrSizedOperandSegments,
-    opt_attr_def,
-    opt_operand_def,
-    var_operand_def,
-    var_result_def,
-)
+from xdsl.irdl import AttrSizedOperandSegments, opt_attr_def, opt_operand_def, var_operand_def, var_result_def
 from xdsl.utils.exceptions import VerifyException
 
 from roicomp_dialects.declarations import OPS

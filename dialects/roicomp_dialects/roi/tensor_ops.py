@@ -2,13 +2,7 @@
 
 from typing import Any
 
-from xdsl.dialects.builtin import (
-    I64,
-    IndexType,
-    IntegerAttr,
-    TensorType,
-    f64,
-)
+from xdsl.dialects.builtin import I64, IndexType, IntegerAttr, TensorType, f64
 from xdsl.ir import SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,

@@ -4,12 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from xdsl.dialects.builtin import (
-    DYNAMIC_INDEX,
-    NoneAttr,
-    StringAttr,
-    TensorType,
-)
+from xdsl.dialects.builtin import DYNAMIC_INDEX, NoneAttr, StringAttr, TensorType
 from xdsl.ir import Attribute, SSAValue
 
 from roicomp_dialects.elements import DTYPE_NAMES, ELEMENT_TYPES

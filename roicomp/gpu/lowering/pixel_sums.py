@@ -68,7 +68,7 @@ class PixelSums(Accumulation):
             yield MatrixRow(scatter, self.plans)
 
     def name(self, row: MatrixRow, width: Value, i: Value, j: Value, k: int, candidate: Taps) -> Value:
-        """What stands for a maximum's candidate: its pixel if it has just one, or else its number."""
+        """What identifies a candidate for a maximum: its pixel if it has just one, or else its number."""
         if self.has_lone_taps:
             return where(candidate.inside, candidate.pixels[0][0] * width + candidate.pixels[0][1], -1)
         return (i * row.counts[1] + j) * len(row.candidates(i, j)) + k

@@ -1,4 +1,4 @@
-"""A GPU block's code outside its threads' loops. Every thread runs it, so only values may remain there."""
+"""Sharing out what a GPU block does outside its threads' loops, since every thread runs that code."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -129,7 +129,7 @@ def _copy(source: Buffer | None, target: Buffer, grid: Operation) -> None:
 
 
 def _add_barriers(block: Block, reused: set[SSAValue]) -> None:
-    """Between steps that share a buffer which either writes, and after the last use of a `reused` one."""
+    """Put one between any two steps that conflict over a buffer, and after the last use of a `reused` one."""
     read: set[SSAValue] = set()
     written: set[SSAValue] = set()
     for op in list(block.ops):

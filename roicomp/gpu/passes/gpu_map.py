@@ -8,14 +8,7 @@ from roicomp.gpu.passes.cooperation import cooperate, share_grid, shared_bytes, 
 from roicomp.ir.analysis import defined_in, index_of
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX, building, emit
-from roicomp.ir.dsl import (
-    Value,
-    ceil_div,
-    constant,
-    fori_loop,
-    minimum,
-    result_of,
-)
+from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, minimum, result_of
 from roicomp.ir.effects import has_effects, read_in, written_in
 from roicomp.ir.reductions import IDENTITIES, combiner_of
 from roicomp.ir.rewriting import clone, initial_values, replace, run_body

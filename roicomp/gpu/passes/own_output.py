@@ -64,7 +64,7 @@ class OwnOutput(NestPass):
             self.refuse(f"the loops of {nest.option('label')} have been rewritten. Apply this first")
         scatter = Scatter(nest, chain, stores)
         if not _covers_channels(scatter):
-            self.refuse("the parallel loops must visit each channel of the map once, in order")
+            self.refuse("the parallel loops must visit a fixed number of channels, each once and in order")
         with building(nest):
             argmaxes = _find_argmaxes(scatter)
             strips = Strips(scatter, (self.rows, self.columns))
@@ -75,7 +75,7 @@ class OwnOutput(NestPass):
 
 
 def _channel_loops(scatter: Scatter) -> list[scf.ForOp]:
-    """c, and in a position-sensitive op p and q too."""
+    """The loops that choose the map's channel: c, and in a position-sensitive op p and q too."""
     return [each for each in scatter.chain if kind_of(each) == "parallel"]
 
 
@@ -84,7 +84,7 @@ def _covers_channels(scatter: Scatter) -> bool:
     sizes = [known_int(each.ub) or 0 for each in loops]
     steps = {index_of(each): math.prod(sizes[k + 1 :]) for k, each in enumerate(loops)}
     in_order = all(Linear.of(store.indices[0]) == Linear(steps) for store in scatter.stores)
-    return in_order and math.prod(sizes) == (scatter.map.shape[0] or 0)
+    return in_order and math.prod(sizes) == scatter.map.shape[0]
 
 
 def _find_argmaxes(scatter: Scatter) -> Argmaxes:

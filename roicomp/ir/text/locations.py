@@ -11,13 +11,7 @@ from functools import lru_cache
 from types import FrameType
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import (
-    UNKNOWN_LOC,
-    CallSiteLoc,
-    FileLineColLoc,
-    LocationAttr,
-    ModuleOp,
-)
+from xdsl.dialects.builtin import UNKNOWN_LOC, CallSiteLoc, FileLineColLoc, LocationAttr, ModuleOp
 from xdsl.ir import Attribute, Operation
 from xdsl.passes import ModulePass
 

@@ -8,7 +8,7 @@ from roicomp_dialects.declarations.sampling_ops import PRECISE_POOL
 
 
 def wide_mean(left: Number, right: Number, width: Number, pixel: Value) -> Number:
-    """Of the pixel's hat, max(0, 1 - |t - pixel|), over a bin: width times mean height on each side."""
+    """The mean over a bin of the pixel's hat, max(0, 1 - |t - pixel|), as a trapezium on each side."""
     a, b = clamp(left - pixel, -1, 0), clamp(right - pixel, -1, 0)
     c, d = clamp(left - pixel, 0, 1), clamp(right - pixel, 0, 1)
     return ((b - a) * (1 + (a + b) * 0.5) + (d - c) * (1 - (c + d) * 0.5)) / width

@@ -6,12 +6,7 @@ from functools import reduce
 
 from roicomp.ir.analysis import values_behind
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.dsl import (
-    Value,
-    maximum,
-    unwrap,
-    wrap,
-)
+from roicomp.ir.dsl import Value, maximum, unwrap, wrap
 from roicomp.ir.rewriting import ValueMap, recompute
 from roicomp.lowering.loops.plans import Plan
 from roicomp_dialects import taps

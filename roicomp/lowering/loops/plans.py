@@ -8,16 +8,7 @@ from xdsl.ir import SSAValue
 
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX, known_int
-from roicomp.ir.dsl import (
-    Value,
-    constant,
-    maximum,
-    minimum,
-    nested_fori,
-    result_of,
-    unwrap,
-    where,
-)
+from roicomp.ir.dsl import Value, constant, maximum, minimum, nested_fori, result_of, unwrap, where
 from roicomp.ir.rewriting import ValueMap, recompute
 from roicomp.ir.roles import PLAN_BIN
 from roicomp_dialects import simd, taps

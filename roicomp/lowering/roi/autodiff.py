@@ -35,7 +35,7 @@ def _operator(definition: ElementwiseDef, order: int = 1) -> Callable[..., "_Ter
 
 @dataclass(frozen=True)
 class _Term:
-    """A value in the `gradient` of an elementwise op's declaration. It is like that op's `result`."""
+    """A value in the `gradient` of an elementwise op's declaration. It broadcasts to that op's `result`."""
 
     b: Builder
     result: SSAValue

@@ -91,7 +91,7 @@ class Builder:
         return self.emit(tensor_ops.FullOp, result, value=self.constant(0.0))
 
     def reshape(self, x: SSAValue, shape: Shape) -> SSAValue:
-        """For a reshape that only adds or drops axes of size 1, or changes which sizes are static."""
+        """It may only add or drop axes of size 1, or change which sizes are static."""
         if shape_of(x) == static_shape(shape):
             return x
         return self.emit(tensor_ops.ReshapeOp, (shape, element_of(x), "contiguous"), input=x)

@@ -32,7 +32,7 @@ def origin_of(value: SSAValue) -> SSAValue:
 
 
 def maps_in_place(maps: Sequence[SSAValue], tensors: Tensors) -> Tensors:
-    """For an op that converts each element that it reads to its float type, and so needs no cast to that."""
+    """Views of an op's maps. It widens each element as it reads it, so a cast to floats can be skipped."""
     found = [in_place(x, tensors, converts=element_of(x) in (f32, f64)) for x in maps]
     if len({x.element for x in found}) > 1:
         found = [in_place(x, tensors) for x in maps]
@@ -71,7 +71,7 @@ def _view(
     offsets: Sequence[Value | int],
     steps: list[int],
 ) -> Tensor:
-    """Its type promises nothing about its strides. The loops stage works out those that are static."""
+    """A view, whose type promises nothing about its strides. The loops stage finds the static ones."""
     parts = {"offsets": unwrap(offsets), "sizes": unwrap(sizes), "axes": axes, "steps": steps}
     view = taps.ViewOp.make([sized_type(source.element, sizes, "strided")], tensor=source.ssa, **parts)
     return Tensor(emit(view)[0], tuple(sizes))

@@ -44,7 +44,7 @@ def finish(module: ModuleOp, on_gpu: bool = False) -> None:
 
 
 def _inline(fallback: simd.FallbackOp) -> None:
-    """Its loops' roles say how to schedule them."""
+    """Put a fallback's nests in its place, and schedule them as their loops' roles say."""
     nests = [op for op in fallback.body.ops if isinstance(op, simd.NestOp)]
     Rewriter.inline_block(fallback.body.block, InsertPoint.before(fallback))
     Rewriter.erase_op(fallback)
@@ -59,7 +59,7 @@ def _inline(fallback: simd.FallbackOp) -> None:
 
 
 def _spill_plans(function: func.FuncOp) -> None:
-    """After the last `simplify`, which does not follow a choice between buffers."""
+    """It comes after the last `simplify`, which cannot see through a choice between two buffers."""
     for op in [op for op in function.body.block.ops if isinstance(op, simd.SpillOp)]:
         spill(function, op)
         Rewriter.erase_op(op)

@@ -59,7 +59,7 @@ def _read_own_lists(op: simd.SpillOp, whole: list[list[Value]], box: Value, read
 
 
 def _first_around(ops: list[Operation]) -> Operation:
-    """In the innermost block that holds all of these ops, the op that holds the first."""
+    """The op that holds the first of these, in the innermost block that holds them all."""
     around = ops[0]
     while not all(around.parent is not None and around.parent.is_ancestor(op) for op in ops):
         parent = around.parent_op()

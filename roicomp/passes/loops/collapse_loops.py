@@ -65,7 +65,7 @@ def collapses_freely(nest: simd.NestOp, outer: scf.ForOp, inner: scf.ForOp) -> b
 
 
 def _flat_accesses(nest: simd.NestOp, outer: scf.ForOp, inner: scf.ForOp) -> dict[Access, tuple[int, int]]:
-    """Those whose two indices run over whole, neighbouring axes of a gapless array. Gives those axes."""
+    """Each access whose two indices cover neighbouring axes of a gapless array, with those axes."""
     equal, indices = EqualSizes(function_around(nest)), (index_of(outer), index_of(inner))
     found = {}
     for access in (use.operation for use in indices[1].uses):
@@ -79,7 +79,7 @@ def _flat_accesses(nest: simd.NestOp, outer: scf.ForOp, inner: scf.ForOp) -> dic
 
 
 def _memory_order(buffer: SSAValue) -> Sequence[int]:
-    """The axes of one of the function's gapless arrays, outermost first. Of any other buffer, none."""
+    """The axes of one of the function's gapless arrays, outermost first. Empty for any other buffer."""
     owner, function = buffer.owner, buffer.owner.parent_op()
     if not isinstance(function, func.FuncOp):
         return ()

@@ -48,6 +48,7 @@ class Join(NestPass):
         return chain if tuple(map(axis_of, chain)) == self.axes else []
 
     def group(self, last: simd.NestOp) -> list[simd.NestOp]:
+        """The run of nests that can join this one, which comes last."""
         nests, group = nests_of(function_around(last)), [last]
         checked: set[SSAValue] = set()
         for nest in reversed(nests[: nests.index(last)] if self.chain(last) else []):
@@ -63,6 +64,7 @@ class Join(NestPass):
         return group
 
     def keeps_to_its_part(self, nest: simd.NestOp, buffers: set[SSAValue]) -> bool:
+        """Whether each iteration touches only its own part of these buffers."""
         own = list(map(index_of, self.chain(nest)))
         users = [op for op in walk(nest) if any(roots_of(value) & buffers for value in op.operands)]
         return all(

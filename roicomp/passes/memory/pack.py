@@ -2,7 +2,6 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 from xdsl.dialects import arith, memref, scf
 from xdsl.dialects.builtin import f32
@@ -10,15 +9,11 @@ from xdsl.ir import Operation, SSAValue
 
 from roicomp.ir.analysis import (
     Access,
-    Linear,
     accesses_in,
     defined_in,
-    depends_on,
-    index_of,
     is_image,
     is_scratch,
     largest_size,
-    loop_indexed_by,
     loops_around,
     loops_in,
     map_stores,
@@ -27,9 +22,10 @@ from roicomp.ir.analysis import (
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, emit
 from roicomp.ir.dsl import Value, constant, maximum, minimum, product, where
-from roicomp.ir.rewriting import ValueMap, recompute, redirect, replace
+from roicomp.ir.rewriting import redirect, replace
 from roicomp.ir.roles import axis_of, kind_of, role_of
 from roicomp.passes.base import NestPass
+from roicomp.passes.memory.extents import WHOLE, Extent
 from roicomp.passes.memory.results import take_over_results
 from roicomp.passes.vectors.vectorize import DEFAULT_LANES, MAX_LANES, power_of_two_above
 from roicomp_dialects import simd
@@ -40,72 +36,6 @@ from roicomp_dialects.syntax import walk
 MAX_BINS_TILE = 2**19
 NARROW = [ELEMENT_TYPES[name] for name in ("float16", "bfloat16", "uint8")]
 
-
-@dataclass(frozen=True)
-class Extent:
-    """What some code touches along one axis of a buffer: `count` indices from `start`, `step` apart.
-
-    With no count, it may be the whole axis. With `loops`, those visit each of them once, as tiles do.
-    """
-
-    start: Linear
-    count: SSAValue | int | None
-    step: int = 1
-    loops: tuple[tuple[scf.ForOp, int], ...] = ()
-    """Outermost first, each with the places in the extent that one of its iterations moves on."""
-
-    @classmethod
-    def of(cls, position: SSAValue, scope: Operation) -> "Extent":
-        linear, window = Linear.of(position), position.owner
-        moving = {term: step for term, step in linear.terms.items() if defined_in(term, scope)}
-        if not moving:
-            return cls(linear, 1)
-        if loops := _tiling(moving, scope):
-            step = loops[-1][1]
-            return cls(
-                linear.plus(Linear(moving), -1), loops[0][0].ub, step, tuple((f, n // step) for f, n in loops)
-            )
-        if isinstance(window, simd.WithinOp) and not any(defined_in(v, scope) for v in window.operands[1:]):
-            return cls(Linear.of(window.start), window.count)
-        return WHOLE
-
-    def length(self, buffer: Buffer, axis: int) -> Value:
-        if self.count is None:
-            return buffer.size(axis)
-        if len(self.loops) < 2:
-            return constant(self.count) if isinstance(self.count, int) else Value(self.count)
-        (outer, size), *_ = self.loops
-        last = constant(0)
-        mapping: ValueMap = {}
-        for loop, distance in self.loops:
-            index = recompute([loop.ub], outer, mapping)[0] - 1
-            last, mapping[index_of(loop)] = last + index * distance, index.ssa
-        return minimum(last + 1, bound * size) if (bound := upper_bound(outer.ub)) else last + 1
-
-    def place(self, position: SSAValue) -> Value:
-        """Where an index falls within the extent."""
-        if self.loops:
-            return Linear({index_of(loop): distance for loop, distance in self.loops}).emit()
-        return constant(0) if self.count == 1 else Value(position) - self.start.emit()
-
-
-def _tiling(terms: dict[SSAValue, int], scope: Operation) -> list[tuple[scf.ForOp, int]]:
-    """The loops of these indices with their coefficients, if each runs through one step of the one before."""
-    loops = [(loop, n) for term, n in terms.items() if (loop := loop_indexed_by(term))]
-    loops.sort(key=lambda pair: len(loops_around(pair[0])))
-    if len(loops) < len(terms) or defined_in(loops[0][0].ub, scope):
-        return []
-    others = [loop for loop in loops_in(scope) if index_of(loop) not in terms] if loops[1:] else []
-    for (outer, size), (inner, step) in pairwise(loops):
-        fills = size == step * (upper_bound(inner.ub) or 0) or (
-            upper_bound(outer.ub) == 1 and size % step == 0 < size // step
-        )
-        if not fills or any(depends_on([inner.ub], index_of(loop), scope) for loop in others):
-            return []
-    return loops
-
-
-WHOLE = Extent(Linear({}), None)
 
 Tile = tuple[list[Access], Operation, list[Extent]]
 """A buffer's accesses, the op of the loop's body that holds them, and its extents."""
@@ -140,7 +70,7 @@ class Pack(NestPass):
         return any(map(self.is_inner, loops_in(nest)))
 
     def is_inner(self, loop: scf.ForOp) -> bool:
-        """Or one of the loops that it has been tiled into."""
+        """Whether it is the loop `inner`, or one of those that it has been tiled into."""
         return re.fullmatch(f"{re.escape(self.inner)}(_[oi])*", axis_of(loop)) is not None
 
     def why_not(self, nest: simd.NestOp) -> str:
@@ -246,7 +176,7 @@ def _conversions(access: Access) -> list[Operation]:
 def _allocate_tile(
     buffer: Buffer, lengths: Sequence[Value], inner: int, accesses: Sequence[Access], stages: str
 ) -> Buffer:
-    """Narrow storage that is only used as float32 is staged so, and converted once, not at each tap."""
+    """Narrow elements that are only used as float32 are staged as that, so that no tap converts them."""
     casts = [op for access in accesses for op in _conversions(access)]
     widened = buffer.element in NARROW and all(
         isinstance(op, simd.CastOp) and f32 in (op.input.type, op.result.type) for op in casts

@@ -12,6 +12,7 @@ from roicomp.ir.analysis import (
     index_of,
     is_image,
     is_scratch,
+    lane_distance,
     loop_indexed_by,
     loops_around,
     sources_of,
@@ -144,7 +145,7 @@ def _fetch_next_image(loop: scf.ForOp, inner: scf.ForOp) -> None:
 def _fetch_beside(access: simd.AccessOp, loop: scf.ForOp, buffer: SSAValue, apart: bool = False) -> None:
     with building(access):
         at = _in_next_iteration(loop, access.at)
-        lanes = range(0, access.lanes, _per_line(buffer) // (_spacing(access) or 1))
+        lanes = range(0, access.lanes, _per_line(buffer) // (lane_distance(access) or 1))
         for lane in (*lanes, access.lanes) if apart else lanes:
             Buffer(buffer).prefetch([v + lane * step for v, step in zip(at, access.option("steps"))])
 
@@ -224,19 +225,13 @@ def _vector_accesses(loop: scf.ForOp, interleaved: bool) -> list[simd.AccessOp]:
     """Accesses along memory to large arrays, as opposed to those with a value for each box and channel."""
 
     def fits(op: simd.AccessOp) -> bool:
-        run = _spacing(op) == 1 or (interleaved and _spacing(op) in INTERLEAVED)
-        if not run or is_scratch(op.buffer) or any(map(simd.lanes_of, op.at)):
+        distance = lane_distance(op)
+        if is_scratch(op.buffer) or not (distance == 1 or (interleaved and distance in INTERLEAVED)):
             return False
         large = is_image(op.buffer) or not _roles(op.at, loop) <= {"image", "box", "channel"}
         return large and _follows(op.buffer, op.at, loop)
 
     return [op for op in walk(loop) if isinstance(op, simd.AccessOp) and fits(op)]
-
-
-def _spacing(access: simd.AccessOp) -> int | None:
-    """The distance between lanes, if they are neighbours along one axis whose stride is known."""
-    moving = [pair for pair in zip(Buffer(access.buffer).strides, access.option("steps")) if pair[1]]
-    return moving[0][0] if len(moving) == 1 and moving[0][1] == 1 else None
 
 
 def _span(view: SSAValue) -> int:

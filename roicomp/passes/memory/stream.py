@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from roicomp.ir.analysis import is_scratch, sources_of
+from roicomp.ir.analysis import is_scratch, lane_distance, sources_of
 from roicomp.ir.buffers import CACHE_LINE_BITS, Buffer
 from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, branch, product
@@ -14,7 +14,7 @@ LONG_ROW_LINES = 256
 
 @dataclass(frozen=True)
 class Stream(NestPass):
-    """Write large arrays round the caches, which saves reading each line before it is overwritten.
+    """Write large arrays with non-temporal stores, which saves reading each line before it is overwritten.
 
     store v  ->  if the array has more than `megabytes`: streaming store v, else store v
 
@@ -73,11 +73,9 @@ def _streamable(nest: simd.NestOp) -> list[simd.StoreOp]:
     read = read_in(nest)
 
     def fits(store: simd.StoreOp) -> bool:
-        (root, *others), steps = roots_of(store.buffer), store.option("steps")
-        moving = [(stride, step) for stride, step in zip(Buffer(store.buffer).strides, steps) if step]
+        root, *others = roots_of(store.buffer)
         shared = isinstance(root.owner, simd.AllocOp) and not is_scratch(root)
-        gapless = moving == [(1, 1)] and not any(map(simd.lanes_of, store.at))
-        whole = gapless and (store.mask is None or _fills_lines(store))
+        whole = lane_distance(store) == 1 and (store.mask is None or _fills_lines(store))
         return shared and whole and not others and root not in read and store.stream is None
 
     return [op for op in nest.walk() if isinstance(op, simd.StoreOp) and fits(op)]

@@ -25,7 +25,7 @@ from roicomp.ir.rewriting import ValueMap, copy_under, recompute, replace
 from roicomp.ir.roles import Sampling, role_of
 from roicomp.passes.sampling.separate import SeparableGather, Separate
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import terminator
+from roicomp_dialects.syntax import shape_of, terminator
 
 SQUARE = 16
 """The bins of a row that are transposed back at a time."""
@@ -66,8 +66,8 @@ class SeparateTransposed(Separate):
         down = next((f for f in gather.row_loops if role_of(f) == "bin_row"), None)
         if not (down and upper_bound(down.ub) and gather.scope.is_ancestor(across)):
             self.refuse(f"a tile of the rows of bins, and all of their columns, must lie inside {self.at}")
-        if (facts.combiner, facts.channels) != ("sum", "shared"):
-            self.refuse("only a sum whose channels share their taps transposes")
+        if (facts.combiner, facts.channels) != ("sum", "shared") or shape_of(gather.read.memref)[0] is None:
+            self.refuse("only a sum over a fixed number of channels, which share their taps, transposes")
         with building(gather.scope):
             passes = _TransposingGather(gather, down, across, self.strip)
             too_wide = ~passes.fits

@@ -46,9 +46,10 @@ def _merged(sizes: Sequence[Value], outer: int, inner: int) -> list[Value]:
 def _merge(
     scope: Operation, indices: Sequence[SSAValue], counts: Sequence[SSAValue], equal: EqualSizes
 ) -> Value | None:
-    """If two indices only ever read neighbouring axes, the inner one whole, read through flat views.
+    """Make the inner of two indices cover both, with the outer one always 0. Gives the inner one's count.
 
-    The outer index is then always 0, and the inner one covers both. Gives their count.
+    Their reads then go through flat views. Gives None, and changes nothing, unless each read takes the
+    indices along neighbouring axes, the inner of which it covers whole.
     """
     if any(known_int(count) == 1 or defined_in(count, scope) for count in counts):
         return None
@@ -82,7 +83,7 @@ def _merge(
 
 
 def _shifts_of(indices: Sequence[SSAValue], scope: Operation) -> list[SSAValue]:
-    """The outer index, and each value that adds to it what neither index changes, as a slice does."""
+    """The outer index, and its sums with offsets that neither index changes, such as a slice's start."""
     found = [indices[0]]
     for value in found:
         for use in value.uses:
@@ -96,7 +97,7 @@ def _shifts_of(indices: Sequence[SSAValue], scope: Operation) -> list[SSAValue]:
 def _is_border_test(
     op: Operation, shifted: Sequence[SSAValue], indices: Sequence[SSAValue], scope: Operation
 ) -> bool:
-    """As a concatenation makes."""
+    """Whether it tests which part of a concatenation the outer index lies in."""
     is_less = isinstance(op, simd.CompareOp) and op.option("predicate") == "lt" and op.operands[0] in shifted
     return is_less and not any(depends_on([op.operands[1]], k, scope) for k in indices)
 

@@ -92,7 +92,10 @@ def _computed_once(producer: taps.MapOp, reads: list[taps.ReadOp]) -> bool:
 
 
 def _keeps_bin_axes(producer: taps.MapOp, read: taps.ReadOp, consumer: Operation) -> bool:
-    """Schedules steer a gather by its axes, so each must become one loop; boxes and channels, outer ones."""
+    """Whether each of a gather's axes would become one loop, since schedules steer it by those.
+
+    The boxes and channels must become axes of the consumer. A bin's axes may also become its reductions.
+    """
     branching = any(isinstance(op, scf.IfOp) and op.is_ancestor(read) for op in consumer.walk())
     if branching or not isinstance(consumer, taps.MapOp) or gathers(consumer):
         return False

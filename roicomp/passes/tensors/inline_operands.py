@@ -63,7 +63,7 @@ def inlinable(function: func.FuncOp) -> tuple[taps.PlanOp, taps.MapOp] | None:
 
 
 def _reads_of(op: Operation) -> list[taps.ReadOp]:
-    """Of a tensor and of its contiguous reshapes. None at all, if it has any other use."""
+    """The reads of a tensor and of its contiguous reshapes, or none if it has any other use."""
     reads = []
     for user in (use.operation for use in op.results[0].uses):
         contiguous = isinstance(user, taps.ReshapeOp) and {
@@ -97,7 +97,7 @@ def _static_count(sizes: Sequence[Value]) -> int | None:
 
 
 def _avoid_division(read: taps.ReadOp, plan: taps.PlanOp) -> None:
-    """An index that was divided would make a vector gather. Join it up again, or choose among a few reads."""
+    """A quotient as an index would make a vector gather. Read a flat view, or choose among a few reads."""
     at, shape = wrap(read.at), shape_of(read.tensor)
     with building(plan):
         tensor = Tensor.of(read.tensor)

@@ -7,6 +7,7 @@ from xdsl.dialects import arith
 from xdsl.dialects.builtin import IntegerType, VectorType, i32, i64
 from xdsl.ir import Operation, SSAValue
 
+from roicomp.ir.analysis import lane_distance
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX, emit, known_int
 from roicomp.ir.dsl import Value, bitcast, constant, maximum, minimum, result_of, where
@@ -92,10 +93,7 @@ def interleaved_stores(nest: Operation) -> list[list[simd.StoreOp]]:
 
 def _depth(store: simd.StoreOp) -> int:
     """The distance between its lanes, if that is fixed and the buffer has an axis along memory."""
-    strides = Buffer(store.buffer).strides
-    moving = [(stride, step) for stride, step in zip(strides, store.option("steps")) if step]
-    fixed = len(moving) == 1 and strides.count(1) == 1 and not any(map(simd.lanes_of, store.at))
-    return (moving[0][0] or 0) * moving[0][1] if fixed else 0
+    return (lane_distance(store) or 0) if Buffer(store.buffer).strides.count(1) == 1 else 0
 
 
 def _slot(store: simd.StoreOp) -> int:
