@@ -13,27 +13,29 @@ from roicomp.ir.builder import INDEX, known_number
 from roicomp.ir.dsl import (
     Step,
     Value,
-    beats,
     constant,
     fori_loop,
+    is_nan,
     loop,
     maximum,
     maximum_or_nan,
+    minimum,
     muladd,
     nested_fori,
     nested_loops,
+    unflatten,
     when,
     where,
 )
 from roicomp.ir.roles import TAP_AXES, TAP_COLUMN, TAP_ROW
-from roicomp.lowering.loops.plans import Plan, StoredPlan, Taps
+from roicomp.lowering.loops.plans import FAR, Plan, StoredPlan, Taps
 from roicomp_dialects import taps
 
 Add = Callable[[Sequence[Value], Value | None, Value], None]
 """Takes a pixel, its weight or None for 1, and the amount that the weight multiplies."""
 
-SEARCHED_PIXELS = 48
-"""In a larger bin, adding each channel to its own argmax costs less than comparing every pixel with it."""
+MOST_VISITED, FEWEST_VISITING_CHANNELS = 48, 8
+"""With more samples in a bin, or fewer channels, a gradient goes straight to each channel's own argmax."""
 
 
 def times(a: Value | None, b: Value | None) -> Value | None:
@@ -140,18 +142,21 @@ class MatrixRow:
         return fori_loop(TAP_ROW, "reduce", self.counts[0], [lowest], raise_by_row)[0]
 
     def argmax(self, name: Callable[[Value, Value, int, Taps], Value]) -> list[Value]:
-        """The maximum, and the `name` of the first candidate to reach it."""
+        """The maximum, and the `name` of the first candidate to reach it. Of NaNs, the least name wins."""
 
-        def step(i: Value, j: Value, best: Value, argmax: Value) -> list[Value]:
+        # NaNs are followed apart, since testing for them would delay each step's maximum.
+        def step(i: Value, j: Value, best: Value, argmax: Value, first_nan: Value) -> list[Value]:
             for k, candidate in enumerate(self.candidates(i, j)):
-                value = self.value(candidate)
-                wins = beats(value, best)
-                best, argmax = where(wins, value, best), where(wins, name(i, j, k, candidate).to(i32), argmax)
-            return [best, argmax]
+                value, own = self.value(candidate), name(i, j, k, candidate).to(i32)
+                best, argmax = maximum(best, value), where(best < value, own, argmax)
+                first_nan = minimum(first_nan, where(is_nan(value), own, FAR))
+            return [best, argmax, first_nan]
 
         zero = constant(0)
         first = name(zero, zero, 0, self.candidates(zero, zero)[0]).to(i32)
-        return self.over_samples("ordered", [constant(-math.inf, self.float), first], step)
+        initial = [constant(-math.inf, self.float), first, constant(FAR, i32)]
+        best, argmax, first_nan = self.over_samples("ordered", initial, step)
+        return [where(first_nan < FAR, math.nan, best), where(first_nan < FAR, first_nan, argmax)]
 
     def gather(self, fill: Value, with_argmax: bool) -> list[Value]:
         if self.combiner == "sum" and known_number(fill.ssa) == 0:  # an empty sum is 0 already
@@ -179,47 +184,75 @@ class MatrixRow:
 
     def distribute(self, value: Value, saved: Value | None, width: Value, add: Add) -> None:
         """Call `add(pixel, weight, amount)` for each tap, on a map of this width."""
-        if saved is None or len(self.plans) == 1:
-            return self.visit_taps(value, saved, width, add)
-        is_large = self.counts[0] * self.counts[1] > SEARCHED_PIXELS
-        with when(is_large):
-            self.visit_argmax(value, saved.to(INDEX), width, add)
-        with when(~is_large):
-            self.visit_taps(value, saved, width, add)
-
-    def visit_argmax(self, value: Value, argmax: Value, width: Value, add: Add) -> None:
-        """One that lies outside the bin adds nothing."""
-        pixel, inside = [argmax // width, argmax % width], argmax >= 0
-        for axis, (k, count) in enumerate(zip(pixel, self.counts)):
-            inside &= (k >= self.axis_tap(axis, constant(0))[0]) & (k <= self.axis_tap(axis, count - 1)[0])
-        with when(inside):
-            add([plan.within(self.r, 0, k) for plan, k in zip(self.plans, pixel)], None, value)
-
-    def visit_taps(self, value: Value, saved: Value | None, width: Value, add: Add) -> None:
-        def number(i: Value, j: Value, k: int, candidate: Taps) -> Value:
-            if saved is None:
-                return (i * self.counts[1] + j) * candidates_per_sample + k
-            # Padding repeats a pixel, which must win only once.
-            y, x = candidate.pixels[0]
-            above, left = self.sample(maximum(i - 1, 0), maximum(j - 1, 0)).pixels[0]
-            is_new = (i.equals(0) | y.differs(above)) & (j.equals(0) | x.differs(left))
-            return where(is_new, y * width + x, -2)
-
         if self.factored:
             with loop(TAP_ROW, "accumulate", self.counts[0]) as i:
                 y, wy = self.axis_tap(0, i)
                 with loop(TAP_COLUMN, "accumulate", self.counts[1]) as j:
                     x, wx = self.axis_tap(1, j)
                     add((y, x), wx, add_weighted(None, wy, value))
-            return
-        candidates_per_sample, argmax = len(self.candidates(constant(0), constant(0))), saved
-        if argmax is None and self.combiner != "sum":
-            argmax = self.argmax(number)[1]
-        # Visiting every sample again keeps all channels on the same pixels, so no vector has to scatter.
-        with nested_loops(TAP_AXES, "accumulate", self.counts) as (i, j):
-            for k, candidate in enumerate(self.candidates(i, j)):
-                chosen = candidate.inside
-                if argmax is not None:
-                    chosen &= argmax.equals(number(i, j, k, candidate).to(i32))
-                for pixel, weight in zip(candidate.pixels, candidate.weights):
-                    add(pixel, weight, where(chosen, value, 0))
+        elif self.combiner == "sum":
+            with nested_loops(TAP_AXES, "accumulate", self.counts) as (i, j):
+                self.add_sample(i, j, lambda k, candidate: constant(True, i1), value, add)
+        elif saved is None:
+            self.add_to_found(value, add)
+        else:
+            self.add_to_saved(value, saved, width, add)
+
+    def add_sample(
+        self, i: Value, j: Value, wins: Callable[[int, Taps], Value], value: Value, add: Add
+    ) -> None:
+        for k, candidate in enumerate(self.candidates(i, j)):
+            amount = where(candidate.inside & wins(k, candidate), value, 0)
+            for pixel, weight in zip(candidate.pixels, candidate.weights):
+                add(pixel, weight, amount)
+
+    def add_to_winner(
+        self, direct: Value, go_there: Callable[[], None], visit: Callable[[Value, Value], None]
+    ) -> None:
+        """Visiting every sample keeps all channels on the same pixels, so that no vector has to scatter."""
+        with when(direct):
+            go_there()
+        with when(~direct), nested_loops(TAP_AXES, "accumulate", self.counts) as (i, j):
+            visit(i, j)
+
+    def add_to_found(self, value: Value, add: Add) -> None:
+        """Search the bin for its argmax first."""
+        samples, each = self.counts[0] * self.counts[1], len(self.candidates(constant(0), constant(0)))
+
+        def number(i: Value, j: Value, k: int, candidate: Taps) -> Value:
+            return ((i * self.counts[1] + j) * each + k).to(i32)
+
+        def visit(i: Value, j: Value) -> None:
+            self.add_sample(i, j, lambda *at: winner.equals(number(i, j, *at)), value, add)
+
+        def go_there() -> None:
+            with when(samples > 0):
+                visit(*unflatten(winner.to(INDEX) // each, self.counts))
+
+        winner = self.argmax(number)[1]
+        is_few = (self.image.size(0).known or 0) < FEWEST_VISITING_CHANNELS
+        self.add_to_winner(constant(True, i1) if is_few else samples > MOST_VISITED, go_there, visit)
+
+    def add_to_saved(self, value: Value, argmax: Value, width: Value, add: Add) -> None:
+        """An argmax that lies outside the bin adds nothing."""
+
+        def visit(i: Value, j: Value) -> None:
+            def wins(_: int, candidate: Taps) -> Value:
+                # Padding repeats a pixel, which must win only once.
+                y, x = candidate.pixels[0]
+                above, left = self.sample(maximum(i - 1, 0), maximum(j - 1, 0)).pixels[0]
+                is_new = (i.equals(0) | y.differs(above)) & (j.equals(0) | x.differs(left))
+                return is_new & argmax.equals((y * width + x).to(i32))
+
+            self.add_sample(i, j, wins, value, add)
+
+        def go_there() -> None:
+            pixel, inside = [argmax.to(INDEX) // width, argmax.to(INDEX) % width], argmax >= 0
+            for axis, (k, count) in enumerate(zip(pixel, self.counts)):
+                first, last = (self.axis_tap(axis, end)[0] for end in (constant(0), count - 1))
+                inside &= (k >= first) & (k <= last)
+            with when(inside):
+                add([plan.within(self.r, 0, k) for plan, k in zip(self.plans, pixel)], None, value)
+
+        is_large = self.counts[0] * self.counts[1] > MOST_VISITED
+        self.add_to_winner(is_large & constant(len(self.plans) == 2, i1), go_there, visit)
