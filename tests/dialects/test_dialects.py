@@ -26,6 +26,9 @@ PLAN = """%y = taps.plan %n extent(%n) bins(%n) : !taps.plan do {
 MAP = """%y = taps.map %n {label = "y", axes = ["k"]} : tensor<?xf32> do {
   ^bb0(%k: index):
     taps.yield %f }"""
+FILL = """%y = taps.fill %n {label = "y", role = "serial"} : tensor<?xf32> do {
+  ^bb0(%out: memref<?xf32>):
+    simd.clear %out }"""
 ROW = "image(%n) channel(%n) plans(%plan, %plan) at(%n, %n, %n)"
 GATHER = f'%y = taps.gather %x fill(%f) {ROW} {{combiner = "sum"}} : f32'
 ACCUMULATE = f"""%y = taps.accumulate %n, %n, %n, %n sizes(%n) {{label = "y", axes = ["r"], disjoint = []}}
@@ -97,6 +100,9 @@ MISTAKES = [
     ),
     ("%y = simd.image %maps index(%n) : memref<1x?x?xf32>", "%maps", "%row", "4-axis batches"),
     ("%y = simd.image %maps index(%n) : memref<1x?x?xf32>", "1x?x", "", "3 axes"),
+    ("%y = simd.line_offset %row at(%n) : index", "(%n)", "(%n, %n)", "an index for each axis"),
+    (FILL, "%n {", "%n, %n {", "a size for each axis"),
+    (FILL, "memref<?xf32>", "memref<?xf64>", "a buffer like each result"),
     (LOAD, "at(%n)", "at(%n, %n)", "an index and a step for each axis"),
     (LOAD, "f32", "f64", "the buffer's elements"),
     (STORE, "at(%n)", "at(%n) mask(%mask)", "the vector's lanes"),
@@ -144,7 +150,8 @@ def test_every_op_prints_and_parses_back():
     frame = rc.Spec((None, None, 3), "uint8", "strided")
     texts.append(rc.jit(rc.warp).lower(frame, rc.Spec((None, 2, 3)), 16, filter="nearest").as_text("loops"))
     texts.append(rc.jit(rc.nms).lower(rc.Spec((9, 4)), rc.Spec((9,)), 0.5, max_output=3).as_text("taps"))
-    texts.append(str(Source(PROGRAM.replace("OP", PARALLEL)).parse()))
+    # Every op of the verifiers' tests counts too.
+    texts += [str(Source(PROGRAM.replace("OP", op)).parse()) for op in {op for op, *_ in MISTAKES}]
 
     seen = set()
     for text in texts:

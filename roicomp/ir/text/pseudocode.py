@@ -189,6 +189,14 @@ class _Writer:
                 return Expression(f"arange({simd.lanes_of(op.result)})")
             case simd.ReduceOp():
                 return Expression(f"{REDUCTIONS[op.option('combiner')]}({self.text(op.input)})")
+        if op.dialect_name() == "arith" and kind in INFIX:
+            symbol, level = INFIX[kind]
+            return Expression(f"{self.text(op.lhs, level)} {symbol} {self.text(op.rhs, level + 1)}", level)
+        return self.memory(op)
+
+    def memory(self, op: Operation) -> Expression:
+        """Loads, buffers and their views. Any other op is written as a call."""
+        match op:
             case memref.DimOp():
                 return Expression(f"{self.text(op.source)}.shape[{self.text(op.index)}]")
             case memref.LoadOp():
@@ -208,9 +216,6 @@ class _Writer:
             case simd.ImageOp():
                 batches = ("{}" if len(op.batches) == 1 else "chain({})").format(self.listed(op.batches))
                 return Expression(f"{batches}[{self.text(op.index)}]")
-        if op.dialect_name() == "arith" and kind in INFIX:
-            symbol, level = INFIX[kind]
-            return Expression(f"{self.text(op.lhs, level)} {symbol} {self.text(op.rhs, level + 1)}", level)
         return self.call(op)
 
     def call(self, op: Operation) -> Expression:
