@@ -3,6 +3,7 @@
 import math
 
 from roicomp.ir.roles import role_of
+from roicomp.lowering.loops.matrix_row import FEWEST_VISITING_CHANNELS
 from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules.recipes import SamplingNest, Table, always, optional
 from roicomp.schedules.schedule import Schedule
@@ -146,6 +147,11 @@ def _few_channels(nest: SamplingNest) -> bool:
     return nest.channels <= FEW_CHANNELS
 
 
+def _searches_few(nest: SamplingNest) -> bool:
+    """Such a gradient goes straight to each argmax, and needs no tile of its own."""
+    return nest.facts.searches and 1 < nest.channels < FEWEST_VISITING_CHANNELS
+
+
 def _interleaved(nest: SamplingNest) -> bool:
     return nest.maps_channels_last and nest.channels > 1
 
@@ -201,8 +207,10 @@ RECIPES: Table[SamplingNest] = (
     (lambda n: n.position_sensitive and n.channels <= 2 and _bins_fill_lanes(n, LONG_LINE), along_bins),
     (lambda n: n.position_sensitive and n.channels > 2 and n.keeps_bins and not n.sparse, bin_by_bin),
     (lambda n: n.position_sensitive, scalars),
-    # Packing would take two tiles of whole vectors, which are two copies of such maps.
-    (lambda n: n.facts.searches and 1 < n.channels < 2 * FEW_CHANNELS, in_place),
+    # The float32 sums of a 16-bit gradient leave no room for a tile.
+    (lambda n: _searches_few(n) and (n.rounded or _interleaved(n)), in_place),
+    (lambda n: _searches_few(n) and n.sparse, packed_windows),
+    (_searches_few, packed_images),
     (lambda n: n.channels == 1 and not n.stored and _bins_fill_lanes(n, 3), along_bins),
     (lambda n: _few_channels(n) and not n.stored and _bins_fill_lanes(n, LONG_LINE), along_bins),
     (lambda n: _few_channels(n) and _rows_repay_separating(n), along_rows),
@@ -239,7 +247,7 @@ def _packed_width(nest: SamplingNest) -> int:
     # Threads share blocks of channels, so one image needs at least two.
     width = min(channel_tile(nest, lines), max(power_of_two_above(nest.channels) // 2, channel_tile(nest, 1)))
     # A search packs both the features and their gradient, which together may take one copy of the maps.
-    while nest.facts.searches and 2 * width > nest.channels:
+    while nest.facts.searches and not _searches_few(nest) and 2 * width > nest.channels:
         width //= 2
     return width
 
@@ -258,7 +266,9 @@ def _through_tiles(nest: SamplingNest, width: int, *outer: str, maps_at: str | N
     by_rows = nest.keeps_bins and nest.rows * nest.columns * width > BINS_TILE
     outer = (*outer, "p") if by_rows else outer
     schedule = Schedule().interchange(*nest.order(*outer, "c_i"))
-    schedule = schedule.pack("maps", at=maps_at) if maps_at else schedule
+    schedule = (
+        schedule.pack("features" if _searches_few(nest) else "maps", at=maps_at) if maps_at else schedule
+    )
     schedule = schedule.then(optional(Schedule().pack("bins", at=outer[-1])))
     schedule = schedule.then(_channels_in_lanes(nest, width, at=outer[-1]))
     fetch = Schedule().prefetch("r", "p") if outer[-1] == "r" else Schedule()

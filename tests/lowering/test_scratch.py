@@ -42,6 +42,7 @@ CASES = {
     "padded gradient": (gradient_of(align), 9, "float32", "dense"),
     "windows": (gradient_of(align), 32, "float16", "sparse"),
     "two tiles": (gradient_of(largest), 16, "float32", "dense"),
+    "a tile of features": (gradient_of(largest), 3, "float32", "dense"),
     "pool": (pool, 5, "float32", "sparse"),
 }
 

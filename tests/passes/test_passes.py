@@ -295,7 +295,7 @@ def test_refusals(f, schedule, reason):
         ("interchange", ("c", "c"), "two or more axes, each once"),
         ("join", (), "one or more axes"),
         ("sort", (0,), "band must be an int from 1"),
-        ("pack", ("input", "r"), 'must be "maps" or "bins"'),
+        ("pack", ("input", "r"), 'must be "maps", "features" or "bins"'),
         ("unroll", (), "one or more axes"),
         ("vectorize", ("c", 6), "a power of two"),
         ("vectorize", ("c", 512), "lanes must be an int from 1 to 256"),

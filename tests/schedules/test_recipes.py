@@ -103,7 +103,7 @@ CPU = [
     (
         boxes(rc.roi_pool, channels=4, backward=True),
         "pool_grad",
-        "in_place: tile group interchange bins vectorize prefetch expand-copies parallelize",
+        "packed_images: tile group interchange features bins vectorize prefetch expand-copies parallelize",
     ),
     (boxes(rc.precise_roi_pool), "precise_pool", PACKED),
     (

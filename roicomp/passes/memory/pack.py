@@ -47,7 +47,8 @@ class Pack(NestPass):
 
     for n: for r, c_i: map[c, y, x]  ->  for n: tile = copy of map[c.., :, :];  for r, c_i: tile[y, x, c_i]
 
-    `buffers` is "maps" (feature maps and their gradients) or "bins" (every other array that `inner` strides).
+    `buffers` is "maps" (feature maps and their gradients), "features" (those alone) or "bins" (every other
+    array that `inner` strides).
     """
 
     name = "roi-pack"
@@ -60,8 +61,8 @@ class Pack(NestPass):
         return (self.at,)
 
     def check_options(self) -> None:
-        if self.buffers not in ("maps", "bins"):
-            self.refuse('buffers must be "maps" or "bins"')
+        if self.buffers not in ("maps", "features", "bins"):
+            self.refuse('buffers must be "maps", "features" or "bins"')
 
     def matches(self, nest: simd.NestOp) -> bool:
         return super().matches(nest) and self.has_inner(nest) and bool(self.tiles(nest))
@@ -99,10 +100,12 @@ class Pack(NestPass):
         loop = self.only_loop(nest, self.at)
         groups: dict[SSAValue, list[Access]] = {}
         for access in accesses_in(loop):
-            if is_image(access.memref) == (self.buffers == "maps") and not is_scratch(access.memref):
+            if is_image(access.memref) == (self.buffers != "bins") and not is_scratch(access.memref):
                 groups.setdefault(access.memref, []).append(access)
         for buffer, accesses in groups.items():
             scope, *others = {loop.body.block.find_ancestor_op_in_block(access) for access in accesses}
+            if self.buffers == "features" and any(isinstance(each, memref.StoreOp) for each in accesses):
+                continue
             if others or scope is None:
                 yield f"several copies of a loop touch {buffer.name_hint}. Pack before unroll"
             elif defined_in(buffer, scope):
@@ -122,7 +125,7 @@ class Pack(NestPass):
         inner, buffer = self.inner_axes(extents), Buffer(accesses[0].memref)
         if len(inner) != 1:
             return f"has no one axis that {self.inner} runs along in even steps"
-        if self.buffers == "maps":
+        if self.buffers != "bins":
             return None
         loops = [loop for extent in extents for loop, _ in extent.loops]
         if buffer.strides[inner[0]] == 1 and extents[inner[0]].step == 1:
