@@ -73,6 +73,13 @@ def test_warps_of_any_view():
             assert_matches(partial(rc.warp, output_size=size), image, corners)
 
 
+def test_warps_across_the_borders_of_thin_images():
+    """Integer pixels are read in adjacent pairs, which a side of one or two pixels barely holds."""
+    shift = np.float32([[[3, 0.4, 9], [-0.3, 3, 7]], [[-2, 0, 30], [0, 5, 6]]])
+    for sides in [(1, 1), (1, 9), (9, 1), (2, 2), (2, 3), (3, 12)]:
+        assert_matches(partial(rc.warp, output_size=(20, 37)), image_of((*sides, 3)), shift)
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "options"),
     [

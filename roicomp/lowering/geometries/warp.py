@@ -1,14 +1,18 @@
 """warp: one sample in each bin, at the point of the image that a projective map takes the bin to."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from xdsl.dialects.builtin import f64, i32
 
-from roicomp.ir.dsl import Value, constant, where
+from roicomp.ir.dsl import Value, clamp, constant, maximum, minimum, where
 from roicomp.ir.dual import plain
 from roicomp.lowering.geometries.filters import Padding, Tap, cubic, linear, to_index, zero_padded
 from roicomp.lowering.geometry import COORDINATE_LIMIT, Number, Points, Sample, geometry_of
 from roicomp_dialects.declarations.image_ops import WARP_AFFINE, WARP_CORNERS, WARP_PERSPECTIVE
+from roicomp_dialects.elements import FLOATS
+from roicomp_dialects.syntax import element_of
 
 OUT_OF_REACH = -4.0
 """A position whose taps are all off the image, under any filter."""
@@ -68,47 +72,63 @@ class Warp(Points):
         """A matrix may have any scale, so long as it is finite."""
         return [entry * 0 for entry in box]
 
-    def taps(
-        self, matrix: Sequence[Number], sizes: Sequence[Value], bin: Sequence[Value]
-    ) -> tuple[list[list[Tap]], Value]:
-        """Along each axis, before the border applies. Also says whether the bin's position is near at all."""
+    def position(self, matrix: Sequence[Number], bin: Sequence[Value]) -> tuple[list[Number], Value]:
+        """The bin's place on the image, as (y, x), and whether that is near at all."""
         p, q = (position.to(i32).to(matrix[0].type) for position in bin)
         x, y, *z = (_dot(matrix[k : k + 3], q, p) for k in range(0, len(matrix), 3))
         position = [y / z[0], x / z[0]] if z else [y, x]
         near = (abs(plain(position[0])) <= COORDINATE_LIMIT) & (abs(plain(position[1])) <= COORDINATE_LIMIT)
         constant_border = self.op.option("border") == "constant"  # any far point then reads the fill
-        position = [
+        return [
             where(plain(t) > OUT_OF_REACH if constant_border else near, t, OUT_OF_REACH) for t in position
-        ]
+        ], near
+
+    def taps(self, t: Number) -> list[Tap]:
+        """Along one axis, before the border applies."""
         if self.op.option("filter") == "nearest":
-            whole = 1.5 * 2.0 ** (52 if q.type == f64 else 23)  # a sum this large is rounded, halves to even
-            return [[(plain(t) + whole - whole, constant(1, q.type))] for t in position], near
-        return list(map(linear if self.op.option("filter") == "bilinear" else cubic, position)), near
+            whole = 1.5 * 2.0 ** (52 if t.type == f64 else 23)  # a sum this large is rounded, halves to even
+            return [(plain(t) + whole - whole, constant(1, t.type))]
+        return linear(t) if self.op.option("filter") == "bilinear" else cubic(t)
+
+    def axis(self, t: Number, size: Value, near: Value) -> tuple[list[Tap], Any]:
+        """The taps along one axis, as indices, and whether any is on the image."""
+        last, border = size.to(t.type) - 1, self.op.option("border")
+        if border != "constant":
+            fold = Padding(border == "reflect", False, last).fold
+            return [(to_index(fold(pixel)), weight) for pixel, weight in self.taps(t)], near
+        has_no_nans = element_of(self.op.maps[0]) not in FLOATS
+        if has_no_nans and self.op.option("filter") == "bilinear" and self.op.form == "forward":
+            return _adjacent_taps(t, size), True
+        taps, inside = zero_padded(self.taps(t), last)
+        return [(to_index(pixel), weight) for pixel, weight in taps], inside
 
     def at(
         self, box: Sequence[Number], sizes: Sequence[Value], bin: Sequence[Value], sample: Sequence[Value]
     ) -> Sample:
-        axes, near = self.taps(box, sizes, bin)
-        lasts, border = [size.to(box[0].type) - 1 for size in sizes], self.op.option("border")
-        if border == "constant":
-            (rows, down), (columns, across) = map(zero_padded, axes, lasts)
-            inside = down & across
-        else:
-            folds, inside = [Padding(border == "reflect", False, last).fold for last in lasts], near
-            rows, columns = ([(fold(k), weight) for k, weight in axis] for fold, axis in zip(folds, axes))
-        return Sample(
-            (1, 1), [((to_index(y), to_index(x)), wy * wx) for y, wy in rows for x, wx in columns], inside
-        )
+        position, near = self.position(box, bin)
+        (rows, down), (columns, across) = (self.axis(t, size, near) for t, size in zip(position, sizes))
+        return Sample((1, 1), [((y, x), wy * wx) for y, wy in rows for x, wx in columns], down & across)
 
     def coverage(self, box: Sequence[Value], sizes: Sequence[Value], bin: Sequence[Value]) -> Value:
         """The share of a bin's weight that is on the image, which is exactly 1 if all of it is."""
-        axes, near = self.taps(box, sizes, bin)
+        position, near = self.position(box, bin)
         share = where(near, constant(1, box[0].type), 0)
-        for taps, size in zip(axes if self.op.option("border") == "constant" else (), sizes):
-            last = size.to(share.type) - 1
+        for t, size in zip(position if self.op.option("border") == "constant" else (), sizes):
+            taps, last = self.taps(t), size.to(share.type) - 1
             whole = (taps[0][0] >= 0) & (taps[-1][0] <= last)
             share = share * where(whole, 1, sum(weight for _, weight in zero_padded(taps, last)[0]))
         return share
+
+
+def _adjacent_taps(t: Value, size: Value) -> list[Tap]:
+    """Bilinear taps, zero-padded, whose pixels are always one step apart, so that one address serves both.
+
+    At a border they take in a pixel that the sample does not reach, with no weight. That must not be NaN.
+    """
+    step = minimum(size - 1, 1)
+    first = to_index(clamp(t, 0, (size - 1 - step).to(t.type)))
+    d, reach = t - first.to(i32).to(t.type), where(step > 0, constant(2, t.type), -math.inf)
+    return [(first, maximum(1 - abs(d), 0)), (first + step, maximum(minimum(d, reach - d), 0))]
 
 
 def _dot(row: Sequence[Number], q: Value, p: Value) -> Number:

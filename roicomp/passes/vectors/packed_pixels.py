@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cache, reduce
 
-from xdsl.dialects import arith
+from xdsl.dialects import arith, vector
 from xdsl.dialects.builtin import IntegerType, VectorType, i32, i64
 from xdsl.ir import Operation, SSAValue
 
@@ -54,17 +54,20 @@ class Words:
         self.places: dict[SSAValue, tuple[Value, Value]] = {}
         share = pixels_in_word(image)
         for group in (columns[k : k + share] for k in range(0, len(columns), share)):
-            offsets = [Value(column).to(i32) * to_pixel.to(i32) for column in group]
-            start = minimum(reduce(minimum, offsets), last_word.to(i32))
-            apart = reduce(maximum, offsets) - start > (length - depth).to(i32)
+            parts = [[k.to(i32) * to_pixel.to(i32) for k in _split(column, group)] for column in group]
+            low, high = (sum(reduce(f, terms) for terms in zip(*parts)) for f in (minimum, maximum))
+            start, apart = minimum(low, last_word.to(i32)), high - low > (length - depth).to(i32)
             self.fits &= ~reduce_lanes(arith.OrIOp, apart if mask is None else apart & mask)
-            self.places |= {column: (start, offset - start) for column, offset in zip(group, offsets)}
+            self.places |= {k: (start, own - start + shared) for k, (own, shared) in zip(group, parts)}
+        self.rows: list[SSAValue] = []
         self.word_at = cache(self._word_at)
 
     def _word_at(self, plane: SSAValue | None, row: SSAValue, start: SSAValue) -> Value:
-        offset = Value(row).to(i32) * self.to_row.to(i32) + Value(start)
+        self.rows.append(row)
+        own, shared = _split(row, self.rows if self.mask is None else ())
+        offset = own.to(i32) * self.to_row.to(i32) + Value(start)
         offset = offset if self.mask is None else where(self.mask, offset, self.first_word.to(i32))
-        first = Value(plane) * self.to_channel if plane else self.lowest
+        first = shared * self.to_row + (Value(plane) * self.to_channel if plane else self.lowest)
         memory, at = self.image.flat().view([first], [constant(0)], [1]).ssa, [offset.to(INDEX).ssa]
         return Value(emit(simd.LoadRunsOp.make([offset.holding(self.word)], buffer=memory, at=at))[0])
 
@@ -77,6 +80,14 @@ class Words:
         if self.image.element in FLOATS:
             return bitcast(pixel.to(IntegerType(self.bits)), self.image.element)
         return pixel.to(i32) & (2**self.bits - 1)
+
+
+def _split(index: SSAValue, others: Sequence[SSAValue]) -> tuple[Value, Value]:
+    """As one of the other indices, and a step from there that all lanes share. Or as itself, and 0."""
+    op = index.owner
+    if isinstance(op, arith.AddiOp) and op.lhs in others and isinstance(op.rhs.owner, vector.BroadcastOp):
+        return Value(op.lhs), Value(op.rhs.owner.source)
+    return Value(index), constant(0)
 
 
 def interleaved_stores(nest: Operation) -> list[list[simd.StoreOp]]:
