@@ -4,18 +4,27 @@ Each choice depends on a call's own arguments, never on what has been compiled b
 """
 
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
-from roicomp.graph.graph import Graph, Node, TensorKey, value_types
+import numpy as np
+
+from roicomp.graph.graph import Graph, Node, TensorKey, as_argument, value_types
 from roicomp.graph.workload import Shapes, shape_reader
 from roicomp.runtime.arrays import FLOATS
+from roicomp.runtime.converting import Test
 from roicomp_dialects.declarations import definition_of
+from roicomp_dialects.declarations.base import resolve
 from roicomp_dialects.declarations.image_ops import PASTE_MASKS
 from roicomp_dialects.declarations.sampling import SamplingDef
-from roicomp_dialects.declarations.sampling_ops import ALIGN, ALIGN_ANY_SIZE, CROP_AND_RESIZE
+from roicomp_dialects.declarations.sampling_ops import ANY_SIZE, CROP_AND_RESIZE
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 
 MOVES = ("roi.slice", "roi.reshape")
 """The ops that split a table of boxes into coordinates and batch indices."""
+
+MEANINGS = {"index", "fraction"}
+"""Of numbers in boxes: a batch index, and a coordinate from 0 to 1."""
 
 EXACT_INDICES = 2**24
 """Of images. A batch index past this does not survive as a float32."""
@@ -24,12 +33,15 @@ TINY_CALL, SMALL_CALL = 100, 2048
 """Rows of bins, over all boxes and channels."""
 LONG_ROW, FILLED_ROW = 12, 7
 """Bins."""
-PIXELS_PER_SAMPLE = 20
+PIXELS_PER_SAMPLE, NARROW_MAP = 20, 64
 """Across a box. Where there may be more, a kernel that knows its size reads just the pixels that it taps."""
 
 
-def with_usual_boxes(graph: Graph) -> Graph:
-    """Arguments that serve only as boxes become contiguous, in the type that geometry would cast them to."""
+def with_usual_boxes(graph: Graph) -> tuple[Graph, dict[int, Test]]:
+    """Arguments that serve only as boxes become contiguous, in the type that geometry would cast them to.
+
+    Also gives the tests that some arguments must pass, since a cast would hide an error in them.
+    """
     types, wanted = value_types(graph), {id: {""} for id in graph.outputs}
     first_results = [0]
     for node in graph.nodes:
@@ -37,9 +49,10 @@ def with_usual_boxes(graph: Graph) -> Graph:
     for node, first in reversed(list(zip(graph.nodes, first_results))):
         for group, ids in node.operands:
             for position, id in enumerate(ids):
-                uses = wanted.get(first, set()) if node.op in MOVES else {_use(node, group, position, types)}
+                uses = wanted.get(first, set()) if node.op in MOVES else _uses(node, group, position, types)
                 wanted.setdefault(id, set()).update(uses)
     elements = {id: element for id, uses in wanted.items() if id < 0 and (element := _usual(uses, types[id]))}
+    tests = {~id: test for id in elements if (test := _test_for(wanted[id], types[id][1]))}
     nodes = []
     for node, first in zip(graph.nodes, first_results):
         if node.op in MOVES and (element := elements.get(node.operands[0][1][0])):
@@ -50,81 +63,124 @@ def with_usual_boxes(graph: Graph) -> Graph:
         (name, (key[0], elements[~k], "contiguous") if key and ~k in elements else key)
         for k, (name, key) in enumerate(graph.arguments)
     ]
-    return graph._replace(arguments=tuple(arguments), nodes=tuple(nodes))
+    return graph._replace(arguments=tuple(arguments), nodes=tuple(nodes)), tests
 
 
-def _use(node: Node, group: str, position: int, types: Sequence[TensorKey]) -> str:
-    """The type that an operand is read as, "index" for batch indices, or "" for any other use."""
+def _uses(node: Node, group: str, position: int, types: Sequence[TensorKey]) -> set[str]:
+    """The type that an operand is read as, any of MEANINGS that it has, or "" for any other use."""
     definition, operands = definition_of(node.op), dict(node.operands)
     if node.op == "roi.nms" and group != "threshold":
         element = types[operands[group][0]][1]
-        return "float32" if group == "boxes" and element != "float64" else element
-    if not isinstance(definition, SamplingDef):
-        return ""
+        return {"float32" if group == "boxes" and element != "float64" else element}
     is_place = definition is PASTE_MASKS and (group, position) == ("params", 1)
-    if group not in ("boxes", "batch") and not is_place:
-        return ""
-    if definition is CROP_AND_RESIZE and group == "boxes" and types[operands[group][0]][1] not in FLOATS:
-        return ""  # its kernel checks that integers are no pixels
-    is_double = types[operands["maps"][0]][1] == "float64"
-    return "index" if group == "batch" else "float64" if is_double else "float32"
+    if not isinstance(definition, SamplingDef) or (group not in ("boxes", "batch") and not is_place):
+        return {""}
+    if group == "batch":
+        return {"index"}
+    real = "float64" if types[operands["maps"][0]][1] == "float64" else "float32"
+    return {real, "fraction"} if definition is CROP_AND_RESIZE else {real}
 
 
 def _usual(uses: set[str], key: TensorKey | None) -> str | None:
-    if key is None or "" in uses or len(uses - {"index"}) > 1:
+    if key is None or not uses or "" in uses or len(uses - MEANINGS) > 1:
         return None
-    if uses == {"index"}:
-        return key[1] if key[1] in FLOATS or key[1] == "uint64" else "int64"
-    return next(iter(uses - {"index"}), None)
+    return next(iter(uses - MEANINGS), "int64")
 
 
-def with_any_size(graph: Graph) -> Graph | None:
-    """For a lone RoIAlign: the graph that takes P and Q as the shape [P, Q, 0] of one more argument.
+def _test_for(uses: set[str], element: str) -> Test | None:
+    if uses == {"index"} and (element in FLOATS or element == "uint64"):
+        return lambda x: bool(((np.abs(x) <= EXACT_INDICES) & (np.trunc(x) == x)).all())
+    if "fraction" in uses and element not in FLOATS:  # the kernel for integers checks that they are no pixels
+        return lambda x: bool((x <= 2).all())
+    return None
 
-    The maps' channel count is dynamic too, unless they are channels-last.
+
+class AnySize:
+    """For a lone op or its gradient, the graph that serves any output size and channel count.
+
+    That takes P and Q as the shape [P, Q, 0] of one more argument. The channel count stays compiled in only
+    for crops of a picture, whose few interleaved channels are picked apart by shuffles.
     """
-    if [node.op for node in graph.nodes if node.op not in (*MOVES, "roi.full")] != [ALIGN.name]:
-        return None
-    *others, node = graph.nodes
-    types, position = value_types(graph), len(graph.arguments)
-    if node.op != ALIGN.name:
-        return None
-    operands, options = dict(node.operands), node.options
-    (maps,), ((shape, element, layout),) = operands["maps"], node.results
-    if maps >= 0 or graph.outputs != (len(others),) or layout != "contiguous" or "wrt" in options:
-        return None
-    is_shared = any(maps in ids for other in others for _, ids in other.operands)
-    if options["mode"] != "avg" or 0 in shape or is_shared:
-        return None
-    sizes, pixels, maps_layout = types[maps]
-    channels = shape[1] if "channels" in maps_layout else (~maps, 1)
-    arguments = [
-        *graph.arguments,
-        ("output_size", (((position, 0), (position, 1), 0), "uint8", "contiguous")),
-    ]
-    arguments[~maps] = arguments[~maps][0], ((sizes[0], channels, *sizes[2:]), pixels, maps_layout)
-    shared = Node(
-        ALIGN_ANY_SIZE.name,
-        (*node.operands, ("params", (~position,))),
-        tuple((name, value) for name, value in node.attributes if name != "size"),
-        (),
-        (((shape[0], channels, (position, 0), (position, 1)), element, layout),),
-    )
-    return graph._replace(arguments=tuple(arguments), nodes=(*others, shared))
+
+    def __init__(self, graph: Graph, op: Node):
+        self.original, self.op = graph, op
+        self.definition: Any = definition_of(op.op)
+        self.maps = value_types(graph)[dict(op.operands)["maps"][0]]
+        self.bins = (self.maps[0][1], *op.options["size"])
+        self.interleaved = "channels" in self.maps[2]
+        self.is_gradient = "wrt" in op.options or graph.nodes[-1].op == "pull"
+        self.searches = not self.definition.is_linear(op.options) and (
+            self.is_gradient or len(graph.outputs) > 1
+        )
+        """Whether it finds or follows each bin's argmax."""
+        blends = self.definition.is_linear(op.options) and not self.is_gradient
+        self.crops_picture = blends and self.interleaved and self.bins[0] <= FEW_CHANNELS
+
+    @classmethod
+    def of(cls, graph: Graph) -> "AnySize | None":
+        ops = [node for node in graph.nodes if not _only_serves(node)]
+        if (
+            len(ops) != 1
+            or definition_of(ops[0].op) not in ANY_SIZE
+            or ops[0].options.get("mode", "avg") != "avg"
+        ):
+            return None
+        shared = cls(graph, ops[0])
+        plane = shared.maps[0][1:]
+        # Each tensor must be a table of boxes, maps or bins. Only maps have a dynamic height and width.
+        shapes = [key[0] for key in value_types(graph) if key and len(key[0]) > 2]
+        known = all([shape[1:] == shared.bins or shape[1:4] == plane for shape in shapes])
+        return shared if known and 0 not in shared.bins and int not in map(type, plane[1:]) else None
+
+    @cached_property
+    def graph(self) -> Graph:
+        original, op, last = self.original, self.op, len(self.original.arguments)
+        first = next(k for k, (_, key) in enumerate(original.arguments) if key and len(key[0]) > 2)
+        channels = self.bins[0] if self.crops_picture else (first, 1)
+
+        def widened(key: TensorKey) -> TensorKey:
+            shape, element, layout = key
+            rest = ((last, 0), (last, 1)) if shape[1:] == self.bins else shape[2:]
+            return ((shape[0], channels, *rest), element, layout) if len(shape) > 2 else key
+
+        twin = op._replace(
+            op=ANY_SIZE[self.definition].name,
+            operands=(*op.operands, ("params", (~last,))),
+            attributes=tuple((name, value) for name, value in op.attributes if name != "size"),
+        )
+        nodes = [twin if node is op else node for node in original.nodes]
+        nodes = [node._replace(results=tuple(map(widened, node.results))) for node in nodes]
+        arguments = [
+            (name, key and as_argument(widened(key), k)) for k, (name, key) in enumerate(original.arguments)
+        ]
+        size = ("output_size", (((last, 0), (last, 1), 0), "uint8", "contiguous"))
+        return original._replace(arguments=(*arguments, size), nodes=tuple(nodes))
+
+    def suits(self, shapes: Shapes, variant: str) -> bool:
+        """Whether this call takes at most about 1.3 times as long as on a kernel of its own."""
+        shape_of, (channels, rows, columns) = shape_reader(self.original, shapes), self.bins
+        boxes = shape_of(value_types(self.original)[dict(self.op.operands)["boxes"][0]])[0]
+        work, few, sparse = boxes * channels * rows, channels <= FEW_CHANNELS, variant == "sparse"
+        if self.searches:
+            if few and sparse and not self.interleaved:
+                return work <= SMALL_CALL
+            return work <= TINY_CALL and (self.is_gradient or channels == 1 or not few)
+        if self.interleaved and not self.crops_picture:
+            return work <= (TINY_CALL if few else SMALL_CALL)
+        if self.is_gradient:  # with few boxes on a map, a kernel of its own has no vectors either
+            return work <= TINY_CALL or channels == 1 or (sparse and (few or work <= SMALL_CALL))
+        samples = (resolve(self.definition.samples, self.op.options) or 0) * columns
+        widest = max(samples * PIXELS_PER_SAMPLE, NARROW_MAP) // (2 if self.interleaved else 1)
+        if samples and shape_of(self.maps)[3] > widest:
+            return False
+        if few and (columns >= LONG_ROW or channels == 1):
+            return True
+        return work <= (SMALL_CALL if sparse and columns >= FILLED_ROW and not few else TINY_CALL)
 
 
-def suits_any_size(graph: Graph, shapes: Shapes, variant: str) -> bool:
-    """Whether this call takes at most about 1.3 times as long on the kernel of `with_any_size(graph)`."""
-    node, shape_of = graph.nodes[-1], shape_reader(graph, shapes)
-    maps = value_types(graph)[dict(node.operands)["maps"][0]]
-    boxes, channels, rows, columns = shape_of(node.results[0])
-    interleaved, samples = "channels" in maps[2], node.options["ratio"] * columns
-    if samples and shape_of(maps)[3] > samples * PIXELS_PER_SAMPLE // (2 if interleaved else 1):
-        return False
-    if interleaved:
-        return channels <= FEW_CHANNELS and columns >= LONG_ROW
-    if channels <= FEW_CHANNELS and (columns >= LONG_ROW or channels == 1):
-        return True
-    return boxes * channels * rows <= (
-        SMALL_CALL if variant == "sparse" and columns >= FILLED_ROW else TINY_CALL
-    )
+def _only_serves(node: Node) -> bool:
+    """Whether it prepares an op's boxes or scale, or is a step in taking the gradient for a map."""
+    ranks = {len(shape) for shape, _, _ in node.results}
+    if node.op in MOVES:
+        return max(ranks) <= 2
+    return node.op == "roi.full" or (node.op in ("watch", "save", "restore", "pull") and ranks <= {4})

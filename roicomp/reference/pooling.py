@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from roicomp.reference.taps import Box, Taps, register, round_half_away
-from roicomp_dialects.declarations.sampling_ops import POOL, PRECISE_POOL, PS_POOL
+from roicomp_dialects.declarations.sampling_ops import POOL, POOL_ANY_SIZE, PRECISE_POOL, PS_POOL
 
 Window = tuple[int, np.ndarray]
 """Along one axis: a bin and its pixels."""
@@ -29,7 +29,7 @@ def _windows(box: Box, inclusive: bool) -> Iterator[list[Window]]:
         yield [(p, np.arange(start, end)) for p, (start, end) in enumerate(zip(starts, ends)) if start < end]
 
 
-@register(POOL)
+@register(POOL, POOL_ANY_SIZE)
 def _pool(box: Box) -> Iterator[Taps]:
     channels = len(box.image)
     for (p, y), (q, x) in product(*_windows(box, inclusive=True)):

@@ -28,6 +28,7 @@ from roicomp_dialects.declarations.sampling_ops import (
     ALIGN_ANY_SIZE,
     ALIGN_ROTATED,
     CROP_AND_RESIZE,
+    CROP_ANY_SIZE,
     DEFORM_POOL,
     MULTISCALE_ALIGN,
     PIXEL_BOXES,
@@ -248,6 +249,7 @@ def _nearest(t: np.ndarray, length: int) -> AxisTaps:
 
 @register(
     CROP_AND_RESIZE,
+    CROP_ANY_SIZE,
     slopes=_slopes_of(_crop_points),
     magnitudes=_crop_magnitudes,
     constant=_crop_fill,

@@ -144,11 +144,19 @@ def is_broadcast(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def layout_for(shape: Sequence[int], strides: Sequence[int]) -> str:
     """The most specific layout that these strides give."""
+    # A map of one pixel has both layouts. Its strides still tell which its larger fellows have.
+    if (
+        tuple(shape[2:]) == (1, 1)
+        and shape[1] == strides[3] > 1
+        and has_layout(shape, strides, "channels_last")
+    ):
+        return "channels_last"
     return next(layout for layout in LAYOUTS if has_layout(shape, strides, layout))
 
 
 def layout_of(array: np.ndarray) -> str:
-    return "contiguous" if array.flags.c_contiguous else layout_for(array.shape, element_strides(array))
+    plain = array.flags.c_contiguous and array.shape[2:] != (1, 1)
+    return "contiguous" if plain else layout_for(array.shape, element_strides(array))
 
 
 def result_layout(layout: str) -> str:

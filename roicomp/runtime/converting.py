@@ -1,6 +1,6 @@
 """Launches for calls whose arguments are not quite those of the kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,12 +12,14 @@ from roicomp.runtime.launch import Launch
 if TYPE_CHECKING:
     from roicomp.runtime.kernel import Kernel
 
+Test = Callable[[np.ndarray], bool]
+
 
 def bind_converting(
     kernel: "Kernel", examples: Sequence[Any], converted: Sequence[int], extra: Sequence[Any]
 ) -> Launch:
     """`kernel.bind`, but the `converted` arguments are copied to the kernel's types. `extra` ones follow."""
-    converters = {k: _converter(examples[k], kernel.inputs[k]) for k in converted}
+    converters = {k: _converter(examples[k], kernel.inputs[k].dtype) for k in converted}
     launch = kernel.bind(
         [*(converters[k](x) if k in converters else x for k, x in enumerate(examples)), *extra]
     )
@@ -26,9 +28,15 @@ def bind_converting(
     return launch
 
 
-def _converter(example: Any, spec: Any) -> Callable[[Any], Any]:
+def passing(tests: Mapping[int, Test], examples: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
+    """A function of a call's values, from any library: whether those at these positions pass their tests."""
+    widen = {k: _converter(examples[k], "float64") for k in tests}
+    return lambda values: all([test(np.asarray(widen[k](values[k]))) for k, test in tests.items()])
+
+
+def _converter(example: Any, dtype: str) -> Callable[[Any], Any]:
     adapter = adapter_of(example)
-    allocate = adapter.allocator(example.shape, spec.dtype, spec.layout, HOST)
+    allocate = adapter.allocator(example.shape, dtype, "contiguous", HOST)
 
     @np.errstate(all="ignore")  # a huge coordinate becomes infinite, as it would in the kernel
     def convert(x: Any) -> Any:

@@ -19,13 +19,14 @@ from roicomp.passes.tensors.inline import Inline
 from roicomp.passes.tensors.inline_operands import InlineOperands, inlinable
 from roicomp.passes.tensors.relayout import Relayout, planar_maps
 from roicomp.passes.vectors.vectorize import power_of_two_above
-from roicomp.schedules import boxes, dots, groups, images, plain, points
+from roicomp.schedules import any_size, boxes, dots, groups, images, plain, points
 from roicomp.schedules.recipes import Nest, SamplingNest, Table, choose, passes_of
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd, taps
 from roicomp_dialects.syntax import shape_of
 
 SAMPLING_RECIPES: Table[SamplingNest] = (
+    *any_size.RECIPES,
     *images.RECIPES,
     *groups.RECIPES,
     *points.RECIPES,

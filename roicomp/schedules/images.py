@@ -39,16 +39,6 @@ def _widest(nest: SamplingNest) -> int | None:
     return taps if in_one_load else 2 * taps
 
 
-def any_size(nest: SamplingNest) -> Schedule:
-    """`along_rows` of boxes.py, for a channel count and an output size that are known only at run time."""
-    schedule = (
-        Schedule().tile("p", ROWS).tile("q", nest.lanes).interchange("r", "c", "p_o", "q_o", "q_i", "p_i")
-    )
-    schedule = schedule.place_plan("r").separate("p_o").unroll("i", at="p_o").unroll("j", at="p_o")
-    schedule = schedule.vectorize("x", nest.lanes).vectorize("q_i", nest.lanes)
-    return schedule.then(optional(Schedule().prefetch("p_o").prefetch("c", rows=8))).parallelize("r")
-
-
 def in_window(nest: SamplingNest) -> Schedule:
     """Fill what lies outside the window with wide stores. Inside it, blend rows and pick from those."""
     schedule = Schedule().interchange("r", "p", "q").place_plan("r").partition("p")
@@ -84,7 +74,6 @@ def _has_window(nest: SamplingNest) -> bool:
 
 
 RECIPES: Table[SamplingNest] = (
-    (lambda nest: nest.length("channel") is None, any_size),
     (_warps, warped),
     (lambda nest: _resizes(nest) and _has_window(nest), in_window),
     (lambda nest: _resizes(nest) and (nest.features.shape[0] or 0) <= LONGEST_STEP, transposed),

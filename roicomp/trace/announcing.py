@@ -26,7 +26,8 @@ class _History:
     """Of the graphs that have the same ops."""
 
     kernels: deque[Facts] = field(default_factory=lambda: deque(maxlen=64))
-    causes: Counter[str] = field(default_factory=Counter)
+    causes: Counter[tuple[str, tuple[str, int]]] = field(default_factory=Counter)
+    """Each with the line that made the call, since different functions may have the same ops."""
     warned: bool = False
 
 
@@ -36,7 +37,7 @@ def _history(ops: tuple[str, ...]) -> _History:
 
 
 def announce(graph: Graph, variant: str, schedule: object, target: str, seconds: float) -> None:
-    ops = tuple(_name(node) for node in graph.nodes if node.op not in MOVES)
+    ops = tuple(_name(node) for node in graph.nodes if node.op not in (*MOVES, "watch", "save", "restore"))
     facts = _facts(graph) | {
         VARIANT: variant,
         "the target": target,
@@ -56,20 +57,22 @@ def announce(graph: Graph, variant: str, schedule: object, target: str, seconds:
         f"{key} is {facts.get(key, 'dynamic')}, not {earlier.get(key, 'dynamic')}" for key in causes[:3]
     )
     LOGGER.info("compiled %s in %.2f s, since %s", what, seconds, news or "the graph has changed")
-    history.causes.update(set(causes) - {VARIANT})
-    for cause, count in history.causes.most_common(1):
+    place = user_place()
+    history.causes.update((cause, place) for cause in causes if cause != VARIANT)
+    for (cause, _), count in history.causes.most_common(1):
         if count >= MANY and not history.warned:
             history.warned = True
             message = (
                 f"roicomp has compiled {what} {count + 1} times, since {cause} keeps changing."
                 " Each new value costs a compile: keep to a few, and pass floats that vary as arguments."
             )
-            warnings.warn_explicit(message, RuntimeWarning, *user_place())
+            warnings.warn_explicit(message, RuntimeWarning, *place)
 
 
 def _name(node: Node) -> str:
     name = str(getattr(node.op, "name", node.op)).removeprefix("roi.")
-    return "constant" if name == "full" else name
+    name = {"full": "constant", "pull": "gradient"}.get(name, name).replace("_any_size", " for any size")
+    return f"the gradient of {name}" if "wrt" in node.options else name
 
 
 def _differences(a: Facts, b: Facts) -> list[str]:

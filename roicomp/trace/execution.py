@@ -9,11 +9,11 @@ import numpy as np
 
 from roicomp.errors import ArgumentTypeError
 from roicomp.graph.graph import Graph, TensorKey, value_types
-from roicomp.graph.sharing import EXACT_INDICES, suits_any_size, with_any_size, with_usual_boxes
+from roicomp.graph.sharing import EXACT_INDICES, AnySize, with_usual_boxes
 from roicomp.graph.workload import Shapes, shape_reader, variant_for
 from roicomp.runtime.adapters import Runner, adapter_for, adapter_of
 from roicomp.runtime.arrays import HOST, Spec, as_array
-from roicomp.runtime.converting import bind_converting
+from roicomp.runtime.converting import Test, bind_converting, passing
 from roicomp.runtime.launch_cache import cached, recall, remember, signatures_of
 from roicomp.runtime.locking import building_a_kernel
 from roicomp.trace.fingerprints import fingerprint, keep_version, version_of
@@ -148,27 +148,37 @@ class Program:
         variant = variant_for(self.graph, shapes)
         if not self._shares_kernels(device) or any([shape and shape[0] > EXACT_INDICES for shape in shapes]):
             return kernel_for(self.graph, variant, self.schedule, device).bind(examples)
-        graph, extra = self._usual, []
-        if self._any_size and suits_any_size(graph, shapes, variant):
-            size = shape_reader(graph, shapes)(self.outputs[0])[2:]
-            graph, variant, extra = self._any_size, "dense", [np.empty((*size, 0), np.uint8)]
-        kernel = kernel_for(graph, variant, None, device)
-        converted = [
-            k for k, pair in enumerate(zip(self.graph.arguments, self._usual.arguments)) if ne(*pair)
-        ]
-        return bind_converting(kernel, examples, converted, extra)
+        usual, tests = self._usual
+        converted = [k for k, pair in enumerate(zip(self.graph.arguments, usual.arguments)) if ne(*pair)]
+        if (shared := self._any_size) and shared.suits(shapes, variant):
+            size = np.empty((*shared.bins[1:], 0), np.uint8)
+            launch = bind_converting(
+                kernel_for(shared.graph, "dense", None, HOST), examples, converted, [size]
+            )
+        else:
+            launch = bind_converting(kernel_for(usual, variant, None, HOST), examples, converted, [])
+        if not tests:
+            return launch
+        passes = passing(tests, examples)
+
+        def tested(*values: Any, out: Any = None) -> Sequence[Any]:
+            if passes(values):
+                return launch(*values, out=out)
+            return kernel_for(self.graph, variant, None, HOST).bind(values)(*values, out=out)
+
+        return tested
 
     def _shares_kernels(self, device: str) -> bool:
         """A schedule is for the graph that it was written for, and on a GPU a copy costs a launch."""
         return self.schedule is None and device == HOST
 
     @cached_property
-    def _usual(self) -> Graph:
+    def _usual(self) -> tuple[Graph, dict[int, Test]]:
         return with_usual_boxes(self.graph)
 
     @cached_property
-    def _any_size(self) -> Graph | None:
-        return with_any_size(self._usual)
+    def _any_size(self) -> AnySize | None:
+        return AnySize.of(self._usual[0])
 
     def compile_variants(self, device: str) -> None:
         """Every kernel that `bind` could ask for."""
@@ -176,7 +186,9 @@ class Program:
         from roicomp.lowering.to_roi import build_module
 
         shares = self._shares_kernels(device)
-        for graph in filter(None, (self._usual, self._any_size) if shares else [self.graph]):
+        for graph in filter(
+            None, (self._usual[0], self._any_size and self._any_size.graph) if shares else [self.graph]
+        ):
             for variant in chooser(build_module(graph))[1]:
                 kernel_for(graph, variant, self.schedule, device)
 

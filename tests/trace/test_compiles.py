@@ -9,7 +9,7 @@ import pytest
 import roicomp as rc
 from roicomp.runtime import cache, launch_cache
 from roicomp.trace import announcing, execution
-from tests.support import assert_close
+from tests.support import assert_close, in_layout
 
 rng = np.random.default_rng(0)
 BOXES = np.array([[0, 1, 2, 7, 6], [1, 3, 0, 9, 8], [1, -2, 1, 30, 25]])
@@ -53,11 +53,49 @@ def test_one_cause_of_many_compiles_warns_once_at_the_user_s_line(compiles):
     assert "the value of constant keeps changing" in str(caught[0].message) and caught[0].filename == __file__
 
 
+def test_different_functions_with_the_same_ops_do_not_warn(compiles):
+    x = np.ones(3, "float32")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for k in range(4):
+            rc.jit(lambda x, k=k: x * (k + 0.5))(x)
+            rc.jit(lambda x, k=k: x * (k + 0.25))(x)
+    assert len(compiles()) == 8
+
+
 def test_small_calls_and_crops_share_one_kernel(compiles):
     for channels, size in [(3, (40, 33)), (1, (5, 70)), (4, (17, 12)), (5, (2, 3)), (19, 1), (2, (1, 129))]:
         x = rng.random((2, channels, 23, 41), "float32")
         assert_close(rc.roi_align(x, BOXES, size), rc.interpret(rc.roi_align)(x, BOXES, size))
-    assert len(compiles()) == 1
+    (line,) = compiles()
+    assert line.startswith("compiled align for any size in ")
+
+
+@pytest.mark.parametrize("layout", ["contiguous", pytest.param("channels_last", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "op", ["roi_pool", *(pytest.param(op, marks=pytest.mark.slow) for op in ("roi_align", "crop_and_resize"))]
+)
+def test_small_calls_share_their_gradients_too(compiles, op, layout):
+    boxes = BOXES / [1, 20, 20, 20, 20] if op == "crop_and_resize" else BOXES
+    for channels, size in [(5, (2, 3)), (33, (1, 1)), (6, (5, 1)), (16, (1, 9))]:
+        x = in_layout(rng.random((2, channels, 13, 21), "float32"), layout)
+        grad = rng.random((3, channels, *size), "float32")
+
+        def both(x, grad=grad, size=size):
+            y, pull = rc.vjp(lambda x: getattr(rc, op)(x, boxes, size), x)
+            return y, pull(grad)[0]
+
+        for found, expected in zip(both(x), rc.interpret(both)(x)):
+            assert_close(found, expected)
+    assert len(compiles()) == 2
+
+
+def test_a_shared_gradient_checks_the_sizes_that_are_no_longer_compiled_in():
+    x, grad = np.ones((2, 5, 9, 9), "float32"), np.ones((3, 5, 2, 2), "float32")
+    with pytest.raises(rc.ArgumentError, match="grad must have shape"):
+        rc.roi_align_backward(grad[:, :4], BOXES, x.shape)
+    with pytest.raises(rc.Error, match="shape"):
+        rc.vjp(lambda x: rc.roi_pool(x, BOXES, 2), x)[1](grad[:, :, :1])
 
 
 @pytest.mark.slow
@@ -103,6 +141,18 @@ def test_the_type_and_strides_of_boxes_compile_nothing(compiles):
     assert np.isnan(f(x, BOXES * [1, 1, 1, 1e300, 1])).all()
 
 
+def test_float_indices_and_integer_fractions_compile_only_to_raise(compiles):
+    x, whole = rng.random((2, 1, 9, 11), "float32"), np.array([[0, 0, 1, 1]] * 2)
+    expected = rc.crop_and_resize(x, whole.astype("float32"), 2, batch_index=np.array([1, 0]))
+    for index in (np.float32([1, 0]), np.float64([1, 0]), np.uint64([1, 0])):
+        assert_close(rc.crop_and_resize(x, whole, 2, batch_index=index), expected)
+    assert len(compiles()) == 1
+    with pytest.raises(rc.ArgumentError, match=r"batch index 0\.5"):
+        rc.crop_and_resize(x, whole, 2, batch_index=np.float32([0.5, 0]))
+    with pytest.raises(rc.ArgumentError, match="look like pixels"):
+        rc.crop_and_resize(x, whole * 5, 2, batch_index=np.float32([1, 0]))
+
+
 def test_boxes_with_another_use_keep_their_type():
     boxes = BOXES + [0, 1e-12, 0, 0, 0]
     f = rc.jit(lambda x, boxes: (rc.roi_pool(x, boxes, 1), boxes[:, 1:]))
@@ -110,9 +160,10 @@ def test_boxes_with_another_use_keep_their_type():
 
 
 @pytest.mark.slow
-def test_after_precompile_no_size_compiles(compiles):
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_after_precompile_no_size_compiles(compiles, order):
     def service(boxes, side):
-        x = np.ones((2, 16, side, side), "float32")
+        x = np.ones(np.take((2, 16, side, side), order), "float32").transpose(np.argsort(order))
         return rc.roi_align(x, np.resize(BOXES, (boxes, 5)), 2, 1.0, 1).shape
 
     service(3, 9)  # so that `precompile` meets a call that is cached already

@@ -24,16 +24,6 @@ ALIGN = SamplingDef(
     samples=_ratio,
 )
 
-ALIGN_ANY_SIZE = replace(
-    ALIGN,
-    name="roi.align_any_size",
-    operands=(RUN_TIME_SIZE,),
-    has_size=False,
-    any_channels=True,
-    size_classes=(),
-)
-"""What small calls and crops of few channels run, so that they share one kernel."""
-
 MULTISCALE_ALIGN = SamplingDef(
     "roi.multiscale_align",
     (
@@ -72,6 +62,17 @@ CROP_AND_RESIZE = SamplingDef(
     samples=1,
 )
 """Boxes are in [0, 1]."""
+
+
+def _any_size(op: SamplingDef) -> SamplingDef:
+    """The same op, for a channel count and an output size that are known only at run time."""
+    name, operands = f"{op.name}_any_size", (RUN_TIME_SIZE,)
+    return replace(op, name=name, operands=operands, has_size=False, any_channels=True, size_classes=())
+
+
+ANY_SIZE = {op: _any_size(op) for op in (ALIGN, POOL, CROP_AND_RESIZE)}
+"""What small calls and crops of few channels run, so that they share one kernel."""
+ALIGN_ANY_SIZE, POOL_ANY_SIZE, CROP_ANY_SIZE = ANY_SIZE.values()
 
 PIXEL_BOXES = (
     "crop_and_resize takes boxes as fractions of the map, from 0 to 1, and these integers look like pixels. "

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from xdsl.dialects.builtin import f64
 
 from roicomp.ir.builder import INDEX
-from roicomp.ir.dsl import Value, ceil, clamp, constant, maximum, minimum, sqrt, where
+from roicomp.ir.dsl import Value, ceil, clamp, constant, index, maximum, minimum, sqrt, where
 from roicomp.ir.dual import Dual, plain
 from roicomp.lowering.geometry import COORDINATE_LIMIT, Number, Sample, Separable, Span, geometry_of
 from roicomp_dialects.declarations.sampling_ops import (
@@ -52,7 +52,7 @@ class Grid:
         cls, start: Number, extent: Number, bins: int | Value, p: Value, ratio: int, near: tuple[Value, Value]
     ) -> "Grid":
         """With an adaptive ratio, leaves out samples far from the interval `near`, but for one each side."""
-        width = extent / (bins if isinstance(bins, int) else bins.to(extent.type))
+        width = extent / index(bins).to(extent.type)
         start = start + p.to(start.type) * width
         if ratio:
             return cls(start, width, constant(ratio, start.type), constant(0), constant(ratio))

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from functools import reduce
 
 from roicomp.ir.builder import INDEX
-from roicomp.ir.dsl import Value, ceil, clamp, maximum, require, where
+from roicomp.ir.dsl import Value, ceil, clamp, index, maximum, require, where
 from roicomp.ir.dual import plain
 from roicomp.lowering.geometries.filters import round_half_away
 from roicomp.lowering.geometry import Number, Sample, Separable, Span, geometry_of
-from roicomp_dialects.declarations.sampling_ops import CROP_AND_RESIZE, PIXEL_BOXES
+from roicomp_dialects.declarations.sampling_ops import CROP_AND_RESIZE, CROP_ANY_SIZE, PIXEL_BOXES
 from roicomp_dialects.elements import FLOATS
 from roicomp_dialects.syntax import element_of
 
 
-@geometry_of(CROP_AND_RESIZE)
+@geometry_of(CROP_AND_RESIZE, CROP_ANY_SIZE)
 class Crop(Separable):
     def scaled(self, box: Sequence[Number], scalar: Value) -> list[Number]:
         return list(box)
@@ -30,12 +30,10 @@ class Crop(Separable):
 
     def along(self, span: Span, p: Value, u: Value) -> Sample:
         last = (span.size - 1).to(span.start.type)
-        if span.bins == 1:
-            t = 0.5 * (span.start + span.end) * last
-        else:
-            t = span.start * last + p.to(last.type) * ((span.end - span.start) * last / (span.bins - 1))
-            # Rounding must not push the last sample off the map.
-            t = where(p.equals(span.bins - 1), span.end * last, t)
+        steps = index(span.bins) - 1
+        t = span.start * last + p.to(last.type) * ((span.end - span.start) * last / steps.to(last.type))
+        t = where(p.equals(steps), span.end * last, t)  # rounding must not push the last sample off the map
+        t = where(steps.equals(0), 0.5 * (span.start + span.end) * last, t)
         inside = (plain(t) >= 0) & (plain(t) <= last)
         t = clamp(t, 0, last)
         if self.op.option("method") == "nearest":
