@@ -52,8 +52,11 @@ def in_window(nest: SamplingNest) -> Schedule:
 def warped(nest: SamplingNest) -> Schedule:
     """Bins in lanes, in blocks whose pixels stay in the cache however the patch is turned."""
     channels = ["c"] if nest.loop("channel") else []
-    schedule = Schedule().tile("p", 2 * ROWS).tile("q", RUN)
+    schedule = Schedule().tile("p", ROWS).tile("q", RUN)
     schedule = schedule.interchange("r", "p_o", "q_o", "p_i", "q_i", *channels)
+    schedule = schedule.then(
+        optional(Schedule().partition("q_i").unroll("c_out").vectorize("q_i_out", nest.lanes))
+    )
     schedule = schedule.then(optional(Schedule().precompute("q_i").vectorize("q_i_taps", nest.lanes)))
     schedule = schedule.unroll("i", "j", *channels).vectorize("q_i", nest.lanes)
     tuning = Schedule().coalesce().stream(STREAM_MEGABYTES).prefetch("q_o", rows=ROWS_AHEAD)

@@ -73,6 +73,21 @@ def test_warps_of_any_view():
             assert_matches(partial(rc.warp, output_size=size), image, corners)
 
 
+@pytest.mark.parametrize(("step", "options"), [(1, {}), (-1, {"filter": "bicubic", "fill": 114})])
+def test_warps_that_lie_mostly_off_the_image(step, options):
+    """Blocks of bins that cannot reach the image are skipped."""
+    turns = np.exp(1j * np.pi * np.arange(16) / 8) * np.resize([0.2, 1, 7], 16)
+    rows = np.stack([turns, 1j * turns, 10 + 7j - turns * (250 + 21j)], -1).round(6)
+    matrices, image = np.float32(np.stack([rows.real, rows.imag], 1)), image_of((14, 20, 3))
+    matrices[4, 1] = [0, 1, -4]  # the first row lies exactly on the bound
+
+    def warp(image, matrices):
+        return rc.warp(image, matrices, (40, 300), inverse=True, **options)[:, :, ::step]
+
+    assert_matches(warp, image, matrices)
+    assert "q_i_out" in rc.jit(warp).lower(image, matrices).pseudocode()
+
+
 def test_warps_across_the_borders_of_thin_images():
     """Integer pixels are read in adjacent pairs, which a side of one or two pixels barely holds."""
     shift = np.float32([[[3, 0.4, 9], [-0.3, 3, 7]], [[-2, 0, 30], [0, 5, 6]]])

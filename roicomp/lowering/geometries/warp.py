@@ -109,6 +109,21 @@ class Warp(Points):
         (rows, down), (columns, across) = (self.axis(t, size, near) for t, size in zip(position, sizes))
         return Sample((1, 1), [((y, x), wy * wx) for y, wy in rows for x, wx in columns], down & across)
 
+    def columns(self, matrix: Sequence[Value], sizes: Sequence[Value], rows: Sequence[Value]) -> list[Value]:
+        """For an affine map and a first and last row, a range of columns that holds all that reach the image.
+
+        Rounding moves its ends by less than one bin, since a row has at most 2^20.
+        """
+        length = self.size("Q").to(matrix[0].type)
+        first, last = constant(0, length.type), length
+        for row, size in zip((matrix[3:], matrix[:3]), sizes):
+            starts = [_row_start(row, p.to(i32).to(length.type)) for p in rows]
+            # Each edge lies so far out that a bin exactly on it, whose crossing may be NaN, is off the image.
+            edges = OUT_OF_REACH - maximum(*starts), size.to(length.type) - OUT_OF_REACH - minimum(*starts)
+            a, b = (edge / row[0] for edge in edges)
+            first, last = maximum(first, minimum(a, b)), minimum(last, maximum(a, b))
+        return [to_index(minimum(first, length)) - 1, to_index(maximum(last, 0)) + 2]
+
     def coverage(self, box: Sequence[Value], sizes: Sequence[Value], bin: Sequence[Value]) -> Value:
         """The share of a bin's weight that is on the image, which is exactly 1 if all of it is."""
         position, near = self.position(box, bin)
@@ -132,5 +147,8 @@ def _adjacent_taps(t: Value, size: Value) -> list[Tap]:
 
 
 def _dot(row: Sequence[Number], q: Value, p: Value) -> Number:
-    start = row[1] * p + row[2]
-    return row[0] * q + start
+    return row[0] * q + _row_start(row, p)
+
+
+def _row_start(row: Sequence[Number], p: Value) -> Number:
+    return row[1] * p + row[2]

@@ -1,6 +1,7 @@
 """What the ops on images add to a plain gather: a fill for each channel, integer results, and a window."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from xdsl.dialects.builtin import f32, i32
@@ -12,7 +13,12 @@ from roicomp.lowering.geometries.paste import Paste
 from roicomp.lowering.geometries.resize import ResizedCrop
 from roicomp.lowering.geometries.warp import Warp
 from roicomp.lowering.taps.sampling_ops import SamplingLowering
+from roicomp_dialects.declarations.image_ops import WARP_AFFINE
+from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 from roicomp_dialects.elements import FLOATS, UINT8
+
+BLOCK = 16
+"""The side of a square of bins that a warp may skip. It is whole vectors on every target."""
 
 
 def _saturated(value: Value, element: Any) -> Value:
@@ -31,11 +37,15 @@ class _FilledLowering(SamplingLowering):
     def coverage(self, r: Value, p: Value, q: Value) -> Value:
         raise NotImplementedError
 
+    def sample(self, plans: list[SSAValue], *at: Value) -> list[Value]:
+        """What the image gives to a bin, and the share of the bin that it covers if there is a fill."""
+        (value,), (r, _, p, q) = self.gather(plans, at, constant(0, self.float)), at
+        return [value, self.coverage(r, p, q)] if self.op.option("filled") else [value]
+
     def element(self, plans: list[SSAValue], *at: Value) -> list[Value]:
-        (r, c, p, q), element = at, self.op.pooled_element()
-        (value,) = self.gather(plans, at, constant(0, self.float))
-        if self.op.option("filled"):
-            missing = 1 - self.coverage(r, p, q)
+        (r, c, _, _), element, (value, *covered) = at, self.op.pooled_element(), self.sample(plans, *at)
+        if covered:
+            missing = 1 - covered[0]
             filled = muladd(missing, self.operands["fill"][c].to(self.float), value)
             value = where(missing.equals(0), value, filled)  # the fill may be NaN
         if element in FLOATS:  # a bad box covers nothing, so it is all fill; floats can add its NaN
@@ -77,6 +87,17 @@ class _WarpLowering(_FilledLowering):
 
             self.maps = [generate("unfilled", image.sizes, difference)]
         return super().lower()
+
+    def sample(self, plans: list[SSAValue], *at: Value) -> list[Value]:
+        """Bins far off the image, as in a letterbox, are skipped in blocks."""
+        sample = partial(super().sample, plans, *at)
+        plain = self.op.definition is WARP_AFFINE and self.op.option("border") == "constant"
+        if not (plain and self.sizes[1].known in range(FEW_CHANNELS + 1)):
+            return sample()
+        (r, _, p, q), zeros = at, [constant(0, self.float)] * (1 + self.op.option("filled"))
+        box, top = self.box({"K": r}), p // BLOCK * BLOCK
+        first, stop = self.geometry.columns(box.coordinates, box.sizes, (top, top + BLOCK - 1))
+        return branch((q >= first & -BLOCK) & (q < (stop + BLOCK - 1) & -BLOCK), sample, lambda: zeros)
 
     def coverage(self, r: Value, p: Value, q: Value) -> Value:
         box = self.box({"K": r})

@@ -4,9 +4,9 @@ from xdsl.dialects import arith, scf
 from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from roicomp.ir.analysis import defined_in, index_of, loops_in
+from roicomp.ir.analysis import Linear, defined_in, index_of, loops_in
 from roicomp.ir.builder import building
-from roicomp.ir.dsl import Value, clamp, constant
+from roicomp.ir.dsl import Value, clamp, constant, minimum
 from roicomp.ir.rewriting import clone, replace
 from roicomp.ir.roles import Axis, axis_of, set_axis
 from roicomp.passes.base import NestPass
@@ -40,32 +40,37 @@ class Partition(NestPass):
                 _split(loop, *found)
 
 
-def _range_test(loop: scf.ForOp) -> tuple[scf.IfOp, Value, Value] | None:
-    """A branch on `(index >= first) & (index < stop)`, and those bounds."""
+def _range_test(loop: scf.ForOp) -> tuple[scf.IfOp, Linear, Linear] | None:
+    """A branch on `(k + index >= a) & (k + index < b)`, or on k - index, and the range of the index there."""
 
-    def bound(test: SSAValue, predicate: str) -> Value | None:
+    def excess(test: SSAValue, predicate: str) -> Linear | None:
         op = test.owner
-        if not isinstance(op, simd.CompareOp) or op.option("predicate") != predicate:
-            return None
-        if op.operands[0] is index_of(loop) and not defined_in(op.operands[1], loop):
-            return Value(op.operands[1])
+        if isinstance(op, simd.CompareOp) and op.option("predicate") == predicate:
+            return Linear.of(op.operands[0]).plus(Linear.of(op.operands[1]), -1)
         return None
+
+    def border(difference: Linear, step: int) -> Linear:
+        """The first index at which the difference has changed sign."""
+        return Linear({index_of(loop): 1}, int(step < 0)).plus(difference, -step)
 
     for op in walk(loop):
         if isinstance(op, scf.IfOp) and isinstance(both := op.cond.owner, arith.AndIOp):
-            first, stop = bound(both.lhs, "ge"), bound(both.rhs, "lt")
-            if first is not None and stop is not None:
-                return op, first, stop
+            low, high = excess(both.lhs, "ge"), excess(both.rhs, "lt")
+            if low and high and (step := low.terms.get(index_of(loop))) in (1, -1):
+                first, stop = [border(low, step), border(high, step)][::step]
+                if not any(defined_in(term, loop) for term in (*first.terms, *stop.terms)):
+                    return op, first, stop
     return None
 
 
-def _split(loop: scf.ForOp, test: scf.IfOp, first: Value, stop: Value) -> None:
+def _split(loop: scf.ForOp, test: scf.IfOp, *bounds: Linear) -> None:
     with building(loop):
+        first, stop = (each.emit() for each in bounds)
         first = clamp(first, 0, Value(loop.ub))
         borders = [constant(0), first, clamp(stop, first, Value(loop.ub)), Value(loop.ub)]
     for start, end, inside in zip(borders, borders[1:], (False, True, False)):
         with building(loop):
-            count = end - start
+            count = minimum(end - start, Value(loop.ub))  # so that a tile keeps its bound
             clone([loop], {})
         part = loop.prev_op
         assert isinstance(part, scf.ForOp) and part.body.block.first_op
