@@ -22,6 +22,7 @@ PEELED_LINES = 4
 PREFETCHED_CHANNELS = 384
 ROWS_AHEAD = 8
 ROWS_AT_ONCE = 16
+SEPARATED_SUMS = 2**17
 STREAM_MEGABYTES = 16
 STRIP_LINES = 2**11
 """In a row of a strip. A second-level cache holds the few rows that are in use."""
@@ -258,6 +259,10 @@ def _channels_in_lanes(nest: SamplingNest, width: int, at: str | None = None) ->
     few_samples = nest.facts.plan == "computed" and set(nest.facts.samples) <= {1, 2}
     short_taps = nest.stored and not nest.has_argmax and width <= 2 * nest.line
     schedule = Schedule().unroll("i", "j", at=at) if few_samples or short_taps else Schedule()
+    if at and nest.scatters and nest.adaptive:
+        # The boxes that are left have many taps. The sums of the first pass must fit a thread's scratch.
+        widest = SEPARATED_SUMS // (width * (nest.rows if at == "r" else 1))
+        schedule = schedule.then(optional(Schedule().separate(at, widest).vectorize("wide_c_i", width)))
     return schedule.vectorize("c_i", width) if width > 1 else schedule
 
 

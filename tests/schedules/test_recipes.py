@@ -61,7 +61,7 @@ PACKED = "packed_images: tile group interchange maps bins unroll vectorize prefe
 CPU = [
     (boxes(rc.crop_and_resize), "crop_and_resize", PACKED),
     (boxes(rc.roi_align), "align", PACKED),
-    (boxes(rc.roi_align, backward=True), "align_grad", PACKED),
+    (boxes(rc.roi_align, backward=True), "align_grad", PACKED.replace("unroll", "unroll separate vectorize")),
     (
         boxes(rc.roi_align, **LAST, channels_last=True),
         "align",

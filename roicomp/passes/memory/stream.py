@@ -41,7 +41,7 @@ class Stream(NestPass):
 
     def guard(self, store: simd.StoreOp, nest: simd.NestOp) -> None:
         def write(stream: bool) -> list[Value]:
-            at, mask = list(map(Value, store.at)), store.mask and Value(store.mask)
+            at, mask = list(map(Value, store.at)), None if store.mask is None else Value(store.mask)
             Buffer(store.buffer).store(at, store.option("steps"), Value(store.value), mask, stream)
             return []
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from xdsl.dialects import memref, scf
 from xdsl.ir import Operation, SSAValue
 
+from roicomp.errors import ScheduleError
 from roicomp.ir.analysis import (
     defined_in,
     index_of,
@@ -16,14 +17,16 @@ from roicomp.ir.analysis import (
 )
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building
-from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, nested_loops, product, unwrap, wrap
+from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, minimum, nested_loops, product, unwrap, wrap
 from roicomp.ir.effects import read_in, written_in
 from roicomp.ir.rewriting import ValueMap, copy_under, initial_values, recompute, replace, run_body
-from roicomp.ir.roles import Sampling, axis_of, is_sampling, kind_of, role_of
+from roicomp.ir.roles import BIN_ROLES, Sampling, axis_of, is_sampling, kind_of, role_of
 from roicomp.passes.base import NestPass
+from roicomp.passes.loops.perfect_nests import loops_between, perfect_chain
+from roicomp.passes.sampling.separable_scatter import SeparableScatter
 from roicomp.passes.vectors.vectorize import DEFAULT_LANES
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import terminator
+from roicomp_dialects.syntax import terminator, walk
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,15 @@ class Separate(NestPass):
     The new loops are `x`, and `row_p` for each loop `p` that the blend depends on. The first pass reads along
     memory whatever the boxes are, so it suits maps with few channels or few boxes. It is wasted where samples
     lie far apart, so a box over `widest` pixels wide keeps its loops, renamed `wide_p` and so on.
+
+    A gradient takes two passes as well, with fewer additions to memory than it had:
+
+    for p, q, i, j: map[y, x] += wy * wx * g  ->  for q, j, row_p: columns[x, p] += wx * g
+                                                  for p, i, x: map[y, x] += wy * columns[x, p]
     """
 
     name = "roi-separate"
-    NEEDS = "It must be a gather, with its loops over taps. "
+    NEEDS = "It must be a gather or a scatter, with its loops over taps. "
 
     at: str
     widest: int | None = None
@@ -51,7 +59,19 @@ class Separate(NestPass):
         return (self.at,)
 
     def matches(self, nest: simd.NestOp) -> bool:
-        return super().matches(nest) and is_sampling(nest) and "tap_column" in map(role_of, loops_in(nest))
+        has_taps = (
+            super().matches(nest) and is_sampling(nest) and "tap_column" in map(role_of, loops_in(nest))
+        )
+        return has_taps and (role_of(nest) == "gather" or not self.why_not(nest))
+
+    def why_not(self, nest: simd.NestOp) -> str:
+        if role_of(nest) != "scatter" or "tap_column" not in map(role_of, loops_in(nest)):
+            return self.NEEDS
+        try:
+            self.scatter_in(nest)
+        except ScheduleError as error:
+            return f"{error}. ".removeprefix(f"{self.spec()}: ")
+        return ""
 
     def gather_in(self, nest: simd.NestOp) -> "SeparableGather":
         down, across = self.loop_over(nest, "tap_row"), self.loop_over(nest, "tap_column")
@@ -73,15 +93,45 @@ class Separate(NestPass):
             self.refuse(f"the box must be chosen outside {self.at}. Name r, or a loop inside it")
         return SeparableGather(scope, down, across, reads[0], window)
 
+    def scatter_in(self, nest: simd.NestOp) -> SeparableScatter:
+        down, across = self.loop_over(nest, "tap_row"), self.loop_over(nest, "tap_column")
+        _, *inside = loops_between(self, [self.only_loop(nest, self.at), down])
+        bins, facts = inside[:-1], Sampling.of(nest)
+        scatter = SeparableScatter.match(bins, down, across)
+        if scatter is None or facts.plan != "stored" or facts.per_bin or facts.channels != "shared":
+            self.refuse("only the gradient of a sum over stored plans that all channels share separates")
+        roles = set(map(role_of, bins))
+        if "bin_column" not in roles or roles - {"channel", *BIN_ROLES}:
+            self.refuse(
+                f"the box must be chosen outside {self.at}, and its columns of bins inside it. Name r"
+            )
+        if any(upper_bound(loop.ub) is None or defined_in(loop.ub, bins[0]) for loop in bins):
+            self.refuse(f"the loops between {self.at} and i need fixed lengths. Name a loop further in")
+        perfect_chain(self, inside)
+        return scatter
+
+    def keep_wide_boxes(self, scope: Operation, window: simd.WithinOp) -> None:
+        if self.widest is not None:
+            with building(scope):
+                is_wide = Value(window.count) > self.widest
+            copy_under(is_wide, scope, "wide_")
+
     def rewrite(self, nest: simd.NestOp) -> None:
-        gather = self.gather_in(nest)
+        if role_of(nest) == "gather":
+            return self.rewrite_gather(self.gather_in(nest))
+        scatter = self.scatter_in(nest)
+        self.keep_wide_boxes(scatter.bins[0], scatter.window)
+        with building(scatter.bins[0]):
+            image = next(op.result for op in walk(nest) if isinstance(op, simd.ImageOp))
+            width = largest_size(Buffer(image), 2)
+            scatter.emit(width if self.widest is None else minimum(width, self.widest))
+        replace(scatter.bins[0])
+
+    def rewrite_gather(self, gather: "SeparableGather") -> None:
         scope, down = gather.scope, gather.down
         if any(upper_bound(loop.ub) is None or defined_in(loop.ub, scope) for loop in gather.row_loops):
             self.refuse(f"the loops between {self.at} and i need fixed lengths. Name a loop further in")
-        if self.widest is not None:
-            with building(scope):
-                is_wide = Value(gather.window.count) > self.widest
-            copy_under(is_wide, scope, "wide_")
+        self.keep_wide_boxes(scope, gather.window)
         with building(scope):
             rows = gather.blend_rows()
         with building(down):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from xdsl.dialects import scf
 from xdsl.ir import SSAValue
@@ -34,7 +33,8 @@ from roicomp_dialects import simd
 BINS_PER_PIXEL = 4
 
 
-class _Boxes(NamedTuple):
+@dataclass(frozen=True)
+class _Boxes:
     """A nest's loop over boxes, with each box's image and the bounds of its window that a pass needs."""
 
     nest: simd.NestOp
