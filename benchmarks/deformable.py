@@ -196,7 +196,10 @@ SECTIONS = [
     Section(
         "deformable-pool",
         "deform_roi_pool against our own roi_align",
-        [Case(f"deformed {name}", WORKLOADS[name], target=1 / 3) for name in ("box", "mask", "c4", "sparse")],
+        [
+            Case(f"deformed {name}", WORKLOADS[name], target=1 / 3)
+            for name in ("box", "mask", "c4", "sparse", "crop")
+        ],
         measure=measure_pooling,
     ),
     Section(

@@ -27,6 +27,8 @@ class Picture(Call):
     dtype: str = "uint8"
     antialias: bool = True
     perspective: bool = False
+    letterbox: bool = False
+    """Whether a warp fits the whole frame into its result, with bars."""
     normalised: bool = False
     bgr: bool = False
     objects: float = 0.0
@@ -88,6 +90,10 @@ def boxes_of(p: Picture, count: int | None = None) -> np.ndarray:
 def matrices_of(p: Picture) -> np.ndarray:
     """Each takes a box, turned by up to 30 degrees, to the result."""
     rng, boxes, middle = np.random.default_rng([p.seed, 2]), boxes_of(p), np.array(p.size[::-1]) / 2
+    if p.letterbox:
+        frame = np.array(p.shape[:1:-1])
+        zoom = min(2 * middle / frame)
+        return np.c_[zoom * np.eye(2), middle - zoom * frame / 2][None]
     turn = np.exp(1j * rng.uniform(-0.52, 0.52, p.boxes)) * p.size[0] / (boxes[:, 3] - boxes[:, 1])
     shift = middle @ [1, 1j] - turn * ((boxes[:, :2] + boxes[:, 2:]) / 2 @ [1, 1j])
     rows = np.stack([turn, 1j * turn, shift], axis=-1)
@@ -222,6 +228,7 @@ WARPS = {
     "text lines": Picture(FRAME, 64, (20, 80), (48, 320), op="warp", perspective=True),
     "faces": Picture(FRAME, 40, (50, 300), (112, 112), op="warp"),
     "one pose": Picture(FRAME, 1, (300, 500), (256, 192), op="warp"),
+    "letterbox": Picture(FRAME, 1, (300, 500), (640, 640), op="warp", letterbox=True),
 }
 PASTES = {
     "100 masks": Picture((1, 1, 800, 1216), 100, (20, 400), (28, 28), op="paste_masks"),
@@ -230,12 +237,9 @@ PASTES = {
 DETECTIONS = Picture((1, 1, 800, 1216), side=(20, 160), op="nms")
 
 
-def _with_variants(workloads: dict[str, Picture], first: str) -> dict[str, Picture]:
-    p = workloads[first]
-    return workloads | {
-        f"{first}, grey": p.but(shape=(1, 1, *FRAME[2:])),
-        f"{first}, float32": p.but(dtype="float32"),
-    }
+def _with_variants(workloads: dict[str, Picture], *names: str) -> dict[str, Picture]:
+    changes = {"grey": {"shape": (1, 1, *FRAME[2:])}, "float32": {"dtype": "float32"}}
+    return workloads | {f"{name}, {k}": workloads[name].but(**changes[k]) for name in names for k in changes}
 
 
 def _normalised(workloads: dict[str, Picture], first: str) -> dict[str, Picture]:
@@ -259,7 +263,7 @@ SECTIONS = [
             "Crops without antialiasing",
             [
                 Case(k, p.but(antialias=False), [opencv], 1)
-                for k, p in _with_variants(CROPS, "people").items()
+                for k, p in _with_variants(CROPS, "people", "thumbnails").items()
             ],
         ),
         (
@@ -270,7 +274,7 @@ SECTIONS = [
         (
             "warps-plain",
             "Warps",
-            [Case(k, p, [opencv], 1) for k, p in _with_variants(WARPS, "poses").items()],
+            [Case(k, p, [opencv], 1) for k, p in _with_variants(WARPS, "poses", "letterbox").items()],
         ),
         (
             "paste",

@@ -1,4 +1,4 @@
-"""Graphs that only move data, against the same function in NumPy."""
+"""Graphs that only move data or apply one function, against the same function in NumPy."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -76,6 +76,13 @@ FUNCTIONS: dict[str, Callable[[Any], Any]] = {
     "picked columns": lambda x: x[:, _some(x.shape[1])],
     "first columns": lambda x: x[:, :4],
 }
+ELEMENTWISE: dict[str, Callable[[Any], Any]] = {
+    "sin": lambda x: np.sin(x),
+    "tanh": lambda x: np.tanh(x),
+    "exp": lambda x: np.exp(x),
+    "power": lambda x: 1.7**x,
+}
+FUNCTIONS |= ELEMENTWISE
 MOVES = {
     "frame": [
         frame(name)
@@ -106,7 +113,7 @@ MOVES = {
 def numpy(p: Move) -> Contender:
     """Like ours, it gives a new C-contiguous array, where NumPy alone would give a view."""
     f, (x,) = FUNCTIONS[p.op], p.operands()
-    return Contender("NumPy", lambda: np.ascontiguousarray(f(x)), tolerance=0)
+    return Contender("NumPy", lambda: np.ascontiguousarray(f(x)), tolerance=1e-6 * (p.op in ELEMENTWISE))
 
 
 SECTIONS = [
@@ -114,5 +121,10 @@ SECTIONS = [
         "movement",
         "Graphs that only move data",
         [Case(f"{name} {p.dtype} {p.op}", p, [numpy], 1) for name, moves in MOVES.items() for p in moves],
-    )
+    ),
+    Section(
+        "functions",
+        "Elementwise functions in graphs",
+        [Case(name, Move((1, 1, 400, 500), op=name), [numpy], 1) for name in ELEMENTWISE],
+    ),
 ]

@@ -36,10 +36,8 @@ def group_by_group(nest: SamplingNest) -> Schedule:
 
 def _through_tables(nest: SamplingNest, packs: bool) -> Schedule:
     """For a few bins: list their taps with samples in lanes, then visit those with channels in lanes."""
-    bins, samples = (
-        ["p_i", *(axis for axis in nest.outer if axis.role == "bin_column")],
-        nest.facts.samples[-1],
-    )
+    bins = ["p_i", *(axis for axis in nest.outer if axis.role == "bin_column")]
+    samples = nest.facts.samples[-1]
     along, length = ("j", samples) if samples > FEW_SAMPLES else ("p_i", nest.lanes)
     schedule = Schedule().tile("c", _depth(nest)).tile("p", BINS_AT_ONCE if along == "j" else length)
     schedule = schedule.interchange("r", "c_o", "p_o", *bins, "c_i")

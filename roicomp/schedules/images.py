@@ -2,7 +2,7 @@
 
 from roicomp.passes.loops.partition import Partition
 from roicomp.passes.sampling.separate_transposed import LONGEST_STEP
-from roicomp.passes.vectors.packed_pixels import pixels_in_word
+from roicomp.passes.vectors.wide_loads import pixels_in_word
 from roicomp.schedules.recipes import SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
@@ -54,9 +54,8 @@ def warped(nest: SamplingNest) -> Schedule:
     channels = ["c"] if nest.loop("channel") else []
     schedule = Schedule().tile("p", ROWS).tile("q", RUN)
     schedule = schedule.interchange("r", "p_o", "q_o", "p_i", "q_i", *channels)
-    schedule = schedule.then(
-        optional(Schedule().partition("q_i").unroll("c_out").vectorize("q_i_out", nest.lanes))
-    )
+    off_image = Schedule().partition("q_i").unroll("c_out").vectorize("q_i_out", nest.lanes)
+    schedule = schedule.then(optional(off_image))
     schedule = schedule.then(optional(Schedule().precompute("q_i").vectorize("q_i_taps", nest.lanes)))
     schedule = schedule.unroll("i", "j", *channels).vectorize("q_i", nest.lanes)
     tuning = Schedule().coalesce().stream(STREAM_MEGABYTES).prefetch("q_o", rows=ROWS_AHEAD)

@@ -55,6 +55,12 @@ def _clear(buffer: Buffer, lanes: int) -> None:
     in_vectors("clear", "parallel", size, lanes, [], step)
 
 
+def _skips_channels(buffer: Buffer) -> bool:
+    """Whether it is some channels of a channels-last map. The hardware does not prefetch such runs."""
+    of_map = isinstance(view := buffer.ssa.owner, simd.ViewOp) and is_image(view.source)
+    return of_map and buffer.strides[0] == 1 and buffer.strides[2] != buffer.shape[0]
+
+
 class _Copy:
     def __init__(self, source: Buffer, target: Buffer, lanes: int):
         self.source, self.target, self.lanes = source, target, lanes
@@ -101,19 +107,12 @@ class _Copy:
         else:
             ((axis, count),) = active.items()
             mask = lane_mask(count, self.lanes)
-            for buffer in filter(self.skips_channels, (self.source, self.target)):
-                buffer.prefetch([*self.at[:2], self.at[2] + PIXELS_AHEAD])
+            if _skips_channels(self.source):
+                self.source.prefetch([*self.at[:2], self.at[2] + PIXELS_AHEAD])
             self.target.store(
                 self.at, self.along(axis), self.source.load(self.at, self.along(axis), self.lanes, mask), mask
             )
         return []
-
-    def skips_channels(self, buffer: Buffer) -> bool:
-        """Whether it is some channels of a channels-last map. The hardware does not prefetch such runs."""
-        view = buffer.ssa.owner
-        if not (isinstance(view, simd.ViewOp) and is_image(view.source)):
-            return False
-        return buffer.strides[0] == 1 and buffer.strides[2] != buffer.shape[0]
 
     def along(self, axis: int) -> list[int]:
         return [int(other == axis) for other in range(len(self.at))]

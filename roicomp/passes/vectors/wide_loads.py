@@ -1,22 +1,31 @@
-"""The parts of `coalesce` for pictures: reading narrow pixels as words, and storing channels side by side."""
+"""The part of `coalesce` that reads neighbouring pixels at once: narrow ones as words, others as runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, reduce
 
 from xdsl.dialects import arith, vector
 from xdsl.dialects.builtin import IntegerType, VectorType, i32, i64
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Attribute, SSAValue
 
-from roicomp.ir.analysis import lane_distance
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX, emit, known_int
-from roicomp.ir.dsl import Value, bitcast, constant, maximum, minimum, result_of, where
-from roicomp.ir.effects import read_in, roots_of
+from roicomp.ir.dsl import (
+    Value,
+    bitcast,
+    branch,
+    choose,
+    constant,
+    maximum,
+    minimum,
+    unwrap,
+    where,
+)
 from roicomp.passes.vectors.lanes import reduce_lanes
 from roicomp_dialects import simd
 from roicomp_dialects.elements import FLOATS
-from roicomp_dialects.syntax import walk
 
+LONGEST_RUN = 16
+"""Elements."""
 USUAL_STEP = 4
 """Assumed of pixels whose distance is known only at run time. It serves RGB and RGBA alike."""
 
@@ -30,7 +39,24 @@ def pixels_in_word(image: Buffer, bits: int = 64) -> int:
     return (length - depth) // (abs(step or 0) or USUAL_STEP) + 1
 
 
-class Words:
+def _depth(gather: simd.LoadOp) -> int | None:
+    """The elements from one pixel to the next, if they are its channels and nothing lies between."""
+    image = Buffer(gather.buffer)
+    (channels, _, _), (to_channel, _, to_pixel) = image.shape, image.strides
+    return to_pixel if to_pixel == 1 or (to_channel, to_pixel) == (1, channels) else None
+
+
+def _columns(gathers: Sequence[simd.LoadOp]) -> list[SSAValue]:
+    return list(dict.fromkeys(gather.at[2] for gather in gathers))
+
+
+def fit_wide_loads(gathers: Sequence[simd.LoadOp]) -> bool:
+    """Whether the pixels that these gathers take from a row suit a word or a run."""
+    run = len(_columns(gathers)) * (_depth(gathers[0]) or 0)
+    return bool(pixels_in_word(Buffer(gathers[0].buffer))) or 0 < run <= LONGEST_RUN
+
+
+class _Words:
     """Reads a word of 32 or 64 bits of a row for each lane, and shifts each element out of that.
 
     An element's place in its word is a run-time number, so all small strides and all borders cost the same.
@@ -90,35 +116,50 @@ def _split(index: SSAValue, others: Sequence[SSAValue]) -> tuple[Value, Value]:
     return Value(index), constant(0)
 
 
-def interleaved_stores(nest: Operation) -> list[list[simd.StoreOp]]:
-    """Sets of strided stores, in program order, that together fill a run: one for each index of an axis."""
-    groups: dict[object, list[simd.StoreOp]] = {}
-    read = read_in(nest)
-    for op in walk(nest):
-        if isinstance(op, simd.StoreOp) and read.isdisjoint(roots_of(op.buffer)) and _depth(op) > 1:
-            axis = Buffer(op.buffer).strides.index(1)
-            place = tuple(position for k, position in enumerate(op.at) if k != axis)
-            groups.setdefault((op.parent, op.buffer, op.mask, op.option("steps"), place), []).append(op)
-    return [ops for ops in groups.values() if sorted(map(_slot, ops)) == list(range(_depth(ops[0])))]
+class _Runs:
+    """Reads a run of whole pixels for each lane, and chooses among them. The strides must be static."""
+
+    def __init__(self, gathers: Sequence[simd.LoadOp], mask: Value | None):
+        self.image, self.mask = Buffer(gathers[0].buffer), mask
+        self.depth, self.lanes = _depth(gathers[0]) or 1, gathers[0].lanes
+        # A map's side fits 32 bits, and vectors of those are half the work.
+        self.columns = {column: Value(column).to(i32) for column in _columns(gathers)}
+        count, width = len(self.columns), self.image.size(2)
+        # At the right-hand border, the run starts early enough to end on the map.
+        self.start = minimum(reduce(minimum, self.columns.values()), (width - count).to(i32))
+        apart = reduce(maximum, self.columns.values()) - self.start >= count
+        self.fits = (width >= count) & ~reduce_lanes(arith.OrIOp, apart if mask is None else apart & mask)
+        self.run_at = cache(self._run_at)
+
+    def _run_at(self, channel: SSAValue | None, row: SSAValue) -> list[Value]:
+        at = [Value(channel) if channel else 0, *_on_map([Value(row), self.start.to(INDEX)], self.mask)]
+        types = [VectorType(self.image.element, [self.lanes])] * (len(self.columns) * self.depth)
+        return list(map(Value, emit(simd.LoadRunsOp.make(types, buffer=self.image.ssa, at=unwrap(at)))))
+
+    def read(self, channel: SSAValue, row: SSAValue, column: SSAValue) -> Value:
+        run = self.run_at(channel if self.depth == 1 else None, row)
+        pixels = run if self.depth == 1 else run[known_int(channel) :: self.depth]
+        return choose(self.columns[column] - self.start, pixels)
 
 
-def _depth(store: simd.StoreOp) -> int:
-    """The distance between its lanes, if that is fixed and the buffer has an axis along memory."""
-    return (lane_distance(store) or 0) if Buffer(store.buffer).strides.count(1) == 1 else 0
+def _on_map(place: Sequence[Value], mask: Value | None) -> list[Value]:
+    """Lanes off the mask read the first pixel. Skipping them would take a branch for each."""
+    return [where(mask, k, 0) if mask is not None and simd.lanes_of(k.ssa) else k for k in place]
 
 
-def _slot(store: simd.StoreOp) -> int:
-    known = known_int(store.at[Buffer(store.buffer).strides.index(1)])
-    return -1 if known is None else known
+def read_together(gathers: Sequence[simd.LoadOp], types: Sequence[Attribute]) -> list[Value]:
+    """What the gathers give, as these types. The gathers remain, for pixels that prove far apart."""
+    image, mask = Buffer(gathers[0].buffer), Value(gathers[0].mask) if gathers[0].mask else None
+    loads = _Words(image, _columns(gathers), mask) if pixels_in_word(image) else _Runs(gathers, mask)
 
+    def alone(channel: SSAValue, *place: SSAValue) -> Value:
+        at = [Value(channel), *_on_map(list(map(Value, place)), mask)]
+        pixels = image.load(at, [0, 0, 0], gathers[0].lanes, None)
+        return pixels if pixels.is_float else pixels.to(i32)
 
-def store_together(stores: Sequence[simd.StoreOp]) -> None:
-    def interleave(parts: Sequence[SSAValue]) -> Value:
-        type = VectorType(Value(parts[0]).type, [first.lanes * len(parts)])
-        return result_of(simd.InterleaveOp.make([type], parts=parts))
+    def by(read: Callable[..., Value]) -> list[Value]:
+        return [read(*op.at).to(type) for op, type in zip(gathers, types)]
 
-    stores = sorted(stores, key=_slot)
-    first, buffer = stores[0], Buffer(stores[0].buffer)
-    mask = None if first.mask is None else interleave([first.mask] * len(stores))
-    steps = [int(stride == 1) for stride in buffer.strides]
-    buffer.store(list(map(Value, first.at)), steps, interleave([store.value for store in stores]), mask)
+    # A lane's offset must fit 32 bits.
+    extent = sum(abs(image.stride(axis)) * image.size(axis) for axis in range(3))
+    return branch(loads.fits & (extent < 2**31), lambda: by(loads.read), lambda: by(alone))
