@@ -162,12 +162,12 @@ class Conversions:
         if source in (f32, f64):
             if target in (f32, f64):
                 return (builder.fpext if target == f64 else builder.fptrunc)(value, type)
-            return (builder.fptoui if _is_unsigned(target) else builder.fptosi)(value, type)
+            return (builder.fptoui if is_unsigned(target) else builder.fptosi)(value, type)
         if target in (f32, f64):
-            return (builder.uitofp if _is_unsigned(source) else builder.sitofp)(value, type)
+            return (builder.uitofp if is_unsigned(source) else builder.sitofp)(value, type)
         if llvm_type(target).width < llvm_type(source).width:
             return builder.trunc(value, type)
-        return (builder.zext if _is_unsigned(source) else builder.sext)(value, type)
+        return (builder.zext if is_unsigned(source) else builder.sext)(value, type)
 
     def bits(self, value: Any, scalar: Any) -> Any:
         return self.builder.bitcast(value, shaped_like(value, scalar))
@@ -220,7 +220,7 @@ class Conversions:
         return builder.trunc(builder.or_(half, sign), shaped_like(value, I16))
 
 
-def _is_unsigned(type: Attribute) -> bool:
+def is_unsigned(type: Attribute) -> bool:
     return isinstance(type, IntegerType) and (
         type.signedness.data == Signedness.UNSIGNED or type.bitwidth == 1
     )

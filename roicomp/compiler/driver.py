@@ -214,9 +214,9 @@ class Lowered(Generic[KernelT]):
         """The scheduled nests, or the one with this label, with infix arithmetic and named values."""
         return "\n".join(map(str, pseudocode(self.annotated, nest)))
 
-    def loop_nest(self) -> str:
-        """An outline of the scheduled loops."""
-        return outline(function_of(self.module))
+    def loop_nest(self, nest: str | None = None) -> str:
+        """An outline of the scheduled loops, or of the nest with this label."""
+        return outline(function_of(self.module), nest)
 
     def binary(self, symbols: Mapping[str, str] | None = None) -> Binary:
         """The machine code. With `symbols`, new names for its entry points, it is for a library."""

@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import IndexType, ModuleOp
 from xdsl.ir import SSAValue
 from xdsl.transforms.dead_code_elimination import dce
 
-from roicomp.graph.workload import leading_ops, sizes_of
+from roicomp.graph.variants import leading_ops, sizes_of
 from roicomp.ir.program import function_of
 from roicomp.lowering.roi.builder import Builder, Size
 from roicomp_dialects.declarations.size_classes import VARIANTS, choose_variant

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from roicomp.graph.graph import Graph, Node, TensorKey, as_argument, value_types
-from roicomp.graph.workload import Shapes, shape_reader
+from roicomp.graph.variants import Shapes, shape_reader
 from roicomp.runtime.arrays import FLOATS
 from roicomp.runtime.converting import Test
 from roicomp_dialects.declarations import definition_of

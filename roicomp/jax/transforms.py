@@ -15,8 +15,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
 
 from roicomp.errors import ArgumentTypeError
+from roicomp.graph.variants import shape_reader
 from roicomp.graph.vjp import can_save
-from roicomp.graph.workload import shape_reader
 from roicomp.jax.floats import usual_arithmetic
 from roicomp.runtime import memory
 from roicomp.runtime.arrays import FLOATS, as_array, numpy_dtype

@@ -1,13 +1,14 @@
 """Launches for calls whose arguments are not quite those of the kernel."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from roicomp.runtime.adapters import adapter_of
 from roicomp.runtime.arrays import HOST
-from roicomp.runtime.launch import Launch
+from roicomp.runtime.launch import Launch, copied
 
 if TYPE_CHECKING:
     from roicomp.runtime.kernel import Kernel
@@ -37,10 +38,5 @@ def passing(tests: Mapping[int, Test], examples: Sequence[Any]) -> Callable[[Seq
 def _converter(example: Any, dtype: str) -> Callable[[Any], Any]:
     adapter = adapter_of(example)
     allocate = adapter.allocator(example.shape, dtype, "contiguous", HOST)
-
-    @np.errstate(all="ignore")  # a huge coordinate becomes infinite, as it would in the kernel
-    def convert(x: Any) -> Any:
-        adapter.copy(x, copy := allocate())
-        return copy
-
-    return convert
+    # A huge coordinate becomes infinite, as it would in the kernel.
+    return partial(np.errstate(all="ignore")(copied), adapter, allocate)

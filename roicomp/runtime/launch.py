@@ -64,7 +64,7 @@ class Launch:
         if not has_layout(shape, strides, spec.layout):
             layout = "channels_last" if "channels" in spec.layout else "contiguous"
             allocate = adapter.allocator(shape, spec.dtype, layout, device)
-            self.converters[position] = partial(_copied, adapter, allocate)
+            self.converters[position] = partial(copied, adapter, allocate)
             self.arrays[position] = ArrayInfo(shape, dense_strides(shape, layout), spec.dtype, device)
         return adapter.address
 
@@ -174,7 +174,7 @@ class Launch:
         return self.plans[allowed]
 
 
-def _copied(adapter: Adapter, allocate: Callable[[], Any], x: Any) -> Any:
+def copied(adapter: Adapter, allocate: Callable[[], Any], x: Any) -> Any:
     copy = allocate()
     adapter.copy(x, copy)
     return copy

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from roicomp.graph.graph import FOLD, Graph
-from roicomp.graph.workload import shape_reader
+from roicomp.graph.variants import shape_reader
 from roicomp.runtime.arrays import Spec
 from roicomp.runtime.checks import check_arguments
 from roicomp.runtime.launch_cache import recall, remember

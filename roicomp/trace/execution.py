@@ -10,7 +10,7 @@ import numpy as np
 from roicomp.errors import ArgumentTypeError
 from roicomp.graph.graph import Graph, TensorKey, value_types
 from roicomp.graph.sharing import EXACT_INDICES, AnySize, with_usual_boxes
-from roicomp.graph.workload import Shapes, shape_reader, variant_for
+from roicomp.graph.variants import Shapes, shape_reader, variant_for
 from roicomp.runtime.adapters import Runner, adapter_for, adapter_of
 from roicomp.runtime.arrays import HOST, Spec, as_array
 from roicomp.runtime.converting import Test, bind_converting, passing

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.graph.graph import Graph
-from roicomp.graph.workload import variant_for
+from roicomp.graph.variants import variant_for
 from roicomp.runtime.adapters import adapter_of
 from roicomp.runtime.launch_cache import cached, recall, signatures_of
 from roicomp.trace import pytorch

@@ -7,15 +7,14 @@ from xdsl.dialects.builtin import (
     IntegerAttr,
     IntegerType,
     MemRefType,
-    Signedness,
     VectorType,
     f32,
-    i1,
     i64,
 )
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
+from roicomp.backend.numbers import is_unsigned
 from roicomp.ir.builder import INDEX, building, insert, known_int
 from roicomp.ir.dsl import Value, constant, where
 from roicomp.ir.rewriting import replace
@@ -109,20 +108,16 @@ def _cast(value: SSAValue, target: Any) -> SSAValue:
     elif source in FLOATS and target in FLOATS:
         kind = arith.ExtFOp if target.bitwidth > source.bitwidth else arith.TruncFOp
     elif source in FLOATS:
-        kind = arith.FPToUIOp if _is_unsigned(target) else arith.FPToSIOp
+        kind = arith.FPToUIOp if is_unsigned(target) else arith.FPToSIOp
     elif target in FLOATS:
-        kind = arith.UIToFPOp if _is_unsigned(source) else arith.SIToFPOp
+        kind = arith.UIToFPOp if is_unsigned(source) else arith.SIToFPOp
     elif target.bitwidth == source.bitwidth:
         return value
     elif target.bitwidth < source.bitwidth:
         kind = arith.TruncIOp
     else:
-        kind = arith.ExtUIOp if _is_unsigned(source) else arith.ExtSIOp
+        kind = arith.ExtUIOp if is_unsigned(source) else arith.ExtSIOp
     return _stock(kind, [value], Value(value).holding(target))
-
-
-def _is_unsigned(type: IntegerType) -> bool:
-    return type == i1 or type.signedness.data == Signedness.UNSIGNED
 
 
 def _drop_signedness(function: func.FuncOp) -> None:

@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -58,6 +59,8 @@ def _implied_by(output: Path | None) -> str:
 def _compile(args: argparse.Namespace) -> None:
     output = None if args.output == "-" else Path(args.output)
     emit = args.emit or _implied_by(output)
+    if args.nest is not None and emit in ("schedule", "report", "object"):
+        raise ArgumentError(f"--nest is for taps, loops, nest and pseudocode, not for {emit}")
     if emit == "object":
         if output is None:
             raise ArgumentError("an object file and its header need a path: add -o NAME.o")
@@ -65,7 +68,7 @@ def _compile(args: argparse.Namespace) -> None:
         return
     lowered = _lower(args, args.target)
     views: dict[str, Callable[[], object]] = {
-        "nest": lowered.loop_nest,
+        "nest": lambda: lowered.loop_nest(args.nest),
         "pseudocode": lambda: lowered.pseudocode(args.nest),
         "schedule": lambda: lowered.schedule,
         "report": lowered.report,
@@ -110,13 +113,17 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _onnx(args: argparse.Namespace) -> None:
-    if "-" in (args.model, args.output):
-        raise ArgumentError("a model needs a path and not -, since its data and its library lie beside it")
+    if args.output == "-":
+        raise ArgumentError("the new model needs a path and not -, since its library is written beside it")
     try:
         from roicomp.onnx import optimize
     except ModuleNotFoundError as error:
         raise Error(f"this command needs {error.name}: pip install 'roicomp[onnx]'") from error
-    print(optimize(args.model, args.output, target=args.target))
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(folder, "stdin") if args.model == "-" else args.model
+        if args.model == "-":
+            model.write_bytes(sys.stdin.buffer.read())
+        print(optimize(model, args.output, target=args.target))
 
 
 def _cache(args: argparse.Namespace) -> None:
@@ -144,7 +151,7 @@ def _compile_options(add: Callable[..., Any]) -> None:
     _program_options(add)
     add("--emit", choices=EMITS, help="by default what the output's suffix implies, or else loops")
     add("-o", "--output", default="-", help="by default standard output")
-    add("--nest", metavar="LABEL", help="show only this nest, in taps, loops or pseudocode")
+    add("--nest", metavar="LABEL", help="show only this nest, in taps, loops, nest or pseudocode")
     add("--locations", action="store_true", help="show where each op came from")
     add("--target", choices=TARGETS, default="cpu", metavar="TARGET", help="one of %(choices)s")
     add("--name", help="the prefix of an export's C names; by default the output's name")
@@ -170,7 +177,7 @@ def _run_options(add: Callable[..., Any]) -> None:
 
 
 def _onnx_options(add: Callable[..., Any]) -> None:
-    add("model", help="an ONNX file, which is never changed")
+    add("model", help="an ONNX file, which is never changed; - for standard input")
     add("-o", "--output", required=True, help="the new model; its library goes beside it, as a .so file")
     targets = [target for target in TARGETS if target.startswith("cpu")]
     add("--target", choices=targets, default="cpu", metavar="TARGET", help="one of %(choices)s")

@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from roicomp.compiler.driver import Lowered
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.graph.workload import variant_for
+from roicomp.graph.variants import variant_for
 from roicomp.lowering.to_roi import build_module
 from roicomp.runtime import memory
 from roicomp.runtime.adapters import adapter_of

@@ -5,7 +5,7 @@ import pytest
 
 import roicomp as rc
 from roicomp.compiler.variants import _RunTimeSize, chooser
-from roicomp.graph.workload import variant_for
+from roicomp.graph.variants import variant_for
 from roicomp.lowering.roi.builder import Builder
 from roicomp.trace.execution import shapes_of
 from roicomp_dialects.declarations import OPS

@@ -1,5 +1,6 @@
 """The files, the command, and the library as onnxruntime meets it."""
 
+import io
 import platform
 import shutil
 import subprocess
@@ -37,6 +38,12 @@ pool (x, rois, batch) => (y) {
 @pytest.fixture
 def path(tmp_path):
     return saved(ALIGN, tmp_path / "m.onnx")
+
+
+def test_the_command_reads_standard_input(path, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(path.read_bytes())))
+    assert main(["onnx", "-", "-o", str(tmp_path / "piped.onnx")]) == 0
+    assert (tmp_path / "piped.onnx").read_bytes() == optimized(path).model.read_bytes()
 
 
 def test_the_command_and_then_a_process_with_no_roicomp(path, tmp_path, capsys):

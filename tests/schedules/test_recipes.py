@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import roicomp as rc
-from roicomp.graph.workload import leading_ops
+from roicomp.graph.variants import leading_ops
 from roicomp.schedules import defaults, gpu, recipes
 from roicomp_dialects.declarations import OPS, definition_of
 

@@ -62,6 +62,14 @@ def test_opt_output_compiles(roicomp, text):
     assert "for c_i in 2" in roicomp("compile", "tiled.mlir", "--emit", "nest")
 
 
+def test_one_nest_can_be_shown_alone(roicomp):
+    plain = ("compile", "pool.mlir", "-p", "", "--nest")
+    whole, part = roicomp(*plain[:-1], "--emit", "nest"), roicomp(*plain, "align", "--emit", "nest")
+    assert part.startswith("align:") and part in whole and "plan:" in whole.replace(part, "")
+    assert "nest must be one of" in roicomp(*plain, "none", "--emit", "nest", fails=True)
+    assert "not for schedule" in roicomp(*plain, "align", "--emit", "schedule", fails=True)
+
+
 @pytest.mark.slow
 def test_the_walk_through_of_a_pass_passes_its_own_checks(roicomp, monkeypatch):
     monkeypatch.setattr(registry, "_users", {})

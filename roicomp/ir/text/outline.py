@@ -9,12 +9,15 @@ from xdsl.ir import Block, Operation, SSAValue
 from roicomp.ir.builder import known_int
 from roicomp.ir.effects import roots_of
 from roicomp.ir.roles import is_plan
+from roicomp.ir.text.printing import nest_alone
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import from_attribute
 
 
-def outline(function: func.FuncOp) -> str:
-    return "\n".join(_block(function.body.block))
+def outline(function: func.FuncOp, nest: str | None = None) -> str:
+    return "\n".join(
+        _block(function.body.block) if nest is None else _structure(nest_alone(function, nest)[-1])
+    )
 
 
 def _block(block: Block) -> Iterator[str]:

@@ -39,6 +39,8 @@ class Interchange(NestPass):
         if not reductions:
             return self.permute(perfect_chain(self, named), order)
         if (wanted := [loop for loop in named if loop.iter_args]) != sorted(wanted, key=chain.index):
+            if any(kind_of(loop) == "ordered" for loop in wanted):
+                self.refuse(f"along these axes, {simd.LOOP_KINDS['ordered']}. Keep their order")
             self.refuse("the reductions carry values into each other. Keep their order")
         free = [loop for loop in order if not loop.iter_args]
         if chain[: len(free)] != sorted(free, key=chain.index):

@@ -79,7 +79,10 @@ class Pack(NestPass):
         if any(isinstance(op, simd.AccessOp) for op in walk(loop)):
             return f"In {label}, {self.at} already holds vectors. Pack before vectorize. "
         if not self.has_inner(nest):
-            return f"{label} has no loop {self.inner}. Tile the channels, or name another loop as inner. "
+            remedy = (
+                f"Tile the channels and pack at a loop around {self.inner}, or name another loop as inner"
+            )
+            return f"{label} has no loop {self.inner}. {remedy}. "
         if not any(self.is_inner(each) for each in loops_in(loop)[1:]):
             return f"In {label}, {self.inner} is not inside {self.at}. Name a loop around it. "
         reasons = [each for each in self.candidates(nest) if isinstance(each, str)]

@@ -57,6 +57,10 @@ def _outermost_parallel_loops(refuser: NestPass, nest: simd.NestOp, axes: Sequen
                 else "Use a loop outside it"
             )
             refuser.refuse(f"along {axis_of(loop)} of {label}, {simd.LOOP_KINDS[kind_of(loop)]}. {remedy}")
+    if isinstance(shared := nest.body.block.last_op, simd.ParallelOp):
+        refuser.refuse(
+            f"threads already share {shared.option('axis')} of {label}. Name all the axes in one step"
+        )
     chain = perfect_chain(refuser, named)
     outer = chain[0]
     if len(chain) != len(set(named)) or outer.parent_op() is not nest:

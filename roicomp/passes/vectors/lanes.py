@@ -125,7 +125,8 @@ class Lanes:
         if isinstance(op, simd.WithinOp | simd.CasesOp):
             return [self.vector(op.value)]
         if not (isinstance(op, LANEWISE) or op.dialect_name() in ("arith", "math")):
-            self.refuse(f'{op.name} differs along {axis_of(self.loop)}. Vectorize the channels, "c"')
+            what = "the image that is read" if isinstance(op, simd.ImageOp) else op.name
+            self.refuse(f'{what} differs along {axis_of(self.loop)}. Vectorize the channels, "c"')
         operands = list(map(self.vector, op.operands))
         if isinstance(op, simd.SelectOp) and op.operands[0] not in self.varying:
             operands[0] = self.first(op.operands[0])

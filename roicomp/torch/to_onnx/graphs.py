@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from roicomp.graph.graph import Graph, Node
-from roicomp.graph.workload import shape_reader
+from roicomp.graph.variants import shape_reader
 from roicomp.torch.execute import SYMBOLIC_FOLD, Values
 from roicomp.torch.tensors import TORCH_DTYPES
 from roicomp.torch.to_onnx import boxes, images, maps
