@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from xdsl.dialects.builtin import IndexType, IntegerType, Signedness, VectorType, bf16, f16, f32, f64
+from xdsl.dialects.builtin import IndexType, IntegerType, VectorType, bf16, f16, f32, f64
 from xdsl.ir import Attribute
 
 from roicomp.errors import IRError
 from roicomp.runtime.arrays import numpy_dtype
+from roicomp_dialects.elements import is_unsigned
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64, POINTER = ir.FloatType(), ir.DoubleType(), ir.PointerType()
@@ -218,9 +219,3 @@ class Conversions:
             half = builder.select(self.exceeds(size, limit), constant(bits.type, special), half)
         sign = self.apply("and_", self.apply("lshr", bits, 16), 0x8000)
         return builder.trunc(builder.or_(half, sign), shaped_like(value, I16))
-
-
-def is_unsigned(type: Attribute) -> bool:
-    return isinstance(type, IntegerType) and (
-        type.signedness.data == Signedness.UNSIGNED or type.bitwidth == 1
-    )

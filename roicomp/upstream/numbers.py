@@ -14,13 +14,12 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from roicomp.backend.numbers import is_unsigned
 from roicomp.ir.builder import INDEX, building, insert, known_int
 from roicomp.ir.dsl import Value, constant, where
 from roicomp.ir.rewriting import replace
 from roicomp.upstream.generic import generic
 from roicomp_dialects import simd
-from roicomp_dialects.elements import FLOATS
+from roicomp_dialects.elements import FLOATS, is_unsigned
 from roicomp_dialects.syntax import element_of, walk
 
 INT_PREDICATES = {"eq": "eq", "ne": "ne", "lt": "slt", "le": "sle", "gt": "sgt", "ge": "sge"}
