@@ -18,7 +18,7 @@ from roicomp_dialects.declarations.base import resolve
 from roicomp_dialects.declarations.image_ops import PASTE_MASKS
 from roicomp_dialects.declarations.sampling import SamplingDef
 from roicomp_dialects.declarations.sampling_ops import ANY_SIZE, CROP_AND_RESIZE
-from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
+from roicomp_dialects.declarations.size_classes import FEW_CHANNELS, is_handful
 
 MOVES = ("roi.slice", "roi.reshape")
 """The ops that split a table of boxes into coordinates and batch indices."""
@@ -169,7 +169,10 @@ class AnySize:
             return work <= (TINY_CALL if few else SMALL_CALL)
         if self.is_gradient:  # with few boxes on a map, a kernel of its own has no vectors either
             return work <= TINY_CALL or channels == 1 or (sparse and (few or work <= SMALL_CALL))
-        samples = (resolve(self.definition.samples, self.op.options) or 0) * columns
+        ratio = resolve(self.definition.samples, self.op.options) or 0
+        if is_handful(channels, rows * columns, ratio**2):
+            return work <= TINY_CALL
+        samples = ratio * columns
         widest = max(samples * PIXELS_PER_SAMPLE, NARROW_MAP) // (2 if self.interleaved else 1)
         if samples and shape_of(self.maps)[3] > widest:
             return False

@@ -35,7 +35,7 @@ def leading_ops(declared: Sequence[tuple[Op, Any]]) -> list[tuple[Op, Any]]:
     """Of ops with their definitions, those that may choose the variant:
     the sampling ops, or failing those any that have size classes.
 
-    The others stay "dense". So a graph has at most three variants, however many ops it has.
+    The others stay "dense". So a graph has few variants, however many ops it has.
     """
     sampling = [(op, definition) for op, definition in declared if isinstance(definition, SamplingDef)]
     return sampling or [

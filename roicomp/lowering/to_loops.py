@@ -40,15 +40,17 @@ class LowerToLoops(ModulePass):
     """taps.map { taps.gather }  ->  for r, c, p, q: for i, j: sum += weight * map[c, y, x].
 
     With `wide`, gradients are summed in float64 throughout: a GPU has no fallback for crowded pixels.
+    With `computed`, no taps are stored: each is worked out where it is used.
     """
 
     name = "roi-to-loops"
 
     wide: bool = False
+    computed: bool = False
 
     def lowering(self) -> "LoopLowering":
         """A subclass of this pass may lower plans and tensor ops in its own way."""
-        return LoopLowering(self.wide)
+        return LoopLowering(self.wide, self.computed)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         function = expect_stage(op, "taps", self.name)
@@ -118,14 +120,14 @@ def _put_plans_last(function: func.FuncOp) -> None:
 class LoopLowering:
     """Lowers one function's tensor ops, in order."""
 
-    def __init__(self, wide: bool = False):
-        self.wide = wide
+    def __init__(self, wide: bool = False, computed: bool = False):
+        self.wide, self.computed = wide, computed
         self.plans: dict[SSAValue, Plan] = {}
 
     def plan_for(self, op: taps.PlanOp) -> Plan:
         if all(isinstance(use.operation, taps.IndexedAddOp) for use in op.result.uses):
             return InlinePlan(op)
-        if can_store(op):
+        if can_store(op) and not self.computed:
             return TablePlan(op)
         return Plan(op) if op.unwindowed is None else InlinePlan(op)
 

@@ -130,12 +130,14 @@ def scalars(nest: SamplingNest) -> Schedule:
 
 
 def to_argmax(nest: SamplingNest) -> Schedule:
-    """Each channel adds to a pixel of its own. Channels go innermost if they lie along memory."""
-    if _interleaved(nest) or nest.bins_channels_last:
-        schedule = Schedule().tile("c", nest.line).group().interchange("n", "c_o", "r", "p", "q", "c_i")
-    else:
-        schedule = Schedule().tile("c", FEW_CHANNELS).group().interchange("n", "c_o", "r", "c_i", "p", "q")
-    return schedule.then(optional(Schedule().prefetch("r"))).parallelize("n", "c_o")
+    """Each channel adds to a pixel of its own. Few or interleaved ones go innermost, to overlap."""
+    width = min(nest.line if _interleaved(nest) or nest.bins_channels_last else FEW_CHANNELS, nest.channels)
+    inner = ("c_i", "p", "q") if width == FEW_CHANNELS < nest.channels else ("p", "q", "c_i")
+    schedule = Schedule().tile("c", width).group().interchange("n", "c_o", "r", *inner)
+    schedule = (
+        schedule.then(optional(Schedule().prefetch("r"))) if nest.channels > width else schedule.unroll("c_i")
+    )
+    return schedule.parallelize("n", "c_o")
 
 
 def one_channel(nest: SamplingNest) -> Schedule:
@@ -203,7 +205,6 @@ def _lines_repay_peeling(nest: SamplingNest) -> bool:
 
 
 RECIPES: Table[SamplingNest] = (
-    (lambda n: n.role == "indexed_add", to_argmax),
     (lambda n: n.loop("channel") is None, one_channel),
     (lambda n: n.position_sensitive and n.channels <= 2 and _bins_fill_lanes(n, LONG_LINE), along_bins),
     (lambda n: n.position_sensitive and n.channels > 2 and n.keeps_bins and not n.sparse, bin_by_bin),

@@ -18,8 +18,9 @@ from roicomp.passes.tensors.fuse import Fuse
 from roicomp.passes.tensors.inline import Inline
 from roicomp.passes.tensors.inline_operands import InlineOperands, inlinable
 from roicomp.passes.tensors.relayout import Relayout, planar_maps
+from roicomp.passes.tensors.widen_sums import WidenSums
 from roicomp.passes.vectors.vectorize import power_of_two_above
-from roicomp.schedules import any_size, boxes, dots, groups, images, plain, points
+from roicomp.schedules import across_boxes, any_size, boxes, dots, groups, images, plain, points
 from roicomp.schedules.recipes import Nest, SamplingNest, Table, choose, passes_of
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd, taps
@@ -27,7 +28,9 @@ from roicomp_dialects.syntax import shape_of
 
 SAMPLING_RECIPES: Table[SamplingNest] = (
     *any_size.RECIPES,
+    (lambda nest: nest.role == "indexed_add", boxes.to_argmax),
     *images.RECIPES,
+    *across_boxes.RECIPES,
     *groups.RECIPES,
     *points.RECIPES,
     *boxes.RECIPES,
@@ -55,8 +58,8 @@ def tensor_schedule(module: ModuleOp, variant: str) -> Iterator[ModulePass]:
         channels = [shape_of(level)[1] or 0 for level in planar_maps(each)]
         if channels and channels[0] > dots.most_gathered_channels(each) and variant != "sparse":
             yield Relayout(each.option("label"))
-    if variant == "sparse" and scatters_with_argmax(module):
-        yield AddAtArgmax()
+    if variant in ("sparse", "crowded") and scatters_with_argmax(module):
+        yield from [AddAtArgmax(), WidenSums()] if variant == "crowded" else [AddAtArgmax()]
     yield Collapse()
 
 

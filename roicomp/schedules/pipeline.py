@@ -20,6 +20,7 @@ from roicomp.ir.text.parsing import make_context
 from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
 from roicomp.passes.base import STAGES, lowerings_to
+from roicomp.schedules.across_boxes import takes_handfuls
 from roicomp.schedules.defaults import default_schedule, tensor_schedule
 from roicomp.schedules.gpu import gpu_schedule, gpu_tensor_schedule
 from roicomp.schedules.migration import is_outdated, surviving_steps
@@ -122,6 +123,8 @@ class Pipeline:
         for each in gpu_tensor_schedule(module) if on_gpu else tensor_schedule(module, self.variant):
             yield from self.of([each])
         yield from self.of([*last, LowerToGpuLoops()] if on_gpu else last)
+        if stage_of(module) == "taps" and takes_handfuls(module):
+            yield Planned(LowerToLoops(computed=True))
         yield from self.lowerings("loops")
 
     def _migrated(self, passes: Sequence[ModulePass]) -> Iterator[Planned]:

@@ -44,6 +44,10 @@ def align_max(x, boxes):
     return rc.roi_align(x, boxes, SIZE, mode="max")
 
 
+def pyramid(x, boxes):
+    return rc.multiscale_roi_align([x, x], boxes, SIZE, [1, 0.5])
+
+
 def argmax(x, boxes):
     return rc.roi_pool(x, boxes, SIZE, return_argmax=True)[1]
 
@@ -184,6 +188,7 @@ LEGAL = {
     "vectorize a loop that is known to be short": (align, FUSED.vectorize("q", least=4)),
     "vectorize bins": (align, FUSED.vectorize("q")),
     "vectorize a gradient": (gradient, FUSED.vectorize("c", 8)),
+    "vectorize boxes": (align, FUSED.vectorize("r")),
     "vectorize winners": (argmax, FUSED.vectorize("c")),
     "vectorize a sum": (row_sums, FUSED.vectorize("k0", 4)),
     "vectorize a maximum": (row_maxima, FUSED.vectorize("k0", 4)),
@@ -264,7 +269,7 @@ ILLEGAL = [
     (gradient, FUSED.vectorize("q"), "may add to the same pixel. Vectorize the channels"),
     (argmax, FUSED.vectorize("j"), "depends on the order of the iterations"),
     (align, FUSED.vectorize("q").vectorize("c"), "already holds vectors"),
-    (align, FUSED.vectorize("r"), "the image that is read differs along r"),
+    (pyramid, FUSED.vectorize("r"), "the image that is read differs along r"),
     (align, FUSED.parallelize("r").parallelize("c"), "threads already share r of align"),
     (
         lambda x, b: rc.roi_pool(x, b, 3, return_argmax=True),

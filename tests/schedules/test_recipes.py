@@ -105,6 +105,11 @@ CPU = [
         "pool_grad",
         "packed_images: tile group interchange features bins vectorize prefetch expand-copies parallelize",
     ),
+    (
+        boxes(rc.roi_align, channels=3, size=2, sampling_ratio=2),
+        "align",
+        "across_boxes: tile interchange unroll unroll vectorize parallelize",
+    ),
     (boxes(rc.precise_roi_pool), "precise_pool", PACKED),
     (
         boxes(rc.ps_roi_align, channels=49 * 21),
@@ -225,11 +230,11 @@ def test_a_softmax_keeps_its_schedule_whatever_the_class_of_a_box_op_beside_it()
     assert "roi-join" in str(lowered.schedule) and "roi-inline" not in str(lowered.schedule)
 
 
-def test_a_graph_has_at_most_three_variants():
+def test_a_graph_has_few_variants():
     def variants(*ops):
         leading = leading_ops([(op, definition_of(op)) for op in ops])
         return {"dense", *(name for _, definition in leading for name, _ in definition.size_classes)}
 
     assert variants("roi.add") == {"dense"}
     assert variants("roi.spatial_softmax", "roi.add") == {"dense", "tiny", "long"}
-    assert len(variants(*OPS, "roi.spatial_softmax")) == 3
+    assert variants(*OPS, "roi.spatial_softmax") == {"dense", "sparse", "large", "crowded"}

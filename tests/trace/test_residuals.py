@@ -50,6 +50,7 @@ def assert_pull_matches_interpreter(rng, graphs, f, arrays, argnum=0):
     [
         (3, (5, 7), "float16", "channels_last", "sparse"),
         (19, 2, "float64", "strided", "sparse"),
+        (2, 3, "bfloat16", "contiguous", "crowded"),
         (19, (5, 7), "float32", "contiguous", "dense"),
         (19, (1, 2), "float32", "channels_last", "dense"),
     ],
@@ -120,8 +121,9 @@ def test_winners_outside_a_large_bin_add_nothing():
     assert dx[0, 0, 1, 9] == dx.sum() == 2
 
 
-def test_a_crowd_of_winners_is_summed_accurately(rng):
-    x, count = random_map(rng, (1, 1, 2, 2)), 200_000
+@pytest.mark.parametrize("side", [2, 600], ids=["wide sums", "census"])
+def test_a_crowd_of_winners_is_summed_accurately(rng, side):
+    x, count = random_map(rng, (1, 1, side, side)), 200_000
     _, pull = rc.vjp(lambda x: rc.roi_pool(x, np.zeros((count, 5), "float32"), 1), x)
     assert pull(np.full((count, 1, 1, 1), 0.1, "float32"))[0].max() == pytest.approx(0.1 * count, rel=1e-6)
 

@@ -14,11 +14,12 @@ from typing import NamedTuple
 
 from roicomp_dialects.limits import PADDING_BYTES
 
-VARIANTS = ("dense", "sparse", "large", "tiny", "long")
+VARIANTS = ("dense", "sparse", "large", "tiny", "long", "crowded")
 """A kernel's variant is one of these names. It is the size class of each of its ops that has such a class."""
 
 FEW_CHANNELS, VECTOR_CHANNELS = 4, 16
 FEW_BINS = 16
+HANDFUL, GATHERED_CHANNELS = 64, 8
 PIXELS_PER_POINT = 8
 """About how many pixels can be packed in the time that packing saves on one point."""
 IDLE_LANES = 12
@@ -76,6 +77,23 @@ def choose_variant(ops: Iterable[tuple[SizeClasses, Sizes]]) -> int:
     return variant
 
 
+def is_handful(channels: int, bins: int, samples: int, by_bin: bool = False) -> bool:
+    """Whether a box costs less to pool than to plan, given the samples of a bin, or 0 if their number varies.
+
+    Then bins may be large, and a stored plan serves better unless each has channels of its own.
+    """
+    work = channels * bins * (samples or 4)
+    return channels <= GATHERED_CHANNELS and work <= HANDFUL and (samples > 0 or by_bin)
+
+
+def _crowds_small_maps(sizes: Sizes) -> bool:
+    """Whether float64 sums for an argmax's adds fit the cache, and cost less than a census of the boxes."""
+    if not sizes.has_argmax:
+        return False
+    boxes, channels, rows, columns = sizes.result
+    return (sizes.pixels * channels < CACHED_SUMS // 4) & (boxes * rows * columns > sizes.pixels)
+
+
 def _too_few_argmaxes(sizes: Sizes) -> bool:
     """Scalar adds win, unless there are many, of many channels, on maps that outgrow the cache."""
     boxes, channels, rows, columns = sizes.result
@@ -100,6 +118,8 @@ def _too_few_boxes(sizes: Sizes) -> bool:
 
 def _too_large_to_pad(sizes: Sizes) -> bool:
     """Whether padding an image's few channels to a vector would pass the bound on scratch memory."""
+    if sizes.has_argmax:
+        return False
     channels = sizes.maps[0][1]
     padded = (1 << (channels - 1).bit_length()) * sizes.largest_map
     return channels < VECTOR_CHANNELS and 4 * (padded - sum(map(math.prod, sizes.maps))) > PADDING_BYTES
@@ -112,7 +132,11 @@ def _too_few_samples(sizes: Sizes) -> bool:
     return (samples < sizes.largest_map) & (largest([room, sizes.largest_map - 2 * samples]) > 0)
 
 
-OF_BOXES: SizeClasses = (("sparse", _too_few_boxes), ("large", _too_large_to_pad))
+OF_BOXES: SizeClasses = (
+    ("crowded", _crowds_small_maps),
+    ("sparse", _too_few_boxes),
+    ("large", _too_large_to_pad),
+)
 
 OF_POINTS: SizeClasses = (
     (

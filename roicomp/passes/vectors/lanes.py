@@ -122,6 +122,8 @@ class Lanes:
         if (step := self.step_of(op)) is not None:
             self.steps[op.results[0]] = step
             return self.unchanged(op)
+        if isinstance(op, simd.ImageOp) and len(op.batches) == 1:
+            return [self.first(op.batches[0])]  # `access` adds each lane's image as an index
         if isinstance(op, simd.WithinOp | simd.CasesOp):
             return [self.vector(op.value)]
         if not (isinstance(op, LANEWISE) or op.dialect_name() in ("arith", "math")):
@@ -152,8 +154,11 @@ class Lanes:
         return None
 
     def access(self, op: Access, mask: Value | None) -> list[Value]:
-        buffer, at = Buffer(self.first(op.memref).ssa), list(map(self.first, op.indices))
-        steps = [self.steps.get(position, 0) for position in op.indices]
+        indices = list(op.indices)
+        if op.memref in self.varying and isinstance(image := op.memref.owner, simd.ImageOp):
+            indices.insert(0, image.index)
+        buffer, at = Buffer(self.first(op.memref).ssa), list(map(self.first, indices))
+        steps = [self.steps.get(position, 0) for position in indices]
         if self.stays_in_padding(op) and not self.diverged:
             mask = None
         if mask is not None and self.may_overrun(op) and not self.diverged:
