@@ -68,17 +68,24 @@ def _integers(type: IntegerType, *values: int) -> Attribute:
 def from_attribute(attribute: Attribute | None) -> Any:
     """The inverse of `to_attribute`; sequences come back as tuples, and None stays None."""
     match attribute:
+        case None:
+            return None
+        case StringAttr():
+            return attribute.data
+        case DenseArrayBase():
+            return _values(attribute.elt_type, attribute.data.data)
         case IntegerAttr():
             return bool(attribute.value.data) if attribute.type == i1 else attribute.value.data
         case FloatAttr():
             return attribute.value.data
-        case StringAttr():
-            return attribute.data
         case ArrayAttr():
             return tuple(map(from_attribute, attribute))
-        case DenseArrayBase():
-            return tuple(attribute.get_values())
     return attribute
+
+
+@lru_cache(maxsize=256)
+def _values(element: Any, data: bytes) -> tuple[Any, ...]:
+    return tuple(element.iter_unpack(data))
 
 
 @lru_cache(maxsize=4096)

@@ -75,13 +75,18 @@ def run_passes(manager: Any, unit: Any, builder: Any) -> None:
 
 @contextmanager
 def _back_end_options(target: Target) -> Iterator[None]:
-    """Loop strength reduction takes over half of the back end's time, and x86's addresses do not need it.
+    """These passes take over half of the back end's time, and gain nothing on x86.
 
-    The option is the whole process's, so llvmlite's lock keeps other users of LLVM out until it is set back.
+    The options are the whole process's, so llvmlite's lock keeps LLVM's other users out until they are reset.
     """
+
+    def disable(wanted: bool) -> None:
+        for each in ("lsr", "post-ra"):  # loop strength reduction, and scheduling after register allocation
+            llvm.set_option("roicomp", f"-disable-{each}={int(wanted)}")
+
     with llvm.ffi.lib._lock:
-        llvm.set_option("roicomp", f"-disable-lsr={int(target.is_x86)}")
+        disable(target.is_x86)
         try:
             yield
         finally:
-            llvm.set_option("roicomp", "-disable-lsr=0")
+            disable(False)

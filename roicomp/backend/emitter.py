@@ -13,6 +13,7 @@ from roicomp.backend.accesses import Accesses, MemRef, known
 from roicomp.backend.numbers import I32, I64, Conversions, bytes_of, constant, lanewise, llvm_type
 from roicomp.backend.targets import Target
 from roicomp.errors import IRError
+from roicomp.ir.builder import operands_of
 from roicomp_dialects.simd import strides_of
 from roicomp_dialects.syntax import element_of, from_attribute, shape_of
 
@@ -88,7 +89,7 @@ class Emitter:
             raise IRError("a value is used before it is defined") from None
 
     def emit(self, op: Operation) -> None:
-        operands = self.get(op.operands)
+        operands = self.get(operands_of(op))
         if formula := FORMULAS.get(op.name):
             results = formula(self.builder, *operands)
         elif method := getattr(self, op.name.replace(".", "_"), None):

@@ -8,6 +8,8 @@ from xdsl.dialects.builtin import MemRefType, f64
 from xdsl.ir import Operation, SSAValue
 
 from roicomp.errors import IRError
+from roicomp.ir.builder import operands_of
+from roicomp.ir.effects import LOADS
 from roicomp.runtime.abi import Signature
 from roicomp.runtime.arrays import CHANNELS_LAST, Spec
 from roicomp_dialects import simd
@@ -28,15 +30,13 @@ class KernelInfo:
                 op.regions or isinstance(op, memref.LoadOp | memref.StoreOp | simd.AccessOp)
             ):
                 raise IRError(f"{op.name} must lie inside a simd.nest")
-        if sum(isinstance(op, simd.NestOp) for op in walk(function)) > len(self.nests):
+        if sum(type(op) is simd.NestOp for op in walk(function)) > len(self.nests):
             raise IRError("a simd.nest must lie directly in the function")
         self.returned = list(terminator(function.body).operands)
         self.results = [_allocation_of(result) for result in self.returned]
         if len(set(self.results)) < len(self.results):
             raise IRError("each result needs a simd.alloc of its own")
-        self.private = {
-            nest: [op for op in walk(nest) if isinstance(op, simd.AllocOp)] for nest in self.nests
-        }
+        self.private = {nest: [op for op in walk(nest) if type(op) is simd.AllocOp] for nest in self.nests}
         self.slots = self.share_slots(
             [op for op in ops if isinstance(op, simd.AllocOp) and op not in self.results]
         )
@@ -65,9 +65,7 @@ class KernelInfo:
         """The values that are known before any memory is read."""
         sizes: set[SSAValue] = {argument for argument in self.function.args if argument.type != f64}
         for op in walk(self.function):
-            if not (op.regions or isinstance(op, memref.LoadOp | simd.LoadOp)) and sizes.issuperset(
-                op.operands
-            ):
+            if sizes.issuperset(operands_of(op)) and not (op.regions or type(op) in LOADS):
                 sizes.update(op.results)
         return sizes
 

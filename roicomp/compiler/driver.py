@@ -89,10 +89,10 @@ class Lowered(Generic[KernelT]):
                 self.variant = variant if variant in self.variants else self.variants[0]
         # An error in a user's pass must not be blamed on the IR text.
         with self._blamed() if all(map(is_ours, schedule or ())) else nullcontext():
-            self.module = module.clone()
+            self.module, context = module.clone(), make_context()
             for each, scheduled in self._passes():
                 start = time.perf_counter()
-                each.apply(make_context(), self.module)
+                each.apply(context, self.module)
                 seconds = time.perf_counter() - start
                 if not is_ours(each):
                     verify(self.module, f"after {each.name}, the program")

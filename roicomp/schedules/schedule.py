@@ -123,8 +123,19 @@ def _method(kind: type[ModulePass]) -> Callable[..., Schedule]:
     return method
 
 
+class _Method:
+    """Stands for a pass's method until its first use, since a compile needs only a few of the passes."""
+
+    def __init__(self, pass_name: str):
+        self.pass_name = pass_name
+
+    def __get__(self, schedule: Schedule | None, owner: type) -> Callable[..., Schedule]:
+        setattr(Schedule, _method_name(self.pass_name), method := _method(find_pass(self.pass_name)))
+        return method.__get__(schedule, owner)
+
+
 for _name in SCHEDULING:
-    setattr(Schedule, _method_name(_name), _method(find_pass(_name)))
+    setattr(Schedule, _method_name(_name), _Method(_name))
 
 
 def _call(each: ModulePass) -> str:

@@ -9,7 +9,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from roicomp.ir.analysis import Access, Linear, accesses_in, index_of
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import known_int, made_for
+from roicomp.ir.builder import known_int, made_for, operands_of
 from roicomp.ir.dsl import (
     Value,
     branch,
@@ -26,7 +26,7 @@ from roicomp.ir.effects import STRUCTURE, has_effects
 from roicomp.ir.rewriting import ValueMap, clone, copy_names
 from roicomp.ir.roles import axis_of, kind_of
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import terminator
+from roicomp_dialects.syntax import terminator, walk
 
 LANEWISE = (
     simd.CompareOp,
@@ -49,20 +49,20 @@ def _varying_values(loop: scf.ForOp) -> set[SSAValue]:
     while size != len(varying):
         size = len(varying)
         for op in ops:
-            if isinstance(op, scf.ForOp):
+            if type(op) is scf.ForOp:
                 yields = terminator(op.body).operands
                 for first, carried, then, result in zip(
                     op.iter_args, op.body.block.args[1:], yields, op.results
                 ):
                     if not varying.isdisjoint((op.ub, first, then)):
                         varying.update((carried, result))
-            elif isinstance(op, scf.IfOp) and op.results:
+            elif type(op) is scf.IfOp and op.results:
                 for result, *sides in zip(
                     op.results, *(terminator(region).operands for region in op.regions)
                 ):
                     if not varying.isdisjoint((op.cond, *sides)):
                         varying.add(result)
-            elif not varying.isdisjoint(op.operands):
+            elif not varying.isdisjoint(operands_of(op)):
                 varying.update(op.results)
     return varying
 
@@ -76,7 +76,7 @@ class Lanes:
         self.mapping: ValueMap = {}
         self.steps: dict[SSAValue, int] = {}
         self.diverged = 0  # enclosing branches and loops that only some lanes take
-        for op in loop.body.walk():
+        for op in walk(loop)[1:]:
             if any(isinstance(type, VectorType) for type in op.result_types):
                 refuse(f"{axis_of(loop)} already holds vectors. Vectorize one axis of a nest")
             if not isinstance(op, (*STRUCTURE, memref.StoreOp, simd.PrefetchOp)) and has_effects(op):
@@ -111,11 +111,11 @@ class Lanes:
         return end.operands
 
     def widen(self, op: Operation, mask: Value | None) -> Sequence[Value]:
-        if isinstance(op, scf.ForOp):
+        if type(op) is scf.ForOp:
             return self.inner_loop(op, mask)
-        if isinstance(op, scf.IfOp):
+        if type(op) is scf.IfOp:
             return self.conditional(op, mask)
-        if self.varying.isdisjoint(op.operands):
+        if self.varying.isdisjoint(operands_of(op)):
             return self.unchanged(op)
         if isinstance(op, Access):
             return self.access(op, mask)
@@ -132,9 +132,9 @@ class Lanes:
         operands = list(map(self.vector, op.operands))
         if isinstance(op, simd.SelectOp) and op.operands[0] not in self.varying:
             operands[0] = self.first(op.operands[0])
-        type = vector_of(op.results[0].type, self.lanes)
+        widened = vector_of(op.results[0].type, self.lanes)
         parts = {"attributes": op.attributes, "properties": op.properties}
-        return [result_of(op.create(operands=unwrap(operands), result_types=[type], **parts))]  # type: ignore[arg-type]
+        return [result_of(op.create(operands=unwrap(operands), result_types=[widened], **parts))]  # type: ignore[arg-type]
 
     def unchanged(self, op: Operation) -> list[Value]:
         copies = {operand: self.first(operand).ssa for operand in op.operands}
@@ -191,7 +191,7 @@ class Lanes:
         return innermost is index_of(self.loop) and sum(v in self.varying for v in op.indices) == 1
 
     def needs_mask(self) -> bool:
-        varying = [op for op in accesses_in(self.loop) if not self.varying.isdisjoint(op.operands)]
+        varying = [op for op in accesses_in(self.loop) if not self.varying.isdisjoint(operands_of(op))]
         return bool(self.loop.iter_args) or not all(map(self.stays_in_padding, varying))
 
     def partly(self, block: Block, mask: Value) -> Sequence[SSAValue]:
