@@ -5,7 +5,7 @@ Each choice depends on a call's own arguments, never on what has been compiled b
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -104,7 +104,7 @@ class AnySize:
 
     def __init__(self, graph: Graph, op: Node):
         self.original, self.op = graph, op
-        self.definition: Any = definition_of(op.op)
+        self.definition = cast(SamplingDef, definition_of(op.op))
         self.maps = value_types(graph)[dict(op.operands)["maps"][0]]
         self.bins = (self.maps[0][1], *op.options["size"])
         self.interleaved = "channels" in self.maps[2]

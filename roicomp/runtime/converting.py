@@ -20,7 +20,8 @@ def bind_converting(
     kernel: "Kernel", examples: Sequence[Any], converted: Sequence[int], extra: Sequence[Any]
 ) -> Launch:
     """`kernel.bind`, but the `converted` arguments are copied to the kernel's types. `extra` ones follow."""
-    converters = {k: _converter(examples[k], kernel.inputs[k].dtype) for k in converted}
+    wanted = {k: spec.dtype for k in converted if (spec := kernel.inputs[k])}
+    converters = {k: _converter(examples[k], dtype) for k, dtype in wanted.items()}
     launch = kernel.bind(
         [*(converters[k](x) if k in converters else x for k, x in enumerate(examples)), *extra]
     )

@@ -33,10 +33,14 @@ if hasattr(os, "register_at_fork"):
 def building_a_kernel() -> Iterator[None]:
     """Python's cycle collector waits meanwhile. It would search the growing IR again and again, in vain."""
     with compiling:
-        collects = gc.isenabled()
+        collects, is_first = gc.isenabled(), "xdsl" not in sys.modules
         gc.disable()
         try:
             yield
         finally:
+            if is_first and "xdsl" in sys.modules and not gc.get_freeze_count():
+                # Importing the compiler made many objects that live on. This makes them old without a search.
+                gc.freeze()
+                gc.unfreeze()
             if collects:
                 gc.enable()

@@ -185,10 +185,10 @@ class Program:
         from roicomp.compiler.variants import chooser
         from roicomp.lowering.to_roi import build_module
 
-        shares = self._shares_kernels(device)
-        for graph in filter(
-            None, (self._usual[0], self._any_size and self._any_size.graph) if shares else [self.graph]
-        ):
+        graphs = [self.graph]
+        if self._shares_kernels(device):
+            graphs = [self._usual[0], *([self._any_size.graph] if self._any_size else [])]
+        for graph in graphs:
             for variant in chooser(build_module(graph))[1]:
                 kernel_for(graph, variant, self.schedule, device)
 
