@@ -97,7 +97,7 @@ def test_only_an_outdated_schedule_gives_way_to_the_default(caplog):
     assert "roicomp 0.1.0" in caplog.text and "roi-parallelize" in str(upgraded)
     stored = [step for step in rc.Schedule.parse(text) if getattr(step, "on", None) == "align"]
     assert [step for step in upgraded if getattr(step, "on", None) == "align"] == stored
-    by_hand = str(lower("align-both-channels", TEXTS["align-both-channels"]))
+    by_hand = str(lower("align_fixed-both-dense", TEXTS["align-both-channels"]))
     assert 'roi-parallelize{on="align_grad" axes="c"}' in by_hand
     assert 'roi-parallelize{on="align_slope" axes="r"' in by_hand
     caplog.clear()

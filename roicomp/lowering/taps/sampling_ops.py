@@ -8,15 +8,32 @@ from typing import Any
 from xdsl.dialects.builtin import UnitAttr, i32
 from xdsl.ir import Block, Region, SSAValue
 
-from roicomp.ir.builder import building, emit
-from roicomp.ir.dsl import Value, constant, maximum, product, unflatten, unwrap, where, wrap
+from roicomp.ir.builder import building, emit, known_number
+from roicomp.ir.dsl import (
+    Value,
+    choose,
+    constant,
+    fori_loop,
+    maximum,
+    muladd,
+    nested_sum,
+    product,
+    unflatten,
+    unwrap,
+    where,
+    wrap,
+)
+from roicomp.ir.dual import slope_of
 from roicomp.ir.roles import BIN_AXES, declared
-from roicomp.ir.tensors import Tensor, generate_many, index_block, sized_type
-from roicomp.lowering.geometry import Number, Points, Separable
+from roicomp.ir.tensors import Tensor, generate, generate_many, index_block, sized_type
+from roicomp.lowering.geometry import Direction, Number, Points, Separable
 from roicomp.lowering.taps.geometry_gradient import GeometryGradient
 from roicomp.lowering.taps.sampler import Placed, Sampler
 from roicomp_dialects import taps
+from roicomp_dialects.declarations.base import resolve
 from roicomp_dialects.roi.types import layout_of
+
+PLANNED_CHANNELS = range(1, 33)
 
 
 class SamplingLowering(Sampler):
@@ -25,7 +42,7 @@ class SamplingLowering(Sampler):
             case "maps":
                 return self.maps_gradient()
             case "geometry":
-                return GeometryGradient(self).lower()
+                return self.planned_boxes_gradient() or GeometryGradient(self).lower()
         return self.forward()
 
     @property
@@ -36,14 +53,19 @@ class SamplingLowering(Sampler):
     def plans(self) -> list[SSAValue]:
         return [self.plan(axes) for axes in self.plan_axes()]
 
-    def plan_body(self, axes: tuple[int, ...]) -> Block:
+    def plan_body(self, axes: tuple[int, ...], direction: Direction | None = None) -> Block:
+        """With a `direction`, the weights give way to their slopes along it."""
         body = index_block(["r", *("pq"[axis] for axis in axes), *("uv"[axis] for axis in axes)])
         with building(body):
             row, *indices = map(Value, body.args)
             position = {"K": row // self.groups, "G": row % self.groups}
             bin = unflatten(indices[0], self.sizes[2:]) if self.per_bin else indices[: len(axes)]
-            sample = self.place(axes, position, bin, indices[len(axes) :])
+            sample = self.place(axes, position, bin, indices[len(axes) :], direction)
             weights, inside = self.weights(sample), sample.inside & sample.valid
+            if direction:
+                weights = [
+                    constant(0, self.float) if (slope := slope_of(w)) is None else slope for w in weights
+                ]
             if self.op.form == "forward" and not sample.valid.known:
                 weights[0], inside = where(sample.valid, weights[0], math.nan), sample.inside | ~sample.valid
             pixels = [coordinate for pixel in sample.pixels for coordinate in pixel]
@@ -59,8 +81,8 @@ class SamplingLowering(Sampler):
             return []
         return [constant(1, self.float) if weight is None else weight for weight in sample.weights]
 
-    def plan(self, axes: tuple[int, ...]) -> SSAValue:
-        body = self.plan_body(axes)
+    def plan(self, axes: tuple[int, ...], direction: Direction | None = None) -> SSAValue:
+        body = self.plan_body(axes, direction)
         extent = reduce(maximum, (level.sizes[2 + axis] for level in self.maps for axis in axes))
         bins, lines = [self.sizes[2 + axis] for axis in axes], None
         if self.per_bin:
@@ -109,6 +131,53 @@ class SamplingLowering(Sampler):
         plans, layout = self.plans(), layout_of(self.op.results[0])
         return generate_many(self.label(), self.sizes, lambda *at: self.element(plans, *at), BIN_AXES, layout)
 
+    def planned_boxes_gradient(self) -> list[Tensor]:
+        """A gather for each coordinate, whose plan holds slopes. Empty where one reverse pass is quicker.
+
+        With many samples on few channels, the geometry is most of the work, and a plan does it once an axis.
+        """
+        boxes, is_linear = self.boxes, self.op.combiner() == "sum"
+        if not (boxes and is_linear and len(self.plan_axes()) == 2) or self.operands or self.per_bin:
+            return []
+        if resolve(self.definition.samples, self.op.options) or self.sizes[1].known not in PLANNED_CHANNELS:
+            return []
+        plain, slopes = self.plans(), []
+        for k in range(self.box_columns):
+            moved = [self.plan((axis,), ("boxes", (k,))) for axis in (0, 1)]
+            # The product rule, without the term of an axis that the coordinate leaves alone.
+            terms = [[moved[0], plain[1]]] * _has_weight(moved[0]) + [[plain[0], moved[1]]] * _has_weight(
+                moved[1]
+            )
+            slopes.append(list(map(self.slope_by_channel, terms)))
+
+        def element(r: Value, k: Value) -> Value:
+            def of_channel(c: Value) -> Value:
+                return choose(k, [sum((term[r, c] for term in terms), zero) for terms in slopes])
+
+            box, zero = self.box({"K": r}), constant(0, self.float)
+            total = nested_sum("part", self.sizes[1:2], zero, of_channel)
+            return where(box.live, total, box.dead_value).to(boxes.element)
+
+        return [generate(self.label("_slope"), boxes.sizes, element)]
+
+    def slope_by_channel(self, plans: list[SSAValue]) -> Tensor:
+        def element(r: Value, c: Value) -> Value:
+            def add_bin(bin: Sequence[Value], total: Value) -> list[Value]:
+                assert self.cotangent
+                (slope,) = self.gather(plans, (r, c, *bin), zero)
+                return [muladd(slope, self.cotangent.widened(r, c, *bin), total)]
+
+            def add_row(p: Value, total: Value) -> list[Value]:
+                (row,) = fori_loop(
+                    BIN_AXES[3], "reduce", self.sizes[3], [zero], lambda q, row: add_bin((p, q), row)
+                )
+                return [total + row]
+
+            zero = constant(0, self.float)
+            return fori_loop(BIN_AXES[2], "reduce", self.sizes[2], [zero], add_row)[0]
+
+        return generate(self.label("_term"), self.sizes[:2], element, BIN_AXES[:2])
+
     def maps_gradient(self) -> list[Tensor]:
         plans = self.plans()
         searches = self.op.combiner() != "sum" and not self.argmax
@@ -141,3 +210,8 @@ class SamplingLowering(Sampler):
             body=Region(body),
         )
         return list(map(Tensor, emit(op), shapes))
+
+
+def _has_weight(plan: SSAValue) -> bool:
+    assert isinstance(plan.owner, taps.PlanOp)
+    return any(known_number(weight) != 0 for weight in plan.owner.sample.weights)
