@@ -26,6 +26,8 @@ SEPARATED_SUMS = 2**17
 STREAM_MEGABYTES = 16
 STRIP_LINES = 2**11
 """In a row of a strip. A second-level cache holds the few rows that are in use."""
+WRITE_BEHIND_MEGABYTES = 2
+"""Nothing fetches these lines ahead, so all but small results must stream."""
 
 
 def packed_images(nest: SamplingNest) -> Schedule:
@@ -278,7 +280,11 @@ def _through_tiles(nest: SamplingNest, width: int, *outer: str, maps_at: str | N
     schedule = schedule.then(optional(Schedule().pack("bins", at=outer[-1])))
     schedule = schedule.then(_channels_in_lanes(nest, width, at=outer[-1]))
     fetch = Schedule().prefetch("r", "p") if outer[-1] == "r" else Schedule()
-    return schedule.then(optional(fetch.expand_copies(nest.lanes)))
+    tuning = fetch.expand_copies(nest.lanes)
+    # Where a thread takes all the boxes in turn, it can store each one's bins while it pools the next.
+    if maps_at == "c_o" and not (by_rows or nest.scatters or nest.bins_channels_last):
+        tuning = Schedule().write_behind("r", "p").then(tuning).stream(WRITE_BEHIND_MEGABYTES)
+    return schedule.then(optional(tuning))
 
 
 def _widest_window(nest: SamplingNest) -> int | None:

@@ -40,6 +40,7 @@ SCHEDULING = {
     "roi-peel": "passes.vectors.peel:Peel",
     "roi-coalesce": "passes.vectors.coalesce:Coalesce",
     "roi-prefetch": "passes.memory.prefetch:Prefetch",
+    "roi-write-behind": "passes.memory.write_behind:WriteBehind",
     "roi-expand-copies": "passes.memory.expand_copies:ExpandCopies",
     "roi-stream": "passes.memory.stream:Stream",
     "roi-split-for-threads": "passes.threads.split_for_threads:SplitForThreads",

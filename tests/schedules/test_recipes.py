@@ -56,12 +56,20 @@ def scheduled(monkeypatch, f, *specs, target=TARGET):
 LAST = {"layout": "channels_last"}
 MAPS, HEATMAPS = rc.Spec((1, 64, 50, 50)), rc.Spec((2, 17, 64, 48))
 FRAME = rc.Spec((None, None, 3), "uint8")
-PACKED = "packed_images: tile group interchange maps bins unroll vectorize prefetch expand-copies parallelize"
+PACKED = (
+    "packed_images: tile group interchange maps bins unroll vectorize"
+    " write-behind expand-copies stream parallelize"
+)
 
 CPU = [
     (boxes(rc.crop_and_resize), "crop_and_resize", PACKED),
     (boxes(rc.roi_align), "align", PACKED),
-    (boxes(rc.roi_align, backward=True), "align_grad", PACKED.replace("unroll", "unroll separate vectorize")),
+    (
+        boxes(rc.roi_align, backward=True),
+        "align_grad",
+        "packed_images: tile group interchange maps bins unroll separate vectorize vectorize"
+        " prefetch expand-copies parallelize",
+    ),
     (
         boxes(rc.roi_align, **LAST, channels_last=True),
         "align",

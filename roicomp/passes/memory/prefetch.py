@@ -84,7 +84,7 @@ class Prefetch(NestPass):
             for copy in walk(loop)
             if isinstance(copy, simd.CopyOp) and copy.parent
             for part in copy.operands
-            if defined_in(part, loop) and _span(part)
+            if defined_in(part, loop) and span_of(part)
             for inner in self.loops(loop, self.over)
             if copy.parent.is_ancestor(inner) and upper_bound(inner.ub)
         ]
@@ -99,7 +99,7 @@ class Prefetch(NestPass):
                     _further_down(Buffer(load.buffer), self.rows).prefetch(list(map(Value, load.at)))
             return
         for inner, part in self.tiles(loop):
-            share = math.ceil(_span(part) / _per_line(part) / (upper_bound(inner.ub) or 1))
+            share = math.ceil(span_of(part) / _per_line(part) / (upper_bound(inner.ub) or 1))
             assert inner.body.block.first_op is not None
             with building(inner.body.block.first_op):
                 (ahead,) = _in_next_iteration(loop, [part])
@@ -234,7 +234,7 @@ def _vector_accesses(loop: scf.ForOp, interleaved: bool) -> list[simd.AccessOp]:
     return [op for op in walk(loop) if isinstance(op, simd.AccessOp) and fits(op)]
 
 
-def _span(view: SSAValue) -> int:
+def span_of(view: SSAValue) -> int:
     """The elements of a view into an array, if they form one run of bounded length. Else 0."""
     op, strides = view.owner, Buffer(view).strides
     if not isinstance(op, simd.ViewOp) or is_scratch(op.source) or is_image(op.source) or strides[-1] != 1:

@@ -18,7 +18,7 @@ class Stream(NestPass):
 
     store v  ->  if the array has more than `megabytes`: streaming store v, else store v
 
-    A line that is only partly streamed is slow. So short rows that share lines are left alone, unless `peel`
+    A line that is only partly streamed is slow. So short rows that share lines are left alone, unless a pass
     has aligned their vectors, and a masked store streams only in rows of whole lines.
     """
 

@@ -70,6 +70,8 @@ class _Reordering(NestPass):
 
     def rewrite(self, nest: simd.NestOp) -> None:
         loop = self.loop_over(nest, "box")
+        if kind_of(loop) == "ordered":
+            self.refuse(f"along r, {simd.LOOP_KINDS['ordered']}. Apply this before write-behind")
         accesses = map_accesses(loop)
         image = accesses[0].memref.owner if accesses else None
         if not isinstance(image, simd.ImageOp) or image.parent_op() is not loop or loop.iter_args:
