@@ -118,19 +118,18 @@ class AnySize:
 
     @classmethod
     def of(cls, graph: Graph) -> "AnySize | None":
-        ops = [node for node in graph.nodes if not _only_serves(node)]
-        if (
-            len(ops) != 1
-            or definition_of(ops[0].op) not in ANY_SIZE
-            or ops[0].options.get("mode", "avg") != "avg"
-        ):
+        types = value_types(graph)
+        ops = [node for node in graph.nodes if not _only_serves(node, types)]
+        if len(ops) != 1 or definition_of(ops[0].op) not in ANY_SIZE:
             return None
         shared = cls(graph, ops[0])
         plane = shared.maps[0][1:]
-        # Each tensor must be a table of boxes, maps or bins. Only maps have a dynamic height and width.
-        shapes = [key[0] for key in value_types(graph) if key and len(key[0]) > 2]
+        if 0 in shared.bins or int in map(type, plane[1:]) or ops[0].options.get("mode", "avg") != "avg":
+            return None
+        # Each tensor must be a table of boxes, maps or bins, and an argument must give the channel count.
+        shapes = [key[0] for key in types if key and len(key[0]) > 2]
         known = all([shape[1:] == shared.bins or shape[1:4] == plane for shape in shapes])
-        return shared if known and 0 not in shared.bins and int not in map(type, plane[1:]) else None
+        return shared if known and any([key and len(key[0]) > 2 for _, key in graph.arguments]) else None
 
     @cached_property
     def graph(self) -> Graph:
@@ -181,9 +180,9 @@ class AnySize:
         return work <= (SMALL_CALL if sparse and columns >= FILLED_ROW and not few else TINY_CALL)
 
 
-def _only_serves(node: Node) -> bool:
+def _only_serves(node: Node, types: Sequence[TensorKey]) -> bool:
     """Whether it prepares an op's boxes or scale, or is a step in taking the gradient for a map."""
     ranks = {len(shape) for shape, _, _ in node.results}
     if node.op in MOVES:
-        return max(ranks) <= 2
+        return max(*ranks, len(types[node.operands[0][1][0]][0])) <= 2
     return node.op == "roi.full" or (node.op in ("watch", "save", "restore", "pull") and ranks <= {4})
