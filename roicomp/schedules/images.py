@@ -26,7 +26,7 @@ def transposed(nest: SamplingNest) -> Schedule:
     if widest:
         schedule = schedule.unroll("wide_i", "wide_j", *[f"wide_{c}" for c in channels], at="wide_p_i")
         schedule = schedule.vectorize("wide_q", nest.lanes)
-    tuning = Schedule().coalesce().stream(STREAM_MEGABYTES)
+    tuning = Schedule().coalesce().stream(STREAM_MEGABYTES).prefetch("p_o")
     return schedule.then(optional(tuning)).parallelize("r", "p_o_part")
 
 
@@ -58,7 +58,7 @@ def warped(nest: SamplingNest) -> Schedule:
     schedule = schedule.then(optional(off_image))
     schedule = schedule.then(optional(Schedule().precompute("q_i").vectorize("q_i_taps", nest.lanes)))
     schedule = schedule.unroll("i", "j", *channels).vectorize("q_i", nest.lanes)
-    tuning = Schedule().coalesce().stream(STREAM_MEGABYTES).prefetch("q_o", rows=ROWS_AHEAD)
+    tuning = Schedule().coalesce().stream(STREAM_MEGABYTES).prefetch("q_o", rows=ROWS_AHEAD).prefetch("p_i")
     return schedule.then(optional(tuning)).parallelize("r", "p_o")
 
 

@@ -105,7 +105,7 @@ CPU = [
     (
         boxes(rc.roi_align_rotated, channels=1),
         "align_rotated",
-        "along_bins: tile interchange vectorize parallelize",
+        "across_bins: interchange unroll vectorize coalesce parallelize",
     ),
     (boxes(rc.roi_pool), "pool", PACKED),
     (
@@ -157,13 +157,13 @@ CPU = [
         (partial(rc.resized_crop, output_size=32), FRAME, rc.Spec((None, 4))),
         "resized_crop",
         "transposed: tile interchange split-for-threads place-plan separate-transposed vectorize vectorize"
-        " expand-copies unroll vectorize coalesce stream parallelize vectorize",
+        " expand-copies unroll vectorize coalesce stream prefetch parallelize vectorize",
     ),
     (
         (partial(rc.warp, output_size=32), FRAME, rc.Spec((None, 2, 3))),
         "warp_affine",
-        "warped: tile tile interchange precompute vectorize unroll vectorize coalesce"
-        " stream prefetch parallelize",
+        "warped: tile tile interchange partition unroll vectorize precompute vectorize unroll vectorize"
+        " coalesce stream prefetch prefetch parallelize",
     ),
     (
         (partial(rc.paste_masks, image_size=99), rc.Spec((None, 28, 28)), rc.Spec((None, 4))),

@@ -41,8 +41,8 @@ class Prefetch(NestPass):
     for r: for p: ...; copy tile to y[r]  ->  for r: for p: prefetch a share of y[r + 1]; ...; copy ...
 
     A staged tile is fetched in equal shares along the inner loop `over`, since a burst would stall.
-    Vectors that are loaded or stored in place are each fetched beside their access. Where several loops
-    `over` go through whole arrays in turn, the one with most arithmetic fetches for them all.
+    Vectors that are loaded or stored in place are each fetched beside their access, unless they stream.
+    Where several loops `over` go through whole arrays in turn, the one with most arithmetic fetches for all.
     With `rows`, each load from a map inside `at` instead fetches the pixels that many rows further down.
     `apart` is for vectors that lie far from each other, which need every line that they may straddle.
     With `image`, it is the next image that is fetched, whole, in shares along `over`, if the cache has room.
@@ -225,6 +225,8 @@ def _vector_accesses(loop: scf.ForOp, interleaved: bool) -> list[simd.AccessOp]:
     """Accesses along memory to large arrays, as opposed to those with a value for each box and channel."""
 
     def fits(op: simd.AccessOp) -> bool:
+        if isinstance(op, simd.StoreOp) and op.stream is not None:  # it goes round the caches
+            return False
         distance = lane_distance(op)
         if is_scratch(op.buffer) or not (distance == 1 or (interleaved and distance in INTERLEAVED)):
             return False
