@@ -242,6 +242,8 @@ def channel_tile(nest: SamplingNest, lines: int) -> int:
 
 
 def _packed_width(nest: SamplingNest) -> int:
+    if nest.stored and nest.adaptive and not nest.scatters and nest.line < nest.channels < 2 * nest.line:
+        return _widest_tile(nest, 2)  # two blocks would pad as much, and go through every list of taps twice
     if nest.has_argmax:
         lines = 2  # each lane's argmax needs a register too
     elif not nest.stored or nest.bins_channels_last:
