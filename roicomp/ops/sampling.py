@@ -191,10 +191,8 @@ def _remedy_for_picture(x: Tensor, name: str) -> str:
         return ""
     if len(sizes) == 3:
         return f"{crops} np.asarray({name}).transpose(2, 0, 1)[None]"
-    # Float maps 1 pixel wide are common in temporal models, so floats must look more like frames than bytes.
-    side = min(sizes[1:3])
-    are_frames = side > 32 if x.element == "uint8" else side >= 64 and sizes[-1] == 3
-    if not are_frames or "channels" in x.layout:
+    # Floats of this shape may well be a narrow crop of a feature map, or the top of a pyramid.
+    if x.element != "uint8" or min(sizes[1:3]) <= 32 or "channels" in x.layout:
         return ""
     return (
         f". For frames of shape [N, H, W, C], pass {name}.transpose(0, 3, 1, 2). "

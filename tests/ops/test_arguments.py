@@ -217,9 +217,8 @@ def test_bad_arguments(engine, call, message, error):
         engine(call)()
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "float32"])
-def test_a_batch_of_frames_is_not_a_map(dtype):
-    frames, pool = np.ones((3, 64, 80, 3), dtype), rc.interpret(align)
+def test_a_batch_of_frames_is_not_a_map():
+    frames, pool = np.ones((3, 64, 80, 3), "uint8"), rc.interpret(align)
     with pytest.raises(rc.ArgumentError, match=r"pass input.transpose\(0, 3, 1, 2\)"):
         pool(frames, BOXES)
     assert pool(frames.transpose(0, 3, 1, 2), BOXES).shape[1] == 3
@@ -228,7 +227,8 @@ def test_a_batch_of_frames_is_not_a_map(dtype):
 
 def test_other_narrow_maps_are_not_taken_for_frames():
     wide, narrow, column = (np.ones((3, 64, 80, width), "float32") for width in (6, 3, 1))
-    assert rc.interpret(align)(column, BOXES).shape == rc.interpret(pyramid)([wide, narrow]).shape[:2] + SIZE
+    for x in (narrow, column):
+        assert rc.interpret(align)(x, BOXES).shape == rc.interpret(pyramid)([wide, narrow]).shape[:2] + SIZE
     backward = rc.interpret(rc.roi_align_backward)(narrow[:, :, :2], BOXES, narrow.shape)
     assert backward.shape == narrow.shape
 
