@@ -102,9 +102,9 @@ def _few_channels(nest: Nest) -> bool:
 
 
 def _has_line_of_points(nest: SamplingNest) -> bool:
-    plain_sum = _is_plain(nest) and nest.facts.combiner == "sum" and not nest.scatters
+    plain_gather = _is_plain(nest) and not (nest.scatters or nest.has_argmax)
     own_taps = nest.facts.plan == "computed" and not nest.position_sensitive
-    return plain_sum and own_taps and _few_channels(nest) and max(nest.rows, nest.columns) > 2
+    return plain_gather and own_taps and _few_channels(nest) and max(nest.rows, nest.columns) > 2
 
 
 def _dots_at_points(nest: Nest) -> bool:

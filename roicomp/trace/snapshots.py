@@ -49,7 +49,7 @@ class Snapshot:
             version, array = adapter_of(array).state(array, self.closed_over)
             if array is None:
                 return version, None
-        seen = array if array.nbytes <= SMALL_BYTES else array.flat[:: array.size // SAMPLES | 1]
+        seen = array.ravel("K") if array.nbytes <= SMALL_BYTES else array.flat[:: array.size // SAMPLES | 1]
         return (version, array.shape, array.dtype, seen.tobytes()), array
 
     def matches(self, array: Any) -> bool:
@@ -72,6 +72,7 @@ class Snapshot:
             )
         if self.key is not None:
             _left_alone.add(self.key)
+            self.key = None  # a later `pull` should not read all of it each time
 
     def __str__(self) -> str:
         return "a closed-over array" if self.closed_over else f"the argument {self.name}"
