@@ -45,8 +45,8 @@ def in_window(nest: SamplingNest) -> Schedule:
     schedule = schedule.tile("p", ROWS).interchange("q", "p_i").partition("q").separate("p_o")
     schedule = schedule.unroll("i", at="p_o").unroll("j", at="p_o")
     schedule = schedule.vectorize("x", nest.lanes).vectorize("q", nest.lanes)
-    schedule = schedule.vectorize("q_out", nest.target.vector_bits // 8)
-    return schedule.then(optional(Schedule().stream(4 * STREAM_MEGABYTES))).parallelize("r")
+    fill = Schedule().peel("q_out").vectorize("q_out", nest.target.vector_bits // 8)
+    return schedule.then(optional(fill.stream(4 * STREAM_MEGABYTES))).parallelize("r")
 
 
 def warped(nest: SamplingNest) -> Schedule:

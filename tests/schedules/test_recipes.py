@@ -169,7 +169,7 @@ CPU = [
         (partial(rc.paste_masks, image_size=99), rc.Spec((None, 28, 28)), rc.Spec((None, 4))),
         "paste_masks",
         "in_window: interchange place-plan partition tile interchange partition separate unroll unroll"
-        " vectorize vectorize vectorize stream parallelize vectorize",
+        " vectorize vectorize peel vectorize stream parallelize vectorize",
     ),
     ((rc.spatial_softmax, HEATMAPS), "softmax", "map_by_map: join vectorize prefetch stream parallelize"),
     ((rc.spatial_soft_argmax, HEATMAPS), "moments", "map_by_map: vectorize prefetch parallelize"),
