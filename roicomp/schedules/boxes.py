@@ -37,13 +37,17 @@ def packed_images(nest: SamplingNest) -> Schedule:
     schedule = (
         Schedule().tile("c", width).group(BAND, parts=parts if parts > 1 and not nest.scatters else None)
     )
-    return schedule.then(_through_tiles(nest, width, "n", "c_o", "r", maps_at="c_o")).parallelize("n", "c_o")
+    tasks = _tasks(nest, "n", "c_o")
+    return schedule.then(_through_tiles(nest, width, "n", "c_o", "r", maps_at=tasks[-1])).parallelize(*tasks)
 
 
 def packed_windows(nest: SamplingNest) -> Schedule:
     """The same, but copy only the window that each box touches."""
     width = _packed_width(nest)
     schedule = Schedule().tile("c", width)
+    if _in_bands(nest):
+        schedule = schedule.group().then(_through_tiles(nest, width, "n", "c_o", "r", maps_at="r"))
+        return schedule.parallelize("n", "c_o", "band")
     schedule = schedule if nest.sparse else schedule.sort(BAND)
     schedule = schedule.then(_through_tiles(nest, width, "c_o", "r", maps_at="r"))
     return schedule.parallelize("c_o") if nest.scatters else schedule.parallelize("c_o", "r")
@@ -54,7 +58,8 @@ def in_place(nest: SamplingNest) -> Schedule:
     width = channel_tile(nest, IN_PLACE_LINES)
     schedule = Schedule().tile("c", width)
     if nest.scatters:
-        return schedule.group().then(_through_tiles(nest, width, "n", "c_o", "r")).parallelize("n", "c_o")
+        schedule = schedule.group().then(_through_tiles(nest, width, "n", "c_o", "r"))
+        return schedule.parallelize(*_tasks(nest, "n", "c_o"))
     if not nest.bins_channels_last:
         return schedule.then(_through_tiles(nest, width, "r", "c_o")).parallelize("r", "c_o")
     if nest.channels > nest.lanes and nest.channels % width:
@@ -124,7 +129,8 @@ def bin_by_bin(nest: SamplingNest) -> Schedule:
 def scalars(nest: SamplingNest) -> Schedule:
     """No vectors, where there is too little work on each pixel to repay moving it."""
     if nest.scatters:
-        schedule, shared = Schedule().group().interchange(*nest.order("n", "c", "r")), ("n", "c")
+        schedule, shared = Schedule().group().interchange(*nest.order("n", "c", "r")), _tasks(nest, "n", "c")
+        schedule = schedule.own_rows("r") if _in_bands(nest) else schedule
     else:
         schedule, shared = Schedule().interchange(*nest.order("c", "r")), ("c", "r")
     schedule = schedule.unroll("i", "j") if nest.stored and not nest.has_argmax else schedule
@@ -145,6 +151,15 @@ def to_argmax(nest: SamplingNest) -> Schedule:
 def one_channel(nest: SamplingNest) -> Schedule:
     """A fused reader wants a single channel."""
     return Schedule().parallelize(nest.outer[0])
+
+
+def _in_bands(nest: SamplingNest) -> bool:
+    """Whether threads may share a gradient's rows, where its images and blocks of channels are too few."""
+    return nest.scatters and not (nest.facts.searches or nest.position_sensitive)
+
+
+def _tasks(nest: SamplingNest, *axes: str) -> tuple[str, ...]:
+    return (*axes, "band") if _in_bands(nest) else axes
 
 
 def _few_channels(nest: SamplingNest) -> bool:
@@ -187,14 +202,9 @@ def _rows_repay_separating(nest: SamplingNest) -> bool:
     )
 
 
-def _adds_to_unpadded_tile(nest: SamplingNest) -> bool:
-    """That is slower than adding in place."""
-    return nest.variant == "large" and nest.scatters and not nest.adaptive
-
-
 def _windows_suffice(nest: SamplingNest) -> bool:
     """Only a box that taps all of its window is sure to repay copying it from a large image."""
-    dense_taps = nest.variant == "large" and nest.adaptive and (nest.scatters or _few_channels(nest))
+    dense_taps = nest.variant == "large" and nest.adaptive and _few_channels(nest)
     # With windows, a 16-bit gradient would need a float32 copy of the maps to sum in. Whole images do not.
     return (nest.sparse or dense_taps) and not nest.rounded
 
@@ -219,7 +229,7 @@ RECIPES: Table[SamplingNest] = (
     (lambda n: _few_channels(n) and not n.stored and _bins_fill_lanes(n, LONG_LINE), along_bins),
     (lambda n: _few_channels(n) and _rows_repay_separating(n), along_rows),
     (lambda n: _few_channels(n) and _interleaved(n) and not n.scatters, in_place),
-    (lambda n: _few_channels(n) and (n.sparse or n.channels == 1 or _adds_to_unpadded_tile(n)), scalars),
+    (lambda n: _few_channels(n) and (n.sparse or n.channels == 1), scalars),
     (_lines_repay_peeling, line_by_line),
     (lambda n: n.maps_channels_last and (n.sparse or (n.bins_channels_last and not n.scatters)), in_place),
     (lambda n: n.sparse and _separable(n), along_rows),
@@ -263,12 +273,13 @@ def _channels_in_lanes(nest: SamplingNest, width: int, at: str | None = None) ->
     # A few samples, once unrolled, share the geometry of their row and column.
     few_samples = nest.facts.plan == "computed" and set(nest.facts.samples) <= {1, 2}
     short_taps = nest.stored and not nest.has_argmax and width <= 2 * nest.line
-    schedule = Schedule().unroll("i", "j", at=at) if few_samples or short_taps else Schedule()
+    unrolled = Schedule().unroll("i", "j", at=at) if few_samples or short_taps else Schedule()
+    vectors = Schedule().vectorize("c_i", width) if width > 1 else Schedule()
     if at and nest.scatters and nest.adaptive:
         # The boxes that are left have many taps. The sums of the first pass must fit a thread's scratch.
         widest = SEPARATED_SUMS // (width * (nest.rows if at == "r" else 1))
-        schedule = schedule.then(optional(Schedule().separate(at, widest).vectorize("wide_c_i", width)))
-    return schedule.vectorize("c_i", width) if width > 1 else schedule
+        return unrolled.then(optional(Schedule().separate(at, widest).vectorize("wide_c_i", width)), vectors)
+    return vectors.then(unrolled)  # the same code as in the other order, and quicker to compile
 
 
 def _through_tiles(nest: SamplingNest, width: int, *outer: str, maps_at: str | None = None) -> Schedule:
@@ -276,10 +287,15 @@ def _through_tiles(nest: SamplingNest, width: int, *outer: str, maps_at: str | N
     by_rows = nest.keeps_bins and nest.rows * nest.columns * width > BINS_TILE
     outer = (*outer, "p") if by_rows else outer
     schedule = Schedule().interchange(*nest.order(*outer, "c_i"))
-    schedule = (
-        schedule.pack("features" if _searches_few(nest) else "maps", at=maps_at) if maps_at else schedule
+    maps = (
+        Schedule().pack("features" if _searches_few(nest) else "maps", at=maps_at) if maps_at else Schedule()
     )
-    schedule = schedule.then(optional(Schedule().pack("bins", at=outer[-1])))
+    bins = optional(Schedule().pack("bins", at=outer[-1]))
+    if _in_bands(nest):
+        # Half an image, padded to whole vectors, takes no more memory than all of it.
+        schedule = schedule.then(bins).own_rows("r", 2 if nest.variant == "large" else 1).then(maps)
+    else:
+        schedule = schedule.then(maps, bins)
     schedule = schedule.then(_channels_in_lanes(nest, width, at=outer[-1]))
     fetch = Schedule().prefetch("r", "p") if outer[-1] == "r" else Schedule()
     tuning = fetch.expand_copies(nest.lanes)

@@ -163,6 +163,10 @@ LEGAL = {
     "collapse a gradient's boxes and channels": (gradient, FUSED.collapse_loops("r", "c")),
     "coalesce": (rotated, FUSED.vectorize("q", 4).coalesce()),
     "own-rows": (gradient, BY_IMAGE.own_rows("r").pack("maps", at="band").parallelize("n", "c_o", "band")),
+    "own-rows with windows": (
+        gradient,
+        BY_IMAGE.own_rows("r", 2).pack("maps", at="r").separate("r").parallelize("n", "c_o", "band"),
+    ),
     "sort": (align, FUSED.sort(20)),
     "sort-rows": (align, FUSED.interchange("p", "c").sort_rows(4).parallelize("r")),
     "group": (align, FUSED.group(20)),

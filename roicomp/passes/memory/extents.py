@@ -46,8 +46,10 @@ class Extent:
             return cls(
                 linear.plus(Linear(moving), -1), loops[0][0].ub, step, tuple((f, n // step) for f, n in loops)
             )
-        if isinstance(window, simd.WithinOp) and not any(defined_in(v, scope) for v in window.operands[1:]):
-            return cls(Linear.of(window.start), window.count)
+        while isinstance(window, simd.WithinOp):  # a window may lie in a wider one that holds for longer
+            if not any(defined_in(v, scope) for v in window.operands[1:]):
+                return cls(Linear.of(window.start), window.count)
+            window = window.value.owner
         return WHOLE
 
     def length(self, buffer: Buffer, axis: int) -> Value:

@@ -29,7 +29,7 @@ class SeparableScatter:
     window: simd.WithinOp
     """It declares x."""
     factors: Sequence[Value]
-    """wx, wy and the value."""
+    """wx, the amount that it multiplies, and the value in that."""
 
     @classmethod
     def match(
@@ -40,11 +40,13 @@ class SeparableScatter:
             return None
         addition = stores[0].value.owner
         weighted = addition.operands[1].owner if isinstance(addition, simd.MulAddOp) else None
+        if isinstance(weighted, simd.SelectOp):  # own-rows zeroes what falls outside a band
+            weighted = weighted.operands[1].owner
         windows = [op for op in sources_of(stores[0].indices, across) if isinstance(op, simd.WithinOp)]
         if not isinstance(weighted, arith.MulfOp) or defined_in(weighted.rhs, down) or len(windows) != 1:
             return None
         assert isinstance(addition, Operation)
-        factors = [Value(each) for each in (addition.operands[0], weighted.lhs, weighted.rhs)]
+        factors = [Value(each) for each in (*addition.operands[:2], weighted.rhs)]
         return cls(bins, down, across, stores[0], windows[0], factors)
 
     def with_role(self, role: str) -> list[scf.ForOp]:
@@ -52,7 +54,7 @@ class SeparableScatter:
 
     def emit(self, widest: Value) -> None:
         """In both passes, neighbouring additions go to different places, so none waits for the last."""
-        scope, (wx, wy, value) = self.bins[0], self.factors
+        scope, (wx, amount, value) = self.bins[0], self.factors
         rows, columns, channels = map(self.with_role, ("bin_row", "bin_column", "channel"))
         start, width = Value(self.window.start), Value(self.window.count)
         sizes = [upper_bound(loop.ub) or 0 for loop in rows]
@@ -70,19 +72,19 @@ class SeparableScatter:
             self.again(rows, mapping, "row_"),
             self.again(channels, mapping),
         ):
-            x, weight, amount = recompute([self.window.value, wx.ssa, value.ssa], scope, mapping)
+            x, weight, term = recompute([self.window.value, wx.ssa, value.ssa], scope, mapping)
             at = [x - start, *place(mapping)]
-            sums[at] = muladd(weight, amount, sums[at])
+            sums[at] = muladd(weight, term, sums[at])
         mapping = {}
         with (
             self.again([*rows, self.down], mapping),
             dsl.loop("x", "parallel", width) as x,
             self.again(channels, mapping),
         ):
-            mapping[self.window.result] = (start + x).ssa
-            weight, *pixel = recompute([wy.ssa, *self.store.indices], scope, mapping)
+            mapping |= {self.window.result: (start + x).ssa, value.ssa: sums[x, *place(mapping)].ssa}
+            term, *pixel = recompute([amount.ssa, *self.store.indices], scope, mapping)
             target = Buffer(self.store.memref)
-            target[pixel] = muladd(weight, sums[x, *place(mapping)], target[pixel])
+            target[pixel] = target[pixel] + term
 
     @contextmanager
     def again(self, loops: Sequence[scf.ForOp], mapping: ValueMap, prefix: str = "") -> Iterator[None]:

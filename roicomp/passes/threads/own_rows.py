@@ -2,6 +2,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import dropwhile
 
 from xdsl.dialects import arith, memref, scf
 from xdsl.dialects.builtin import i32
@@ -14,15 +15,16 @@ from roicomp.ir.analysis import (
     index_of,
     largest_size,
     loops_around,
+    loops_in,
     map_stores,
     slice_of,
 )
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX, building
 from roicomp.ir.dsl import Value, ceil_div, clamp, fori_loop, maximum, result_of, when, where
-from roicomp.ir.effects import read_in, written_in
+from roicomp.ir.effects import has_effects, read_in, written_in
 from roicomp.ir.rewriting import ValueMap, clone, recompute, replace
-from roicomp.ir.roles import Axis, axis_of, kind_of
+from roicomp.ir.roles import Axis, axis_of, kind_of, role_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.threads.split_for_threads import parts_for_threads
 from roicomp_dialects import simd
@@ -38,13 +40,19 @@ class OwnRows(NestPass):
     for at: map[y, x] += v  ->  for band: for at: if any y is in the band: map[y, x] += v if y is, else 0
 
     A pixel gets its terms in the same order for any number of bands. The test runs in copies of the loops
-    inside `at`, named `q_test` and so on. It pays where the taps of one iteration lie close together.
+    inside `at`, named `q_test` and so on, unless a box's window decides it. It pays where the taps of one
+    iteration lie close together. With `parts`, there are that many times as many bands, so that a packed
+    band takes less memory.
     """
 
     name = "roi-own-rows"
     NEEDS = "It must add to a map with scalars, so apply this before vectorize and before packing the maps. "
 
     at: str
+    parts: int = 1
+
+    def check_options(self) -> None:
+        self.check_range("parts", 1, 1024)
 
     def needs(self) -> tuple[str, ...]:
         return (self.at,)
@@ -73,15 +81,21 @@ class OwnRows(NestPass):
             self.refuse(f"the taps are listed inside {self.at}. Apply this before place-plan or precompute")
         with building(scope):
             wanted, height = parts_for_threads(tasks), largest_size(image, 1)
-            depth = ceil_div(height, maximum(wanted, 1))
+            depth = ceil_div(height, maximum(wanted, 1) * self.parts)
             bands = ceil_div(height, maximum(depth, 1))
             with dsl.loop(BAND, "parallel", bands) as band:
                 start = band * depth
                 window = _Window(start, dsl.minimum(maximum(image.size(1) - start, 0), depth))
                 with building(terminator(at.body)):
-                    _skip_unless_touched(at, stores, window, bands)
+                    *body, _ = dropwhile(lambda op: not has_effects(op), at.body.ops)
+                    declared = _declared_rows(stores, at)
+                    shared = window.intersect(*recompute(declared, at, {}), depth) if declared else None
+                    with when(shared.count > 0 if shared else _touches(at, stores, window, bands)):
+                        clone(body, {})
+                for op in reversed(body):
+                    replace(op)
                 for store in map_stores(at):
-                    _confine(store, window)
+                    _confine(store, window, shared)
                 clone([scope], {})
         replace(scope)
 
@@ -98,12 +112,19 @@ class _Window:
         nearest = clamp(y, self.start.to(i32), (self.start + self.count - 1).to(i32))
         return nearest, nearest.equals(y) & (self.count > 0)
 
+    def intersect(self, start: Value, count: Value, most: Value) -> "_Window":
+        """`most` bounds the count for the whole call, which tells `pack` how much room a tile needs."""
+        first, stop = maximum(start, self.start), dsl.minimum(start + count, self.start + self.count)
+        return _Window(first, dsl.minimum(maximum(stop - first, 0), most))
 
-def _skip_unless_touched(
-    at: scf.ForOp, stores: Sequence[memref.StoreOp], window: _Window, bands: Value
-) -> None:
-    """Put the loop's body under the test. A single band needs none."""
-    *body, _ = at.body.ops
+    def declare(self, row: Value) -> Value:
+        return result_of(
+            simd.WithinOp.make([INDEX], value=row.ssa, start=self.start.ssa, count=self.count.ssa)
+        )
+
+
+def _touches(at: scf.ForOp, stores: Sequence[memref.StoreOp], window: _Window, bands: Value) -> Value:
+    """Whether an iteration adds to the band. A single band needs no test."""
 
     def any_inside(
         rows: list[SSAValue], loops: Sequence[scf.ForOp], mapping: ValueMap, found: Value
@@ -126,13 +147,19 @@ def _skip_unless_touched(
         here = [store for store in stores if store.parent is block]
         loops = [loop for loop in reversed(loops_around(here[0])) if at.is_ancestor(loop) and loop is not at]
         touched = any_inside([store.indices[1] for store in here], loops, {}, touched)
-    with when(touched > 0):
-        clone(body, {})
-    for op in reversed(body):
-        replace(op)
+    return touched > 0
 
 
-def _confine(store: memref.StoreOp, window: _Window) -> None:
+def _declared_rows(stores: Sequence[memref.StoreOp], at: scf.ForOp) -> tuple[SSAValue, SSAValue] | None:
+    """The start and count of a box's window, if `at` is over boxes and the window holds the stores' rows."""
+    rows = [store.indices[1].owner for store in stores]
+    window, *others = {(op.start, op.count) if isinstance(op, simd.WithinOp) else None for op in rows}
+    if role_of(at) != "box" or window is None or others:
+        return None
+    return None if any(depends_on(window, index_of(loop), at) for loop in loops_in(at)[1:]) else window
+
+
+def _confine(store: memref.StoreOp, window: _Window, shared: _Window | None) -> None:
     """A tap outside the band adds zero to a row inside it. A branch would often be mispredicted."""
     addition = store.value.owner
     assert isinstance(addition, simd.MulAddOp | arith.AddfOp)
@@ -143,9 +170,7 @@ def _confine(store: memref.StoreOp, window: _Window) -> None:
     )
     with building(load):
         row, inside = window.nearest(store.indices[1])
-        within = simd.WithinOp.make(
-            [INDEX], value=row.to(INDEX).ssa, start=window.start.ssa, count=window.count.ssa
-        )
-        load.operands[2] = store.operands[3] = result_of(within).ssa
+        row = window.declare(row.to(INDEX))
+        load.operands[2] = store.operands[3] = (shared.declare(row) if shared else row).ssa
     with building(addition):
         addition.operands[1] = where(inside, Value(addition.operands[1]), 0).ssa
