@@ -57,7 +57,7 @@ LAST = {"layout": "channels_last"}
 MAPS, HEATMAPS = rc.Spec((1, 64, 50, 50)), rc.Spec((2, 17, 64, 48))
 FRAME = rc.Spec((None, None, 3), "uint8")
 PACKED = (
-    "packed_images: tile group interchange maps bins unroll vectorize"
+    "packed_images: tile group interchange maps bins vectorize unroll"
     " write-behind expand-copies stream parallelize"
 )
 
@@ -67,7 +67,7 @@ CPU = [
     (
         boxes(rc.roi_align, backward=True),
         "align_grad",
-        "packed_images: tile group interchange maps bins unroll separate vectorize vectorize"
+        "packed_images: tile group interchange bins own-rows maps unroll separate vectorize vectorize"
         " prefetch expand-copies parallelize",
     ),
     (
@@ -78,7 +78,7 @@ CPU = [
     (
         boxes(rc.roi_align, channels=32, **LAST, channels_last=True),
         "align",
-        "in_place: tile sort interchange unroll vectorize stream parallelize",
+        "in_place: tile sort interchange vectorize unroll stream parallelize",
     ),
     (
         boxes(rc.roi_align, count=FEW),
@@ -95,7 +95,7 @@ CPU = [
     (
         boxes(rc.roi_align, channels=1, backward=True),
         "align_grad",
-        "scalars: group interchange unroll parallelize",
+        "scalars: group interchange own-rows unroll parallelize",
     ),
     (
         boxes(rc.roi_align_rotated, count=FEW),
@@ -122,7 +122,7 @@ CPU = [
     (
         boxes(rc.ps_roi_align, channels=49 * 21),
         "ps_align",
-        "bin_by_bin: tile group interchange maps unroll vectorize expand-copies parallelize",
+        "bin_by_bin: tile group interchange maps vectorize unroll expand-copies parallelize",
     ),
     (
         boxes(rc.ps_roi_pool, channels=49 * 21, count=FEW),

@@ -248,4 +248,8 @@ def _take_over_gradient(
     )
     if not (once and all(map(scope.is_ancestor, map_stores(nest)))):
         return None
-    return Buffer.image(take_over_results(nest, chosen), chosen.index)
+    with building(chosen):
+        result = Buffer.image(take_over_results(nest, chosen), chosen.index)
+    # Even asking for their size would keep the sums allocated.
+    image.ssa.replace_uses_with_if(result.ssa, lambda use: isinstance(use.operation, memref.DimOp))
+    return result
