@@ -265,7 +265,7 @@ ILLEGAL = [
     (align_last, FUSED.tile("c", 4).pack("bins", at="r"), "already lies along c_i"),
     (gradient, FUSED.separate("q"), "its columns of bins inside it. Name r"),
     (gradient, FUSED.widen_sums().separate("r"), "only the gradient of a sum over stored plans"),
-    (box_gradient, FUSED.separate("p", on="align_slope"), "It must be a gather"),
+    (box_gradient, FUSED.separate("p"), "It must be a gather"),
     (align, FUSED.place_plan("c").separate("r"), "a plan is built inside the loops of r"),
     (rotated, FUSED.separate("c"), "only a sum or maximum over stored plans"),
     (align, FUSED.interchange("c", "r").separate("c"), "the box must be chosen outside c"),

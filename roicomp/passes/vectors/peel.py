@@ -37,7 +37,7 @@ class Peel(NestPass):
     def rewrite(self, nest: simd.NestOp) -> None:
         for each in self.loops(nest, self.axis):
             if guide := _guide(each):
-                self.check_growth(each, 3)
+                self.check_growth(each, 2)
                 with building(each):
                     self.in_lines(each, guide)
                 replace(each)
@@ -45,20 +45,21 @@ class Peel(NestPass):
     def in_lines(self, scalar: scf.ForOp, guide: Access) -> None:
         lanes = CACHE_LINE_BITS // Buffer(guide.memref).element.bitwidth
         body, count = Lanes(scalar, lanes, self.refuse), Value(scalar.ub)
-        buffer, *first = recompute(
+        buffer, *origin = recompute(
             [guide.memref, *guide.indices], scalar, {index_of(scalar): constant(0).ssa}
         )
-        skipped = Buffer(buffer.ssa).line_offset(first)
-        with when(skipped > 0):
-            position = iota(lanes) - skipped
-            body.run(0 - skipped, (), (position >= 0) & (position < count))
-        start = where(skipped > 0, lanes - skipped, 0)
-        whole = maximum(count - start, 0) // lanes
-        with loop(axis_of(scalar).part("line"), "parallel", whole) as line:
-            body.run(start + line * lanes, (), None)
-        start += whole * lanes
-        with when(start < count):
-            body.run(start, (), iota(lanes) < count - start)
+        skipped = Buffer(buffer.ssa).line_offset(origin)
+        first = where(skipped > 0, lanes - skipped, 0)
+        whole = maximum(count - first, 0) // lanes
+        tail = first + whole * lanes
+        # The two masked vectors share one copy of the body, which is quicker to compile.
+        with loop(axis_of(scalar).part("end"), "parallel", 2) as end:
+            is_head = end.equals(0)
+            start = where(is_head, -skipped, tail)
+            with when(where(is_head, skipped > 0, tail < count)):
+                body.run(start, (), (iota(lanes) >= -start) & (iota(lanes) < count - start))
+            with loop(axis_of(scalar).part("line"), "parallel", where(is_head, whole, 0)) as line:
+                body.run(first + line * lanes, (), None)
 
 
 def _guide(scalar: scf.ForOp) -> Access | None:

@@ -5,10 +5,8 @@ func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> {
   func.return %y : tensor<?xf32>
 }
 
-// CHECK:      simd.line_offset %[[Y:[a-z_]+]]
-// CHECK:      scf.if
+// CHECK:      simd.line_offset
+// CHECK:      scf.for %d0_end
 // CHECK:        simd.store {{.*}} mask(
-// CHECK:      scf.for %d0_line
-// CHECK-NOT:    mask(
-// CHECK:      scf.if
-// CHECK:        simd.store {{.*}} mask(
+// CHECK:        scf.for %d0_line
+// CHECK-NOT:      mask(
