@@ -183,6 +183,12 @@ def test_wide_and_single_channels(gpu, rng, channels, layout, channels_last):
     check(gpu, rng, OPS["align_fixed"].bind((4, 3), channels_last=channels_last), [x, boxes], (0,))
 
 
+def test_a_crop_of_few_channels_is_filled_off_the_map(gpu, rng):
+    boxes = np.float32([[0, 0.2, 0.1, 1.5, 0.9], [0, 2, 2, 3, 3]])
+    (y,) = check(gpu, rng, OPS["crop"].bind(), [noise(rng, (1, 3, 5, 9)), boxes], ())
+    assert (y[1] == 0.5).all()
+
+
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 def test_one_box_on_a_large_map(gpu, rng, layout):
     x = in_layout(noise(rng, (1, 40, 13, 23)), layout)

@@ -134,6 +134,20 @@ def test_a_maximum_of_lone_taps(outside):
     assert_allclose(y[0, 0], [[-8, 0], [0, 0]] if outside else -2)
 
 
+@pytest.mark.parametrize("computed", ["false", "true"])
+def test_a_bin_is_filled_only_if_all_of_its_samples_are_outside(computed):
+    class Filled(extend.Separable):
+        def fill(self, scalar):
+            return 7.0
+
+        def along(self, span, p, u):
+            return extend.Sample(2, [(u, 1.0)], (u > 0) & (p < 1))
+
+    schedule = rc.Schedule.parse(f"roi-to-loops{{computed={computed}}}")
+    y = rc.jit(define(Filled), schedule=schedule)(np.full((1, 1, 4, 4), -8.0), np.ones((1, 4)))
+    assert_allclose(y[0, 0], [[-8, 7], [7, 7]])
+
+
 PROBE = extend.SamplingDef(
     "test.probe",
     (extend.Integer("column", 0, 3),),

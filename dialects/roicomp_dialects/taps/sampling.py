@@ -64,6 +64,7 @@ class PlanOp(Op):
 
     A plan is `unwindowed` if its rows have too many bins to visit just to find the pixels that they tap.
     With `repeats`, no more than that many of a bin's taps give weight to any one pixel.
+    It is `filled` if a bin with no sample inside must be told from one whose samples add up to 0.
     """
 
     name = "taps.plan"
@@ -73,6 +74,7 @@ class PlanOp(Op):
     lines = opt_attr_def(IntegerAttr[I64])
     repeats = opt_attr_def(IntegerAttr[I64])
     unwindowed = opt_attr_def(UnitAttr)
+    filled = opt_attr_def(UnitAttr)
     result = result_def(PlanType)
     body = region_def("single_block")
     traits = traits_def(Pure())

@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX, known_int
-from roicomp.ir.dsl import Value, constant, maximum, minimum, nested_fori, result_of, unwrap, where
+from roicomp.ir.dsl import Value, constant, fori_loop, maximum, minimum, nested_fori, result_of, unwrap, where
 from roicomp.ir.rewriting import ValueMap, recompute
 from roicomp.ir.roles import PLAN_BIN
 from roicomp_dialects import simd, taps
@@ -68,7 +68,18 @@ class Plan:
         empty = ~live
         for count in counts:
             empty = empty | (count <= 0)
-        return empty
+        if self.op.filled is None or not can_store(self.op):
+            return empty
+        return empty | ~self.any_inside(r, bin[0], counts[0])  # as in a stored plan, which drops the others
+
+    def any_inside(self, r: Value, bin: Value, count: Value) -> Value:
+        def inside(u: Value) -> Value:
+            return self.compute([self.op.sample.inside], r, bin, u)[0]
+
+        if count.known == 1:
+            return inside(constant(0))
+        (found,) = fori_loop("b_u", "reduce", count, [constant(0)], lambda u, n: [n + where(inside(u), 1, 0)])
+        return found > 0
 
     def fill(self, r: Value, usual: Value) -> Value:
         """The value of a box's empty bins."""
