@@ -110,6 +110,10 @@ def along_bins(nest: SamplingNest) -> Schedule:
     across = nest.columns >= min(nest.rows, nest.lanes // 2)
     axis, other, length = ("q", "p", nest.columns) if across else ("p", "q", nest.rows)
     schedule, lanes = Schedule(), min(power_of_two_above(length), nest.lanes)
+    if _computes_every_bin(nest):  # the channels share each bin's geometry
+        few_samples = ["i", "j"] if set(nest.facts.samples) <= {1, 2} else []
+        schedule = schedule.interchange("r", other, axis, "c").unroll(*few_samples, "c")
+        return schedule.vectorize(axis, lanes).then(optional(Schedule().coalesce())).parallelize("r")
     if nest.keeps_bins:
         schedule = schedule.tile(axis, lanes).interchange("r", f"{axis}_o", f"{axis}_i", "c", other)
         axis = f"{axis}_i"
@@ -176,6 +180,11 @@ def _interleaved(nest: SamplingNest) -> bool:
     return nest.maps_channels_last and nest.channels > 1
 
 
+def _computes_every_bin(nest: SamplingNest) -> bool:
+    """Whether it works out each bin's taps where it uses them, for all channels, and reduces nothing."""
+    return nest.facts.plan == "computed" and nest.is_whole and not nest.position_sensitive
+
+
 def _bins_fill_lanes(nest: SamplingNest, fewest: int) -> bool:
     return not (nest.scatters or nest.has_argmax) and max(nest.rows, nest.columns) >= fewest
 
@@ -225,6 +234,7 @@ RECIPES: Table[SamplingNest] = (
     (lambda n: _searches_few(n) and (n.rounded or _interleaved(n)), in_place),
     (lambda n: _searches_few(n) and n.sparse, packed_windows),
     (_searches_few, packed_images),
+    (lambda n: _few_channels(n) and _computes_every_bin(n) and _bins_fill_lanes(n, 3), along_bins),
     (lambda n: n.channels == 1 and not n.stored and _bins_fill_lanes(n, 3), along_bins),
     (lambda n: _few_channels(n) and not n.stored and _bins_fill_lanes(n, LONG_LINE), along_bins),
     (lambda n: _few_channels(n) and _rows_repay_separating(n), along_rows),

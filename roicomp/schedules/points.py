@@ -1,6 +1,6 @@
 """CPU recipes for sampling at points: any number of bins, whose taps are worked out where they are used."""
 
-from roicomp.ir.roles import BIN_AXES, BIN_ROLES, axis_of, kind_of
+from roicomp.ir.roles import BIN_ROLES, axis_of, kind_of
 from roicomp.passes.loops.collapse_loops import collapses_freely
 from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules.boxes import STREAM_MEGABYTES, scalars
@@ -54,16 +54,6 @@ def fused_points(nest: SamplingNest) -> Schedule:
     return schedule if along is nest.loops[0] else schedule.parallelize(nest.outer[0])
 
 
-def across_bins(nest: SamplingNest) -> Schedule:
-    """For boxes on a few channels, with no stored plan: a line of bins in lanes, which the channels share."""
-    across = nest.columns >= min(nest.rows, nest.lanes // 2)
-    other, axis, length = ("p", "q", nest.columns) if across else ("q", "p", nest.rows)
-    few_samples = ["i", "j"] if set(nest.facts.samples) <= {1, 2} else []
-    schedule = Schedule().interchange("r", other, axis, "c").unroll(*few_samples, "c")
-    schedule = schedule.vectorize(axis, min(power_of_two_above(length), nest.lanes))
-    return schedule.then(optional(Schedule().coalesce())).parallelize("r")
-
-
 def dots_across_points(nest: Nest) -> Schedule:
     """The points' own gradient, with points in lanes."""
     schedule, runs = _in_runs(nest)
@@ -92,19 +82,8 @@ def _at_points(nest: SamplingNest) -> bool:
     return not nest.facts.windowed
 
 
-def _is_plain(nest: SamplingNest) -> bool:
-    """Whether the nest runs over just the elements of the op's own result."""
-    return {axis.role for axis in nest.outer} == {axis.role for axis in BIN_AXES}
-
-
 def _few_channels(nest: Nest) -> bool:
     return (nest.length("channel") or 0) <= FEW_CHANNELS
-
-
-def _has_line_of_points(nest: SamplingNest) -> bool:
-    plain_gather = _is_plain(nest) and not (nest.scatters or nest.has_argmax)
-    own_taps = nest.facts.plan == "computed" and not nest.position_sensitive
-    return plain_gather and own_taps and _few_channels(nest) and max(nest.rows, nest.columns) > 2
 
 
 def _dots_at_points(nest: Nest) -> bool:
@@ -116,7 +95,7 @@ def _dots_at_points(nest: Nest) -> bool:
 
 
 RECIPES: Table[SamplingNest] = (
-    (lambda n: _at_points(n) and not _is_plain(n), fused_points),
+    (lambda n: _at_points(n) and not n.is_whole, fused_points),
     (lambda n: _at_points(n) and not n.has_own_image and n.scatters, scalars),
     (
         lambda n: _at_points(n) and not n.scatters and (_few_channels(n) or not n.has_own_image),
@@ -126,7 +105,6 @@ RECIPES: Table[SamplingNest] = (
     (lambda n: _at_points(n) and n.sparse and n.scatters, plane_by_plane),
     (lambda n: _at_points(n) and n.sparse, across_points),
     (_at_points, packed_planes),
-    (_has_line_of_points, across_bins),
 )
 
 DOTS_RECIPES: Table[Nest] = (

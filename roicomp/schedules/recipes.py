@@ -22,7 +22,7 @@ from roicomp.ir.analysis import (
     upper_bound,
 )
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.roles import BIN_ROLES, Sampling, axis_of, kind_of, role_of
+from roicomp.ir.roles import BIN_AXES, BIN_ROLES, Sampling, axis_of, kind_of, role_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.memory.results import is_rounded
 from roicomp.schedules.schedule import Schedule
@@ -89,6 +89,8 @@ class SamplingNest(Nest):
         """The loops over the nest's own elements, as opposed to taps and fused reductions."""
         kept = BIN_ROLES.intersection(map(role_of, outer))
         self.keeps_bins, self.reduces_bins = kept == BIN_ROLES, not kept
+        self.is_whole = {axis.role for axis in self.outer} == {axis.role for axis in BIN_AXES}
+        """Whether it runs over just the elements of the op's own result."""
 
         self.line = self.lanes * 512 // target.vector_bits
         """The numbers in a cache line."""

@@ -105,7 +105,7 @@ CPU = [
     (
         boxes(rc.roi_align_rotated, channels=1),
         "align_rotated",
-        "across_bins: interchange unroll vectorize coalesce parallelize",
+        "along_bins: interchange unroll vectorize coalesce parallelize",
     ),
     (boxes(rc.roi_pool), "pool", PACKED),
     (
