@@ -30,7 +30,7 @@ class TorchAdapter(Adapter):
         return value
 
     def signature(self, x: Tensor) -> Hashable | None:
-        return (x.shape, x.stride(), x.dtype, x.device) if are_ordinary(_dispatch_keys(x)) else None
+        return (x.shape, x.stride(), x.dtype, x.get_device()) if are_ordinary(_dispatch_keys(x)) else None
 
     def describe(self, x: Tensor, name: str) -> tuple[tuple[Any, ...], str, str]:
         return tensors.describe(x, name)
@@ -66,7 +66,8 @@ class TorchAdapter(Adapter):
             nonlocal launch
             if not is_watched():
                 if not needs_autograd(values):
-                    launch = launch or program.bind(values)  # only now: autograd may run another kernel
+                    # Only now, since autograd may run another kernel. A method is quicker to call.
+                    launch = launch or program.bind(values).__call__
                     return launch(*values, out=out)
                 if all_tensors and out is None:
                     return run_with_autograd(program, values)

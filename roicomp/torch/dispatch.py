@@ -122,10 +122,11 @@ def _split_for(program: Program, wanted: tuple[bool, ...], save: bool) -> SplitP
 
 def _save(ctx: Any, split: SplitProgram, values: Values, results: Sequence[Tensor] = ()) -> None:
     """As with torchvision, a model may free or change the maps that a gradient does not read."""
-    ctx.split = split
-    if unread := split.unread:
-        values = [shape_only(x.shape, x) if k in unread else x for k, x in enumerate(values)]
-    tensors, ctx.numbers = _by_type(values)
+    ctx.split, ctx.numbers, tensors = split, [], []
+    for k, x in enumerate(values):
+        ctx.numbers.append(x if type(x) is float else None)
+        if type(x) is not float:
+            tensors.append(shape_only(x.shape, x) if k in split.unread else x)
     ctx.save_for_backward(*tensors, *split.residuals_in(results))
     ctx.set_materialize_grads(False)
 
@@ -145,16 +146,16 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
         """The gradient is a program too, so it has gradients of its own and can be compiled."""
         program, wanted = ctx.split.program, ctx.needs_input_grad[2:]
-        given = [g for g in cotangents if g is not None]
+        given, seeds = [], []
+        for id, y, g in zip(program.graph.outputs, program.outputs, cotangents):
+            if g is not None:
+                given.append(g)
+                seeds.append((id, y[1], _layout(g)))
         if not given:
             return (None,) * (2 + len(wanted))
-        results = zip(program.graph.outputs, program.outputs, cotangents)
-        backward = ctx.split.backward(
-            tuple([(id, y[1], _layout(g)) for id, y, g in results if g is not None])
-        )
-        tensors = ctx.saved_tensors
-        values = _join(program, tensors, ctx.numbers)
-        gradients = iter(run(backward, [*values, *given, *tensors[len(values) - len(ctx.numbers) :]]))
+        saved = iter(ctx.saved_tensors)  # the arguments' tensors, and then the residuals
+        values = [next(saved) if number is None else number for number in ctx.numbers]
+        gradients = iter(run(ctx.split.backward(tuple(seeds)), [*values, *given, *saved]))
         return None, None, *[next(gradients) if needed else None for needed in wanted]
 
     @staticmethod

@@ -40,7 +40,10 @@ def _check(program: Program, values: Values) -> str:
 def execute(program: Program, values: Values) -> Sequence[Tensor]:
     if not program.interpreted:
         # These tensors are known to be ordinary, which is most of the cost of their signatures.
-        key = program, *[(x.shape, x.stride(), x.dtype, x.device) for x in values if type(x) is not float]
+        key = (
+            program,
+            *[(x.shape, x.stride(), x.dtype, x.get_device()) for x in values if type(x) is not float],
+        )
         if (launch := recall(key)) is None:
             _check(program, values)
             launch = remember(key, program.bind(values))

@@ -37,10 +37,13 @@ def fingerprint(value: Any) -> Any:
     """A key for the value. `==` would confuse 1, 1.0 and True, and `repr` shortens a large array."""
     kind = type(value)
     if isinstance(value, (tuple, list)):
-        kinds = (*map(type, value),)
-        if _PLAIN.issuperset(kinds):
-            return kind, kinds, *value
-        return kind, kinds, *[item if type(item) in _PLAIN else fingerprint(item) for item in value]
+        parts: list[Any] = [kind]
+        for item in value:
+            kind = type(item)
+            parts.append(
+                item if kind is int or kind is str else (kind, item if kind in _PLAIN else fingerprint(item))
+            )
+        return tuple(parts)
     if kind in _PLAIN:
         return value
     if isinstance(value, (np.ndarray, np.generic)):

@@ -65,7 +65,7 @@ def gradient_last(x, boxes, cotangent):
 
 
 def box_gradient(x, boxes, cotangent):
-    return rc.vjp(align, x, boxes, argnums=1)[1](cotangent)[0]
+    return rc.vjp(lambda x, boxes: rc.roi_align(x, boxes, SIZE, 1, 2), x, boxes, argnums=1)[1](cotangent)[0]
 
 
 def row_sums(x):
