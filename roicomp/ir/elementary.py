@@ -1,4 +1,4 @@
-"""exp, sine and cosine as polynomials, since LLVM would call libm once for each lane."""
+"""exp, sine, cosine and rounding as arithmetic, since LLVM would call libm once for each lane."""
 
 import math
 from collections.abc import Sequence
@@ -28,6 +28,18 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     for coefficient in reversed(coefficients[:-1]):
         total = muladd(total, x, coefficient)
     return total
+
+
+def with_sign_of(x: Value, size: Value) -> Value:
+    """`size` must not be negative."""
+    integer = _FORMATS[x.type][0]
+    return bitcast(bitcast(x, integer) & -(2 ** (integer.bitwidth - 1)) | bitcast(size, integer), x.type)
+
+
+def round_half_even(x: Value) -> Value:
+    """Adding 2^mantissa rounds to a whole number, with ties to the even one."""
+    whole = 2.0 ** _FORMATS[x.type][1]
+    return where(abs(x) < whole, with_sign_of(x, abs(x) + whole - whole), x)
 
 
 def _rounder(x: Value) -> float:

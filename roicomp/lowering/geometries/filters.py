@@ -43,12 +43,6 @@ def cubic(t: Number) -> list[Tap]:
     return list(zip((low - 1, low, low + 1, low + 2), weights))
 
 
-def round_half_even(t: Value) -> Value:
-    low = t.floor()
-    is_odd = (low * 0.5).floor().differs(low * 0.5)
-    return where((t - low > 0.5) | ((t - low).equals(0.5) & is_odd), low + 1, low)
-
-
 def round_half_away(t: Value) -> Value:
     # floor(|t| + 0.5) would round the float just below 0.5 upwards.
     low = abs(t).floor()

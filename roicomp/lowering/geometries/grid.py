@@ -6,12 +6,12 @@ from typing import Any
 
 from roicomp.ir.dsl import Value, clamp
 from roicomp.ir.dual import plain
+from roicomp.ir.elementary import round_half_even
 from roicomp.lowering.geometries.filters import (
     Padding,
     Tap,
     cubic,
     linear,
-    round_half_even,
     to_index,
     zero_padded,
 )

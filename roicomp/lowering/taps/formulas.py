@@ -26,7 +26,7 @@ from roicomp.ir.dsl import (
     result_of,
     where,
 )
-from roicomp.ir.elementary import LOG2_E, exp, polynomial, split_exp2
+from roicomp.ir.elementary import LOG2_E, exp, polynomial, round_half_even, split_exp2, with_sign_of
 from roicomp_dialects.declarations import tensor_ops as ops
 from roicomp_dialects.declarations.tensor import ElementwiseDef
 
@@ -72,18 +72,7 @@ def _tanh(x: Value) -> Value:
     """With t = exp(2|x|) - 1, worked out so that nothing cancels near 0, it is t / (t + 2)."""
     power, fraction = split_exp2(dsl.minimum(abs(x), 20) * (2 * LOG2_E))
     t = muladd(power, _exp2_minus_one(fraction, 7 if x.type == f32 else 13), power - 1)
-    return _with_sign_of(x, t / (t + 2))
-
-
-def _with_sign_of(x: Value, size: Value) -> Value:
-    integer = i32 if x.type == f32 else i64
-    return bitcast(bitcast(x, integer) & -(2 ** (integer.bitwidth - 1)) | bitcast(size, integer), x.type)
-
-
-def _rint(x: Value) -> Value:
-    """Adding 2^mantissa rounds to a whole number, with ties to the even one."""
-    whole = 2.0 ** _limits(x).nmant
-    return where(abs(x) < whole, _with_sign_of(x, abs(x) + whole - whole), x)
+    return with_sign_of(x, t / (t + 2))
 
 
 def _sine(phase: float, x: Value) -> Value:
@@ -116,7 +105,7 @@ def _power(a: Value, b: Value) -> Value:
         abs(a).equals(1) | b.equals(0), 1, muladd(power, _exp2_minus_one(fraction, 8), power).to(f32)
     )
     whole = b.floor().equals(b)
-    size = where(whole & (b * 0.5).floor().differs(b * 0.5), _with_sign_of(a, size), size)
+    size = where(whole & (b * 0.5).floor().differs(b * 0.5), with_sign_of(a, size), size)
     return where((a < 0) & (a > -math.inf) & ~whole, math.nan, size)
 
 
@@ -193,7 +182,7 @@ FLOAT_FORMULAS: Formulas = {
     ops.TANH: _tanh,
     ops.SIN: _or_library(partial(_sine, 0), math_ops.SinOp),
     ops.COS: _or_library(partial(_sine, 0.5), math_ops.CosOp),
-    ops.RINT: _rint,
+    ops.RINT: round_half_even,
     ops.SIGMOID: lambda x: 1 / (1 + exp(-x)),
     ops.RELU: lambda x: dsl.maximum(x, 0),
     ops.NEG: operator.neg,
