@@ -1,7 +1,5 @@
 """CPU recipes for gathers and scatters whose boxes each have a fixed grid of bins."""
 
-import math
-
 from roicomp.ir.roles import role_of
 from roicomp.lowering.loops.matrix_row import FEWEST_VISITING_CHANNELS
 from roicomp.passes.vectors.vectorize import power_of_two_above
@@ -14,10 +12,12 @@ BAND = 4096
 BINS_TILE = 2**15
 """Elements. A larger tile of bins is staged a row at a time."""
 CHANNELS_AT_ONCE = 8
-ENOUGH_BLOCKS = 16
 IN_PLACE_LINES = 8
+LARGE_BAND = 2**15
+"""Pixels, where each has only a few channels."""
 LONG_LINE = 12
 """Bins. So many in a row repay putting bins in lanes."""
+MOST_PARTS = 64
 PEELED_LINES = 4
 PREFETCHED_CHANNELS = 384
 ROWS_AHEAD = 8
@@ -33,10 +33,7 @@ WRITE_BEHIND_MEGABYTES = 2
 def packed_images(nest: SamplingNest) -> Schedule:
     """Copy a block of an image's channels to [H, W, block], then visit its boxes with channels in lanes."""
     width = _packed_width(nest)
-    parts = ENOUGH_BLOCKS // math.ceil(nest.channels / width)
-    schedule = (
-        Schedule().tile("c", width).group(BAND, parts=parts if parts > 1 and not nest.scatters else None)
-    )
+    schedule = Schedule().tile("c", width).group(BAND, parts=None if nest.scatters else MOST_PARTS)
     tasks = _tasks(nest, "n", "c_o")
     return schedule.then(_through_tiles(nest, width, "n", "c_o", "r", maps_at=tasks[-1])).parallelize(*tasks)
 
@@ -61,6 +58,7 @@ def in_place(nest: SamplingNest) -> Schedule:
         schedule = schedule.group().then(_through_tiles(nest, width, "n", "c_o", "r"))
         return schedule.parallelize(*_tasks(nest, "n", "c_o"))
     if not nest.bins_channels_last:
+        schedule = schedule.sort(LARGE_BAND) if nest.variant == "large" else schedule
         return schedule.then(_through_tiles(nest, width, "r", "c_o")).parallelize("r", "c_o")
     if nest.channels > nest.lanes and nest.channels % width:
         # One loop with a fixed remainder wastes no lanes.
@@ -240,6 +238,7 @@ RECIPES: Table[SamplingNest] = (
     (lambda n: _few_channels(n) and _rows_repay_separating(n), along_rows),
     (lambda n: _few_channels(n) and _interleaved(n) and not n.scatters, in_place),
     (lambda n: _few_channels(n) and (n.sparse or n.channels == 1), scalars),
+    (lambda n: n.variant == "large" and _interleaved(n) and not n.scatters, in_place),
     (_lines_repay_peeling, line_by_line),
     (lambda n: n.maps_channels_last and (n.sparse or (n.bins_channels_last and not n.scatters)), in_place),
     (lambda n: n.sparse and _separable(n), along_rows),

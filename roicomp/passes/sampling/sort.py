@@ -28,9 +28,11 @@ from roicomp.ir.simplify import simplify
 from roicomp.passes.base import NestPass
 from roicomp.passes.loops.perfect_nests import perfect_chain, run_chain
 from roicomp.passes.sampling.counting_sort import Sorted, counting_sort
+from roicomp.passes.threads.split_for_threads import parts_for_threads
 from roicomp_dialects import simd
 
-BINS_PER_PIXEL = 4
+PIXELS_PER_BIN = 4
+"""A part with fewer bins than its image's pixels over this would spend its time packing."""
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,7 @@ class Group(Sort):
     for r: body(image[r], r)  ->  for n: for r in the boxes of image n: body(n, r)
 
     To give more threads work, `n` may visit each image in up to `parts` parts, each with some of its boxes.
-    Each part may pack the image again, so there are only as many as leave each a few bins for every pixel.
+    Each part may pack the image again, so there are only as many as give every thread a task.
     """
 
     name = "roi-group"
@@ -155,8 +157,11 @@ class Group(Sort):
         if (kind := kind_of(boxes.loop)) != "parallel":
             self.refuse(f"along r, {simd.LOOP_KINDS[kind]}. Leave out the parts")
         bins = math.prod(upper_bound(f.ub) or 1 for f in loops_in(boxes.loop) if role_of(f) in BIN_ROLES)
-        pixels = dsl.product([count_images(boxes.image), *boxes.map_size()])
-        return clamp(boxes.count() * bins // (pixels * BINS_PER_PIXEL), 1, self.parts)
+        images = count_images(boxes.image)
+        worthwhile = boxes.count() * bins * PIXELS_PER_BIN // dsl.product([images, *boxes.map_size()])
+        *blocks, _ = [Value(f.ub).known or 1 for f in loops_in(boxes.loop) if role_of(f) == "channel"] or [1]
+        wanted = parts_for_threads([images, *map(constant, blocks)])
+        return clamp(dsl.minimum(wanted, worthwhile), 1, self.parts)
 
     def reorder(self, boxes: _Boxes) -> None:
         (order, starts), bands = self.sort(boxes)

@@ -80,7 +80,7 @@ class OwnRows(NestPass):
         if written_in(at) & {root for op in slice_of(rows, at) for root in read_in(op)}:
             self.refuse(f"the taps are listed inside {self.at}. Apply this before place-plan or precompute")
         with building(scope):
-            wanted, height = parts_for_threads(tasks), largest_size(image, 1)
+            wanted, height = parts_for_threads(dsl.wrap(loop.ub for loop in tasks)), largest_size(image, 1)
             depth = ceil_div(height, maximum(wanted, 1) * self.parts)
             bands = ceil_div(height, maximum(depth, 1))
             with dsl.loop(BAND, "parallel", bands) as band:

@@ -1,12 +1,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xdsl.dialects import scf
-
 from roicomp.ir import dsl
 from roicomp.ir.analysis import defined_in, loops_around
 from roicomp.ir.builder import INDEX, building
-from roicomp.ir.dsl import Value, ceil_div, maximum, minimum, product, result_of
+from roicomp.ir.dsl import Value, ceil_div, maximum, minimum, product, result_of, wrap
 from roicomp.ir.rewriting import replace, run_body
 from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
@@ -37,7 +35,7 @@ class SplitForThreads(NestPass):
                 self.refuse(f"{self.axis} and the loops outside it must be parallel, of independent lengths")
         with building(loop):
             count = Value(loop.ub)
-            parts = minimum(parts_for_threads(around), count)
+            parts = minimum(parts_for_threads(wrap(each.ub for each in around)), count)
             with dsl.loop(axis_of(loop).part("part"), "parallel", parts) as part:
                 first, stop = count * part // parts, count * (part + 1) // parts
                 with dsl.loop(axis_of(loop), "parallel", stop - first) as k:
@@ -45,7 +43,7 @@ class SplitForThreads(NestPass):
         replace(loop)
 
 
-def parts_for_threads(tasks: Sequence[scf.ForOp]) -> Value:
-    """The parts into which each iteration of these loops must be cut, to give every thread a task."""
+def parts_for_threads(tasks: Sequence[Value]) -> Value:
+    """The parts into which to cut each iteration of loops of these lengths, so that no thread is idle."""
     threads = result_of(simd.ThreadCountOp.make([INDEX]))
-    return ceil_div(threads, maximum(product([Value(loop.ub) for loop in tasks]), 1))
+    return ceil_div(threads, maximum(product(tasks), 1))
