@@ -134,9 +134,11 @@ def test_a_maximum_of_lone_taps(outside):
     assert_allclose(y[0, 0], [[-8, 0], [0, 0]] if outside else -2)
 
 
-@pytest.mark.parametrize("computed", ["false", "true"])
-def test_a_bin_is_filled_only_if_all_of_its_samples_are_outside(computed):
+@pytest.mark.parametrize(("computed", "own_taps"), [("false", False), ("true", False), ("false", True)])
+def test_a_bin_is_filled_only_if_all_of_its_samples_are_outside(computed, own_taps):
     class Filled(extend.Separable):
+        per_bin = own_taps
+
         def fill(self, scalar):
             return 7.0
 

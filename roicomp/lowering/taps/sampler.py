@@ -174,6 +174,11 @@ class Sampler:
         fill = self._fill_of(box)
         return [(box.level * self.images + image).to(i32), fill]
 
+    def has_fill(self) -> bool:
+        """Whether a live box's empty bins may be other than 0."""
+        fill = self.geometry.fill(constant(1, self.float))
+        return isinstance(fill, Value) or fill != 0
+
     def _fill_of(self, box: Box) -> Value:
         return where(box.live, self.geometry.fill(box.scalar), box.dead_value)
 
@@ -238,7 +243,7 @@ class Sampler:
         if isinstance(self.geometry, Separable):
             # Listing each bin's own taps along each axis pays only if many channels then use them.
             few = self.op.form == "forward" and self.sizes[1].known in range(FEW_CHANNELS + 1)
-            if not (self.geometry.per_bin and few):
+            if not (self.geometry.per_bin and few) or self.has_fill():
                 return [(0,), (1,)]
         return [(0, 1)]
 

@@ -88,7 +88,6 @@ class SamplingLowering(Sampler):
         if self.per_bin:
             bins, lines = [product(self.sizes[2:])], self.sizes[3 - axes[0]].known or 1
             extent = extent * bins[0]  # at worst, every bin covers the map
-        fill = self.geometry.fill(constant(1, self.float))
         op = taps.PlanOp.make(
             [taps.PlanType()],
             rows=(self.count * self.groups).ssa,
@@ -97,7 +96,7 @@ class SamplingLowering(Sampler):
             lines=lines,
             repeats=self.geometry.repeats() if isinstance(self.geometry, Points) else None,
             unwindowed=None if self.boxes and self.definition.has_size else UnitAttr(),
-            filled=UnitAttr() if isinstance(fill, Value) or fill != 0 else None,
+            filled=UnitAttr() if self.has_fill() else None,
             body=Region(body),
         )
         op.result.name_hint = "points" if len(axes) == 2 else ("rows", "columns")[axes[0]]
