@@ -67,7 +67,7 @@ class TorchAdapter(Adapter):
             if not is_watched():
                 if not needs_autograd(values):
                     # Only now, since autograd may run another kernel. A method is quicker to call.
-                    launch = launch or program.bind(values).__call__
+                    launch = launch or program.bind(values).__call__  # type: ignore[operator]
                     return launch(*values, out=out)
                 if all_tensors and out is None:
                     return run_with_autograd(program, values)
