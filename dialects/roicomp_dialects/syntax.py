@@ -5,8 +5,9 @@
 An op's first operand group is bare. Each further group goes by its name, and is left out when empty.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from types import ModuleType
 from typing import Any, Self
 
@@ -198,6 +199,10 @@ def _parse_operand(parser: Parser) -> SSAValue:
     if operand.index >= len(values):
         parser.raise_error(f"{operand.span.text} is not defined", operand.span)
     return values[operand.index]
+
+
+operands_of: Callable[[Operation], Sequence[SSAValue]] = attrgetter("_operands")
+"""For loops over every op: `op.operands` builds a view at each use, and takes ten times as long."""
 
 
 def walk(scope: Operation) -> list[Operation]:

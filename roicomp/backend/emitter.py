@@ -13,9 +13,8 @@ from roicomp.backend.accesses import Accesses, MemRef, known
 from roicomp.backend.numbers import I32, I64, Conversions, bytes_of, constant, lanewise, llvm_type
 from roicomp.backend.targets import Target
 from roicomp.errors import IRError
-from roicomp.ir.builder import operands_of
 from roicomp_dialects.simd import strides_of
-from roicomp_dialects.syntax import element_of, from_attribute, shape_of
+from roicomp_dialects.syntax import element_of, from_attribute, operands_of, shape_of
 
 
 def _method(name: str) -> Callable[..., Any]:

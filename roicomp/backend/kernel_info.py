@@ -8,13 +8,11 @@ from xdsl.dialects.builtin import MemRefType, f64
 from xdsl.ir import Operation, SSAValue
 
 from roicomp.errors import IRError
-from roicomp.ir.builder import operands_of
-from roicomp.ir.effects import LOADS
 from roicomp.runtime.abi import Signature
 from roicomp.runtime.arrays import CHANNELS_LAST, Spec
 from roicomp_dialects import simd
 from roicomp_dialects.elements import DTYPE_NAMES
-from roicomp_dialects.syntax import element_of, from_attribute, shape_of, terminator, walk
+from roicomp_dialects.syntax import element_of, from_attribute, operands_of, shape_of, terminator, walk
 
 VIEWS = (simd.ReshapeOp, simd.ViewOp, simd.FlatOp, simd.ImageOp)
 
@@ -65,7 +63,7 @@ class KernelInfo:
         """The values that are known before any memory is read."""
         sizes: set[SSAValue] = {argument for argument in self.function.args if argument.type != f64}
         for op in walk(self.function):
-            if sizes.issuperset(operands_of(op)) and not (op.regions or type(op) in LOADS):
+            if sizes.issuperset(operands_of(op)) and not (op.regions or type(op) in simd.LOADS):
                 sizes.update(op.results)
         return sizes
 

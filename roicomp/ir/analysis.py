@@ -9,10 +9,10 @@ from xdsl.dialects import arith, func, memref, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import known_int, operands_of
+from roicomp.ir.builder import known_int
 from roicomp.ir.dsl import Value, constant, maximum
 from roicomp_dialects import simd, taps
-from roicomp_dialects.syntax import enclosing, shape_of, walk
+from roicomp_dialects.syntax import enclosing, operands_of, shape_of, walk
 
 Access = memref.LoadOp | memref.StoreOp
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
@@ -25,6 +25,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from roicomp_dialects import simd, taps
 from roicomp_dialects.declarations.sizes import SIZE_OPS_IN_IR
+from roicomp_dialects.syntax import operands_of
 
 INDEX = IndexType()
 
@@ -35,9 +36,6 @@ FLOAT_RULES: dict[type, Callable[[float, float], float]] = {
     arith.DivfOp: operator.truediv,
 }
 
-
-operands_of: Callable[[Operation], Sequence[SSAValue]] = operator.attrgetter("_operands")
-"""For loops over every op: `op.operands` builds a view at each use, and takes ten times as long."""
 
 _place: ContextVar[Block | Operation] = ContextVar("place")
 _constants: ContextVar[tuple[Block | Operation, dict[int, Operation]]] = ContextVar("constants")

@@ -9,9 +9,6 @@ from xdsl.traits import Pure
 from roicomp_dialects import simd, taps
 from roicomp_dialects.syntax import walk
 
-LOADS = (memref.LoadOp, simd.LoadOp, simd.LoadRunsOp)
-
-
 STRUCTURE = (scf.ForOp, scf.IfOp, scf.YieldOp, simd.NestOp, simd.ParallelOp, taps.MapOp)
 
 
@@ -30,7 +27,7 @@ def roots_of(buffer: SSAValue) -> set[SSAValue]:
 
 
 def read_in(scope: Operation) -> set[SSAValue]:
-    return {root for op in walk(scope) if type(op) in LOADS for root in roots_of(op.operands[0])}
+    return {root for op in walk(scope) if type(op) in simd.LOADS for root in roots_of(op.operands[0])}
 
 
 def written_in(scope: Operation) -> set[SSAValue]:
@@ -48,7 +45,7 @@ def is_pure(kind: type[Operation]) -> bool:
 @cache
 def may_move(kind: type[Operation]) -> bool:
     """Whether ops of this kind only compute, read, or hold other ops."""
-    return is_pure(kind) or kind in LOADS or issubclass(kind, STRUCTURE)
+    return is_pure(kind) or kind in simd.LOADS or issubclass(kind, STRUCTURE)
 
 
 def has_effects(op: Operation) -> bool:

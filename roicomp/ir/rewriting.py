@@ -8,12 +8,12 @@ from xdsl.rewriter import Rewriter
 
 from roicomp.ir.analysis import Access, index_of, loops_in, slice_of
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import building, emit, inside, known_int, operands_of
+from roicomp.ir.builder import building, emit, inside, known_int
 from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, minimum, splat, unwrap, wrap
 from roicomp.ir.reductions import sums_of
 from roicomp.ir.roles import axis_of, kind_of, set_axis
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import terminator
+from roicomp_dialects.syntax import operands_of, terminator
 
 ValueMap = dict[SSAValue, SSAValue]
 """What stands for each old value in a copy."""

@@ -8,11 +8,10 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.traits import IsTerminator
 
 from roicomp.ir.analysis import ops_of
-from roicomp.ir.builder import operands_of
-from roicomp.ir.effects import LOADS, WRITES, has_effects, is_pure, may_move, roots_of, written_in
+from roicomp.ir.effects import WRITES, has_effects, is_pure, may_move, roots_of, written_in
 from roicomp.ir.roles import is_plan
 from roicomp_dialects import simd, taps
-from roicomp_dialects.syntax import walk
+from roicomp_dialects.syntax import operands_of, walk
 
 LOOPS = (scf.ForOp, simd.ParallelOp)
 
@@ -68,7 +67,7 @@ class _Simplifier:
                     rises_to = floor if kind in LOOPS else depth + 1
                     needs, acts = self.visit(inner, rises_to, op if kind is simd.NestOp else nest)
                     inputs, effects = inputs | needs, effects or (acts and not merges)
-            if kind in LOADS:  # they move too: an index from outside a loop is in bounds there
+            if kind in simd.LOADS:  # they move too: an index from outside a loop is in bounds there
                 writers = self.writers(operands_of(op)[0])
                 merges = nest is not None and id(nest) not in writers
                 if not merges:

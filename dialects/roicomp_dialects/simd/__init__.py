@@ -9,6 +9,7 @@ from xdsl.ir import Dialect
 from roicomp_dialects.simd import accesses, buffers, nests, values
 from roicomp_dialects.simd.accesses import (
     INTERLEAVED,
+    LOADS,
     AccessOp,
     ClearOp,
     CopyOp,

@@ -1,5 +1,6 @@
 """The ops that read and write buffers, a vector or a whole buffer at a time."""
 
+from xdsl.dialects import memref
 from xdsl.dialects.builtin import I64, DenseArrayBase, MemRefType, UnitAttr, VectorType, i32, i64
 from xdsl.ir import SSAValue
 from xdsl.irdl import (
@@ -89,6 +90,10 @@ class LoadRunsOp(Op):
         elements = [element_of(self.buffer), *[i32, i64] * (len(self.values) == 1)]
         check(element_of(self.values[0]) in elements, "they must hold the buffer's elements")
         check({*map(lanes_of, self.at), None} == {None, lanes_of(self.values[0])}, "indices need their lanes")
+
+
+LOADS = (memref.LoadOp, LoadOp, LoadRunsOp)
+"""The ops that give a value from memory."""
 
 
 @irdl_op_definition

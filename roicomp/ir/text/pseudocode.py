@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import IndexType, ModuleOp, f32, i1
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from roicomp.ir.builder import known_int, known_number
-from roicomp.ir.effects import LOADS, has_effects
+from roicomp.ir.effects import has_effects
 from roicomp.ir.program import function_of
 from roicomp.ir.roles import kind_of
 from roicomp.ir.text.names import SAME_VALUE, name_the_rest
@@ -134,7 +134,7 @@ class _Writer:
     def value(self, op: Operation, expression: Expression) -> None:
         """It is written where it is used if it is trivial, or short and used once. Else it gets a line."""
         (result,) = op.results
-        reads = type(op) in LOADS or not self.reads.isdisjoint(op.operands)
+        reads = type(op) in simd.LOADS or not self.reads.isdisjoint(op.operands)
         if (_is_trivial(op) and not reads) or (len(expression.text) <= LONGEST and self.moves(op, reads)):
             self.expressions[result] = expression
             self.inlined[result] = self.locations(op)[_is_trivial(op) :]
@@ -153,7 +153,7 @@ class _Writer:
         named_again = isinstance(user, scf.YieldOp) or any(
             y.name_hint == result.name_hint for y in user.results
         )
-        if result in self.variables and not (named_again or type(op) in LOADS or _is_trivial(op)):
+        if result in self.variables and not (named_again or type(op) in simd.LOADS or _is_trivial(op)):
             return False
         between = op.next_op
         while reads and between is not None and between is not user:

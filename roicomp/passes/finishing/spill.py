@@ -7,7 +7,7 @@ from roicomp.ir.analysis import nests_of
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, constant, when, where
-from roicomp.ir.effects import LOADS, written_in
+from roicomp.ir.effects import written_in
 from roicomp.ir.rewriting import ValueMap, clone, replace
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import walk
@@ -26,7 +26,7 @@ def spill(function: func.FuncOp, op: simd.SpillOp) -> None:
     ]
     # A pass that copies whole rows, as stage-plan does, needs them whole.
     if not all(
-        type(read) in LOADS and not simd.lanes_of(read.operands[1]) for each in readers for read in each
+        type(read) in simd.LOADS and not simd.lanes_of(read.operands[1]) for each in readers for read in each
     ):
         return
     with building(op):

@@ -22,7 +22,6 @@ from roicomp.ir.analysis import (
 from roicomp.ir.buffers import CACHE_LINE_BITS, Buffer
 from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, ceil_div, constant, minimum, product, where
-from roicomp.ir.effects import LOADS
 from roicomp.ir.rewriting import recompute
 from roicomp.ir.roles import BIN_ROLES, role_of
 from roicomp.passes.base import NestPass
@@ -153,7 +152,7 @@ def _fetch_beside(access: simd.AccessOp, loop: scf.ForOp, buffer: SSAValue, apar
 def _in_next_iteration(loop: scf.ForOp, values: Sequence[SSAValue]) -> list[Value]:
     """The values for the next iteration. The last one looks past the end, unless that would read a table."""
     following = Value(index_of(loop)) + 1
-    if any(isinstance(op, LOADS) for op in sources_of(values, loop)):
+    if any(isinstance(op, simd.LOADS) for op in sources_of(values, loop)):
         following = minimum(following, Value(loop.ub) - 1)
     return recompute(values, loop, {index_of(loop): following.ssa})
 
@@ -216,7 +215,7 @@ def _follows(buffer: SSAValue, at: Sequence[SSAValue], loop: scf.ForOp) -> bool:
         return False
     # A table that inner loops index may be shorter in the next iteration.
     tables = [
-        each for each in sources_of(at, loop) if isinstance(each, LOADS) and each.parent_op() is not loop
+        each for each in sources_of(at, loop) if isinstance(each, simd.LOADS) and each.parent_op() is not loop
     ]
     return not any(depends_on(each.operands, position, loop) for each in tables)
 

@@ -89,7 +89,7 @@ class OwnRows(NestPass):
                 with building(terminator(at.body)):
                     *body, _ = dropwhile(lambda op: not has_effects(op), at.body.ops)
                     declared = _declared_rows(stores, at)
-                    shared = window.intersect(*recompute(declared, at, {}), depth) if declared else None
+                    shared = window.intersect(recompute(declared, at, {}), depth) if declared else None
                     with when(shared.count > 0 if shared else _touches(at, stores, window, bands)):
                         clone(body, {})
                 for op in reversed(body):
@@ -112,8 +112,9 @@ class _Window:
         nearest = clamp(y, self.start.to(i32), (self.start + self.count - 1).to(i32))
         return nearest, nearest.equals(y) & (self.count > 0)
 
-    def intersect(self, start: Value, count: Value, most: Value) -> "_Window":
+    def intersect(self, other: Sequence[Value], most: Value) -> "_Window":
         """`most` bounds the count for the whole call, which tells `pack` how much room a tile needs."""
+        start, count = other
         first, stop = maximum(start, self.start), dsl.minimum(start + count, self.start + self.count)
         return _Window(first, dsl.minimum(maximum(stop - first, 0), most))
 

@@ -9,7 +9,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from roicomp.ir.analysis import Access, Linear, accesses_in, index_of
 from roicomp.ir.buffers import Buffer
-from roicomp.ir.builder import known_int, made_for, operands_of
+from roicomp.ir.builder import known_int, made_for
 from roicomp.ir.dsl import (
     Value,
     branch,
@@ -26,7 +26,7 @@ from roicomp.ir.effects import STRUCTURE, has_effects
 from roicomp.ir.rewriting import ValueMap, clone, copy_names
 from roicomp.ir.roles import axis_of, kind_of
 from roicomp_dialects import simd
-from roicomp_dialects.syntax import terminator, walk
+from roicomp_dialects.syntax import operands_of, terminator, walk
 
 LANEWISE = (
     simd.CompareOp,
