@@ -41,9 +41,10 @@ class PointTrial(Trial):
             call = f"rc.vjp(lambda x, at, more: {call}, x, at, more, argnums={wrt})[1](cotangent)"
         source = f"def program(x, at, more, levels, cotangent, scale):\n    return {call}"
         channels = pick(rng, 1, 2, 3, 5, 8, 16, 17, 32, 67)
-        super().__init__(
-            rng, Program(source, (2, channels, *random_shape(rng, 1)[2:]), 3, dtype, False), monkeypatch
-        )
+        height, width = random_shape(rng, 1)[2:]
+        if self.op == "attention":  # an example value of four pixels or fewer would fix its length
+            height = max(height, 5)
+        super().__init__(rng, Program(source, (2, channels, height, width), 3, dtype, False), monkeypatch)
 
     def arguments(self, shape, count, wild, reach=1000):
         rng, (images, channels, height, width) = self.rng, shape
