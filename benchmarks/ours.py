@@ -17,6 +17,7 @@ US = "roicomp"
 MEAN = 255 * np.array([0.485, 0.456, 0.406], np.float32).reshape(3, 1, 1)
 STD = 255 * np.array([0.229, 0.224, 0.225], np.float32).reshape(3, 1, 1)
 CHECKED_BOXES = 4
+NUMPY_OFFSET = 16
 
 TAILS: dict[str, list[Callable[[Any], Any]]] = {
     "": [],
@@ -137,8 +138,8 @@ def _numpy_call(p: Problem, lowered: bool) -> Callable[[], Any]:
         pull = rc.vjp(forward(p), maps, boxes, argnums=0)[1]
         return lambda: pull(grad)[0]
     if p.reuse_output:
-        out = laid_out(np.zeros(p.result_shape, maps[0].dtype), p.result_layout)
-        return partial(forward(p, out=out), maps, boxes)
+        out = laid_out(np.zeros(p.result_shape, maps[0].dtype), p.result_layout, NUMPY_OFFSET)
+        return partial(forward(p, out=out), [laid_out(x, p.layout, NUMPY_OFFSET) for x in maps], boxes)
     return partial(forward(p), maps, boxes)
 
 

@@ -54,7 +54,7 @@ def on_tensors(case: Case) -> Case:
     return Case(case.label, problem, case.rivals, case.target and case.target * ON_TENSORS, [NUMPY])
 
 
-NCHW = cases(HEADS, [peers.torchvision, peers.onnxruntime], 12)
+NCHW = cases(HEADS, [peers.torchvision, peers.onnxruntime], 30)
 BACKWARD = cases(HEADS, TORCHVISION, None, backward=True)
 PYRAMID = [
     case
@@ -68,18 +68,18 @@ POSITION_SENSITIVE = [
     *both_ways("rfcn light-head", TORCHVISION, 4, op="ps_roi_align"),
     *both_ways("rfcn light-head", TORCHVISION, 4, op="ps_roi_pool"),
 ]
-FEW = cases(SMALL, TORCHVISION, 4)
+FEW = [case for name in SMALL.split() for case in cases(name, TORCHVISION, 6 if name == "sparse" else 4)]
 VARIANTS = [{"op": "roi_align_rotated"}, {"op": "precise_roi_pool"}, {"mode": "max"}, {"mode": "corner_max"}]
 
 SECTIONS = [
-    Section("nchw", "roi_align, NCHW", NCHW, 20),
+    Section("nchw", "roi_align, NCHW", NCHW, 40),
     Section(
         "channels-last",
-        "roi_align, channels-last in and out, into a reused output",
-        cases(HEADS, [peers.openvino_kernel], 2, **NHWC, reuse_output=True),
-        2.5,
+        "roi_align, channels-last in and out, into a reused output, both aligned as by NumPy",
+        cases(HEADS, [peers.openvino_kernel], 2.5, **NHWC, reuse_output=True),
+        3.5,
     ),
-    Section("backward", "roi_align backward", BACKWARD, 60),
+    Section("backward", "roi_align backward", BACKWARD, 100),
     Section(
         "threads",
         "Two threads against one",
@@ -90,7 +90,7 @@ SECTIONS = [
                 (HEADS, {"variant": "channels-last", **NHWC}),
                 (f"{HEADS} pyramid", {"backward": True}),
             ]
-            for case in cases(names, [ONE_THREAD], 1.6, threads=2, **changes)
+            for case in cases(names, [ONE_THREAD], 1.7, threads=2, **changes)
         ],
         measure=compare_threads,
     ),
@@ -170,9 +170,9 @@ SECTIONS = [
             *cases("1x1", TORCHVISION, None, "rc.jit", interface="graph"),
         ],
     ),
-    Section("tensors-nchw", "roi_align on tensors", list(map(on_tensors, NCHW)), 20 * ON_TENSORS),
+    Section("tensors-nchw", "roi_align on tensors", list(map(on_tensors, NCHW)), 40 * ON_TENSORS),
     Section(
-        "tensors-backward", "roi_align through autograd", list(map(on_tensors, BACKWARD)), 60 * ON_TENSORS
+        "tensors-backward", "roi_align through autograd", list(map(on_tensors, BACKWARD)), 100 * ON_TENSORS
     ),
     Section(
         "tensors-others",

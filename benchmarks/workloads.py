@@ -153,11 +153,11 @@ def noise(shape: tuple[int, ...], dtype: str, layout: str, seed: int) -> np.ndar
     return laid_out(values, layout)
 
 
-def laid_out(values: np.ndarray, layout: str) -> np.ndarray:
-    """A copy on a 64-byte boundary, as frameworks allocate. NumPy's own alignment varies from run to run."""
+def laid_out(values: np.ndarray, layout: str, offset: int = 0) -> np.ndarray:
+    """A copy `offset` bytes past a 64-byte boundary. Frameworks allocate at 0, and NumPy mostly at 16."""
     order = (0, 2, 3, 1) if layout == "nhwc" and values.ndim == 4 else tuple(range(values.ndim))
     storage = np.empty(values.nbytes + 64, np.uint8)
-    storage = storage[-storage.ctypes.data % 64 :][: values.nbytes]
+    storage = storage[(offset - storage.ctypes.data) % 64 :][: values.nbytes]
     copy = storage.view(values.dtype).reshape(values.transpose(order).shape).transpose(np.argsort(order))
     copy[...] = values
     return copy
