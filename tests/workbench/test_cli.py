@@ -80,7 +80,7 @@ def test_the_walk_through_of_a_pass_passes_its_own_checks(roicomp, monkeypatch):
     assert passes_checks(Path("peel.mlir"), roicomp(*words))
     assert not passes_checks(Path("peel.mlir"), roicomp("opt", "peel.mlir", "-p", "roi-to-loops"))
     pipeline = ("--load", "peel.py", "-p", "cse,roi-fuse,peel-first{axis=q},roi-default")
-    assert "peel{" in roicomp("compile", "pool.mlir", *pipeline, "--emit", "schedule")
+    assert "peel-first{" in roicomp("compile", "pool.mlir", *pipeline, "--emit", "schedule")
     assert "agrees" in roicomp("run", "pool.mlir", "x.npy", "boxes.npy", "0.5", *pipeline, "--check")
 
 
