@@ -199,6 +199,7 @@ LEGAL = {
     "prefetch tiles": (align, BY_BOX.pack("bins", at="r").prefetch()),
     "prefetch loads": (gradient_last, ALONG_CHANNELS.prefetch()),
     "write-behind": (align, BY_IMAGE.pack("bins", at="r").write_behind().stream(0).parallelize("n", "c_o")),
+    "write-behind in the outermost loop": (align, FUSED.pack("bins", at="r", inner="c").write_behind()),
     "expand-copies": (align, BY_BOX.pack("maps", at="r").pack("bins", at="r").expand_copies(4)),
     "expand-copies and clears": (gradient, BY_IMAGE.pack("maps", at="c_o").expand_copies(8)),
     "peel": (align_last, FUSED.interchange("p", "q", "c").unroll("i", "j").peel("c").stream(0)),

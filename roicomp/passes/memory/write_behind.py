@@ -67,7 +67,7 @@ def _delay(copy: simd.CopyOp, loop: scf.ForOp, steps: list[scf.ForOp]) -> None:
         previous = {index_of(loop): maximum(position - 1, 0).ssa}
         return _Pending(last, done, Buffer(recompute([part.ssa], loop, previous)[0].ssa), position > 0)
 
-    assert loop.body.block.first_op is not None and loop.next_op is not None
+    assert loop.body.block.first_op is not None and loop.parent is not None
     with building(loop.body.block.first_op):
         pending = before(Value(index_of(loop)))
     for inner in steps:
@@ -77,7 +77,7 @@ def _delay(copy: simd.CopyOp, loop: scf.ForOp, steps: list[scf.ForOp]) -> None:
     with building(copy):
         pending.store_rest()
         copy.operands[1] = last.reshaped(part.sizes()).ssa
-    with building(loop.next_op), when(Value(loop.ub) > 0):
+    with building(loop.next_op or loop.parent), when(Value(loop.ub) > 0):
         before(Value(loop.ub)).store_rest()
 
 
