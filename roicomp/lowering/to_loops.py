@@ -41,16 +41,18 @@ class LowerToLoops(ModulePass):
 
     With `wide`, gradients are summed in float64 throughout: a GPU has no fallback for crowded pixels.
     With `computed`, no taps are stored: each is worked out where it is used.
+    With `direct`, the gradient of a maximum goes straight to its argmax, in large bins or on few channels.
     """
 
     name = "roi-to-loops"
 
     wide: bool = False
     computed: bool = False
+    direct: bool = False
 
     def lowering(self) -> "LoopLowering":
         """A subclass of this pass may lower plans and tensor ops in its own way."""
-        return LoopLowering(self.wide, self.computed)
+        return LoopLowering(self.wide, self.computed, self.direct)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         function = expect_stage(op, "taps", self.name)
@@ -120,8 +122,8 @@ def _put_plans_last(function: func.FuncOp) -> None:
 class LoopLowering:
     """Lowers one function's tensor ops, in order."""
 
-    def __init__(self, wide: bool = False, computed: bool = False):
-        self.wide, self.computed = wide, computed
+    def __init__(self, wide: bool = False, computed: bool = False, direct: bool = False):
+        self.wide, self.computed, self.direct = wide, computed, direct
         self.plans: dict[SSAValue, Plan] = {}
 
     def plan_for(self, op: taps.PlanOp) -> Plan:
@@ -226,7 +228,7 @@ class LoopLowering:
         if isinstance(op, taps.IndexedAddOp):
             _indexed_add(op, Buffer.image(sums, op.image))
             return []
-        row = MatrixRow(op, [self.plans[plan] for plan in op.plans])
+        row = MatrixRow(op, [self.plans[plan] for plan in op.plans], self.direct)
         if isinstance(op, taps.GatherOp):
             return row.gather(Value(op.fill), with_argmax=len(op.results) == 2)
         assert isinstance(op, taps.ScatterOp)

@@ -1,11 +1,15 @@
 """CPU recipes for gathers and scatters whose boxes each have a fixed grid of bins."""
 
+from xdsl.dialects.builtin import ModuleOp
+
 from roicomp.ir.roles import role_of
 from roicomp.lowering.loops.matrix_row import FEWEST_VISITING_CHANNELS
 from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules.recipes import SamplingNest, Table, always, optional
 from roicomp.schedules.schedule import Schedule
+from roicomp_dialects import taps
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
+from roicomp_dialects.syntax import walk
 
 BAND = 4096
 """Pixels. A band of packed pixels, with the rows below it that its boxes reach, fits a second-level cache."""
@@ -157,7 +161,7 @@ def one_channel(nest: SamplingNest) -> Schedule:
 
 def _in_bands(nest: SamplingNest) -> bool:
     """Whether threads may share a gradient's rows, where its images and blocks of channels are too few."""
-    return nest.scatters and not (nest.facts.searches or nest.position_sensitive)
+    return nest.scatters and not (nest.facts.searches or nest.position_sensitive or nest.has_own_image)
 
 
 def _tasks(nest: SamplingNest, *axes: str) -> tuple[str, ...]:
@@ -167,6 +171,11 @@ def _tasks(nest: SamplingNest, *axes: str) -> tuple[str, ...]:
 def _few_channels(nest: SamplingNest) -> bool:
     """They would leave most lanes idle."""
     return nest.channels <= FEW_CHANNELS
+
+
+def scatters_a_maximum(module: ModuleOp) -> bool:
+    """On the taps stage, whether the gradient of a maximum is left to a scatter."""
+    return any(isinstance(op, taps.ScatterOp) and op.option("combiner") != "sum" for op in walk(module))
 
 
 def _searches_few(nest: SamplingNest) -> bool:

@@ -21,6 +21,7 @@ from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
 from roicomp.passes.base import STAGES, lowerings_to
 from roicomp.schedules.across_boxes import takes_handfuls
+from roicomp.schedules.boxes import scatters_a_maximum
 from roicomp.schedules.defaults import default_schedule, tensor_schedule
 from roicomp.schedules.gpu import gpu_schedule, gpu_tensor_schedule
 from roicomp.schedules.migration import is_outdated, surviving_steps
@@ -123,9 +124,9 @@ class Pipeline:
         for each in gpu_tensor_schedule(module) if on_gpu else tensor_schedule(module, self.variant):
             yield from self.of([each])
         yield from self.of([*last, LowerToGpuLoops()] if on_gpu else last)
-        if stage_of(module) == "taps" and takes_handfuls(module):
-            yield Planned(LowerToLoops(computed=True))
-        yield from self.lowerings("loops")
+        if stage_of(module) == "taps":
+            lowering = LowerToLoops(computed=takes_handfuls(module), direct=scatters_a_maximum(module))
+            yield Planned(lowering, scheduled=lowering != LowerToLoops())
 
     def _migrated(self, passes: Sequence[ModulePass]) -> Iterator[Planned]:
         LOGGER.warning(

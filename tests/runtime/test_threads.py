@@ -22,10 +22,10 @@ def test_many_threads_compile_once_and_call_at_once(tmp_path):
     def body():
         from concurrent.futures import ThreadPoolExecutor
 
-        from roicomp.compiler.driver import Lowered
+        from roicomp.backend.codegen import CodeGenerator
 
-        built, binary = [], Lowered.binary
-        Lowered.binary = lambda self: built.append(1) or binary(self)
+        built, binary = [], CodeGenerator.binary
+        CodeGenerator.binary = lambda self: built.append(1) or binary(self)
         rc.set_num_threads(3)
         rng, together = np.random.default_rng(0), threading.Barrier(8)
         x = rng.random((1, 16, 150, 150), "float32")

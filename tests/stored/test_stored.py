@@ -73,8 +73,8 @@ QUICK = "align-both-dense frames-forward-dense frames-forward-cuda expectation-b
 
 @pytest.mark.parametrize("name", TEXTS)
 def test_schedule_text_on_a_traced_function(request, name):
-    if name not in QUICK.split() and not request.config.getoption("exhaustive"):
-        pytest.skip("needs --exhaustive")
+    if name not in QUICK.split() and not (request.config.option.slow or request.config.option.exhaustive):
+        pytest.skip("needs --slow")
     f, inputs, target = scheduled.program(name)
     compiled = rc.jit(f, schedule=rc.Schedule.parse(TEXTS[name]))
     if target.startswith("cuda"):

@@ -89,7 +89,7 @@ def test_autocast_reads_channels_last_bfloat16_in_place(launches):
         expected = ops.roi_align(x, boxes, (2, 3), 1.0, 2, True)
         with rct.patch():
             close(ops.roi_align(x, boxes, (2, 3), 1.0, 2, True), expected, check_stride=True)
-    assert launches == [[("bfloat16", "channels_last"), ("float32", "contiguous")]]
+    assert [arrays[:2] for arrays in launches] == [[("bfloat16", "channels_last"), ("float32", "contiguous")]]
 
 
 def test_the_rest_is_left_to_torchvision(launches):

@@ -13,6 +13,7 @@ from roicomp.ir.builder import INDEX, known_number
 from roicomp.ir.dsl import (
     Step,
     Value,
+    branch,
     constant,
     fori_loop,
     is_nan,
@@ -35,7 +36,7 @@ Add = Callable[[Sequence[Value], Value | None, Value], None]
 """Takes a pixel, its weight or None for 1, and the amount that the weight multiplies."""
 
 MOST_VISITED, FEWEST_VISITING_CHANNELS = 48, 8
-"""With more samples in a bin, or fewer channels, a gradient goes straight to each channel's own argmax."""
+"""With more samples in a bin, or fewer channels, a `direct` gradient goes straight to each argmax."""
 
 
 def times(a: Value | None, b: Value | None) -> Value | None:
@@ -55,9 +56,9 @@ def argmax_of(op: taps.AddToMapsOp) -> Value | None:
 class MatrixRow:
     """One bin of one channel: a row of the sparse matrix that takes a map's pixels to the result."""
 
-    def __init__(self, op: taps.ApplyOp, plans: Sequence[Plan]):
+    def __init__(self, op: taps.ApplyOp, plans: Sequence[Plan], direct: bool = False):
         self.op, self.plans, self.channel = op, plans, Value(op.channel)
-        self.combiner = op.option("combiner")
+        self.combiner, self.direct = op.option("combiner"), direct
         self.r, *bin = map(Value, op.at)
         self.bins = [bin] if len(plans) == 1 else [[position] for position in bin]
         self.counts = [count for plan, at in zip(plans, self.bins) for count in plan.counts(self.r, *at)]
@@ -207,13 +208,16 @@ class MatrixRow:
                 add(pixel, weight, amount)
 
     def add_to_winner(
-        self, direct: Value, go_there: Callable[[], None], visit: Callable[[Value, Value], None]
+        self, direct: Value, go_there: Callable[[], list[Value]], visit: Callable[[Value, Value], None]
     ) -> None:
         """Visiting every sample keeps all channels on the same pixels, so that no vector has to scatter."""
-        with when(direct):
-            go_there()
-        with when(~direct), nested_loops(TAP_AXES, "accumulate", self.counts) as (i, j):
-            visit(i, j)
+
+        def visit_all() -> list[Value]:
+            with nested_loops(TAP_AXES, "accumulate", self.counts) as (i, j):
+                visit(i, j)
+            return []
+
+        branch(direct if self.direct else constant(False, i1), go_there, visit_all)
 
     def add_to_found(self, value: Value, add: Add) -> None:
         """Search the bin for its argmax first."""
@@ -225,9 +229,10 @@ class MatrixRow:
         def visit(i: Value, j: Value) -> None:
             self.add_sample(i, j, lambda *at: winner.equals(number(i, j, *at)), value, add)
 
-        def go_there() -> None:
+        def go_there() -> list[Value]:
             with when(samples > 0):
                 visit(*unflatten(winner.to(INDEX) // each, self.counts))
+            return []
 
         winner = self.argmax(number)[1]
         is_few = (self.image.size(0).known or 0) < FEWEST_VISITING_CHANNELS
@@ -246,13 +251,14 @@ class MatrixRow:
 
             self.add_sample(i, j, wins, value, add)
 
-        def go_there() -> None:
+        def go_there() -> list[Value]:
             pixel, inside = [argmax.to(INDEX) // width, argmax.to(INDEX) % width], argmax >= 0
             for axis, (k, count) in enumerate(zip(pixel, self.counts)):
                 first, last = (self.axis_tap(axis, end)[0] for end in (constant(0), count - 1))
                 inside &= (k >= first) & (k <= last)
             with when(inside):
                 add([plan.within(self.r, 0, k) for plan, k in zip(self.plans, pixel)], None, value)
+            return []
 
         is_large = self.counts[0] * self.counts[1] > MOST_VISITED
         self.add_to_winner(is_large & constant(len(self.plans) == 2, i1), go_there, visit)

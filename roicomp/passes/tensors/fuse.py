@@ -99,9 +99,12 @@ def _keeps_bin_axes(producer: taps.MapOp, read: taps.ReadOp, consumer: Operation
     branching = any(isinstance(op, scf.IfOp) and op.is_ancestor(read) for op in consumer.walk())
     if branching or not isinstance(consumer, taps.MapOp) or gathers(consumer):
         return False
-    # Channel groups and windows are scheduled by the very values of their indices.
+    # Channel groups, and the windows of separable plans, are scheduled by the very values of their indices.
     applied = [op for op in producer.walk() if isinstance(op, taps.ApplyOp)]
-    may_shift = all(op.parent_op() is producer and op.option("channels") != "group" for op in applied)
+    may_shift = all(
+        (op.parent_op() is producer or len(op.plans) == 1) and op.option("channels") != "group"
+        for op in applied
+    )
     return all(
         position in consumer.body.block.args
         or (may_shift and axis.role != "box" and _index_in(position, consumer) in consumer.body.block.args)

@@ -74,7 +74,8 @@ class OwnRows(NestPass):
             self.refuse(f"the image is chosen inside {axis_of(scope)}. Group the boxes first")
         if any(defined_in(loop.ub, tasks[-1]) for loop in tasks):
             self.refuse(f"the loops outside {axis_of(scope)} must have independent lengths")
-        rows = list(dict.fromkeys(store.indices[1] for store in stores))
+        declared = _declared_rows(stores, at)
+        rows = declared or [store.indices[1] for store in stores]
         if any(not isinstance(store.value.owner, simd.MulAddOp | arith.AddfOp) for store in stores):
             self.refuse("each store must add a term to its pixel")
         if written_in(at) & {root for op in slice_of(rows, at) for root in read_in(op)}:
@@ -88,7 +89,6 @@ class OwnRows(NestPass):
                 window = _Window(start, dsl.minimum(maximum(image.size(1) - start, 0), depth))
                 with building(terminator(at.body)):
                     *body, _ = dropwhile(lambda op: not has_effects(op), at.body.ops)
-                    declared = _declared_rows(stores, at)
                     shared = window.intersect(recompute(declared, at, {}), depth) if declared else None
                     with when(shared.count > 0 if shared else _touches(at, stores, window, bands)):
                         clone(body, {})
@@ -112,10 +112,11 @@ class _Window:
         nearest = clamp(y, self.start.to(i32), (self.start + self.count - 1).to(i32))
         return nearest, nearest.equals(y) & (self.count > 0)
 
-    def intersect(self, other: Sequence[Value], most: Value) -> "_Window":
-        """`most` bounds the count for the whole call, which tells `pack` how much room a tile needs."""
-        start, count = other
-        first, stop = maximum(start, self.start), dsl.minimum(start + count, self.start + self.count)
+    def intersect(self, bounds: Sequence[Value], most: Value) -> "_Window":
+        """With the rows that span some windows. `most` tells `pack` how much room a tile needs."""
+        starts, counts = bounds[::2], bounds[1::2]
+        first = maximum(reduce(dsl.minimum, starts), self.start)
+        stop = dsl.minimum(reduce(maximum, map(operator.add, starts, counts)), self.start + self.count)
         return _Window(first, dsl.minimum(maximum(stop - first, 0), most))
 
     def declare(self, row: Value) -> Value:
@@ -151,13 +152,13 @@ def _touches(at: scf.ForOp, stores: Sequence[memref.StoreOp], window: _Window, b
     return touched > 0
 
 
-def _declared_rows(stores: Sequence[memref.StoreOp], at: scf.ForOp) -> tuple[SSAValue, SSAValue] | None:
-    """The start and count of a box's window, if `at` is over boxes and the window holds the stores' rows."""
+def _declared_rows(stores: Sequence[memref.StoreOp], at: scf.ForOp) -> list[SSAValue]:
+    """The start and count of each store's window, if `at` is over boxes and each iteration decides them."""
     rows = [store.indices[1].owner for store in stores]
-    window, *others = {(op.start, op.count) if isinstance(op, simd.WithinOp) else None for op in rows}
-    if role_of(at) != "box" or window is None or others:
-        return None
-    return None if any(depends_on(window, index_of(loop), at) for loop in loops_in(at)[1:]) else window
+    if role_of(at) != "box" or not all(isinstance(op, simd.WithinOp) for op in rows):
+        return []
+    bounds = [value for op in rows if isinstance(op, simd.WithinOp) for value in (op.start, op.count)]
+    return [] if any(depends_on(bounds, index_of(loop), at) for loop in loops_in(at)[1:]) else bounds
 
 
 def _confine(store: memref.StoreOp, window: _Window, shared: _Window | None) -> None:
