@@ -161,14 +161,15 @@ def test_a_long_run_does_not_grow():
         from roicomp.runtime.kernel import Kernel
 
         def megabytes_grown(step, count):
+            """The least of three rounds. A leak shows in each, and the allocator's own swings do not."""
             sizes = []
-            for start in (0, count):
+            for start in range(0, 4 * count, count):
                 for k in range(start, start + count):
                     step(k)
                 gc.collect()
                 with open("/proc/self/statm") as file:
                     sizes.append(int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20)
-            return sizes[1] - sizes[0]
+            return np.diff(sizes).min()
 
         x, boxes = np.ones((1, 5, 9, 20_000), "float32"), np.ones((6, 5), "float32") * np.arange(5, dtype="f")
         rc.roi_align(x[..., 1:], boxes, (2, 3))  # the longest maps have a variant, whose compile is no growth
