@@ -5,7 +5,7 @@ from xdsl.dialects.builtin import i64
 
 from roicomp.ir import dsl
 from roicomp.ir.analysis import index_of, sources_of
-from roicomp.ir.buffers import CACHE_LINE_BITS, Buffer
+from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX, building
 from roicomp.ir.dsl import Value, ceil_div, constant, iota, maximum, minimum, product, when, where
 from roicomp.ir.effects import read_in, roots_of, written_in
@@ -13,6 +13,7 @@ from roicomp.ir.rewriting import recompute
 from roicomp.ir.roles import kind_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.memory.prefetch import span_of
+from roicomp.passes.vectors.cache_lines import CacheLines
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import to_attribute
 
@@ -73,7 +74,7 @@ def _delay(copy: simd.CopyOp, loop: scf.ForOp, steps: list[scf.ForOp]) -> None:
     for inner in steps:
         assert inner.body.block.first_op is not None
         with building(inner.body.block.first_op):
-            pending.store_lines(ceil_div(pending.lines, Value(inner.ub)))
+            pending.store_lines(ceil_div(pending.whole, Value(inner.ub)))
     with building(copy):
         pending.store_rest()
         copy.operands[1] = last.reshaped(part.sizes()).ssa
@@ -81,17 +82,13 @@ def _delay(copy: simd.CopyOp, loop: scf.ForOp, steps: list[scf.ForOp]) -> None:
         before(Value(loop.ub)).store_rest()
 
 
-class _Pending:
+class _Pending(CacheLines):
     """The elements of `last` that belong in `part`, if there are any `yet`. `done` counts stored lines."""
 
     def __init__(self, last: Buffer, done: Buffer, part: Buffer, yet: Value):
         self.last, self.done, self.target = last, done, part.flat()
-        self.lanes = lanes = CACHE_LINE_BITS // part.element.bitwidth
         self.count = where(yet, product(part.sizes()), 0)
-        self.skipped = self.target.line_offset([constant(0)])
-        self.first = where(self.skipped > 0, lanes - self.skipped, 0)
-        self.lines = maximum(self.count - self.first, 0) // lanes
-        self.tail = self.first + self.lines * lanes
+        super().__init__(self.target, [constant(0)], self.count)
         done[0] = constant(0)
         with when(self.skipped > 0):
             self.target.prefetch([constant(0)])
@@ -103,14 +100,14 @@ class _Pending:
 
     def store_lines(self, most: Value) -> None:
         done = self.done[0].to(INDEX)
-        count = minimum(self.lines - done, most)
+        count = minimum(self.whole - done, most)
         with dsl.loop("line", "parallel", count) as line:
             self.store(self.first + (done + line) * self.lanes, None)
         self.done[0] = done + count
 
     def store_rest(self) -> None:
         """With the two lines that the part shares with its neighbours."""
-        self.store_lines(self.lines)
+        self.store_lines(self.whole)
         with when(self.skipped > 0):
             position = iota(self.lanes) - self.skipped
             self.store(-self.skipped, (position >= 0) & (position < self.count))

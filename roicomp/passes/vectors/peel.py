@@ -5,10 +5,11 @@ from xdsl.dialects import memref, scf
 from roicomp.ir.analysis import Access, Linear, accesses_in, index_of, is_image, is_scratch, loops_in
 from roicomp.ir.buffers import CACHE_LINE_BITS, Buffer
 from roicomp.ir.builder import building
-from roicomp.ir.dsl import Value, constant, iota, loop, maximum, when, where
+from roicomp.ir.dsl import Value, constant, iota, loop, when, where
 from roicomp.ir.rewriting import recompute, replace
 from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
+from roicomp.passes.vectors.cache_lines import CacheLines
 from roicomp.passes.vectors.lanes import Lanes
 from roicomp_dialects import simd
 
@@ -43,23 +44,20 @@ class Peel(NestPass):
                 replace(each)
 
     def in_lines(self, scalar: scf.ForOp, guide: Access) -> None:
-        lanes = CACHE_LINE_BITS // Buffer(guide.memref).element.bitwidth
-        body, count = Lanes(scalar, lanes, self.refuse), Value(scalar.ub)
         buffer, *origin = recompute(
             [guide.memref, *guide.indices], scalar, {index_of(scalar): constant(0).ssa}
         )
-        skipped = Buffer(buffer.ssa).line_offset(origin)
-        first = where(skipped > 0, lanes - skipped, 0)
-        whole = maximum(count - first, 0) // lanes
-        tail = first + whole * lanes
+        count = Value(scalar.ub)
+        lines = CacheLines(Buffer(buffer.ssa), origin, count)
+        body, lanes = Lanes(scalar, lines.lanes, self.refuse), lines.lanes
         # The two masked vectors share one copy of the body, which is quicker to compile.
         with loop(axis_of(scalar).part("end"), "parallel", 2) as end:
             is_head = end.equals(0)
-            start = where(is_head, -skipped, tail)
-            with when(where(is_head, skipped > 0, tail < count)):
+            start = where(is_head, -lines.skipped, lines.tail)
+            with when(where(is_head, lines.skipped > 0, lines.tail < count)):
                 body.run(start, (), (iota(lanes) >= -start) & (iota(lanes) < count - start))
-            with loop(axis_of(scalar).part("line"), "parallel", where(is_head, whole, 0)) as line:
-                body.run(first + line * lanes, (), None)
+            with loop(axis_of(scalar).part("line"), "parallel", where(is_head, lines.whole, 0)) as line:
+                body.run(lines.first + line * lanes, (), None)
 
 
 def _guide(scalar: scf.ForOp) -> Access | None:
