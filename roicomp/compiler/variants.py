@@ -74,13 +74,12 @@ def chooser(source: ModuleOp) -> tuple[ModuleOp, list[str]]:
         ]
 
     candidates = []
-    for op, definition in leading_ops(
-        [(op, op.definition) for op in ops if isinstance(op, BoxOp | SpatialOp)]
-    ):
+    declared = [(op, op.definition) for op in ops if isinstance(op, BoxOp | SpatialOp)]
+    backward = any(op.cotangent is not None for op, _ in declared)
+    for op, definition in leading_ops(declared):
         maps = map(shape, op.maps if isinstance(op, BoxOp) else [op.input])
-        sizes = sizes_of(
-            definition, op.options, [*maps], shape(op.cotangent or op.results[0]), op.saved is not None
-        )
+        result = shape(op.cotangent or op.results[0])
+        sizes = sizes_of(definition, op.options, [*maps], result, backward, op.saved is not None)
         candidates.append((definition.size_classes, sizes))
     choice = choose_variant(candidates)
     if isinstance(choice, int):

@@ -43,12 +43,14 @@ def leading_ops(declared: Sequence[tuple[Op, Any]]) -> list[tuple[Op, Any]]:
     ]
 
 
-def sizes_of(definition: Any, options: Any, maps: Shapes, result: Sequence[Any], saved: bool) -> Sizes:
+def sizes_of(
+    definition: Any, options: Any, maps: Shapes, result: Sequence[Any], backward: bool, saved: bool
+) -> Sizes:
     """What a leading op's size classes go by. The `result` of a gradient is its cotangent."""
     if isinstance(definition, SamplingDef):
-        return Sizes(
-            maps, result, resolve(definition.samples, options), saved and bool(definition.residual_flag)
-        )
+        follows = backward and bool(definition.residual_flag)
+        samples = resolve(definition.samples, options)
+        return Sizes(maps, result, samples, follows and saved, follows and not saved)
     return Sizes([[1, 1, *maps[0][2:]]], maps[0][2:])
 
 
@@ -56,11 +58,12 @@ def variant_for(graph: Graph, shapes: Shapes) -> str:
     """The size class of the op that has the most work, of those whose sizes are known."""
     types, shape_of = value_types(graph), shape_reader(graph, shapes)
     known, saved = [], any([node.op == "restore" for node in graph.nodes])
+    pulls = any([node.op == "pull" for node in graph.nodes])
     for node, definition in leading_ops([(node, definition_of(node.op)) for node in graph.nodes]):
         operands = dict(node.operands)
         maps = [shape_of(types[id]) for id in operands.get("maps") or operands["input"]]
         result = types[operands["cotangent"][0]] if operands.get("cotangent") else node.results[0]
-        sizes = sizes_of(definition, node.options, maps, shape_of(result), saved)
+        sizes = sizes_of(definition, node.options, maps, shape_of(result), pulls, saved)
         if not any([None in shape for shape in (*sizes.maps, sizes.result)]):
             known.append((definition.size_classes, sizes))
     return VARIANTS[choose_variant(known)]

@@ -26,6 +26,7 @@ PEELED_LINES = 4
 PREFETCHED_CHANNELS = 384
 ROWS_AHEAD = 8
 ROWS_AT_ONCE = 16
+SEARCHED_COLUMNS = 8
 SEPARATED_SUMS = 2**17
 STREAM_MEGABYTES = 16
 STRIP_LINES = 2**11
@@ -140,7 +141,8 @@ def scalars(nest: SamplingNest) -> Schedule:
     else:
         schedule, shared = Schedule().interchange(*nest.order("c", "r")), ("c", "r")
     schedule = schedule.unroll("i", "j") if nest.stored and not nest.has_argmax else schedule
-    return schedule.parallelize(*shared)
+    # Only the search of a single channel's large bins has such a loop.
+    return schedule.then(optional(Schedule().vectorize("wide_j", SEARCHED_COLUMNS))).parallelize(*shared)
 
 
 def to_argmax(nest: SamplingNest) -> Schedule:
@@ -290,7 +292,7 @@ def _channels_in_lanes(nest: SamplingNest, width: int, at: str | None = None) ->
     """Unrolled taps pay only where a tap is too little work to hide its loop."""
     # A few samples, once unrolled, share the geometry of their row and column.
     few_samples = nest.facts.plan == "computed" and set(nest.facts.samples) <= {1, 2}
-    short_taps = nest.stored and not nest.has_argmax and width <= 2 * nest.line
+    short_taps = nest.stored and (not nest.has_argmax or _searches_few(nest)) and width <= 2 * nest.line
     unrolled = Schedule().unroll("i", "j", at=at) if few_samples or short_taps else Schedule()
     vectors = Schedule().vectorize("c_i", width) if width > 1 else Schedule()
     if at and nest.scatters and nest.adaptive:

@@ -58,8 +58,11 @@ def tensor_schedule(module: ModuleOp, variant: str) -> Iterator[ModulePass]:
         channels = [shape_of(level)[1] or 0 for level in planar_maps(each)]
         if channels and channels[0] > dots.most_gathered_channels(each) and variant != "sparse":
             yield Relayout(each.option("label"))
+    widens = variant == "crowded" and boxes.scatters_a_maximum(module)
     if variant in ("sparse", "crowded") and scatters_with_argmax(module):
-        yield from [AddAtArgmax(), WidenSums()] if variant == "crowded" else [AddAtArgmax()]
+        yield AddAtArgmax()
+    if widens:
+        yield WidenSums()
     yield Collapse()
 
 

@@ -111,7 +111,13 @@ CPU = [
     (
         boxes(rc.roi_pool, channels=4, backward=True),
         "pool_grad",
-        "packed_images: tile group interchange features bins vectorize prefetch expand-copies parallelize",
+        "packed_images: tile group interchange features bins unroll vectorize prefetch expand-copies"
+        " parallelize",
+    ),
+    (
+        boxes(rc.roi_pool, channels=1, backward=True),
+        "pool_grad",
+        "scalars: group interchange vectorize parallelize",
     ),
     (
         boxes(rc.roi_align, channels=3, size=2, sampling_ratio=2),

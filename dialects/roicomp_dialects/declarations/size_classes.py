@@ -25,6 +25,8 @@ PIXELS_PER_POINT = 8
 IDLE_LANES = 12
 """Points in lanes take whole vectors, however few they are."""
 CACHED_ELEMENTS, CACHED_SUMS = 6 * 2**20, 2**20
+SEARCHED_CROWD = 256
+"""Bins for each pixel. With fewer, the census of a gradient that has a plan costs little."""
 TINY_MAP, CACHED_MAP = 24, 2**15
 
 
@@ -51,6 +53,8 @@ class Sizes(NamedTuple):
     """Of a bin along each axis, if that is fixed."""
     has_argmax: bool = False
     """Whether it is a gradient that was given its op's argmax."""
+    finds_argmax: bool = False
+    """Whether it is a gradient that could have been, and searches for it instead."""
 
     @property
     def pixels(self) -> int:
@@ -88,10 +92,11 @@ def is_handful(channels: int, bins: int, samples: int, by_bin: bool = False) -> 
 
 def _crowds_small_maps(sizes: Sizes) -> bool:
     """Whether float64 sums for an argmax's adds fit the cache, and cost less than a census of the boxes."""
-    if not sizes.has_argmax:
+    if not (sizes.has_argmax or sizes.finds_argmax):
         return False
     boxes, channels, rows, columns = sizes.result
-    return (sizes.pixels * channels < CACHED_SUMS // 4) & (boxes * rows * columns > sizes.pixels)
+    crowd = sizes.pixels * (1 if sizes.has_argmax else SEARCHED_CROWD)
+    return (sizes.pixels * channels < CACHED_SUMS // 4) & (boxes * rows * columns > crowd)
 
 
 def _too_few_argmaxes(sizes: Sizes) -> bool:

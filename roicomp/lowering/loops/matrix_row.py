@@ -37,6 +37,15 @@ Add = Callable[[Sequence[Value], Value | None, Value], None]
 
 MOST_VISITED, FEWEST_VISITING_CHANNELS = 48, 8
 """With more samples in a bin, or fewer channels, a `direct` gradient goes straight to each argmax."""
+MOST_SEARCHED = 20
+"""With more pixels in a bin of a single channel, it finds the argmax in vectors."""
+HALF = 32
+"""The bits in half an index."""
+
+
+def _place(y: Value, x: Value) -> Value:
+    """A pixel as one integer, in row-major order."""
+    return (y << HALF) + x
 
 
 def times(a: Value | None, b: Value | None) -> Value | None:
@@ -148,16 +157,17 @@ class MatrixRow:
         # NaNs are followed apart, since testing for them would delay each step's maximum.
         def step(i: Value, j: Value, best: Value, argmax: Value, first_nan: Value) -> list[Value]:
             for k, candidate in enumerate(self.candidates(i, j)):
-                value, own = self.value(candidate), name(i, j, k, candidate).to(i32)
+                value, own = self.value(candidate), name(i, j, k, candidate)
                 best, argmax = maximum(best, value), where(best < value, own, argmax)
-                first_nan = minimum(first_nan, where(is_nan(value), own, FAR))
+                first_nan = minimum(first_nan, where(is_nan(value), own, none))
             return [best, argmax, first_nan]
 
         zero = constant(0)
-        first = name(zero, zero, 0, self.candidates(zero, zero)[0]).to(i32)
-        initial = [constant(-math.inf, self.float), first, constant(FAR, i32)]
+        first = name(zero, zero, 0, self.candidates(zero, zero)[0])
+        none = FAR if first.type == i32 else FAR << HALF
+        initial = [constant(-math.inf, self.float), first, constant(none, first.type)]
         best, argmax, first_nan = self.over_samples("ordered", initial, step)
-        return [where(first_nan < FAR, math.nan, best), where(first_nan < FAR, first_nan, argmax)]
+        return [where(first_nan < none, math.nan, best), where(first_nan < none, first_nan, argmax)]
 
     def gather(self, fill: Value, with_argmax: bool) -> list[Value]:
         if self.combiner == "sum" and known_number(fill.ssa) == 0:  # an empty sum is 0 already
@@ -169,7 +179,7 @@ class MatrixRow:
             return [where(empty, fill, self.sum() if self.combiner == "sum" else self.maximum())]
         width = self.image.size(2)
         best, pixel = self.argmax(
-            lambda i, j, k, candidate: candidate.pixels[0][0] * width + candidate.pixels[0][1]
+            lambda i, j, k, candidate: (candidate.pixels[0][0] * width + candidate.pixels[0][1]).to(i32)
         )
         return [where(empty, fill, best), where(empty, -1, pixel)]
 
@@ -194,6 +204,8 @@ class MatrixRow:
         elif self.combiner == "sum":
             with nested_loops(TAP_AXES, "accumulate", self.counts) as (i, j):
                 self.add_sample(i, j, lambda k, candidate: constant(True, i1), value, add)
+        elif saved is None and self.direct and self.stored and self.has_few_channels():
+            self.add_to_pixel(value, add)
         elif saved is None:
             self.add_to_found(value, add)
         else:
@@ -219,6 +231,44 @@ class MatrixRow:
 
         branch(direct if self.direct else constant(False, i1), go_there, visit_all)
 
+    def has_few_channels(self) -> bool:
+        return (self.image.size(0).known or 0) < FEWEST_VISITING_CHANNELS
+
+    def add_to_pixel(self, value: Value, add: Add) -> None:
+        """Search a bin of bare pixels for the place of its argmax, which takes no division to find again."""
+        samples = self.counts[0] * self.counts[1]
+        (place,) = branch(
+            samples > MOST_SEARCHED if self.image.size(0).known == 1 else constant(False, i1),
+            lambda: [self.place_of_maximum()],
+            lambda: self.argmax(lambda i, j, k, candidate: _place(*candidate.pixels[0]))[1:],
+        )
+        with when(samples > 0):
+            pixel = place >> HALF, place & (2**HALF - 1)
+            add([plan.within(self.r, 0, k) for plan, k in zip(self.plans, pixel)], None, value)
+
+    def place_of_maximum(self) -> Value:
+        """Two reductions, which unlike one search can have a bin's columns in lanes.
+
+        They compute their taps, since stored ones would hide that the columns lie side by side.
+        """
+        axes = list(zip(self.plans, self.bins))
+        rows, columns = (plan.live_and_counts(self.r, *bin)[1] for plan, bin in axes)
+
+        def over_pixels(combine: Callable[..., Value], start: Value, term: Callable[..., Value]) -> Value:
+            def add_column(j: Value, total: Value) -> list[Value]:
+                def add_pixel(i: Value, column: Value) -> list[Value]:
+                    found = [plan.computed_taps(self.r, *bin, k) for (plan, bin), k in zip(axes, (i, j))]
+                    y, x = (each.pixels[0][0] for each in found)
+                    return [combine(column, term(self.read(y, x), _place(y, x)))]
+
+                return [combine(total, *fori_loop("wide_i", "reduce", rows, [start], add_pixel))]
+
+            return fori_loop("wide_j", "reduce", columns, [start], add_column)[0]
+
+        best = over_pixels(maximum_or_nan, constant(-math.inf, self.float), lambda value, _: value)
+        nowhere = constant(FAR << HALF)
+        return over_pixels(minimum, nowhere, lambda v, at: where(v.equals(best) | is_nan(v), at, nowhere))
+
     def add_to_found(self, value: Value, add: Add) -> None:
         """Search the bin for its argmax first."""
         samples, each = self.counts[0] * self.counts[1], len(self.candidates(constant(0), constant(0)))
@@ -235,7 +285,7 @@ class MatrixRow:
             return []
 
         winner = self.argmax(number)[1]
-        is_few = (self.image.size(0).known or 0) < FEWEST_VISITING_CHANNELS
+        is_few = self.has_few_channels()
         self.add_to_winner(constant(True, i1) if is_few else samples > MOST_VISITED, go_there, visit)
 
     def add_to_saved(self, value: Value, argmax: Value, width: Value, add: Add) -> None:
