@@ -11,7 +11,7 @@ from roicomp.errors import ArgumentTypeError
 from roicomp.graph.graph import Graph, TensorKey, value_types
 from roicomp.graph.sharing import EXACT_INDICES, AnySize, with_usual_boxes
 from roicomp.graph.variants import Shapes, shape_reader, variant_for
-from roicomp.runtime.adapters import Runner, adapter_for, adapter_of
+from roicomp.runtime.adapters import NUMPY, Runner, adapter_for, adapter_of
 from roicomp.runtime.arrays import HOST, Spec, as_array
 from roicomp.runtime.converting import Test, bind_converting, passing
 from roicomp.runtime.launch_cache import cached, recall, remember, signatures_of
@@ -113,6 +113,10 @@ class Program:
         """How to run on values like these, so that their framework sees the call."""
         if any([isinstance(value, Spec) for value in examples]):
             raise ArgumentTypeError("a Spec holds no data, so only .lower() takes one; pass an array")
+        if len(libraries := {adapter_of(x).name for x in examples} - {NUMPY.name}) > 1:
+            raise ArgumentTypeError(
+                f"arrays must be of one library, besides NumPy; got {' and '.join(sorted(libraries))}"
+            )
         return adapter_for(examples).dispatch(self, examples) if self.graph.outputs else lambda *_: ()
 
     def bind(self, examples: Sequence[Any]) -> Runner:

@@ -130,3 +130,11 @@ def test_errors():
         align(x.astype("complex64"), boxes)
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(lambda x: align(x, boxes), [x], [x])
+
+
+def test_tensors_cannot_stand_beside_its_arrays():
+    torch = pytest.importorskip("torch")
+    x, boxes = np.ones((1, 2, 4, 4), "float32"), np.float32([[0, 0, 0, 2, 2]])
+    for mixed in ((torch.tensor(x), jnp.array(boxes)), (jnp.array(x), torch.tensor(boxes))):
+        with pytest.raises(rc.ArgumentTypeError, match="one library, besides NumPy; got JAX and PyTorch"):
+            rc.roi_align(*mixed, 2)
