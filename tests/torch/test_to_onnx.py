@@ -249,3 +249,28 @@ def test_a_program_from_torch_export(tmp_path):
     torch.onnx.export(program, f=tmp_path / "m.onnx", verbose=False)
     found = ort.InferenceSession(tmp_path / "m.onnx").run(None, dict(zip(["input", "rois"], arrays)))
     assert_same(found, [rc.interpret(rc.roi_align)(*arrays, SIZE, SCALE, 2)])
+
+
+@BOTH
+def test_a_nan_fill_stays_off_the_image(dynamo, tmp_path):
+    def f(image, boxes, matrices):
+        crops = rc.resized_crop(image, boxes, (4, 5), fill=np.nan)
+        return crops, rc.warp(image, matrices, (4, 5), fill=np.nan)
+
+    image = image_inputs(0, 14, 12, 1)[0]
+    arrays = image, np.float32([[-3, 1, 9, 12]]), np.float32([[[1, 0.1, 1.3], [0, 1, 0.4]]])
+    expected = rc.interpret(f)(*arrays)
+    assert all(0 < np.isnan(y).mean() < 1 for y in expected)
+    assert_same(export(f, arrays, [()] * 3, dynamo, tmp_path / "m.onnx")(arrays), expected)
+
+
+@BOTH
+def test_inverted_boxes_and_saturating_casts(dynamo, tmp_path):
+    @rc.jit
+    def f(boxes, x):
+        return rc.nms(boxes, x[:2], 0.5, max_output=2), x.astype("int32"), x.astype("uint8")
+
+    arrays = np.float32([[0, 0, 5, 5], [5, 5, 0, 0]]), np.float32([3e10, -3e10, np.nan, -2.5])
+    kept, wide, narrow = export(f, arrays, [(), ()], dynamo, tmp_path / "m.onnx")(arrays)
+    assert kept.tolist() == [0, 1]
+    assert (wide.tolist(), narrow.tolist()) == ([2**31 - 1, -(2**31), 0, -2], [255, 0, 0, 0])

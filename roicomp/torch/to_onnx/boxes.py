@@ -43,11 +43,13 @@ def _roi_align(
     return onnx_node("RoiAlign", (x, boxes, batch), attributes, (boxes.shape[0], x.shape[1], *size), compute)
 
 
+def _empty_if_inverted(boxes: Tensor) -> Tensor:
+    return torch.cat([boxes[:, :2], torch.maximum(boxes[:, :2], boxes[:, 2:])], 1)
+
+
 def _upright(boxes: Tensor, ratio: int, aligned: bool) -> Tensor:
     """With no fixed ratio an inverted box gives zeros, as an empty one does, but onnxruntime fails on it."""
-    if ratio or not aligned:
-        return boxes
-    return torch.cat([boxes[:, :2], torch.maximum(boxes[:, :2], boxes[:, 2:])], 1)
+    return boxes if ratio or not aligned else _empty_if_inverted(boxes)
 
 
 def _pool_each(x: Tensor, starts: Tensor, extents: Tensor, batch: Tensor, ratio: int) -> Tensor:
@@ -258,6 +260,7 @@ def nms(
     merits = (as_tensor(count, order) - ranks)[None].float()
     if classes is not None:
         merits = merits * (classes[order] == classes.unique()[:, None]).float()
+    boxes = _empty_if_inverted(boxes)  # ONNX would turn such a box the right way round
     inputs = [boxes[order][None].float(), merits[None], as_tensor(count, order)[None]]
     inputs += [merits.new_zeros(1) + threshold, merits.new_zeros(1)]
 

@@ -3,6 +3,7 @@
 Runtimes lack many ops for narrow types, so arithmetic is in int64, float32 or float64, and is then converted.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -107,6 +108,14 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.int64
 
 
+def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Floats as integers, with 0 for NaN. Only float64 holds int32's limits, and nothing holds int64's."""
+    x, limits = torch.where(x.isnan(), 0, x), torch.iinfo(dtype)
+    x = x if dtype.itemsize < 4 else x.double()
+    low, high = float(limits.min), min(float(limits.max), math.nextafter(2.0**63, 0))
+    return x.maximum(x.new_tensor(low)).minimum(x.new_tensor(high))  # `clamp` exports float32 bounds
+
+
 class _Walk:
     def __init__(self, graph: Graph, values: Values):
         fold = _TRACED_FOLD if torch.jit.is_tracing() else SYMBOLIC_FOLD
@@ -139,10 +148,9 @@ class _Walk:
             return as_tensor(value, torch.empty((), dtype=_wide(dtype), device=self.device)).expand(shape)
         given = [self.values[k] for ids in groups.values() for k in ids]
         widened = [_converted(x, _wide(x.dtype)) for x in given]
-        saturates = not dtype.is_floating_point and dtype.itemsize < 4
         match name:
-            case "cast" if saturates and given[0].is_floating_point():
-                return widened[0].clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+            case "cast" if given[0].is_floating_point() and not dtype.is_floating_point:
+                return _saturated(widened[0], dtype)
             case "cast" | "watch":
                 return given[0]
             case "iota":

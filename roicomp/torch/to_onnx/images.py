@@ -11,6 +11,9 @@ from roicomp.torch.to_onnx.boxes import weighted
 from roicomp.torch.to_onnx.nodes import as_size, as_tensor, positions
 from roicomp_dialects.limits import MAX_COORDINATE
 
+ROUNDING = 1e-5
+"""Weights that fall short of 1 by less are all on the image. They get no fill, which may be NaN."""
+
 
 def _filter(name: str, distance: Tensor, a: float = -0.75) -> Tensor:
     d = distance.abs()
@@ -24,7 +27,8 @@ def _filter(name: str, distance: Tensor, a: float = -0.75) -> Tensor:
 
 def _finished(y: Tensor, coverage: Tensor, fill: Tensor, filled: bool, rounded: str) -> Tensor:
     if filled:
-        y = y + (1 - coverage[:, None]).to(y.dtype) * fill.to(y.dtype)[:, None, None]
+        missing = (1 - coverage[:, None]).to(y.dtype)
+        y = torch.where(missing.abs() > ROUNDING, y + missing * fill.to(y.dtype)[:, None, None], y)
     return y if rounded == "no" else y.round().clamp(0, torch.iinfo(getattr(torch, rounded)).max)
 
 
