@@ -58,6 +58,8 @@ def _implied_by(output: Path | None) -> str:
 
 def _compile(args: argparse.Namespace) -> None:
     output = None if args.output == "-" else Path(args.output)
+    if output and output.exists() and args.file != "-" and output.samefile(args.file):
+        raise ArgumentError(f"writing {output} would overwrite the program; choose another output")
     emit = args.emit or _implied_by(output)
     if args.nest is not None and emit in ("schedule", "report", "object"):
         raise ArgumentError(f"--nest is for taps, loops, nest and pseudocode, not for {emit}")

@@ -24,8 +24,8 @@ class Profile(Timings):
         total = sum(self.values())
         return [
             ("nest", f"ms (threads: {self.threads})", "spread", "share"),
-            *((n, f"{t * 1e3:.3f}", f"{self.spread[n]:.0%}", f"{t / total:.0%}") for n, t in self.items()),
-            ("all", f"{total * 1e3:.3f}", "", ""),
+            *((n, f"{t * 1e3:.4f}", f"{self.spread[n]:.0%}", f"{t / total:.0%}") for n, t in self.items()),
+            ("all", f"{total * 1e3:.4f}", "", ""),
         ]
 
 

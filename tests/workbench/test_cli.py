@@ -209,6 +209,7 @@ def test_a_bad_file_gets_its_line(roicomp, text, command, old, new):
         ("compile x.npy", "x.npy:1:1"),
         ("compile pool.mlir -p roi-tyle", "roi-tile"),
         ("compile pool.mlir --emit object", "add -o"),
+        ("compile pool.mlir -o ./pool.mlir", "would overwrite the program"),
         ("compile pool.mlir -o pool.exe", "with --emit"),
         ("compile pool.mlir -p roi-fuse -o my-pool.o", "name must be"),
         ("run pool.mlir x.npy -p roi-fuse", "takes 3 inputs, got 1"),
