@@ -8,6 +8,7 @@ from functools import cached_property
 from inspect import Parameter
 from typing import TYPE_CHECKING, Any, get_origin
 
+import numpy as np
 from xdsl.passes import ModulePass, PassPipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
@@ -110,6 +111,7 @@ def _method(kind: type[ModulePass]) -> Callable[..., Schedule]:
     variadic = bool(options) and options[0].name in tuples
 
     def method(self: Schedule, *args: Any, **kwargs: Any) -> Schedule:
+        args, kwargs = tuple(map(_plain, args)), {name: _plain(value) for name, value in kwargs.items()}
         for name in tuples.intersection(kwargs):
             kwargs[name] = (kwargs[name],) if isinstance(kwargs[name], str) else tuple(kwargs[name])
         return self.then(kind(*([args] if variadic else args), **kwargs))
@@ -121,6 +123,11 @@ def _method(kind: type[ModulePass]) -> Callable[..., Schedule]:
     this = Parameter("self", Parameter.POSITIONAL_ONLY)
     method.__signature__ = inspect.Signature([this, *options], return_annotation=Schedule)  # type: ignore[attr-defined]
     return method
+
+
+def _plain(option: Any) -> Any:
+    """A sweep over sizes often takes them from a NumPy array."""
+    return option.item() if isinstance(option, np.generic) else option
 
 
 class _Method:

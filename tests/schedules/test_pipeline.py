@@ -78,3 +78,8 @@ def test_pipelines_name_registered_passes(monkeypatch):
 def test_stored_schedules_cannot_name_a_program_to_run():
     with pytest.raises(rc.ScheduleError, match="mlir-opt"):
         S.parse('mlir-opt{executable="true"}', only_ours=True)
+
+
+def test_options_may_be_numpy_scalars():
+    assert rc.Schedule().tile("c", np.int64(4)) == rc.Schedule().tile("c", size=np.int8(4))
+    assert str(rc.Schedule().tile("c", np.int64(4))) == 'roi-tile{axis="c" size=4}'
