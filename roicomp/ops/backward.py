@@ -10,7 +10,7 @@ from roicomp.ops.sampling import SamplingCall
 from roicomp.ops.types import Array, ArrayLike, Scalar
 from roicomp.runtime.adapters import adapter_of
 from roicomp.runtime.arrays import FLOATS
-from roicomp.trace.options import integer, scalar
+from roicomp.trace.options import as_python, integer, scalar
 from roicomp.trace.primitives.movement import as_tensor, pinned
 from roicomp.trace.pytorch import is_symbolic
 from roicomp.trace.sizes import Dim, as_size, examples, show
@@ -44,7 +44,7 @@ class Backward(SamplingCall):
         channels_last: bool = False,
         out: Array | None = None,
     ) -> Any:
-        if not isinstance(input_shape, (tuple, list)) or len(input_shape) != 4:
+        if not isinstance(input_shape := as_python(input_shape), (tuple, list)) or len(input_shape) != 4:
             raise ArgumentError(f"input_shape must be (N, C, H, W), got {input_shape!r}")
         shape = [n if type(n) is int and 0 <= n <= MAX_SIZE else _size(n) for n in input_shape]
         traced = tuple(shape) if Dim in map(type, shape) else None

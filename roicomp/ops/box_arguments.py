@@ -11,7 +11,17 @@ from roicomp.trace.primitives.movement import as_tensor, concatenate, holds_trac
 from roicomp.trace.pytorch import concrete, is_torch_tensor
 from roicomp.trace.scope import trace_of
 from roicomp.trace.sizes import example, examples, shapes_agree, show, static
-from roicomp.trace.tracing import Tensor, Trace
+from roicomp.trace.tracing import Tensor, Trace, as_given
+
+
+def require_format(boxes: Any, wanted: str = "xyxy", option: str = "") -> None:
+    """torchvision's `BoundingBoxes` have a format of their own. `option` is the op's argument for it."""
+    if type(boxes) is np.ndarray:
+        return
+    for each in map(as_given, boxes if isinstance(boxes, (list, tuple)) else [boxes]):
+        if hasattr(each, "canvas_size") and (own := each.format.name.lower()) != wanted:
+            remedy = f"pass {option}={own!r}" if option else "use torchvision's convert_bounding_box_format"
+            raise ArgumentError(f"boxes are {own}, but would be read as {wanted}; {remedy}")
 
 
 def is_list_of_images(boxes: Any) -> bool:

@@ -312,7 +312,9 @@ def multiscale_roi_align(
         raise ArgumentError(f"inputs must hold 1 to {MAX_LEVELS} maps, got {len(inputs)}")
     given = spatial_scales.tolist() if isinstance(spatial_scales, np.ndarray) else spatial_scales
     if not isinstance(given, (tuple, list)) or len(given) != len(inputs):
-        raise ArgumentError(f"spatial_scales must hold {len(inputs)} scales, one per map; got {given!r}")
+        raise ArgumentError(
+            f"spatial_scales must be a list of {len(inputs)} scales, one per map; got {given!r}"
+        )
     scales = [scalar(scale, "spatial_scales", above=0) for scale in given]
     for finer, coarser in pairwise(scales if levels is None else ()):
         if not (type(finer) is type(coarser) is float and finer >= coarser):

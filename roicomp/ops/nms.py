@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from roicomp.ops.box_arguments import box_table, per_box
+from roicomp.ops.box_arguments import box_table, per_box, require_format
 from roicomp.ops.run_time_sizes import checked_size, size_operand, size_tensor
 from roicomp.ops.sampling import one_number
 from roicomp.ops.types import ArrayLike, ArrayT, Scalar
@@ -30,6 +30,7 @@ def _record(trace: Trace, operands: dict[str, Any], limit: Size | None) -> Tenso
 
 @opaque
 def _padded_nms(boxes: Any, scores: Any, iou_threshold: Any, classes: Any, max_output: Any) -> Any:
+    require_format(boxes)
     threshold = scalar(iou_threshold, "iou_threshold")
     operands = {"boxes": boxes, "scores": scores, "iou_threshold": threshold, "classes": classes}
     if max_output is not None:

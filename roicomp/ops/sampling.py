@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from roicomp.errors import ArgumentError, ArgumentTypeError
-from roicomp.ops.box_arguments import is_list_of_images, join_images, per_box, split_boxes
+from roicomp.ops.box_arguments import is_list_of_images, join_images, per_box, require_format, split_boxes
 from roicomp.ops.types import Array, ArrayLike, ArrayT, OutputSize, Scalar
 from roicomp.runtime.adapters import adapter_of
 from roicomp.runtime.arrays import FLOATS, stored_as
@@ -49,6 +49,8 @@ class SamplingCall:
     ) -> Any:
         """`options` has the output size, and then the declared options in order."""
         if columns := self.definition.box_columns:
+            if columns == 4 and not self.external:
+                require_format(boxes)
             if is_list_of_images(boxes):
                 boxes, batch_index = join_images(boxes, (columns,), batch_index)
             operands["boxes"], operands["batch_index"] = boxes, batch_index

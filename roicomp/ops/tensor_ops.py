@@ -8,7 +8,7 @@ import numpy as np
 
 from roicomp.errors import ArgumentTypeError
 from roicomp.ops.types import ArrayLike, ArrayT
-from roicomp.runtime.arrays import FLOATS, as_array
+from roicomp.runtime.arrays import FLOATS, as_numpy
 from roicomp.trace.execution import call_op
 from roicomp.trace.functions import jit
 from roicomp.trace.primitives import arithmetic, movement
@@ -41,16 +41,9 @@ def _call(body: Callable[..., Tensor], operands: dict[str, Any], option: Any) ->
         has_floats = has_floats or _is_float(getattr(x, "dtype", None))
     if has_floats or not any([isinstance(x, (int, list, tuple)) or is_bool(x) for x in operands.values()]):
         return call_op(body, operands, (option,))
-    arrays = {name: _as_array(x, name) for name, x in operands.items()}
+    # A list is one operand here, where `jit` would take it apart.
+    arrays = {name: as_numpy(x, name) if isinstance(x, list | tuple) else x for name, x in operands.items()}
     return jit(lambda arrays: body(ACTIVE.get(), arrays, option))(arrays)
-
-
-def _as_array(value: Any, name: str) -> Any:
-    """A list is one operand here, where `jit` would take it apart."""
-    if not isinstance(value, list | tuple):
-        return value
-    array = as_array(value, name)
-    return np.asarray(value) if array.dtype == np.uint8 else array
 
 
 @cache

@@ -84,10 +84,8 @@ def is_ready(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype in DTYPE_NAMES and value.flags.aligned
 
 
-def as_array(value: Any, name: str) -> np.ndarray:
-    """An array that kernels can read. Only lists, bools and byte-swapped or unaligned data are copied."""
-    if is_ready(value):
-        return value
+def as_numpy(value: Any, name: str) -> np.ndarray:
+    """`np.asarray`, with our errors."""
     try:
         foreign = not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__")
         array = np.from_dlpack(value) if foreign else np.asarray(value)
@@ -96,11 +94,19 @@ def as_array(value: Any, name: str) -> np.ndarray:
     # np.ma is imported on first use, which is slow, and which a fork could catch half done.
     if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ArgumentTypeError(f"{name} has masked elements; choose their values with .filled()")
+    return array
+
+
+def as_array(value: Any, name: str) -> np.ndarray:
+    """An array that kernels can read. Only lists, bools and byte-swapped or unaligned data are copied."""
+    if is_ready(value):
+        return value
+    array = as_numpy(value, name)
     if array.dtype.kind == "b":
         return array.astype(np.uint8)
     if array.dtype not in DTYPE_NAMES:
         if array.dtype.name not in DTYPES:
-            found = repr(value)[:60] if array.dtype == object and not array.ndim else array.dtype
+            found = repr(array.item())[:60] if array.dtype == object and not array.ndim else array.dtype
             raise ArgumentTypeError(f"{name} must hold one of {', '.join(DTYPES)}; got {found}")
         DTYPE_NAMES[array.dtype.newbyteorder("=")] = array.dtype.name
     return array if is_ready(array) else array.astype(array.dtype.newbyteorder("="))

@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from roicomp.trace.pytorch import is_torch_tensor
-
 MAX_VERSIONS = 1024
 
 _PLAIN = {int, bool, str, type(None)}
@@ -52,7 +50,7 @@ def fingerprint(value: Any) -> Any:
         return value.hex()
     if isinstance(value, dict):
         return fingerprint(list(value.items()))
-    return fingerprint([value.tolist()]) if is_torch_tensor(value) else _Identity(value)
+    return fingerprint([value.tolist()]) if hasattr(kind, "tolist") else _Identity(value)
 
 
 def _is_users(definition: Any) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from roicomp.errors import ArgumentError, ArgumentTypeError, Error
 from roicomp.graph.graph import Exact
-from roicomp.trace.pytorch import concrete, is_torch_tensor
+from roicomp.trace.pytorch import concrete
 from roicomp.trace.scope import trace_error, trace_of
 from roicomp.trace.sizes import Dim
 from roicomp.trace.tracing import Tensor, to_float
@@ -24,11 +24,14 @@ def _wrong_type(value: Any, name: str, wanted: str) -> Error:
     return ArgumentTypeError(f"{name} must be {wanted}, got {value!r}")
 
 
+def as_python(value: Any) -> Any:
+    """The numbers of an array of any library, as a number or in lists. Other values pass through."""
+    return value if isinstance(value, (Tensor, Dim)) or not hasattr(type(value), "tolist") else value.tolist()
+
+
 def integer(value: Any, name: str, low: float, high: float) -> int:
     if type(value) is not int:
-        value = value.read() if isinstance(value, Dim) else concrete(value)
-        if (isinstance(value, np.ndarray) or is_torch_tensor(value)) and value.ndim == 0:
-            value = concrete(value.item())
+        value = concrete(as_python(value.read() if isinstance(value, Dim) else value))
         if isinstance(value, bool) or not isinstance(value, Integral):
             raise _wrong_type(value, name, "an int")
         value = int(value)
@@ -40,7 +43,7 @@ def integer(value: Any, name: str, low: float, high: float) -> int:
 
 def pair(value: Any, name: str) -> Sequence[Any]:
     """A height and a width, or one number for both."""
-    sides = value.tolist() if isinstance(value, np.ndarray) or is_torch_tensor(value) else value
+    sides = as_python(value)
     sides = sides if isinstance(sides, (tuple, list)) else (sides, sides)
     if len(sides) != 2:
         raise ArgumentError(f"{name} must be an int or (height, width), got {value!r}")
@@ -50,8 +53,8 @@ def pair(value: Any, name: str) -> Sequence[Any]:
 def flag(value: Any, name: str) -> bool:
     if type(value) is bool:
         return value
-    if isinstance(value, (int, np.bool_, np.integer)) and value in (0, 1):
-        return bool(value)
+    if isinstance(number := as_python(value), int) and number in (0, 1):
+        return bool(number)
     raise _wrong_type(value, name, "True or False")
 
 
@@ -74,7 +77,7 @@ def _plain(value: Any, name: str) -> Any:
         raise trace_error(f"{name} is an attribute, so it must be known while tracing; got a run-time value")
     if isinstance(value, list | tuple):
         return rebuild(value, [_plain(item, name) for item in value])
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) or is_torch_tensor(value) else value
+    return as_python(value)
 
 
 def checked(option: declared.Option, value: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from roicomp.errors import ArgumentError, TraceError
 from roicomp.graph.graph import FOLD, Exact, Graph, Node, TensorKey
 from roicomp.runtime.adapters import adapter_for, adapter_of
-from roicomp.runtime.arrays import DTYPE_NAMES, FLOATS, Spec, is_ready, layout_of
+from roicomp.runtime.arrays import DTYPE_NAMES, FLOATS, Spec, as_numpy, is_ready, layout_of
 from roicomp.trace.pytorch import is_torch_tensor
 from roicomp.trace.scope import ACTIVE, trace_error, trace_of, user_place
 from roicomp.trace.sizes import Dim, Shape, Size
@@ -295,14 +295,21 @@ class Trace:
         return Graph(tuple(arguments), tuple(table), tuple(nodes), (*map(_ID, outputs),))
 
 
+def as_given(value: Any) -> Any:
+    """What the caller passed, if the value is an argument's tracer. That may be more than an array."""
+    snapshot = trace_of(value).snapshots.get(~value.id) if isinstance(value, Tensor) else None
+    return snapshot.source if snapshot else value
+
+
 def _accept(value: Any, name: str) -> tuple[Any, tuple[tuple[Any, ...], str, str], Kind]:
     """The value as an array that kernels can read, with its type and its kind."""
     if is_ready(value):
         return value, (value.shape, DTYPE_NAMES[value.dtype], layout_of(value)), "array"
     adapter = adapter_of(value)
+    value = value if hasattr(value, "dtype") else as_numpy(value, name)
     array = adapter.accept(value, name)
     shape, element, layout = adapter.describe(array, name)
-    if element == "uint8" and is_bool(value if hasattr(value, "dtype") else np.asarray(value)):
+    if element == "uint8" and is_bool(value):
         element = "bool"
     kind: Kind = "torch" if is_torch_tensor(value) else "scalar" if isinstance(value, np.generic) else "array"
     return array, (shape, element, layout), kind

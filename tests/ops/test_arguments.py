@@ -1,5 +1,6 @@
 """The forms that arguments may take, and the errors for those that they may not."""
 
+import array
 from typing import ClassVar
 
 import numpy as np
@@ -110,6 +111,28 @@ def test_forms_of_output_size(run, size):
     assert_close(run(lambda x, boxes: rc.roi_align(x, boxes, size, 1, 0, 0), X, BOXES), expected())
 
 
+def test_sizes_may_be_arrays_of_any_library():
+    size = array.array("i", [2, 3])
+    assert rc.roi_align(X, BOXES, size).shape == (3, 3, 2, 3)
+    size[0] = 1
+    assert rc.roi_align(X, BOXES, size).shape == (3, 3, 1, 3)
+    assert rc.roi_align_backward(GRAD, BOXES, np.array(X.shape)).shape == X.shape
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, rc.jit])
+def test_boxes_that_know_their_format_must_be_corners(wrap):
+    tensors = pytest.importorskip("torchvision.tv_tensors")
+    corners, sized = (tensors.BoundingBoxes(CORNERS, format=f, canvas_size=(7, 8)) for f in ("XYXY", "XYWH"))
+    assert_close(wrap(align)(X[:1], corners).numpy(), expected(X[:1], CORNERS))
+    for f in (
+        lambda boxes: align(X[:1], boxes),
+        lambda boxes: align(X[:1], [boxes]),
+        lambda boxes: rc.nms(boxes, INDEX, 0.5, max_output=2),
+    ):
+        with pytest.raises(rc.ArgumentError, match="boxes are xywh, but would be read as xyxy"):
+            wrap(f)(sized)
+
+
 def test_channels_last_result(run):
     y = run(lambda x, boxes: align(x, boxes, channels_last=True), X, BOXES)
     assert y.transpose(0, 2, 3, 1).flags.c_contiguous
@@ -175,7 +198,7 @@ BAD_VALUES = [
     (lambda: rc.roi_align_backward(GRAD[:2], BOXES, X.shape), r"grad must have shape \[3, 3, 2, 3\]"),
     (lambda: pyramid([], []), "inputs must hold 1 to 16 maps"),
     (lambda: pyramid([X, X[:, :2]]), r"inputs\[1\] must share N and C"),
-    (lambda: pyramid(scales=[1.0]), "spatial_scales must hold 2 scales"),
+    (lambda: pyramid(scales=[1.0]), "spatial_scales must be a list of 2 scales"),
     (lambda: pyramid(scales=[0.5, 1.0]), "from the finest"),
     (lambda: pyramid(scales=[1.0, 0.0]), "finite and positive"),
     (lambda: pyramid(levels=[0]), r"levels must have shape \[3\]"),
