@@ -181,9 +181,22 @@ class Accesses:
         words = [builder.extract_element(pairs, I32(k)) for k in range(lanes // 2)]
         return [builder.ashr(part, half) for word in words for part in (builder.shl(word, half), word)]
 
-    def load_runs(self, memory: MemRef, at: Sequence[Any], type: Any, length: int) -> list[Any]:
+    def load_runs(
+        self, memory: MemRef, at: Sequence[Any], type: Any, length: int, window: int | None
+    ) -> list[Any]:
         """A short load for each lane, then shuffles. A hardware gather for each element is slower."""
         builder, lanes, size = self.builder, type.count, bytes_of(type.element)
+        whole_vectors = (
+            window and type.element == memory.element and window * size // 4 in (2 * lanes, 4 * lanes)
+        )
+        if (
+            window
+            and whole_vectors
+            and length == 1
+            and size <= 4
+            and self.can_permute(ir.VectorType(F32, lanes))
+        ):
+            return [self.pick(memory, at, type, window)]
         offsets, base = self.each_offset(memory, at, lanes), self.address(memory, at)
 
         def joined(start: Any, piece: Any, first: int, count: int) -> Any:
@@ -206,6 +219,21 @@ class Accesses:
             runs = builder.bitcast(joined(start, piece, 0, lanes), ir.VectorType(type.element, lanes * count))
             vectors += [shuffle(builder, runs, None, range(k, lanes * count, count)) for k in range(count)]
         return vectors
+
+    def pick(self, memory: MemRef, at: Sequence[Any], type: Any, window: int) -> Any:
+        """Each lane's element of a window of whole vectors. A narrow one is shifted out of its word."""
+        builder, lanes, size = self.builder, type.count, bytes_of(type.element)
+        words = ir.VectorType(I32, lanes)
+        offsets = builder.trunc(self.lane_offsets(memory, at, [0] * len(at), lanes), words)
+        bit = builder.mul(offsets, constant(words, 8 * size))
+        word = offsets if size == 4 else builder.lshr(bit, constant(words, 5))
+        found = builder.bitcast(
+            self.permute(self.address(memory, at), word, window * size // 4 // lanes), words
+        )
+        if size < 4:
+            found = builder.lshr(found, builder.and_(bit, constant(words, 31)))
+            found = builder.trunc(found, ir.VectorType(ir.IntType(8 * size), lanes))
+        return builder.bitcast(found, type)
 
     def prefetch(self, memory: MemRef, at: Sequence[Any]) -> None:
         read, into_level_one, data = I32(0), I32(3), I32(1)

@@ -274,7 +274,9 @@ class Emitter:
         return self.accesses.load(memory, self.get(op.at), op.option("steps"), type, self.values.get(op.mask))
 
     def simd_load_runs(self, op: Any, memory: MemRef, *at: Any) -> list[Any]:
-        return self.accesses.load_runs(memory, at, llvm_type(op.values[0].type), len(op.values))
+        return self.accesses.load_runs(
+            memory, at, llvm_type(op.values[0].type), len(op.values), op.option("window")
+        )
 
     def simd_store(self, op: Any, value: Any, memory: MemRef, *operands: Any) -> None:
         mask = self.values.get(op.mask)

@@ -24,6 +24,7 @@ from roicomp.schedules.across_boxes import takes_handfuls
 from roicomp.schedules.boxes import scatters_a_maximum
 from roicomp.schedules.defaults import default_schedule, tensor_schedule
 from roicomp.schedules.gpu import gpu_schedule, gpu_tensor_schedule
+from roicomp.schedules.images import only_interpolates
 from roicomp.schedules.migration import is_outdated, surviving_steps
 from roicomp.schedules.schedule import is_stock
 from roicomp_dialects import simd
@@ -125,7 +126,8 @@ class Pipeline:
             yield from self.of([each])
         yield from self.of([*last, LowerToGpuLoops()] if on_gpu else last)
         if stage_of(module) == "taps":
-            lowering = LowerToLoops(computed=takes_handfuls(module), direct=scatters_a_maximum(module))
+            computed = takes_handfuls(module) or only_interpolates(module, self.target)
+            lowering = LowerToLoops(computed=computed, direct=scatters_a_maximum(module))
             yield Planned(lowering, scheduled=lowering != LowerToLoops())
 
     def _migrated(self, passes: Sequence[ModulePass]) -> Iterator[Planned]:

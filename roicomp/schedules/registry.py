@@ -35,6 +35,7 @@ SCHEDULING = {
     "roi-separate": "passes.sampling.separate:Separate",
     "roi-separate-transposed": "passes.sampling.separate_transposed:SeparateTransposed",
     "roi-partition": "passes.loops.partition:Partition",
+    "roi-unswitch": "passes.loops.unswitch:Unswitch",
     "roi-unroll": "passes.loops.unroll:Unroll",
     "roi-vectorize": "passes.vectors.vectorize:Vectorize",
     "roi-peel": "passes.vectors.peel:Peel",

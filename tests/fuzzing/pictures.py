@@ -63,7 +63,7 @@ class PictureTrial:
 
     def arguments(self):
         rng, count = self.rng, pick(self.rng, 0, 1, 2, 5)
-        sides = [pick(rng, 1, 2, 3, 9, 40), pick(rng, 1, 2, 3, 8, 43, 150)]
+        sides = [pick(rng, 1, 2, 3, 9, 40), pick(rng, 1, 2, 3, 8, 43, 150, 270)]
         size = np.empty((pick(rng, 0, 1, 2, 17), pick(rng, 0, 1, 5, 16, 35), 0), "uint8")
         count = pick(rng, count, 40, 300) if self.op == "nms" else count
         frame = size.shape[:2] if self.op == "paste_masks" else sides
@@ -92,6 +92,8 @@ class PictureTrial:
                     row[:] = rng.integers(3)
                 case 1:
                     row.flat[rng.integers(row.size)] = pick(rng, *NOT_FINITE[:3])
+                case 2 | 3 | 4 if self.form == (2, 3):  # only scaled and shifted
+                    row[:, :2] = np.diag(rng.choice([-1, 1], 2) * np.exp(rng.uniform(-2.5, 1, 2)))
         return rows.astype("float32")
 
     def run(self, values, thread_count):

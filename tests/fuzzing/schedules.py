@@ -49,7 +49,7 @@ def _random_pass(rng, module, favourite):
         passes.Vectorize(axis, pick(rng, None, 1, 2, 4, 8, 16, 32), on=on),
         passes.Vectorize(axis, 4, least=3, on=on),
         passes.SeparateTransposed(outer, on=on),
-        passes.Precompute((axis,), pick(rng, "taps", "dots"), on=on),
+        passes.Precompute((axis,), pick(rng, "taps", "pixels", "dots"), on=on),
         passes.Partition(axis, on=on),
         passes.SplitForThreads(outer, on=on),
         passes.Prefetch(outer, other, on=on),
@@ -58,7 +58,8 @@ def _random_pass(rng, module, favourite):
         passes.Stream(0, on=on),
         passes.CollapseLoops(axis, other, on=on),
         passes.OwnRows(outer, on=on),
-        passes.Coalesce(on=on),
+        passes.Coalesce(pick(rng, False, True), on=on),
+        passes.Unswitch(axis, on=on),
         passes.Parallelize(tuple(axes[: rng.integers(1, 4)]), on=on),
     )
 

@@ -168,8 +168,15 @@ CPU = [
     (
         (partial(rc.warp, output_size=32), FRAME, rc.Spec((None, 2, 3))),
         "warp_affine",
-        "warped: tile tile interchange partition unroll vectorize precompute vectorize unroll vectorize"
-        " coalesce stream prefetch prefetch parallelize",
+        "warped: tile tile interchange partition unroll vectorize interchange unroll unswitch precompute"
+        " interchange vectorize vectorize precompute vectorize vectorize coalesce prefetch prefetch"
+        " parallelize",
+    ),
+    (
+        (partial(rc.resized_crop, output_size=32, antialias=False), FRAME, rc.Spec((None, 4))),
+        "resized_crop",
+        "interpolated: tile interchange unroll precompute interchange vectorize vectorize coalesce prefetch"
+        " parallelize",
     ),
     (
         (partial(rc.paste_masks, image_size=99), rc.Spec((None, 28, 28)), rc.Spec((None, 4))),

@@ -1,7 +1,7 @@
 """The ops that read and write buffers, a vector or a whole buffer at a time."""
 
 from xdsl.dialects import memref
-from xdsl.dialects.builtin import I64, DenseArrayBase, MemRefType, UnitAttr, VectorType, i32, i64
+from xdsl.dialects.builtin import I64, DenseArrayBase, IntegerAttr, MemRefType, UnitAttr, VectorType, i32, i64
 from xdsl.ir import SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
@@ -76,12 +76,14 @@ class LoadRunsOp(Op):
 
     A single result of i32 or i64 instead holds the word that starts there, whatever the buffer's type.
     The offset that the vector indices give must fit a signed 32-bit integer.
+    A `window` promises that all runs lie in that many elements from the buffer's start, and that those exist.
     """
 
     name = "simd.load_runs"
     buffer = operand_def(MemRefType)
     at = var_operand_def()
     values = var_result_def(VectorType)
+    window = opt_attr_def(IntegerAttr)
     traits = traits_def(MemoryReadEffect())
 
     def verify_(self) -> None:

@@ -6,10 +6,12 @@ from typing import Any
 
 from xdsl.dialects.builtin import f64, i32
 
-from roicomp.ir.dsl import Value, clamp, constant, maximum, minimum, where
+from roicomp.ir.builder import INDEX
+from roicomp.ir.dsl import Value, clamp, constant, maximum, minimum, result_of, where
 from roicomp.ir.dual import plain
 from roicomp.lowering.geometries.filters import Padding, Tap, cubic, linear, to_index, zero_padded
 from roicomp.lowering.geometry import COORDINATE_LIMIT, Number, Points, Sample, geometry_of
+from roicomp_dialects import simd
 from roicomp_dialects.declarations.image_ops import WARP_AFFINE, WARP_CORNERS, WARP_PERSPECTIVE
 from roicomp_dialects.elements import FLOATS
 from roicomp_dialects.syntax import element_of
@@ -77,6 +79,12 @@ class Warp(Points):
         p, q = (position.to(i32).to(matrix[0].type) for position in bin)
         x, y, *z = (_dot(matrix[k : k + 3], q, p) for k in range(0, len(matrix), 3))
         position = [y / z[0], x / z[0]] if z else [y, x]
+        if not z and self.op.form == "forward":  # the same numbers, but each depends on one axis of the bins
+            aligned = _declared(plain(matrix[1]).equals(0) & plain(matrix[3]).equals(0))
+            position = [
+                where(aligned, _row_start(matrix[3:], p), y),
+                where(aligned, matrix[0] * q + matrix[2], x),
+            ]
         near = (abs(plain(position[0])) <= COORDINATE_LIMIT) & (abs(plain(position[1])) <= COORDINATE_LIMIT)
         constant_border = self.op.option("border") == "constant"  # any far point then reads the fill
         return [
@@ -141,9 +149,14 @@ def _adjacent_taps(t: Value, size: Value) -> list[Tap]:
     At a border they take in a pixel that the sample does not reach, with no weight. That must not be NaN.
     """
     step = minimum(size - 1, 1)
-    first = to_index(clamp(t, 0, (size - 1 - step).to(t.type)))
-    d, reach = t - first.to(i32).to(t.type), where(step > 0, constant(2, t.type), -math.inf)
+    whole = clamp(t, 0, (size - 1 - step).to(t.type)).to(i32)
+    first, d, reach = whole.to(INDEX), t - whole.to(t.type), where(step > 0, constant(2, t.type), -math.inf)
     return [(first, maximum(1 - abs(d), 0)), (first + step, maximum(minimum(d, reach - d), 0))]
+
+
+def _declared(flag: Value) -> Value:
+    """A condition that is worth a version of the loops for each side."""
+    return result_of(simd.CasesOp.make([INDEX], value=where(flag, 1, 0).ssa, cases=[0, 1])).equals(1)
 
 
 def _dot(row: Sequence[Number], q: Value, p: Value) -> Number:

@@ -176,7 +176,7 @@ def _map_loads(loop: scf.ForOp) -> list[simd.LoadOp | simd.LoadRunsOp]:
     """Vectors along a map's rows. Of a bin's taps, which lie close together, the last for each channel."""
     ops = walk(loop)
     loads = [op for op in ops if isinstance(op, simd.LoadOp) and not any(map(simd.lanes_of, op.at))]
-    runs = [op for op in ops if isinstance(op, simd.LoadRunsOp)]
+    runs = [op for op in ops if isinstance(op, simd.LoadRunsOp) and op.window is None]
     packed = [
         op
         for op in loads

@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import MemRefType, f32, f64, i1, i32, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from roicomp.ir import dsl
-from roicomp.ir.analysis import Linear, defined_in, index_of, inputs_of, map_accesses, upper_bound
+from roicomp.ir.analysis import Linear, defined_in, index_of, inputs_of, map_accesses, sources_of, upper_bound
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import INDEX, building, known_number
 from roicomp.ir.dsl import Value, bitcast, constant, product, where
@@ -34,8 +34,9 @@ class Precompute(NestPass):
       ->  for j_taps: weights[j], pixels[j] = ...;  for c, j: sum += weights[j] * map[c, pixels[j]]
 
     Each loop can then have vectors along its own best axis. `values` is "taps", for all that does not vary
-    with the channel, or "dots", for the sums over channels in a geometry's gradient. The table is laid
-    out so that `inner`, by default the last of the axes, runs along memory.
+    with the channel; "pixels", which leaves their weights to be worked out while the pixels load; or "dots",
+    for the sums over channels in a geometry's gradient. The table is laid out so that `inner`, by default
+    the last of the axes, runs along memory.
     """
 
     name = "roi-precompute"
@@ -57,8 +58,8 @@ class Precompute(NestPass):
         return bool(self.chosen(loops))
 
     def check_options(self) -> None:
-        if self.values not in ("taps", "dots"):
-            self.refuse('values must be "taps" or "dots"')
+        if self.values not in ("taps", "pixels", "dots"):
+            self.refuse('values must be "taps", "pixels" or "dots"')
         if self.inner not in (None, *self.axes):
             self.refuse("inner must be one of the axes")
 
@@ -81,6 +82,9 @@ class Precompute(NestPass):
         early = _computable_ahead(loops, reads_maps=self.values == "dots")
         if self.values == "dots":
             return [result for op in early if role_of(op) == "channel" for result in op.results]
+        if self.values == "pixels":
+            places = sources_of((k for access in map_accesses(loops[0]) for k in access.indices), loops[0])
+            early = [op for op in early if op in places]
 
         def is_needed(value: SSAValue) -> bool:
             return not all(any(op.is_ancestor(use.operation) for op in early) for use in value.uses)

@@ -10,7 +10,7 @@ from roicomp.ir.effects import has_effects, read_in, roots_of, written_in
 from roicomp.ir.rewriting import replace
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectors.interleaved_stores import interleaved_stores, store_together
-from roicomp.passes.vectors.wide_loads import fit_wide_loads, read_together
+from roicomp.passes.vectors.wide_loads import read_together, wide_loads
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import element_of, walk
 
@@ -24,6 +24,9 @@ class Coalesce(NestPass):
     Each row takes a run for each channel, or one for all channels if they are interleaved. A vector whose
     columns prove not to be neighbours keeps its gathers. Likewise, the strided stores of a result's
     interleaved channels become one store.
+
+    With `windows`, lanes that share a row first try to pick their pixels out of a few whole vectors of it.
+    That pays where the columns stay the same in an inner loop, on a target that has AVX2 or AVX-512.
     """
 
     name = "roi-coalesce"
@@ -32,18 +35,21 @@ class Coalesce(NestPass):
         "So vectorize along the bins first, and unroll interleaved channels. "
     )
 
+    windows: bool = False
+
     def matches(self, nest: simd.NestOp) -> bool:
-        return bool(_neighbourhoods(nest) or interleaved_stores(nest))
+        return bool(_neighbourhoods(nest, self.windows) or interleaved_stores(nest))
 
     def rewrite(self, nest: simd.NestOp) -> None:
-        for gathers in _neighbourhoods(nest):
+        for gathers in _neighbourhoods(nest, self.windows):
             for gather in gathers[1:]:
                 for op in _index_ops(gather, gathers[0]) or ():
                     op.detach()
                     Rewriter.insert_op(op, InsertPoint.before(gathers[0]))
             with building(gathers[0]):
                 readers = list(map(_reader, gathers))
-                values = read_together(gathers, [element_of(reader.results[0]) for reader in readers])
+                types = [element_of(reader.results[0]) for reader in readers]
+                values = read_together(gathers, types, self.windows)
             for reader, value in zip(readers, values):
                 replace(reader, [value])
         for stores in interleaved_stores(nest):
@@ -59,8 +65,8 @@ def _reader(gather: simd.LoadOp) -> Operation:
     return user if isinstance(user, simd.CastOp) else gather
 
 
-def _neighbourhoods(nest: simd.NestOp) -> list[list[simd.LoadOp]]:
-    """For each block and map, its gathers in order, if they fit a run."""
+def _neighbourhoods(nest: simd.NestOp, windows: bool) -> list[list[simd.LoadOp]]:
+    """For each block and map, its gathers in order, if they can be read together."""
     groups: dict[object, list[simd.LoadOp]] = {}
     written = written_in(nest)
     for op in walk(nest):
@@ -71,7 +77,7 @@ def _neighbourhoods(nest: simd.NestOp) -> list[list[simd.LoadOp]]:
                 group = groups.setdefault((op.parent, op.buffer, op.mask), [])
                 if not group or _index_ops(op, group[0]) is not None:
                     group.append(op)
-    return list(filter(fit_wide_loads, groups.values()))
+    return [gathers for gathers in groups.values() if wide_loads(gathers, windows)]
 
 
 def _index_ops(gather: simd.LoadOp, first: simd.LoadOp) -> list[Operation] | None:

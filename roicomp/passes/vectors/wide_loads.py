@@ -1,7 +1,8 @@
-"""The part of `coalesce` that reads neighbouring pixels at once: narrow ones as words, others as runs."""
+"""The part of `coalesce` that reads neighbouring pixels at once: as words, as runs, or as a shared window."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
+from typing import Protocol
 
 from xdsl.dialects import arith, vector
 from xdsl.dialects.builtin import IntegerType, VectorType, i32, i64
@@ -17,6 +18,7 @@ from roicomp.ir.dsl import (
     constant,
     maximum,
     minimum,
+    result_of,
     unwrap,
     where,
 )
@@ -26,6 +28,8 @@ from roicomp_dialects.elements import FLOATS
 
 LONGEST_RUN = 16
 """Elements."""
+WINDOWS = (2, 4)
+"""Vectors. Picking from more takes longer than a load for each lane."""
 USUAL_STEP = 4
 """Assumed of pixels whose distance is known only at run time. It serves RGB and RGBA alike."""
 
@@ -50,10 +54,27 @@ def _columns(gathers: Sequence[simd.LoadOp]) -> list[SSAValue]:
     return list(dict.fromkeys(gather.at[2] for gather in gathers))
 
 
-def fit_wide_loads(gathers: Sequence[simd.LoadOp]) -> bool:
-    """Whether the pixels that these gathers take from a row suit a word or a run."""
-    run = len(_columns(gathers)) * (_depth(gathers[0]) or 0)
-    return bool(pixels_in_word(Buffer(gathers[0].buffer))) or 0 < run <= LONGEST_RUN
+def wide_loads(gathers: Sequence[simd.LoadOp], windows: bool) -> list[Callable[[], "_Loads"]]:
+    """The ways in which these gathers may be read together, quickest first."""
+    image, ways = Buffer(gathers[0].buffer), list[Callable[[], _Loads]]()
+    if windows and image.element.bitwidth <= 32 and not any(simd.lanes_of(op.at[1]) for op in gathers):
+        ways += [partial(_Window, gathers, vectors) for vectors in WINDOWS]
+    if pixels_in_word(image):
+        ways.append(partial(_Words, image, _columns(gathers), _mask(gathers)))
+    elif 0 < len(_columns(gathers)) * (_depth(gathers[0]) or 0) <= LONGEST_RUN:
+        ways.append(partial(_Runs, gathers, _mask(gathers)))
+    return ways
+
+
+def _mask(gathers: Sequence[simd.LoadOp]) -> Value | None:
+    return Value(gathers[0].mask) if gathers[0].mask else None
+
+
+class _Loads(Protocol):
+    fits: Value
+    """Whether this vector's pixels lie as `read` needs."""
+
+    def read(self, channel: SSAValue, row: SSAValue, column: SSAValue) -> Value: ...
 
 
 class _Words:
@@ -142,24 +163,68 @@ class _Runs:
         return choose(self.columns[column] - self.start, pixels)
 
 
+class _Window:
+    """Reads a few whole vectors of a row that all lanes share, and picks each lane's pixels out of those."""
+
+    def __init__(self, gathers: Sequence[simd.LoadOp], vectors: int):
+        self.image, self.mask, self.lanes = Buffer(gathers[0].buffer), _mask(gathers), gathers[0].lanes
+        self.length = vectors * self.lanes * 32 // self.image.element.bitwidth
+        self.interleaved = self.image.strides[2] != 1
+        columns = [Value(column).to(i32) for column in _columns(gathers)]
+        first = reduce_lanes(arith.MinSIOp, self.or_else(reduce(minimum, columns), 2**31 - 1))
+        last = reduce_lanes(arith.MaxSIOp, self.or_else(reduce(maximum, columns), 0))
+        start, stop = self.extent(first.to(INDEX), last.to(INDEX))
+        row_start, row_stop = self.extent(constant(0), self.image.size(2) - 1)
+        self.start = minimum(start, row_stop - self.length)
+        self.fits = (stop - self.start <= self.length) & (self.start >= row_start)
+
+    def or_else(self, lanes: Value, off_mask: int) -> Value:
+        return lanes if self.mask is None else where(self.mask, lanes, off_mask)
+
+    def extent(self, first: Value, last: Value) -> tuple[Value, Value]:
+        """Where these pixels and those between start and stop in memory, from the row's pixel 0."""
+        ends = first * self.image.stride(2), last * self.image.stride(2)
+        depth = self.image.stride(0) * (self.image.size(0) - 1) if self.interleaved else constant(0)
+        return minimum(*ends) + minimum(depth, 0), maximum(*ends) + maximum(depth, 0) + 1
+
+    def read(self, channel: SSAValue, row: SSAValue, column: SSAValue) -> Value:
+        to_channel, to_row, to_pixel = map(self.image.stride, range(3))
+        plane = constant(0) if self.interleaved else Value(channel) * to_channel
+        window = self.image.flat().view([plane + self.start + Value(row) * to_row], [constant(0)], [1])
+        shared = Value(channel) * to_channel - plane - self.start
+        place = self.or_else(Value(column).to(i32) * to_pixel.to(i32) + shared.to(i32), 0).to(INDEX)
+        type = VectorType(self.image.element, [self.lanes])
+        op = simd.LoadRunsOp.make([type], buffer=window.ssa, at=[place.ssa], window=self.length)
+        return _widened(result_of(op))
+
+
+def _widened(pixels: Value) -> Value:
+    return pixels if pixels.is_float else pixels.to(i32)
+
+
 def _on_map(place: Sequence[Value], mask: Value | None) -> list[Value]:
     """Lanes off the mask read the first pixel. Skipping them would take a branch for each."""
     return [where(mask, k, 0) if mask is not None and simd.lanes_of(k.ssa) else k for k in place]
 
 
-def read_together(gathers: Sequence[simd.LoadOp], types: Sequence[Attribute]) -> list[Value]:
+def read_together(gathers: Sequence[simd.LoadOp], types: Sequence[Attribute], windows: bool) -> list[Value]:
     """What the gathers give, as these types. The gathers remain, for pixels that prove far apart."""
-    image, mask = Buffer(gathers[0].buffer), Value(gathers[0].mask) if gathers[0].mask else None
-    loads = _Words(image, _columns(gathers), mask) if pixels_in_word(image) else _Runs(gathers, mask)
+    image, ways = Buffer(gathers[0].buffer), [way() for way in wide_loads(gathers, windows)]
+    # A lane's offset must fit 32 bits.
+    is_small = sum(abs(image.stride(axis)) * image.size(axis) for axis in range(3)) < 2**31
 
     def alone(channel: SSAValue, *place: SSAValue) -> Value:
-        at = [Value(channel), *_on_map(list(map(Value, place)), mask)]
-        pixels = image.load(at, [0, 0, 0], gathers[0].lanes, None)
-        return pixels if pixels.is_float else pixels.to(i32)
+        at = [Value(channel), *_on_map(list(map(Value, place)), _mask(gathers))]
+        return _widened(image.load(at, [0, 0, 0], gathers[0].lanes, None))
 
     def by(read: Callable[..., Value]) -> list[Value]:
         return [read(*op.at).to(type) for op, type in zip(gathers, types)]
 
-    # A lane's offset must fit 32 bits.
-    extent = sum(abs(image.stride(axis)) * image.size(axis) for axis in range(3))
-    return branch(loads.fits & (extent < 2**31), lambda: by(loads.read), lambda: by(alone))
+    def by_first_that_fits(*ways: _Loads) -> list[Value]:
+        if not ways:
+            return by(alone)
+        return branch(
+            ways[0].fits & is_small, partial(by, ways[0].read), partial(by_first_that_fits, *ways[1:])
+        )
+
+    return by_first_that_fits(*ways)

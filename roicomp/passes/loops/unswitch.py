@@ -1,0 +1,59 @@
+from dataclasses import dataclass
+
+from xdsl.dialects import scf
+
+from roicomp.ir.analysis import depends_on, inputs_of, loops_in, slice_of, values_behind
+from roicomp.ir.builder import building
+from roicomp.ir.dsl import Value, branch, constant
+from roicomp.ir.rewriting import ValueMap, clone, recompute, replace
+from roicomp.ir.roles import axis_of, set_axis
+from roicomp.passes.base import NestPass
+from roicomp_dialects import simd
+
+
+@dataclass(frozen=True)
+class Unswitch(NestPass):
+    """Give a loop a version for each side of a declared flag, such as whether a warp is axis-aligned.
+
+    for q: f(a if flag else b)  ->  if flag: for special_q: f(a);  else: for q: f(b)
+
+    The loops of the first version gain the prefix `special_`, so that each can have a schedule of its own.
+    """
+
+    name = "roi-unswitch"
+    NEEDS = "The loop must depend on a flag that is declared outside it, as in an affine warp. "
+
+    axis: str
+
+    def needs(self) -> tuple[str, ...]:
+        return (self.axis,)
+
+    def matches(self, nest: simd.NestOp) -> bool:
+        return super().matches(nest) and bool(_flags(self.only_loop(nest, self.axis), nest))
+
+    def rewrite(self, nest: simd.NestOp) -> None:
+        loop = self.only_loop(nest, self.axis)
+        flag = _flags(loop, nest)[0]
+        self.check_growth(loop, 2)
+        outside = [op for op in slice_of(inputs_of(loop), nest) if not loop.is_ancestor(op)]
+        deciding = [op for op in outside if depends_on(op.operands, flag.result, nest)]
+
+        def version(value: int) -> list[Value]:
+            mapping: ValueMap = {flag.result: constant(value).ssa}
+            clone([*deciding, loop], mapping)
+            return [Value(mapping[result]) for result in loop.results]
+
+        with building(loop):
+            (value,) = recompute([flag.value], loop, {})
+            results = branch(value.equals(1), lambda: version(1), lambda: version(0))
+        assert isinstance(loop.prev_op, scf.IfOp)
+        for inner in (f for op in loop.prev_op.true_region.ops for f in loops_in(op)):
+            set_axis(inner, "special_" + axis_of(inner))
+        replace(loop, results)
+
+
+def _flags(loop: scf.ForOp, nest: simd.NestOp) -> list[simd.CasesOp]:
+    cases = [op for op in slice_of(inputs_of(loop), nest) if isinstance(op, simd.CasesOp)]
+    varying = {value for inner in loops_in(loop) for value in inner.body.block.args}
+    flags = [op for op in cases if tuple(op.option("cases")) == (0, 1)]
+    return [op for op in flags if varying.isdisjoint(values_behind([op.value], loop))]
