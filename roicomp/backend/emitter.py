@@ -78,7 +78,7 @@ class Emitter:
         self.values: dict[SSAValue, Any] = {}
         self.accesses, self.conversions = (
             Accesses(builder, target),
-            Conversions(builder, target.converts_half),
+            Conversions(builder, target),
         )
 
     def get(self, values: Iterable[SSAValue]) -> list[Any]:

@@ -10,6 +10,7 @@ from llvmlite import ir
 from xdsl.dialects.builtin import IndexType, IntegerType, VectorType, bf16, f16, f32, f64
 from xdsl.ir import Attribute
 
+from roicomp.backend.targets import Target
 from roicomp.errors import IRError
 from roicomp.runtime.arrays import numpy_dtype
 from roicomp_dialects.elements import is_unsigned
@@ -146,8 +147,8 @@ def transpose(builder: Any, rows: Sequence[Any]) -> list[Any]:
 
 
 class Conversions:
-    def __init__(self, builder: Any, native_half: bool):
-        self.builder, self.native_half = builder, native_half
+    def __init__(self, builder: Any, target: Target):
+        self.builder, self.native_half, self.is_x86 = builder, target.converts_half, target.is_x86
 
     def convert(self, value: Any, source: Attribute, target: Attribute) -> Any:
         builder, type = self.builder, shaped_like(value, llvm_type(target))
@@ -194,6 +195,15 @@ class Conversions:
 
     def from_half(self, value: Any) -> Any:
         builder = self.builder
+        if self.native_half and self.is_x86 and value.type == I16:
+            # LLVM would insert it into a register in use, so that each load waits for the last one's sum.
+            word = call(
+                builder, "llvm.arithmetic.fence", F32, [self.bits(builder.zext(value, I32), F32)], [F32]
+            )
+            pair = builder.fpext(
+                builder.bitcast(word, ir.VectorType(ir.HalfType(), 2)), ir.VectorType(F32, 2)
+            )
+            return builder.extract_element(pair, I32(0))
         if self.native_half:
             return builder.fpext(self.bits(value, ir.HalfType()), shaped_like(value, F32))
         bits = builder.zext(value, shaped_like(value, I32))
