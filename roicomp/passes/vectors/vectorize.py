@@ -2,6 +2,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import i32
 from xdsl.ir import BlockArgument
 
 from roicomp.ir.analysis import upper_bound
@@ -25,7 +26,8 @@ def power_of_two_above(count: int) -> int:
 
 def lane_mask(active: Value | None, lanes: int) -> Value | None:
     """A mask of the first `active` lanes, or None if `active` is None: a whole vector."""
-    return None if active is None else iota(lanes) < active
+    # Narrow integers take one comparison, where indices would take two or more.
+    return None if active is None else iota(lanes).to(i32) < active.to(i32)
 
 
 def in_vectors(
