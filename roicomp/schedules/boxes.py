@@ -145,14 +145,23 @@ def scalars(nest: SamplingNest) -> Schedule:
     return schedule.then(optional(Schedule().vectorize("wide_j", SEARCHED_COLUMNS))).parallelize(*shared)
 
 
+def through_pixels(nest: SamplingNest) -> Schedule:
+    """Scalars, with channels innermost. One channel's pixels may all fall in the same few sets of a cache."""
+    schedule = Schedule().tile("c", channel_tile(nest, 2)).group()
+    return schedule.interchange(*nest.order("n", "c_o", "r"), "i", "j", "c_i").parallelize("n", "c_o")
+
+
 def to_argmax(nest: SamplingNest) -> Schedule:
-    """Each channel adds to a pixel of its own. Few or interleaved ones go innermost, to overlap."""
-    width = min(nest.line if _interleaved(nest) or nest.bins_channels_last else FEW_CHANNELS, nest.channels)
-    inner = ("c_i", "p", "q") if width == FEW_CHANNELS < nest.channels else ("p", "q", "c_i")
-    schedule = Schedule().tile("c", width).group().interchange("n", "c_o", "r", *inner)
-    schedule = (
-        schedule.then(optional(Schedule().prefetch("r"))) if nest.channels > width else schedule.unroll("c_i")
-    )
+    """Each channel adds to a pixel of its own. Several go innermost, so that adds to one pixel overlap."""
+    is_wide = _interleaved(nest) or nest.bins_channels_last or nest.variant == "crowded"
+    width = min(nest.line if is_wide else FEW_CHANNELS, nest.channels)
+    schedule = Schedule().tile("c", width).group().interchange("n", "c_o", "r", "p", "q", "c_i")
+    if nest.channels > width:  # a box's bins then lie far from the next one's
+        staged = (
+            Schedule().pack("bins", at="r") if nest.rows * nest.columns * width <= BINS_TILE else Schedule()
+        )
+        schedule = schedule.then(optional(staged.prefetch("r").expand_copies(nest.lanes)))
+    schedule = schedule.unroll("c_i")
     return schedule.parallelize("n", "c_o")
 
 
@@ -187,6 +196,11 @@ def _searches_few(nest: SamplingNest) -> bool:
 
 def _interleaved(nest: SamplingNest) -> bool:
     return nest.maps_channels_last and nest.channels > 1
+
+
+def _has_long_pixels(nest: SamplingNest) -> bool:
+    """Whether each bin has many channels of a channels-last map, wherever they lie among the others."""
+    return nest.features.strides[0] == 1 and nest.channels >= nest.line
 
 
 def _computes_every_bin(nest: SamplingNest) -> bool:
@@ -238,6 +252,7 @@ RECIPES: Table[SamplingNest] = (
     (lambda n: n.loop("channel") is None, one_channel),
     (lambda n: n.position_sensitive and n.channels <= 2 and _bins_fill_lanes(n, LONG_LINE), along_bins),
     (lambda n: n.position_sensitive and n.channels > 2 and n.keeps_bins and not n.sparse, bin_by_bin),
+    (lambda n: n.position_sensitive and n.scatters and _has_long_pixels(n), through_pixels),
     (lambda n: n.position_sensitive, scalars),
     # The float32 sums of a 16-bit gradient leave no room for a tile.
     (lambda n: _searches_few(n) and (n.rounded or _interleaved(n)), in_place),

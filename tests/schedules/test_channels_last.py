@@ -45,3 +45,14 @@ def test_any_alignment_gives_the_same_bits(rng, channels, dtype):
             kernel(placed(values, maps_offset)[0], boxes, out=out)
             np.testing.assert_array_equal(out, expected)
             assert all((part == UNTOUCHED).all() for part in beside)
+
+
+@pytest.mark.slow
+def test_a_position_sensitive_gradient_of_a_few_boxes(rng):
+    def gradient(x, boxes, cotangent):
+        return rc.vjp(lambda x: rc.ps_roi_pool(x, boxes, (2, 3)), x)[1](cotangent)[0]
+
+    x, _ = placed(noise(rng, (2, 6 * 37, 13, 11)), 0)
+    arrays = x, random_corners(rng, 5, x.shape).astype("float32"), noise(rng, (5, 37, 2, 3))
+    assert '"i","j","c_i"' in str(rc.jit(gradient).lower(*arrays).schedule)
+    assert_close(rc.jit(gradient)(*arrays), rc.interpret(gradient)(*arrays))
