@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
 
+from roicomp.backend.builder import known
 from roicomp.backend.numbers import (
     F32,
     I1,
@@ -41,10 +42,6 @@ class MemRef:
     in_workspace: bool = False
 
 
-def known(value: Any) -> int | None:
-    return value.constant if isinstance(value, ir.Constant) else None
-
-
 def _is_vector(value: Any) -> bool:
     return isinstance(value.type, ir.VectorType)
 
@@ -56,29 +53,16 @@ def _all_lanes(lanes: int) -> Any:
 class Accesses:
     def __init__(self, builder: Any, target: Target):
         self.builder, self.target = builder, target
-        # Neighbouring accesses share most of an address. LLVM would see that too, but it takes time.
-        self._once = cache(lambda block, emit, *operands: emit(*operands))
-
-    def scaled(self, index: Any, stride: Any) -> Any:
-        if known(stride) == 1:
-            return index
-        if _is_vector(index):
-            stride = splat(self.builder, stride, index.type.count)
-        elif known(index) is not None and known(stride) is not None:
-            return I64(index.constant * stride.constant)
-        return self.builder.mul(index, stride, flags=["nsw"])
 
     def address(self, memory: MemRef, at: Sequence[Any]) -> Any:
-        """Of the scalar indices alone. A step for each axis lets LLVM hoist the outer ones out of loops."""
-        pointer, block = memory.base, self.builder.block
-        for index, stride in zip(at, memory.strides):
-            if not _is_vector(index) and known(index) != 0:
-                offset = self._once(block, self.scaled, index, stride)
-                pointer = self._once(block, self.advanced, pointer, offset, memory.element)
-        return pointer
+        """Of the scalar indices alone."""
+        terms = [(index, stride) for index, stride in zip(at, memory.strides) if not _is_vector(index)]
+        return self.builder.address(memory.base, memory.element, terms)
 
-    def advanced(self, pointer: Any, offset: Any, element: Any) -> Any:
-        return self.builder.gep(pointer, [offset], source_etype=element)
+    def scaled(self, vector: Any, stride: Any) -> Any:
+        if known(stride) == 1:
+            return vector
+        return self.builder.mul(vector, splat(self.builder, stride, vector.type.count), flags=["nsw"])
 
     def line_offset(self, memory: MemRef, at: Sequence[Any]) -> Any:
         offset = self.builder.and_(self.builder.ptrtoint(self.address(memory, at), I64), I64(63))
@@ -283,12 +267,12 @@ class Accesses:
     def look_up(self, base: Any, offsets: Any, type: Any, mask: Any) -> Any:
         """A gather that first tries permutes: they are much quicker where lanes lie within a few vectors."""
         builder, lanes = self.builder, type.count
-        zeros = constant(offsets.type, 0)
         first = builder.select(
             builder.extract_element(mask, I32(0)), builder.extract_element(offsets, I32(0)), I64(0)
         )
-        distances = builder.select(mask, builder.sub(offsets, splat(builder, first, lanes)), zeros)
-        near = builder.trunc(distances, ir.VectorType(I32, lanes))
+        narrow = builder.trunc(offsets, ir.VectorType(I32, lanes))
+        distances = builder.sub(narrow, splat(builder, builder.trunc(first, I32), lanes))
+        near = builder.select(mask, distances, constant(narrow.type, 0))
         window = builder.gep(base, [first], source_etype=type.element)
         done, choices = builder.append_basic_block("looked_up"), []
         for vectors in (2, 4):

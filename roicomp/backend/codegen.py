@@ -16,6 +16,13 @@ from roicomp.backend.targets import Target
 from roicomp.errors import IRError
 from roicomp.runtime.abi import Binary
 
+X86_OPTIONS = {
+    "disable-lsr": (0, 1),  # loop strength reduction
+    "disable-post-ra": (0, 1),  # scheduling after register allocation
+    "cgpp-huge-func": (10000, 0),  # the blocks past which CodeGenPrepare revisits only what it has changed
+}
+"""LLVM's defaults, and our values. These halve the back end's time, and the code is as fast."""
+
 
 class CodeGenerator:
     def __init__(self, function: func.FuncOp, target: Target):
@@ -42,10 +49,14 @@ class CodeGenerator:
         return self._parsed
 
     def optimize(self, module: Any) -> None:
-        """Our passes have done the large work. What O2 adds to this doubles the time, and gains nothing."""
+        """Our passes and the builder have done the large work. O1 takes five times as long as this."""
         for function in [function for function in module.functions if not function.is_declaration]:
-            builder = self.pass_builder(1)
-            run_passes(builder.getFunctionPassManager(), function, builder)
+            manager = llvm.create_new_function_pass_manager()
+            manager.add_sroa_pass()
+            manager.add_simplify_cfg_pass()
+            manager.add_instruction_combine_pass()
+            manager.add_simplify_cfg_pass()
+            run_passes(manager, function, self.pass_builder(1))
 
     def pass_builder(self, level: int) -> Any:
         """Each serves one run, which leaves it with pointers into the stack."""
@@ -75,18 +86,13 @@ def run_passes(manager: Any, unit: Any, builder: Any) -> None:
 
 @contextmanager
 def _back_end_options(target: Target) -> Iterator[None]:
-    """These passes take over half of the back end's time, and gain nothing on x86.
-
-    The options are the whole process's, so llvmlite's lock keeps LLVM's other users out until they are reset.
-    """
-
-    def disable(wanted: bool) -> None:
-        for each in ("lsr", "post-ra"):  # loop strength reduction, and scheduling after register allocation
-            llvm.set_option("roicomp", f"-disable-{each}={int(wanted)}")
-
+    """They are the whole process's, so llvmlite's lock keeps LLVM's other users out until they are reset."""
+    options = X86_OPTIONS if target.is_x86 else {}
     with llvm.ffi.lib._lock:
-        disable(target.is_x86)
         try:
+            for name, (_, ours) in options.items():
+                llvm.set_option("roicomp", f"-{name}={ours}")
             yield
         finally:
-            disable(False)
+            for name, (default, _) in options.items():
+                llvm.set_option("roicomp", f"-{name}={default}")

@@ -9,7 +9,8 @@ from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, f64
 from xdsl.ir import Block, Operation, SSAValue
 
 from roicomp.backend import numbers
-from roicomp.backend.accesses import Accesses, MemRef, known
+from roicomp.backend.accesses import Accesses, MemRef
+from roicomp.backend.builder import known
 from roicomp.backend.numbers import I32, I64, Conversions, bytes_of, constant, lanewise, llvm_type
 from roicomp.backend.targets import Target
 from roicomp.errors import IRError
@@ -170,30 +171,9 @@ class Emitter:
     def simd_transpose(self, op: Any, *rows: Any) -> list[Any]:
         return numbers.transpose(self.builder, rows)
 
-    def counted_loop(
-        self, name: str, bounds: Sequence[Any], initial: Sequence[Any], body: Callable[..., Sequence[Any]]
-    ) -> list[Any]:
-        builder, (start, stop, step) = self.builder, bounds
-        before = builder.block
-        head, inside, after = (builder.append_basic_block(name + suffix) for suffix in ("", ".body", ".done"))
-        builder.branch(head)
-        builder.position_at_end(head)
-        position, *carried = phis = [builder.phi(value.type) for value in (start, *initial)]
-        builder.cbranch(builder.icmp_signed("<", position, stop), inside, after)
-        builder.position_at_end(inside)
-        updated = [*body(position, *carried)]
-        for phi, first, then in zip(
-            phis, (start, *initial), (builder.add(position, step, flags=["nsw"]), *updated)
-        ):
-            phi.add_incoming(first, before)
-            phi.add_incoming(then, builder.block)
-        builder.branch(head)
-        builder.position_at_end(after)
-        return carried
-
     def scf_for(self, op: Any, *operands: Any) -> list[Any]:
         name = op.body.block.args[0].name_hint or "loop"
-        return self.counted_loop(
+        return self.builder.counted_loop(
             name, operands[:3], operands[3:], lambda *values: self.block(op.body.block, values)
         )
 

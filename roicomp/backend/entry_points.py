@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import Operation, SSAValue
 
 from roicomp.backend.accesses import OVERREAD, VOID, MemRef
+from roicomp.backend.builder import Builder
 from roicomp.backend.emitter import Emitter
 from roicomp.backend.kernel_info import KernelInfo
 from roicomp.backend.numbers import F64, I32, I64, POINTER, bytes_of, call, lanewise, llvm_type
@@ -44,7 +45,7 @@ class EntryPoint(Emitter):
         }
         # llvmlite knows no string attributes.
         set.update(function.attributes, [f'"{key}"="{text}"' for key, text in texts.items() if text])
-        super().__init__(ir.IRBuilder(function.append_basic_block("entry")), target)
+        super().__init__(Builder(function.append_basic_block("entry")), target)
         self.info, self.argument = info, function.args[0]
         self.bases: dict[Operation, Any] = {}
 
@@ -259,7 +260,7 @@ class Run(EntryPoint):
         claim = builder.phi(I64)
         run = self.far_apart(claim, runs)
         start, stop = (builder.udiv(builder.mul(k, count), runs) for k in (run, builder.add(run, I64(1))))
-        self.counted_loop(
+        builder.counted_loop(
             "task", [start, stop, I64(1)], [], lambda task: self.block(shared.body.block, [task])
         )
         self.atomic_add(done, I64(1))

@@ -140,7 +140,7 @@ class NestKernel(EntryPoint):
 
     def simd_threads(self, op: Any, count: Any) -> None:
         bounds = [self.position("thread"), count, I64(self.size)]
-        self.counted_loop("item", bounds, [], lambda item: self.block(op.body.block, [item]))
+        self.builder.counted_loop("item", bounds, [], lambda item: self.block(op.body.block, [item]))
 
     def simd_barrier(self, op: Any) -> None:
         call(self.builder, INTRINSICS["barrier"], VOID, [I32(0)])
