@@ -1,6 +1,5 @@
 """Guards against the ways in which a compiler can merely seem to work."""
 
-import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -22,7 +21,7 @@ import roicomp as rc
 import roicomp_dialects
 from roicomp import extend
 from roicomp.lowering.geometry import GEOMETRIES
-from roicomp.runtime import cache, launch_cache
+from roicomp.runtime import cache, installation, launch_cache
 from roicomp.trace import execution
 from tests.support import SIZE, assert_close, noise, random_corners
 
@@ -110,7 +109,7 @@ def test_a_warm_start_needs_no_xdsl_until_the_source_changes(tmp_path):
     ("owner", "name", "value"),
     [
         (llvmlite, "__version__", "0.0"),
-        (importlib.metadata, "version", lambda name: "0.0"),
+        (installation, "xdsl_release", lambda: "xdsl-0.0.dist-info"),
         (llvm, "get_host_cpu_name", lambda: "another"),
         (llvm, "get_host_cpu_features", lambda: SimpleNamespace(flatten=lambda: "+another")),
     ],

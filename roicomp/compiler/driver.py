@@ -1,4 +1,7 @@
-"""The driver: takes a module from any stage, through a schedule, to a kernel."""
+"""The driver: takes a module from any stage, through a schedule, to a kernel.
+
+A first call waits for this file's imports, so what only GPUs, exports and readers need is imported later.
+"""
 
 import logging
 import os
@@ -7,30 +10,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
 from roicomp.backend.codegen import CodeGenerator
-from roicomp.backend.export import LIBRARY_SUFFIXES, export
 from roicomp.backend.targets import Target, find_target
-from roicomp.backend.variants import VariantsGenerator
-from roicomp.compiler import report
 from roicomp.compiler.files import dump, write_files
-from roicomp.compiler.steps import Step
-from roicomp.compiler.variants import chooser
-from roicomp.errors import ArgumentError, ArgumentTypeError, IRError, ScheduleError
-from roicomp.gpu.launch import CudaKernel
-from roicomp.gpu.passes.blank_bad_boxes import BlankBadBoxes, blanks_bad_boxes
-from roicomp.gpu.ptx import CudaGenerator
+from roicomp.errors import ArgumentError, ArgumentTypeError, ScheduleError
 from roicomp.ir.program import function_of, stage_of
 from roicomp.ir.text.locations import apply_with_notes
 from roicomp.ir.text.outline import outline
 from roicomp.ir.text.parsing import Source, make_context, verify
 from roicomp.ir.text.printing import to_text
-from roicomp.ir.text.pseudocode import pseudocode
 from roicomp.passes.base import STAGES
 from roicomp.passes.finishing.finish import finish
 from roicomp.runtime.abi import Binary
@@ -40,6 +34,9 @@ from roicomp.runtime.locking import building_a_kernel
 from roicomp.schedules.pipeline import Default, Pipeline, Planned
 from roicomp.schedules.schedule import Schedule, is_ours
 from roicomp_dialects.declarations.size_classes import VARIANTS
+
+if TYPE_CHECKING:
+    from roicomp.compiler.steps import Step
 
 TEXT_STAGES = (*STAGES, "mlir", "llvm", "asm")
 
@@ -85,6 +82,8 @@ class Lowered(Generic[KernelT]):
             verify(module, "the program")
             self._chooser, self.variants = module, [variant]
             if all_variants and schedule is None and stage_of(module) == "roi" and not self.target.is_gpu:
+                from roicomp.compiler.variants import chooser
+
                 self._chooser, self.variants = chooser(module)
                 self.variant = variant if variant in self.variants else self.variants[0]
         # An error in a user's pass must not be blamed on the IR text.
@@ -108,12 +107,7 @@ class Lowered(Generic[KernelT]):
     def _passes(self) -> Iterator[Planned]:
         """Each pass, once the one before has been applied."""
         stage, pipeline = stage_of(self.module), Pipeline(self.module, self.target, self.variant)
-        if self.target.is_gpu and stage == "roi":
-            yield Planned(BlankBadBoxes(), scheduled=False)
-        elif self.target.is_gpu and not blanks_bad_boxes(self.module):
-            raise IRError(
-                "this text was lowered for a CPU, whose checks a GPU cannot raise. Parse its roi text"
-            )
+        yield from pipeline.preparations()
         if self._requested is not None:
             yield from pipeline.of(self._requested.passes)
         elif stage != "loops":
@@ -134,8 +128,10 @@ class Lowered(Generic[KernelT]):
         return self._replayed(self._applied)
 
     @cached_property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list["Step"]:
         """Each pass and lowering, with the IR that it left."""
+        from roicomp.compiler.steps import Step
+
         module, steps = self.source.clone(), []
         text = to_text(module)
         for each in self._applied:
@@ -150,8 +146,10 @@ class Lowered(Generic[KernelT]):
 
     @building_a_kernel()
     def generate(self, target: Target | None = None, last: bool = False) -> CodeGenerator:
+        kind = CodeGenerator
+        if self.target.is_gpu:
+            from roicomp.gpu.ptx import CudaGenerator as kind
         with self._blamed():
-            kind = CudaGenerator if self.target.is_gpu else CodeGenerator
             return kind(self.finished(last), target or self.target)
 
     def finished(self, last: bool = False) -> FuncOp:
@@ -177,6 +175,8 @@ class Lowered(Generic[KernelT]):
     def _whole_generator(self, target: Target) -> CodeGenerator:
         if len(self._carried) == 1:
             return self.generator if target == self.target else self.generate(target)
+        from roicomp.backend.variants import VariantsGenerator
+
         functions = {VARIANTS.index(name): each.finished() for name, each in self._carried.items()}
         choose = Lowered(self._chooser, Schedule(), self.target.name).finished()
         return VariantsGenerator(functions, choose, target)
@@ -212,6 +212,8 @@ class Lowered(Generic[KernelT]):
 
     def pseudocode(self, nest: str | None = None) -> str:
         """The scheduled nests, or the one with this label, with infix arithmetic and named values."""
+        from roicomp.ir.text.pseudocode import pseudocode
+
         return "\n".join(map(str, pseudocode(self.annotated, nest)))
 
     def loop_nest(self, nest: str | None = None) -> str:
@@ -232,7 +234,9 @@ class Lowered(Generic[KernelT]):
             raise ArgumentError(
                 f"this machine cannot run {self.target.name} code; export it, or use target='cpu'"
             )
-        kind = CudaKernel if self.target.is_gpu else Kernel
+        kind = Kernel
+        if self.target.is_gpu:
+            from roicomp.gpu.launch import CudaKernel as kind
         passes = sum(step.seconds for each in self._carried.values() for step in each._applied)
         key = " ".join([self.target.name, *(str(each.module) for each in self._carried.values())])
         key += f"{self._chooser} {[*self._carried]}" if len(self._carried) > 1 else ""
@@ -240,12 +244,14 @@ class Lowered(Generic[KernelT]):
 
     def report(self, path: str | os.PathLike[str] | None = None) -> str | Path:
         """One HTML page that steps through the passes. Writes it and gives the path, or gives the text."""
-        if path is None:
-            return report.page(self)
-        return write_files({Path(path): report.page(self).encode()})[0]
+        from roicomp.compiler.report import page
+
+        return page(self) if path is None else write_files({Path(path): page(self).encode()})[0]
 
     def _repr_html_(self) -> str:
-        return report.framed(report.page(self))
+        from roicomp.compiler.report import framed, page
+
+        return framed(page(self))
 
     def __repr__(self) -> str:
         return f"<Lowered for {self.target.name}, {len(self.schedule.passes)} passes>"
@@ -255,6 +261,8 @@ class Lowered(Generic[KernelT]):
 
         A path that ends in .so, .dylib or .dll gets a shared library in place of the object file.
         """
+        from roicomp.backend.export import LIBRARY_SUFFIXES, export
+
         path = Path(path)
         stem = path.stem if path.suffix in (".o", ".h", *LIBRARY_SUFFIXES) else path.name
         suffix = path.suffix if path.suffix in LIBRARY_SUFFIXES else ".o"

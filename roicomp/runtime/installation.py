@@ -4,6 +4,7 @@ Modules are imported as they are needed, so the files describe the process only 
 when roicomp was first imported. That is when this module notes their state.
 """
 
+import fnmatch
 import hashlib
 import importlib.util
 import os
@@ -79,14 +80,18 @@ def is_unchanged() -> bool:
     return bool(_stamps)
 
 
+def xdsl_release() -> str:
+    """The name of xDSL's metadata folder, which has its version. `importlib.metadata` is slow to import."""
+    (first,) = code_files("xdsl", whole=False)
+    site, package = os.path.split(os.path.dirname(first))
+    names = os.listdir(site) if package == "xdsl" else []
+    return " ".join(sorted(fnmatch.filter(names, "xdsl-*.dist-info")))
+
+
 def fingerprint() -> bytes:
     """Of the files' contents, so that equal installations share kernels. Ask `is_unchanged` afterwards."""
-    from importlib.metadata import PackageNotFoundError, version
-
-    try:
-        digest, paths = hashlib.sha256(version("xdsl").encode()), [*_stamps]
-    except PackageNotFoundError:  # a bundle may leave out the metadata
-        digest, paths = hashlib.sha256(), [*_stamps, *code_files("xdsl")]
+    release = xdsl_release()  # a bundle or a clone has none
+    digest, paths = hashlib.sha256(release.encode()), [*_stamps, *([] if release else code_files("xdsl"))]
     for path in dict.fromkeys(paths):
         with open(path, "rb", buffering=0) as file:
             while block := file.read(2**16):

@@ -1,4 +1,7 @@
-"""From a schedule to the passes that run: the lowerings that each needs, and the default's own steps."""
+"""From a schedule to the passes that run: the lowerings that each needs, and the default's own steps.
+
+A first call waits for this file's imports, so what only GPUs and users' schedules need is imported later.
+"""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,8 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from roicomp.backend.targets import Target, find_target
-from roicomp.errors import ScheduleError
-from roicomp.gpu.lowering.to_loops import LowerToGpuLoops
+from roicomp.errors import IRError, ScheduleError
 from roicomp.ir.analysis import loops_in, nests_of
 from roicomp.ir.program import function_of, stage_of
 from roicomp.ir.roles import axis_of, is_sampling
@@ -23,9 +25,7 @@ from roicomp.passes.base import STAGES, lowerings_to
 from roicomp.schedules.across_boxes import takes_handfuls
 from roicomp.schedules.boxes import scatters_a_maximum
 from roicomp.schedules.defaults import default_schedule, tensor_schedule
-from roicomp.schedules.gpu import gpu_schedule, gpu_tensor_schedule
 from roicomp.schedules.images import only_interpolates
-from roicomp.schedules.migration import is_outdated, surviving_steps
 from roicomp.schedules.schedule import is_stock
 from roicomp_dialects import simd
 from roicomp_dialects.declarations.size_classes import VARIANTS
@@ -75,9 +75,23 @@ class Pipeline:
     def __post_init__(self) -> None:
         self._ops = {op.name.removeprefix("roi.") for op in walk(self.module)}
 
+    def preparations(self) -> Iterator[Planned]:
+        """What the target needs ahead of any schedule."""
+        if self.target.is_gpu:
+            from roicomp.gpu.passes.blank_bad_boxes import BlankBadBoxes, blanks_bad_boxes
+
+            if stage_of(self.module) == "roi":
+                yield Planned(BlankBadBoxes(), scheduled=False)
+            elif not blanks_bad_boxes(self.module):
+                raise IRError(
+                    "this text was lowered for a CPU, whose checks a GPU cannot raise. Parse its roi text"
+                )
+
     def of(self, passes: Sequence[ModulePass]) -> Iterator[Planned]:
         for k, each in enumerate(passes):
             if stage_for(each) == "loops" and stage_of(self.module) != "loops":
+                from roicomp.schedules.migration import is_outdated
+
                 yield from self.lowerings("taps")
                 if is_outdated(passes[k:], self.module, self._ops):
                     yield from self._migrated(passes[k:])
@@ -107,7 +121,7 @@ class Pipeline:
 
     def _default(self, following: Sequence[ModulePass]) -> Iterator[Planned]:
         """It has steps on two stages. Passes that follow it but need an earlier stage go in between."""
-        module, on_gpu = self.module, self.target.is_gpu
+        module = self.module
         on_roi = list(takewhile(lambda each: stage_for(each) == "roi", following))
         on_taps = list(takewhile(lambda each: stage_for(each) == "taps", following[len(on_roi) :]))
         yield from self.of(on_roi)
@@ -115,22 +129,33 @@ class Pipeline:
         yield from self._default_to_loops(on_taps) if untouched else self.of(on_taps)
         function = function_of(module)
         settled = [] if untouched else list(filter(_is_settled, nests_of(function)))
-        steps = (gpu_schedule if on_gpu else default_schedule)(function, self.target, self.variant, settled)
+        schedule = default_schedule
+        if self.target.is_gpu:
+            from roicomp.schedules.gpu import gpu_schedule as schedule
+        steps = schedule(function, self.target, self.variant, settled)
         yield from map(Planned, steps if untouched else self._that_still_apply(steps))
         yield from self.of(following[len(on_roi) + len(on_taps) :])
 
     def _default_to_loops(self, last: Sequence[ModulePass]) -> Iterator[Planned]:
         """The default's steps on the taps stage, then the `last` ones, and then the lowering."""
-        module, on_gpu = self.module, self.target.is_gpu
-        for each in gpu_tensor_schedule(module) if on_gpu else tensor_schedule(module, self.variant):
+        module = self.module
+        first = tensor_schedule(module, self.variant)
+        if self.target.is_gpu:
+            from roicomp.gpu.lowering.to_loops import LowerToGpuLoops
+            from roicomp.schedules.gpu import gpu_tensor_schedule
+
+            first, last = gpu_tensor_schedule(module), [*last, LowerToGpuLoops()]
+        for each in first:
             yield from self.of([each])
-        yield from self.of([*last, LowerToGpuLoops()] if on_gpu else last)
+        yield from self.of(last)
         if stage_of(module) == "taps":
             computed = takes_handfuls(module) or only_interpolates(module, self.target)
             lowering = LowerToLoops(computed=computed, direct=scatters_a_maximum(module))
             yield Planned(lowering, scheduled=lowering != LowerToLoops())
 
     def _migrated(self, passes: Sequence[ModulePass]) -> Iterator[Planned]:
+        from roicomp.schedules.migration import surviving_steps
+
         LOGGER.warning(
             "the schedule names nests that this program had in roicomp 0.1.0, so nests that cannot take their"
             " steps get the default. Store `lowered.schedule` in its place, or run rc.tune again"

@@ -4,6 +4,7 @@ Each test has a private copy of the packages, whose second version differs in on
 """
 
 import compileall
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ import pytest
 
 import roicomp as rc
 import roicomp_dialects
+from roicomp.runtime.installation import xdsl_release
 
 LOAD = """
 import sys
@@ -143,3 +145,7 @@ subprocess.run([sys.executable, "-P", "-c", {LOAD + "load()"!r}], check=True)
 """
     assert builds("load(); load('another')", first) == 3
     assert len(list(site.with_name("cache").iterdir())) == 1
+
+
+def test_the_release_of_xdsl_is_that_of_its_metadata():
+    assert xdsl_release() == f"xdsl-{importlib.metadata.version('xdsl')}.dist-info"
