@@ -12,6 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
+from roicomp.errors import ScheduleError
 from roicomp.ir.buffers import Buffer, nest
 from roicomp.ir.builder import INDEX, building, known_int
 from roicomp.ir.dsl import Value, arithmetic_type, constant, loop, maximum, product, when, wrap
@@ -23,7 +24,7 @@ from roicomp.ir.simplify import simplify
 from roicomp.lowering.loops.accumulation import adds_own_bin, only_add
 from roicomp.lowering.loops.crowding import Census
 from roicomp.lowering.loops.matrix_row import MatrixRow, argmax_of
-from roicomp.lowering.loops.plans import InlinePlan, Plan, StoredPlan, can_store
+from roicomp.lowering.loops.plans import SHORT, InlinePlan, Plan, StoredPlan, can_store
 from roicomp.lowering.loops.table_plan import TablePlan
 from roicomp.lowering.loops.tap_census import TapCensus
 from roicomp.lowering.loops.window_census import ArgmaxCensus, WindowCensus
@@ -31,6 +32,7 @@ from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of, memory_order, unit_stride_axis
 from roicomp_dialects.syntax import element_of, shape_of, to_attribute, walk
 
+MOST_SHORT = 16
 SUM_BLOCK = 4096
 """A longer sum is taken in blocks of this many terms."""
 
@@ -42,6 +44,7 @@ class LowerToLoops(ModulePass):
     With `wide`, gradients are summed in float64 throughout: a GPU has no fallback for crowded pixels.
     With `computed`, no taps are stored: each is worked out where it is used.
     With `direct`, the gradient of a maximum goes straight to its argmax, in large bins or on few channels.
+    A box whose bins have at most `short` taps along an axis is stored padded to one length, so it can unroll.
     """
 
     name = "roi-to-loops"
@@ -49,13 +52,16 @@ class LowerToLoops(ModulePass):
     wide: bool = False
     computed: bool = False
     direct: bool = False
+    short: int = SHORT
 
     def lowering(self) -> "LoopLowering":
         """A subclass of this pass may lower plans and tensor ops in its own way."""
-        return LoopLowering(self.wide, self.computed, self.direct)
+        return LoopLowering(self.wide, self.computed, self.direct, self.short)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         function = expect_stage(op, "taps", self.name)
+        if self.short not in range(1, MOST_SHORT + 1):
+            raise ScheduleError(f"{self.spec()}: short must be from 1 to {MOST_SHORT}")
         _bufferize_arguments(function)
         lowering = self.lowering()
         _put_plans_last(function)
@@ -122,15 +128,15 @@ def _put_plans_last(function: func.FuncOp) -> None:
 class LoopLowering:
     """Lowers one function's tensor ops, in order."""
 
-    def __init__(self, wide: bool = False, computed: bool = False, direct: bool = False):
-        self.wide, self.computed, self.direct = wide, computed, direct
+    def __init__(self, wide: bool = False, computed: bool = False, direct: bool = False, short: int = SHORT):
+        self.wide, self.computed, self.direct, self.short = wide, computed, direct, short
         self.plans: dict[SSAValue, Plan] = {}
 
     def plan_for(self, op: taps.PlanOp) -> Plan:
         if all(isinstance(use.operation, taps.IndexedAddOp) for use in op.result.uses):
             return InlinePlan(op)
         if can_store(op) and not self.computed:
-            return TablePlan(op)
+            return TablePlan(op, self.short)
         return Plan(op) if op.unwindowed is None else InlinePlan(op)
 
     def build_plans(self, ops: list[Operation]) -> None:

@@ -1,15 +1,21 @@
 """CPU recipes for gathers and scatters whose boxes each have a fixed grid of bins."""
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
 
+from roicomp.ir.builder import known_int
+from roicomp.ir.program import function_of
 from roicomp.ir.roles import role_of
 from roicomp.lowering.loops.matrix_row import FEWEST_VISITING_CHANNELS
+from roicomp.lowering.loops.plans import SHORT, can_store
+from roicomp.passes.tensors.relayout import planar_maps
 from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules.recipes import SamplingNest, Table, always, optional
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import taps
-from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
-from roicomp_dialects.syntax import walk
+from roicomp_dialects.declarations.size_classes import FEW_CHANNELS, VECTOR_CHANNELS
+from roicomp_dialects.roi.types import layout_of
+from roicomp_dialects.syntax import shape_of, walk
 
 BAND = 4096
 """Pixels. A band of packed pixels, with the rows below it that its boxes reach, fits a second-level cache."""
@@ -31,6 +37,7 @@ SEPARATED_SUMS = 2**17
 STREAM_MEGABYTES = 16
 STRIP_LINES = 2**11
 """In a row of a strip. A second-level cache holds the few rows that are in use."""
+UNROLLED_TAPS = 6
 WRITE_BEHIND_MEGABYTES = 2
 """Nothing fetches these lines ahead, so all but small results must stream."""
 
@@ -70,7 +77,9 @@ def in_place(nest: SamplingNest) -> Schedule:
         schedule = Schedule().sort(BAND).interchange(*nest.order("r"), "c")
         schedule = schedule.vectorize("c", _widest_tile(nest, IN_PLACE_LINES))
     else:
-        schedule = schedule.sort(BAND) if nest.channels > nest.lanes else schedule
+        schedule = (
+            schedule.sort(BAND) if nest.channels > FEW_CHANNELS or nest.variant == "large" else schedule
+        )
         schedule = schedule.interchange(*nest.order("r"), "c_o", "c_i").then(_channels_in_lanes(nest, width))
     if nest.channels % nest.line == 0:
         # A smaller result streams too, since maps that are read in place need the shared cache themselves.
@@ -187,6 +196,28 @@ def _few_channels(nest: SamplingNest) -> bool:
 def scatters_a_maximum(module: ModuleOp) -> bool:
     """On the taps stage, whether the gradient of a maximum is left to a scatter."""
     return any(isinstance(op, taps.ScatterOp) and op.option("combiner") != "sum" for op in walk(module))
+
+
+def taps_to_pad(module: ModuleOp, variant: str) -> int:
+    """On the taps stage, the most taps of a bin along an axis that repay padding, so that loops unroll."""
+    nests = function_of(module).body.ops
+    waits = [
+        _waits_on_loops(op, n.results[0]) for n in nests for op in walk(n) if isinstance(op, taps.ApplyOp)
+    ]
+    return UNROLLED_TAPS if waits and all(waits) and variant != "sparse" else SHORT
+
+
+def _waits_on_loops(op: taps.ApplyOp, result: SSAValue) -> bool:
+    """Whether bins may have many taps, each of which costs less than its loop: a load of one cache line."""
+    plan = op.plans[0].owner
+    assert isinstance(plan, taps.PlanOp)
+    if not (isinstance(op, taps.GatherOp) and can_store(plan) and len(op.results) == 1):
+        return False
+    samples, channels = known_int(plan.sample.counts[0]), shape_of(op.maps[0])[1] or 0
+    many_taps = samples is None or samples * len(plan.sample.pixels) > SHORT
+    whole_pixels = not planar_maps(op) and layout_of(result) == "channels_last"
+    one_line = channels > FEW_CHANNELS and (channels <= VECTOR_CHANNELS or not whole_pixels)
+    return many_taps and one_line and plan.unwindowed is None and plan.lines is None
 
 
 def _searches_few(nest: SamplingNest) -> bool:

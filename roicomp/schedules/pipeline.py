@@ -23,7 +23,7 @@ from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
 from roicomp.passes.base import STAGES, lowerings_to
 from roicomp.schedules.across_boxes import takes_handfuls
-from roicomp.schedules.boxes import scatters_a_maximum
+from roicomp.schedules.boxes import scatters_a_maximum, taps_to_pad
 from roicomp.schedules.defaults import default_schedule, tensor_schedule
 from roicomp.schedules.images import only_interpolates
 from roicomp.schedules.schedule import is_stock
@@ -149,8 +149,11 @@ class Pipeline:
             yield from self.of([each])
         yield from self.of(last)
         if stage_of(module) == "taps":
-            computed = takes_handfuls(module) or only_interpolates(module, self.target)
-            lowering = LowerToLoops(computed=computed, direct=scatters_a_maximum(module))
+            lowering = LowerToLoops(
+                computed=takes_handfuls(module) or only_interpolates(module, self.target),
+                direct=scatters_a_maximum(module),
+                short=taps_to_pad(module, self.variant),
+            )
             yield Planned(lowering, scheduled=lowering != LowerToLoops())
 
     def _migrated(self, passes: Sequence[ModulePass]) -> Iterator[Planned]:

@@ -159,7 +159,10 @@ class WithinOp(PureOp):
 
 @irdl_op_definition
 class CasesOp(PureOp):
-    """The identity. Declares the values that are common, so that `unroll` can write a version for each."""
+    """The identity. Declares the values that are common, so that `unroll` can write a version for each.
+
+    A value that is no less than the least of them may be rounded up to any, as a padded table's length may.
+    """
 
     name = "simd.cases"
     value = operand_def(IndexType)

@@ -15,7 +15,7 @@ from roicomp_dialects import simd, taps
 from roicomp_dialects.syntax import from_attribute
 
 SHORT = 4
-"""A box whose bins all have 1 to SHORT taps is stored padded to one length, so its loops can unroll."""
+"""The taps of a bin, along one axis, that every plan has room for: those of two bilinear samples."""
 
 
 FAR = 2**31 - 1

@@ -22,7 +22,7 @@ from roicomp.ir.dsl import (
     where,
 )
 from roicomp.ir.roles import PLAN_BIN
-from roicomp.lowering.loops.plans import FAR, SHORT, StoredPlan, Taps, unbounded
+from roicomp.lowering.loops.plans import FAR, StoredPlan, Taps, unbounded
 from roicomp_dialects import simd, taps
 
 SHARED_TAPS = 30_000
@@ -43,11 +43,12 @@ class TablePlan(StoredPlan):
     empty and the entry is -1.
     """
 
-    def __init__(self, op: taps.PlanOp):
+    def __init__(self, op: taps.PlanOp, short: int):
         super().__init__(op)
         samples = self.samples
         self.may_overflow = samples is None
-        self.short = SHORT if samples is None else max(min(SHORT, samples * self.width), 1)
+        self.short = short if samples is None else max(min(short, samples * self.width), 1)
+        self.most_samples = short
         self.cases = list(range(min(2, self.short), self.short + 1))
         # Where the number of samples varies, bins tile the axis and overlap only at their ends.
         listed = (
@@ -132,7 +133,8 @@ class TablePlan(StoredPlan):
         _, samples = self.live_and_counts(r, p)
         empty = [constant(0, i32), *[constant(-1, i32)] * self.short]
         empty += [constant(0, self.weights.element)] * self.short if self.weights else []
-        count, *slots = fori_loop("b_u", "ordered", where(samples <= SHORT, samples, 0), empty, add_sample)
+        samples = where(samples <= self.most_samples, samples, 0)
+        count, *slots = fori_loop("b_u", "ordered", samples, empty, add_sample)
         return count, slots[: self.short], slots[self.short :]
 
     def fill_lists(self, r: Value) -> list[Value]:

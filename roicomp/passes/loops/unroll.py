@@ -1,7 +1,6 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import product
 
 from xdsl.dialects import arith, scf
 from xdsl.ir import Operation
@@ -14,6 +13,9 @@ from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 
+SHORT_LOOP = 4
+"""Iterations. One more is a large part of so few, so rounding their number up costs most."""
+
 
 @dataclass(frozen=True)
 class Unroll(NestPass):
@@ -21,7 +23,8 @@ class Unroll(NestPass):
 
     A loop over a plan's taps has no fixed length, but a few common ones. The code around it, up to loop `at`
     or as far out as those lengths hold, gets an unrolled version for each, and keeps the general one.
-    So does the code around a tile that may be cut short.
+    So does the code around a tile that may be cut short. Of several lengths that differ much, the shorter
+    are rounded up, so that the versions are few.
     """
 
     name = "roi-unroll"
@@ -85,7 +88,7 @@ class Unroll(NestPass):
                 if not scope.is_ancestor(op)
                 and any(depends_on(op.operands, c.result, nest) for c in cases_ops)
             ]
-            choices = list(product(*(op.option("cases") for op in cases_ops)))
+            choices = list(dict.fromkeys(_choices([op.option("cases") for op in cases_ops])))
             self.check_growth(scope, len(choices) + 1)
             with building(scope):
                 replace(scope, _dispatch([*deciding, scope], list(cases_ops), choices))
@@ -114,6 +117,18 @@ def _run(loop: scf.ForOp, start: Value, count: int, values: Sequence[Value]) -> 
     return list(values)
 
 
+def _choices(cases: Sequence[Sequence[int]]) -> Iterator[tuple[int, ...]]:
+    """The lengths in each version, shortest first: all equal, or if they are short, all but one."""
+    for length in sorted(set().union(*cases)):
+        for shorter in [*range(len(cases) if length <= SHORT_LOOP else 0), None]:
+            limits = [length - (k == shorter) for k in range(len(cases))]
+            yield tuple(max([min(own), *(n for n in own if n <= limit)]) for own, limit in zip(cases, limits))
+
+
+def _fits(op: simd.CasesOp, length: int) -> Value:
+    return (Value(op.result) >= min(op.option("cases"))) & (Value(op.result) <= length)
+
+
 def _dispatch(
     ops: Sequence[Operation], cases: Sequence[simd.CasesOp], choices: Sequence[tuple[int, ...]]
 ) -> list[Value]:
@@ -125,7 +140,7 @@ def _dispatch(
         return version(ops[-1:], {})
     chosen = list(zip(cases, choices[0]))
     return branch(
-        reduce(Value.__and__, (Value(op.result).equals(value) for op, value in chosen)),
+        reduce(Value.__and__, (_fits(op, value) for op, value in chosen)),
         lambda: version(ops, {op.result: constant(value).ssa for op, value in chosen}),
         lambda: _dispatch(ops, cases, choices[1:]),
     )
