@@ -16,5 +16,7 @@ MAX_TRACED_OPS = 4096
 MAX_PROGRAM_OPS = 8 * MAX_TRACED_OPS
 """`roi` IR may have more ops, since it also holds gradients and arithmetic on sizes."""
 
+BYTES_PER_THREAD = 2**21
+"""A nest's threads may together keep one copy of its maps, and this much each."""
 PADDING_BYTES = 4 * 1280 * 720
 """How far padded channels may take a tile beyond the size of its maps: a fourth channel at 720p."""

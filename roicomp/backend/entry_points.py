@@ -20,14 +20,13 @@ from roicomp.backend.targets import Target
 from roicomp.errors import IRError
 from roicomp.runtime import abi
 from roicomp_dialects import simd
+from roicomp_dialects.limits import BYTES_PER_THREAD
 from roicomp_dialects.syntax import element_of, walk
 
 NULL = ir.Constant(POINTER, None)
 MOST_ELEMENTS = 2.0**48
 CLAIMS_PER_THREAD = 32
 """Threads claim tasks in runs: enough runs to balance uneven tasks, few enough that claiming is cheap."""
-BYTES_PER_THREAD = 2**21
-"""A nest's threads may together keep one copy of its maps, and this much each."""
 
 
 class EntryPoint(Emitter):

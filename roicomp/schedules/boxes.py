@@ -21,6 +21,7 @@ BAND = 4096
 """Pixels. A band of packed pixels, with the rows below it that its boxes reach, fits a second-level cache."""
 BINS_TILE = 2**15
 """Elements. A larger tile of bins is staged a row at a time."""
+BOXES_IN_TASK = 16
 CHANNELS_AT_ONCE = 8
 IN_PLACE_LINES = 8
 LARGE_BAND = 2**15
@@ -50,8 +51,13 @@ def packed_images(nest: SamplingNest) -> Schedule:
     return schedule.then(_through_tiles(nest, width, "n", "c_o", "r", maps_at=tasks[-1])).parallelize(*tasks)
 
 
+def packed_once(nest: SamplingNest) -> Schedule:
+    """The same from one copy that all threads share, where there is no room for one each."""
+    return Schedule().pack_shared(nest.lanes).then(in_place(nest))
+
+
 def packed_windows(nest: SamplingNest) -> Schedule:
-    """The same, but copy only the window that each box touches."""
+    """Copy only the window that each box touches, and pool it with channels in lanes."""
     width = _packed_width(nest)
     schedule = Schedule().tile("c", width)
     if _in_bands(nest):
@@ -69,8 +75,11 @@ def in_place(nest: SamplingNest) -> Schedule:
     if nest.scatters:
         schedule = schedule.group().then(_through_tiles(nest, width, "n", "c_o", "r"))
         return schedule.parallelize(*_tasks(nest, "n", "c_o"))
+    if not nest.bins_channels_last and _on_a_large_image(nest):
+        schedule = schedule.sort(LARGE_BAND).tile("r", BOXES_IN_TASK)
+        schedule = schedule.then(_through_tiles(nest, width, "c_o", "r_o", "r_i"))
+        return schedule.parallelize("c_o", "r_o")
     if not nest.bins_channels_last:
-        schedule = schedule.sort(LARGE_BAND) if nest.variant == "large" else schedule
         return schedule.then(_through_tiles(nest, width, "r", "c_o")).parallelize("r", "c_o")
     if nest.channels > nest.lanes and nest.channels % width:
         # One loop with a fixed remainder wastes no lanes.
@@ -78,7 +87,7 @@ def in_place(nest: SamplingNest) -> Schedule:
         schedule = schedule.vectorize("c", _widest_tile(nest, IN_PLACE_LINES))
     else:
         schedule = (
-            schedule.sort(BAND) if nest.channels > FEW_CHANNELS or nest.variant == "large" else schedule
+            schedule.sort(BAND) if nest.channels > FEW_CHANNELS or _on_a_large_image(nest) else schedule
         )
         schedule = schedule.interchange(*nest.order("r"), "c_o", "c_i").then(_channels_in_lanes(nest, width))
     if nest.channels % nest.line == 0:
@@ -188,6 +197,11 @@ def _tasks(nest: SamplingNest, *axes: str) -> tuple[str, ...]:
     return (*axes, "band") if _in_bands(nest) else axes
 
 
+def _on_a_large_image(nest: SamplingNest) -> bool:
+    """Whether it gathers many boxes from an image that has few channels, but outgrows the cache."""
+    return nest.variant in ("large", "single") and nest.channels <= VECTOR_CHANNELS and not nest.scatters
+
+
 def _few_channels(nest: SamplingNest) -> bool:
     """They would leave most lanes idle."""
     return nest.channels <= FEW_CHANNELS
@@ -295,11 +309,12 @@ RECIPES: Table[SamplingNest] = (
     (lambda n: _few_channels(n) and _rows_repay_separating(n), along_rows),
     (lambda n: _few_channels(n) and _interleaved(n) and not n.scatters, in_place),
     (lambda n: _few_channels(n) and (n.sparse or n.channels == 1), scalars),
-    (lambda n: n.variant == "large" and _interleaved(n) and not n.scatters, in_place),
+    (lambda n: _on_a_large_image(n) and _interleaved(n), in_place),
     (_lines_repay_peeling, line_by_line),
     (lambda n: n.maps_channels_last and (n.sparse or (n.bins_channels_last and not n.scatters)), in_place),
     (lambda n: n.sparse and _separable(n), along_rows),
     (_windows_suffice, packed_windows),
+    (lambda n: _on_a_large_image(n) and n.variant == "single", packed_once),
     (always, packed_images),
 )
 
@@ -365,9 +380,10 @@ def _through_tiles(nest: SamplingNest, width: int, *outer: str, maps_at: str | N
     schedule = schedule.then(_channels_in_lanes(nest, width, at=outer[-1]))
     fetch = Schedule().prefetch("r", "p") if outer[-1] == "r" else Schedule()
     tuning = fetch.expand_copies(nest.lanes)
-    # Where a thread takes all the boxes in turn, it can store each one's bins while it pools the next.
-    if maps_at == "c_o" and not (by_rows or nest.scatters or nest.bins_channels_last):
-        tuning = Schedule().write_behind("r", "p").then(tuning).stream(WRITE_BEHIND_MEGABYTES)
+    # Where a thread takes many boxes in turn, it can store each one's bins while it pools the next.
+    in_turn = maps_at == "c_o" or "r_i" in outer
+    if in_turn and not (by_rows or nest.scatters or nest.bins_channels_last):
+        tuning = Schedule().write_behind(outer[-1], "p").then(tuning).stream(WRITE_BEHIND_MEGABYTES)
     return schedule.then(optional(tuning))
 
 

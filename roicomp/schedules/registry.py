@@ -31,6 +31,7 @@ SCHEDULING = {
     "roi-place-plan": "passes.sampling.place_plan:PlacePlan",
     "roi-own-rows": "passes.threads.own_rows:OwnRows",
     "roi-pack": "passes.memory.pack:Pack",
+    "roi-pack-shared": "passes.memory.pack_shared:PackShared",
     "roi-precompute": "passes.sampling.precompute:Precompute",
     "roi-separate": "passes.sampling.separate:Separate",
     "roi-separate-transposed": "passes.sampling.separate_transposed:SeparateTransposed",

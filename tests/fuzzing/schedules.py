@@ -44,6 +44,7 @@ def _random_pass(rng, module, favourite):
         passes.PlacePlan(outer, on=on),
         passes.Pack("maps", outer, other, on=on),
         passes.Pack("bins", outer, other, on=on),
+        passes.PackShared(pick(rng, 1, 4, 16), on=on),
         passes.Separate(axis, on=on),
         passes.Unroll((axis,), pick(rng, None, 2, 3), on=on),
         passes.Vectorize(axis, pick(rng, None, 1, 2, 4, 8, 16, 32), on=on),

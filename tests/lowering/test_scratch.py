@@ -38,6 +38,7 @@ def scattered(rng, count, side, longest):
 
 CASES = {
     "padded channels": (align, 3, "float32", "dense"),
+    "a shared copy": (align, 12, "float16", "single"),
     "parts of an image": (align, 32, "float32", "dense"),
     "padded gradient": (gradient_of(align), 9, "float32", "dense"),
     "windows": (gradient_of(align), 32, "float16", "sparse"),
@@ -101,9 +102,9 @@ def test_a_channels_last_softmax_keeps_one_copy(threads):
 @pytest.mark.parametrize(
     ("shape", "variant"), [((3, 720, 1280), "dense"), ((3, 1080, 1920), "large"), ((4, 1080, 1920), "dense")]
 )
-def test_only_a_tile_that_padding_would_swell_changes_the_variant(shape, variant):
+def test_only_a_tile_that_padding_would_swell_changes_a_gradients_variant(shape, variant):
     x, boxes = np.empty((1, *shape), "float32"), np.empty((BOXES, 5), "float32")
-    assert rc.jit(align).lower(x, boxes, schedule=rc.Schedule()).variant == variant
+    assert rc.jit(gradient_of(align)).lower(x, boxes, schedule=rc.Schedule()).variant == variant
 
 
 def test_a_tall_narrow_map_needs_no_grid_of_its_size(rng, threads):

@@ -65,6 +65,12 @@ CPU = [
     (boxes(rc.crop_and_resize), "crop_and_resize", PACKED),
     (boxes(rc.roi_align), "align", PACKED),
     (
+        boxes(rc.roi_align, channels=12, count=4096, side=400),
+        "align",
+        "packed_once: pack-shared tile sort tile interchange bins vectorize unroll"
+        " write-behind expand-copies stream parallelize",
+    ),
+    (
         boxes(rc.roi_align, backward=True),
         "align_grad",
         "packed_images: tile group interchange bins own-rows maps unroll separate vectorize vectorize"
@@ -258,4 +264,4 @@ def test_a_graph_has_few_variants():
 
     assert variants("roi.add") == {"dense"}
     assert variants("roi.spatial_softmax", "roi.add") == {"dense", "tiny", "long"}
-    assert variants(*OPS, "roi.spatial_softmax") == {"dense", "sparse", "large", "crowded"}
+    assert variants(*OPS, "roi.spatial_softmax") == {"dense", "sparse", "single", "large", "crowded"}

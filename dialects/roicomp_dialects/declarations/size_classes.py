@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from roicomp_dialects.limits import PADDING_BYTES
+from roicomp_dialects.limits import BYTES_PER_THREAD, PADDING_BYTES
 
-VARIANTS = ("dense", "sparse", "large", "tiny", "long", "crowded")
+VARIANTS = ("dense", "sparse", "large", "tiny", "long", "crowded", "single")
 """A kernel's variant is one of these names. It is the size class of each of its ops that has such a class."""
 
 FEW_CHANNELS, VECTOR_CHANNELS = 4, 16
@@ -51,6 +51,7 @@ class Sizes(NamedTuple):
     """The shape of what it gives, or of the cotangent if it is a gradient."""
     samples: int | None = None
     """Of a bin along each axis, if that is fixed."""
+    is_gradient: bool = False
     has_argmax: bool = False
     """Whether it is a gradient that was given its op's argmax."""
     finds_argmax: bool = False
@@ -130,6 +131,16 @@ def _too_large_to_pad(sizes: Sizes) -> bool:
     return channels < VECTOR_CHANNELS and 4 * (padded - sum(map(math.prod, sizes.maps))) > PADDING_BYTES
 
 
+def _one_large_tile(sizes: Sizes) -> bool:
+    """Whether all the maps make one tile, so large that a second thread may not pack another."""
+    channels = sizes.maps[0][1]
+    if sizes.is_gradient or not 1 < channels <= VECTOR_CHANNELS:
+        return False
+    # Boxes that tap every pixel of a huge photograph's few channels pack their own windows instead.
+    by_windows = channels <= FEW_CHANNELS and not sizes.samples and _too_large_to_pad(sizes)
+    return (sizes.maps[0][0] < 2) & (4 * channels * sizes.pixels > 2 * BYTES_PER_THREAD) & (by_windows < 1)
+
+
 def _too_few_samples(sizes: Sizes) -> bool:
     """To repay packing each group: under one for a pixel, or under a half if the maps outgrow the cache."""
     samples = math.prod(sizes.result[2:]) * (sizes.samples or 1)
@@ -140,6 +151,7 @@ def _too_few_samples(sizes: Sizes) -> bool:
 OF_BOXES: SizeClasses = (
     ("crowded", _crowds_small_maps),
     ("sparse", _too_few_boxes),
+    ("single", _one_large_tile),
     ("large", _too_large_to_pad),
 )
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import arith, memref, scf
-from xdsl.dialects.builtin import f32
+from xdsl.dialects.builtin import FixedBitwidthType, f32
 from xdsl.ir import Operation, SSAValue
 
 from roicomp.ir.analysis import (
@@ -169,7 +169,7 @@ class Pack(NestPass):
                 emit(simd.CopyOp.make(source=used.ssa, to=part.ssa))
         for access in accesses:
             with building(access):
-                _use_tile(access, tile, [extent.place(v) for extent, v in zip(extents, access.indices)])
+                use_tile(access, tile, [extent.place(v) for extent, v in zip(extents, access.indices)])
 
 
 def _conversions(access: Access) -> list[Operation]:
@@ -179,14 +179,18 @@ def _conversions(access: Access) -> list[Operation]:
     return [access.value.owner] if isinstance(access.value.owner, Operation) else [access]
 
 
-def _allocate_tile(
-    buffer: Buffer, lengths: Sequence[Value], inner: int, accesses: Sequence[Access], stages: str
-) -> Buffer:
+def staged_type(buffer: Buffer, accesses: Sequence[Access]) -> FixedBitwidthType:
     """Narrow elements that are only used as float32 are staged as that, so that no tap converts them."""
     casts = [op for access in accesses for op in _conversions(access)]
     widened = buffer.element in NARROW and all(
         isinstance(op, simd.CastOp) and f32 in (op.input.type, op.result.type) for op in casts
     )
+    return f32 if widened else buffer.element
+
+
+def _allocate_tile(
+    buffer: Buffer, lengths: Sequence[Value], inner: int, accesses: Sequence[Access], stages: str
+) -> Buffer:
     bounds = [upper_bound(length.ssa) for length in lengths]
     if (lanes := bounds[inner]) is not None and lanes <= MAX_LANES:
         bounds[inner] = power_of_two_above(lanes)
@@ -195,7 +199,7 @@ def _allocate_tile(
     sizes = [length if bound is None else constant(bound) for length, bound in zip(lengths, bounds)]
     largest = [_largest(size, buffer, axis) for axis, size in enumerate(sizes)]
     order = [*(axis for axis in range(len(sizes)) if axis != inner), inner]
-    element, channels, lanes = f32 if widened else buffer.element, lengths[inner].known, sizes[inner].known
+    element, channels, lanes = staged_type(buffer, accesses), lengths[inner].known, sizes[inner].known
     image = buffer.ssa.owner
     if not (
         isinstance(image, simd.ImageOp) and lanes and channels and channels == buffer.shape[inner] != lanes
@@ -220,7 +224,7 @@ def _largest(size: Value, buffer: Buffer, axis: int) -> Value:
     return largest_size(buffer, axis)
 
 
-def _use_tile(access: Access, tile: Buffer, at: Sequence[Value]) -> None:
+def use_tile(access: Access, tile: Buffer, at: Sequence[Value]) -> None:
     if tile.element == Buffer(access.memref).element:
         redirect(access, tile, at)
     elif isinstance(access, memref.LoadOp):
