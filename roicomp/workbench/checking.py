@@ -57,8 +57,9 @@ class Standard:
         """Whether an op rounds pixels, so that a sum near a half may come out one level either way."""
         usual = max(TOLERANCES.get(element, FLOAT64_TOLERANCE) for element in elements)
         self.tolerance = tolerance or max(usual, ONE_LEVEL * self.rounds)
-        # Truncation turns the least difference into a whole unit.
-        self.integer_slack = any(isinstance(op, CastOp) and element_of(op.result) not in FLOATS for op in ops)
+        casts = [op for op in ops if isinstance(op, CastOp) and element_of(op.input) in FLOATS]
+        self.truncates = any(element_of(op.result) not in FLOATS for op in casts)
+        """Whether floats become integers, which turns the least difference into a whole unit."""
 
     def check(self, binary: Binary) -> Agreement:
         try:
@@ -76,7 +77,7 @@ class Standard:
             scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0) or 1
             same = (found == wanted) | (np.isnan(found) & np.isnan(wanted))
             errors = np.where(same, 0, np.abs(found - wanted))
-        slack = self.integer_slack or (self.rounds and scale > 1)  # a mask of 0 and 1 gets none
+        slack = (self.truncates or self.rounds) and scale > 1  # a mask of 0 and 1 gets none
         allowed = slack if result.dtype.kind in "iu" else self.tolerance * scale
         if (wrong := ~(errors <= allowed)).any():
             at = np.unravel_index(wrong.argmax(), wrong.shape)

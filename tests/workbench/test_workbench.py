@@ -79,6 +79,13 @@ def test_verify_takes_edited_text():
     assert rc.verify(shift, X, ir=text.replace("arith.subf", "arith.addf"), tolerance=100).error > 1
 
 
+@pytest.mark.parametrize("f", [lambda x: (x > 3).sum(0), lambda x: x.astype("int32") > 3])
+def test_verify_allows_counts_and_masks_no_error(f):
+    x = np.float32([[3, 5], [4, 6]])
+    with pytest.raises(rc.MismatchError, match="1 of the"):
+        rc.verify(f, x, ir=rc.jit(f).lower(x).as_text("roi").replace('"gt"', '"ge"'))
+
+
 def test_verify_suspects_rounding_when_no_pass_is_to_blame():
     with pytest.raises(rc.MismatchError, match=r"before any pass.*Rounding alone"):
         rc.verify(lambda x: x.sum(), np.array([1e8, 1, -1e8], "float32"), schedule=PLAIN)
