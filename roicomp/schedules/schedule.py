@@ -149,8 +149,10 @@ def _call(each: ModulePass) -> str:
     """As Python code. The first option goes without its name, and so do sizes that follow it."""
     if str(each.spec()) == "roi-default":
         return ".default()"
-    if each.name not in SCHEDULING or find_pass(each.name) is not type(each):
+    if not (is_ours(each) or is_stock(each)):
         return f".then({each!r})"
+    if each.name not in SCHEDULING:
+        return f".then(rc.Schedule.parse({str(each.spec())!r}))"
     arguments, positional = [], True
     for k, option in enumerate(inspect.signature(type(each)).parameters.values()):
         value = getattr(each, option.name)

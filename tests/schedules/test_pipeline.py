@@ -83,3 +83,8 @@ def test_stored_schedules_cannot_name_a_program_to_run():
 def test_options_may_be_numpy_scalars():
     assert rc.Schedule().tile("c", np.int64(4)) == rc.Schedule().tile("c", size=np.int8(4))
     assert str(rc.Schedule().tile("c", np.int64(4))) == 'roi-tile{axis="c" size=4}'
+
+
+def test_passes_with_no_method_print_as_code_too():
+    schedule = rc.Schedule.parse("cse,roi-to-loops{direct=true}").tile("c", 4)
+    assert eval(repr(schedule), {"rc": rc}) == schedule
