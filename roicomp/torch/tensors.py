@@ -77,6 +77,8 @@ def to_tensor(value: Any, name: str) -> Tensor:
     if isinstance(value, Tensor):
         return value
     array = as_array(value, name)
+    if not array.size:  # torch.export cannot save one that NumPy has made
+        return torch.empty(array.shape, dtype=TORCH_DTYPES[array.dtype.name], device="cpu")
     if not array.flags.writeable or min(array.strides, default=0) < 0:
         array = array.copy("K")
     if array.dtype.kind == "V":  # bfloat16

@@ -381,6 +381,26 @@ torch.testing.assert_close(torch.export.load("model.pt2").module()(*arguments), 
     subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)
 
 
+def test_a_crop_takes_a_torch_dtype():
+    def crop(x, boxes):
+        return rc.resized_crop(x, boxes, 3, layout="NCHW", dtype=torch.float64)
+
+    close(torch.compile(crop, backend="aot_eager", fullgraph=True)(*sample()), crop(*sample()))
+
+
+def test_an_exported_graph_with_a_crop_can_be_saved(tmp_path):
+    mean = np.float32([0.5, 0.25, 0.75])
+    batch = rc.jit(lambda frame, boxes: rc.resized_crop(frame, boxes, (4, 5)) - mean)
+
+    class Batch(torch.nn.Module):
+        def forward(self, frame, boxes):
+            return batch(frame, boxes)
+
+    arguments = torch.rand(9, 11, 3), torch.tensor([[1.0, 2, 8, 7]])
+    torch.export.save(torch.export.export(Batch(), arguments), tmp_path / "batch.pt2")
+    close(torch.export.load(tmp_path / "batch.pt2").module()(*arguments), batch(*arguments))
+
+
 def test_a_schedule_survives_encoding():
     scheduled = rc.jit(lambda x: x[1::2] * -0.0 + float("inf"), schedule=rc.Schedule().fuse())
     with Calls() as calls:

@@ -18,6 +18,7 @@ from roicomp.torch.dynamo.guards import record_and_guard
 from roicomp.torch.dynamo.recording import Recording, from_form
 from roicomp.trace.functions import Compiled, Function
 
+_RECORDABLE = (Tensor, int, float, str, torch.Size, torch.dtype)
 _handles = count()
 _recordings: WeakValueDictionary[int, Recording] = WeakValueDictionary()
 """Graphs cannot hold Python objects, so they hold keys to this. A recording lives as long as its guard."""
@@ -71,7 +72,7 @@ def _record(function: Any, owners: tuple[Any, ...], args: tuple[Any, ...], kwarg
     """torch.compile reads this function's bytecode, so it keeps to what that understands."""
     call = (args, kwargs)
     leaves = tree_leaves(call)
-    recordable = all([x is None or isinstance(x, (Tensor, int, float, str, torch.Size)) for x in leaves])
+    recordable = all([x is None or isinstance(x, _RECORDABLE) for x in leaves])
     if not (recordable and torch.compiler.is_dynamo_compiling()):
         return call_eagerly(function, (*owners, *args), kwargs)
     if not owners:
