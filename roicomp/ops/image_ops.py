@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from roicomp.errors import ArgumentError
-from roicomp.ops.box_arguments import box_table, is_list_of_images, join_images
+from roicomp.ops.box_arguments import box_table, is_list_of_images, join_images, require_format
 from roicomp.ops.image_arguments import (
     Layout,
     bools_as_bools,
@@ -28,13 +28,6 @@ from roicomp_dialects.declarations import image_ops
 _PASTE = SamplingCall(image_ops.PASTE_MASKS, ("masks",), refuses_pictures=False)
 _WARPS = {(2, 3): image_ops.WARP_AFFINE, (3, 3): image_ops.WARP_PERSPECTIVE, (4, 2): image_ops.WARP_CORNERS}
 """By the shape of one transform."""
-
-
-def _check_format(boxes: Any, box_format: Any) -> None:
-    """torchvision's `BoundingBoxes` have a format of their own, which must be the one that was given."""
-    for each in boxes if isinstance(boxes, list | tuple) else [boxes]:
-        if hasattr(each, "canvas_size") and (own := each.format.name.lower()) != box_format:
-            raise ArgumentError(f"boxes are {own}, but box_format is {box_format!r}; pass box_format={own!r}")
 
 
 def _record_crop(
@@ -82,7 +75,7 @@ def resized_crop(
         out: an array to write the result to and return.
     """
     size = checked_sides(output_size, "output_size")
-    _check_format(boxes, box_format)
+    require_format(boxes, box_format, "box_format")
     if is_batch(layout, batch_index) and is_list_of_images(boxes):
         boxes, batch_index = join_images(boxes, (4,), batch_index)
     operands = image_operands(image, size, fill, filter)
@@ -224,6 +217,7 @@ def paste_masks(
             kept, as in YOLO's segmentation.
     """
     size = checked_sides(image_size, "image_size")
+    require_format(boxes)
     operands = {"masks": masks, "boxes": boxes, "size": size_operand(size, masks)}
     operands["threshold"] = None if threshold is None else scalar(threshold, "threshold")
     pasted = call_op(_record_paste, operands, (size, covers))
