@@ -94,6 +94,8 @@ def as_numpy(value: Any, name: str) -> np.ndarray:
     # np.ma is imported on first use, which is slow, and which a fork could catch half done.
     if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ArgumentTypeError(f"{name} has masked elements; choose their values with .filled()")
+    if not array.ndim and array.dtype.kind in "OSU":  # such as a file's name, or None from cv2.imread
+        raise ArgumentTypeError(f"{name} must be an array, got {repr(value)[:60]}")
     return array
 
 
@@ -106,8 +108,7 @@ def as_array(value: Any, name: str) -> np.ndarray:
         return array.astype(np.uint8)
     if array.dtype not in DTYPE_NAMES:
         if array.dtype.name not in DTYPES:
-            found = repr(array.item())[:60] if array.dtype == object and not array.ndim else array.dtype
-            raise ArgumentTypeError(f"{name} must hold one of {', '.join(DTYPES)}; got {found}")
+            raise ArgumentTypeError(f"{name} must hold one of {', '.join(DTYPES)}; got {array.dtype}")
         DTYPE_NAMES[array.dtype.newbyteorder("=")] = array.dtype.name
     return array if is_ready(array) else array.astype(array.dtype.newbyteorder("="))
 

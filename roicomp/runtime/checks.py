@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from roicomp.errors import ArgumentError, ArgumentTypeError
 from roicomp.runtime.adapters import Adapter, adapter_of
 from roicomp.runtime.arrays import FLOATS, HOST, ArrayInfo, Spec, is_broadcast, numpy_dtype, stored_as
@@ -17,6 +19,9 @@ def to_argument(value: Any, name: str, spec: Spec | None) -> Any:
         if len(array.shape):
             raise ArgumentTypeError(f"{name} must be a number, got an array of shape {tuple(array.shape)}")
         return float(array)
+    row: Any = spec.shape[1:]
+    if type(array) is np.ndarray and array.shape == (0,) and row and None not in row:  # `[]` is no boxes
+        return np.empty((0, *row), numpy_dtype(spec.dtype))
     if isinstance(value, list | tuple) and spec.dtype in FLOATS:  # Python's numbers have no type of their own
         return array.astype(numpy_dtype(spec.dtype))
     return array

@@ -195,7 +195,7 @@ class Compiled:
         target = out if out is None or self._results.tensors[0].element != "bool" else _as_bytes(out)
         runner = recall((self._program.dispatch, signatures_of(values)))
         if runner is None:
-            values = self.kernel.arguments(self._values(args, kwargs))
+            values = self.kernel.arguments(values)
             runner = cached(self._program.dispatch, values)
         return self._results.restore(runner(*values, out=target), out)
 

@@ -127,6 +127,8 @@ def test_boxes_that_know_their_format_must_be_corners(wrap):
     for f in (
         lambda boxes: align(X[:1], boxes),
         lambda boxes: align(X[:1], [boxes]),
+        lambda boxes: rc.resized_crop(X[0], boxes, 2, layout="CHW"),
+        lambda boxes: rc.paste_masks(X[0], boxes, 9),
         lambda boxes: rc.nms(boxes, INDEX, 0.5, max_output=2),
     ):
         with pytest.raises(rc.ArgumentError, match="boxes are xywh, but would be read as xyxy"):
@@ -211,10 +213,11 @@ BAD_VALUES = [
     (lambda: rc.spatial_soft_argmax(X, order="zx"), "order must be one of"),
 ]
 BAD_TYPES = [
+    (lambda: align("photo.jpg", BOXES), "input must be an array, got 'photo.jpg'"),
+    (lambda: align(None, BOXES), "input must be an array, got None"),
     (lambda: align(X.astype("int32"), BOXES), "input must hold .* or uint8; got int32"),
     (lambda: align(X.astype(complex), BOXES), "input must hold"),
-    (lambda: align(None, BOXES), "input must hold"),
-    (lambda: align(X, None), "boxes must hold"),
+    (lambda: align(X, None), "boxes must be an array"),
     (lambda: align(X, [[0, 1, 1, 5, 4], [0, 1]]), "boxes must be a rectangular array"),
     (lambda: align(X, BOXES, spatial_scale="1"), "spatial_scale must be a real number"),
     (lambda: align(X, BOXES, sampling_ratio=2.0), "sampling_ratio must be an int"),

@@ -209,3 +209,9 @@ def test_the_workspace_is_bounded(monkeypatch, op, shape, count, dtype, backward
     plans = count * 8 * (shape[2] + shape[3] + 256)
     size = rc.jit(program).lower(*arrays).compile().workspace_size(*arrays)
     assert size <= copies * 4 * x.size + plans + threads * 4e6
+
+
+@pytest.mark.parametrize("none", [[], np.array([])])
+def test_a_lowered_kernel_takes_an_empty_list_for_no_boxes(x, none):
+    kernel = rc.jit(lambda x, boxes: rc.roi_align(x, boxes, SIZE)).lower(x, rc.Spec((None, 5))).compile()
+    assert kernel(x, none).shape == (0, x.shape[1], *SIZE)
