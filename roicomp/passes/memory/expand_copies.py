@@ -61,6 +61,14 @@ def _skips_channels(buffer: Buffer) -> bool:
     return of_map and buffer.strides[0] == 1 and buffer.strides[2] != buffer.shape[0]
 
 
+def _has_far_rows(buffer: Buffer, axis: int) -> bool:
+    """Whether it is part of an array whose steps along the axis may be long, as between channels."""
+    view = buffer.ssa.owner
+    if not isinstance(view, simd.ViewOp):
+        return False
+    return is_image(view.source) or (buffer.strides[axis] is None and not is_scratch(view.source))
+
+
 class _Copy:
     def __init__(self, source: Buffer, target: Buffer, lanes: int):
         self.source, self.target, self.lanes = source, target, lanes
@@ -132,14 +140,12 @@ class _Copy:
         # Shuffles are cheapest on the wider type, which is the scratch's.
         element = max(self.source.element, self.target.element, key=lambda type: type.bitwidth)
         mask = lane_mask(active[read], self.lanes)
-        view, apart = self.source.ssa.owner, self.source.strides[written] is None
-        if isinstance(view, simd.ViewOp) and (
-            is_image(view.source) or (apart and not is_scratch(view.source))
-        ):
-            # Each channel is a stream of its own, and there are more than the hardware prefetcher follows.
-            for at in self.rows(written, active[written]):
-                at[read] = at[read] + LOOK_AHEAD
-                self.source.prefetch(at)
+        for buffer, along, across in ((self.source, read, written), (self.target, written, read)):
+            if _has_far_rows(buffer, across):
+                # Each row is a stream of its own, and there are more than the hardware prefetcher follows.
+                for at in self.rows(across, active[across]):
+                    at[along] = at[along] + LOOK_AHEAD
+                    buffer.prefetch(at)
         rows = [
             self.source.load(at, self.along(read), self.lanes, mask).to(element)
             for at in self.rows(written, active[written])
