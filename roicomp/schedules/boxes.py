@@ -13,7 +13,7 @@ from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules.recipes import SamplingNest, Table, always, optional
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import taps
-from roicomp_dialects.declarations.size_classes import FEW_CHANNELS, VECTOR_CHANNELS
+from roicomp_dialects.declarations.size_classes import FEW_BINS, FEW_CHANNELS, VECTOR_CHANNELS
 from roicomp_dialects.roi.types import layout_of
 from roicomp_dialects.syntax import shape_of, walk
 
@@ -24,6 +24,8 @@ BINS_TILE = 2**15
 BOXES_IN_TASK = 16
 CHANNELS_AT_ONCE = 8
 IN_PLACE_LINES = 8
+LARGE_BINS = 100
+"""So few to a box are likely to span several pixels each."""
 LARGE_BAND = 2**15
 """Pixels, where each has only a few channels."""
 LONG_LINE = 12
@@ -339,6 +341,8 @@ def _packed_width(nest: SamplingNest) -> int:
         lines = 2  # each lane's argmax needs a register too
     elif not nest.stored or nest.bins_channels_last:
         lines = 4  # to share each sample's geometry, or to touch longer runs of the bins
+    elif nest.facts.samples[-1] not in (1, 2) and FEW_BINS < nest.rows * nest.columns <= LARGE_BINS:
+        lines = 2  # to share the loops over a bin's many taps
     else:
         lines = 2 if nest.scatters or nest.reduces_bins or nest.maps_channels_last else 1
     # Threads share blocks of channels, so one image needs at least two.
