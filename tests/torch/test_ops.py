@@ -328,3 +328,11 @@ def test_host_scalars_and_empty_tensors_go_with_any_device():
         assert [y.device.type for y in results] == ["cuda"] * 4
         with pytest.raises(rc.ArgumentTypeError, match="one device"):
             rc.roi_align(x, torch.empty(4, 5), 2)
+
+
+@pytest.mark.parametrize(
+    ("method", "remedy"), [("sigmoid", "rc.sigmoid"), ("exp", "np.exp"), ("float", "astype")]
+)
+def test_a_method_that_is_not_traced_names_its_equivalent(method, remedy):
+    with pytest.raises(rc.TraceError, match=f"{method} cannot be traced: use {remedy}"):
+        rc.jit(lambda x: getattr(x, method)())(torch.ones(3))

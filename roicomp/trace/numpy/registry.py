@@ -39,7 +39,7 @@ REMEDIES = {
     "fix": "write np.trunc(x)",
     "fmod": "write a % b, which has the sign of b",
     "append": "use np.concatenate",
-    **dict.fromkeys(("hsplit", "vsplit", "dsplit", "unstack"), "use np.split with an axis"),
+    **dict.fromkeys(("dsplit", "unstack", "chunk", "unbind"), "use np.split with an axis"),
     **dict.fromkeys(("atleast_1d", "atleast_2d", "atleast_3d", "unsqueeze"), "index with None"),
     "roll": "join two slices with np.concatenate",
     "unravel_index": "write divmod(index, width)",
@@ -47,9 +47,14 @@ REMEDIES = {
     "fabs": "use abs",
     "empty_like": "use np.zeros_like",
     "copyto": "give np.full like=x, or make a new array with np.where",
-    "shape": "use reshape",
+    **dict.fromkeys(("shape", "view"), "use reshape"),
     "reduce": "use sum, max, min, any or all",
-    "expit": "use rc.sigmoid",
+    **dict.fromkeys(("expit", "sigmoid"), "use rc.sigmoid"),
+    **dict.fromkeys(("to", "float", "double", "half", "long", "int"), "use astype"),
+    **{name: f"use np.{name}" for name in ("abs", "exp", "log", "sqrt", "tanh", "sin", "cos", "floor")},
+    "relu": "use rc.relu",
+    "clamp": "use clip",
+    "contiguous": "use copy",
 }
 """What to write instead, by the name of a function or method that cannot be traced."""
 
