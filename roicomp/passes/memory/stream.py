@@ -8,6 +8,7 @@ from roicomp.ir.effects import read_in, roots_of
 from roicomp.ir.rewriting import replace
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
+from roicomp_dialects.syntax import walk
 
 LONG_ROW_LINES = 256
 
@@ -75,7 +76,8 @@ def _streamable(nest: simd.NestOp) -> list[simd.StoreOp]:
     def fits(store: simd.StoreOp) -> bool:
         root, *others = roots_of(store.buffer)
         shared = isinstance(root.owner, simd.AllocOp) and not is_scratch(root)
-        whole = lane_distance(store) == 1 and (store.mask is None or _fills_lines(store))
-        return shared and whole and not others and root not in read and store.stream is None
+        if not shared or others or root in read or store.stream is not None:
+            return False
+        return lane_distance(store) == 1 and (store.mask is None or _fills_lines(store))
 
-    return [op for op in nest.walk() if isinstance(op, simd.StoreOp) and fits(op)]
+    return [op for op in walk(nest) if type(op) is simd.StoreOp and fits(op)]
