@@ -105,6 +105,8 @@ def line_by_line(nest: SamplingNest) -> Schedule:
     strip = STRIP_LINES * nest.line // nest.channels + 1
     schedule = Schedule().interchange(*nest.order("r"), "c").sort_rows(strip).unroll("i", "j")
     vectors = Schedule().peel("c").prefetch("r", rows=2).vectorize("c", _widest_tile(nest, IN_PLACE_LINES))
+    if _is_narrow(nest):  # converting a masked vector costs more than a load that straddles two lines
+        vectors = Schedule().vectorize("c", 2 * nest.line).prefetch("r", rows=2)
     return schedule.then(optional(vectors.stream(STREAM_MEGABYTES // 2))).parallelize("r")
 
 
@@ -288,11 +290,16 @@ def _windows_suffice(nest: SamplingNest) -> bool:
     return (nest.sparse or dense_taps) and not nest.rounded
 
 
-def _lines_repay_peeling(nest: SamplingNest) -> bool:
-    """Narrow types gain nothing, since converting them costs more than a load that straddles two lines."""
+def _is_narrow(nest: SamplingNest) -> bool:
+    return nest.features.element.bitwidth < 32
+
+
+def _has_many_lines(nest: SamplingNest) -> bool:
+    """Of channels, in the maps and the result. Narrow types gain only if nearly all boxes can unroll."""
     channels_last = nest.maps_channels_last and nest.bins_channels_last and nest.keeps_bins
-    long_pixels = nest.features.element.bitwidth >= 32 and nest.channels >= PEELED_LINES * nest.line
-    return channels_last and long_pixels and _separable(nest) and not nest.sparse
+    long_pixels = nest.channels >= PEELED_LINES * nest.line
+    suits_type = not _is_narrow(nest) or nest.facts.samples[-1] in (1, 2)
+    return channels_last and long_pixels and suits_type and _separable(nest) and not nest.sparse
 
 
 RECIPES: Table[SamplingNest] = (
@@ -312,7 +319,7 @@ RECIPES: Table[SamplingNest] = (
     (lambda n: _few_channels(n) and _interleaved(n) and not n.scatters, in_place),
     (lambda n: _few_channels(n) and (n.sparse or n.channels == 1), scalars),
     (lambda n: _on_a_large_image(n) and _interleaved(n), in_place),
-    (_lines_repay_peeling, line_by_line),
+    (_has_many_lines, line_by_line),
     (lambda n: n.maps_channels_last and (n.sparse or (n.bins_channels_last and not n.scatters)), in_place),
     (lambda n: n.sparse and _separable(n), along_rows),
     (_windows_suffice, packed_windows),

@@ -24,17 +24,19 @@ def placed(values, offset):
 
 @pytest.mark.parametrize(
     ("channels", "dtype"),
-    [(64, "float32"), (67, "float32"), pytest.param(40, "float64", marks=pytest.mark.slow)],
+    [(64, "float32"), (67, "float32"), (75, "float16"), pytest.param(40, "float64", marks=pytest.mark.slow)],
 )
 def test_any_alignment_gives_the_same_bits(rng, channels, dtype):
     def align(x, boxes):
-        return rc.roi_align(x, boxes, (3, 2), channels_last=True)
+        return rc.roi_align(
+            x, boxes, (3, 2), sampling_ratio=2 if dtype == "float16" else 0, channels_last=True
+        )
 
     values = noise(rng, (2, channels, 13, 11)).astype(dtype)
     boxes = random_corners(rng, 40, values.shape).astype(dtype)
     x, _ = placed(values, 0)
     default = rc.jit(align).lower(x, boxes).schedule
-    assert "roi-peel" in str(default)
+    assert "roi-sort-rows" in str(default) and ("roi-peel" in str(default)) == (dtype != "float16")
     streaming = [replace(each, megabytes=0) if isinstance(each, Stream) else each for each in default]
     kernel = rc.jit(align).lower(x, boxes, schedule=rc.Schedule().then(*streaming)).compile()
     expected = kernel(x, boxes)
