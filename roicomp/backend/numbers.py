@@ -86,8 +86,13 @@ def lanewise(builder: Any, name: str, *operands: Any) -> Any:
 
 
 def shuffle(builder: Any, a: Any, b: Any | None, lanes: Sequence[int]) -> Any:
-    other = ir.Constant(a.type, ir.Undefined) if b is None else b
+    other = _undefined(a.type.element, a.type.count) if b is None else b
     return builder.shuffle_vector(a, other, _lane_numbers(*lanes))
+
+
+@lru_cache(maxsize=256)
+def _undefined(element: Any, lanes: int) -> Any:
+    return ir.Constant(ir.VectorType(element, lanes), ir.Undefined)
 
 
 @lru_cache(maxsize=256)
@@ -97,7 +102,7 @@ def _lane_numbers(*lanes: int) -> Any:
 
 
 def splat(builder: Any, value: Any, lanes: int) -> Any:
-    empty = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
+    empty = _undefined(value.type, lanes)
     return shuffle(builder, builder.insert_element(empty, value, I32(0)), None, [0] * lanes)
 
 

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 
 from xdsl.dialects import arith, func, memref, scf
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import known_int
@@ -98,11 +98,10 @@ def inputs_of(op: Operation) -> Sequence[SSAValue]:
 def sources_of(values: Iterable[SSAValue], scope: Operation, stop: Iterable[SSAValue] = ()) -> set[Operation]:
     """The ops inside `scope` that compute the values, looking no further back than `stop`."""
     needed: set[Operation] = set()
-    seen, pending = set(stop), list(values)
+    seen, pending, is_inside = set(stop), list(values), cache(scope.is_ancestor)
     while pending:
         value = pending.pop()
-        op = value.owner
-        if value not in seen and isinstance(op, Operation) and op is not scope and scope.is_ancestor(op):
+        if type(value) is OpResult and value not in seen and (op := value.op).parent and is_inside(op.parent):
             seen.add(value)
             needed.add(op)
             own = {result for inner in walk(op)[1:] for result in inner.results} if op.regions else ()

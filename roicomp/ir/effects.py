@@ -1,16 +1,19 @@
 """Memory effects: which buffers an op reads and writes, and whether it may move or go."""
 
 from functools import cache
+from typing import Any
 
 from xdsl.dialects import memref, scf, vector
 from xdsl.ir import Operation, SSAValue
 from xdsl.traits import Pure
 
 from roicomp_dialects import simd, taps
-from roicomp_dialects.syntax import walk
+from roicomp_dialects.syntax import operands_of, walk
 
 STRUCTURE = (scf.ForOp, scf.IfOp, scf.YieldOp, simd.NestOp, simd.ParallelOp, taps.MapOp)
 
+VIEWS = (simd.ViewOp, simd.FlatOp, simd.ReshapeOp)
+"""Each shows the memory of its first operand."""
 
 WRITES: dict[type, int] = {memref.StoreOp: 1, simd.StoreOp: 1, simd.CopyOp: 1, simd.ClearOp: 0}
 """Which operand each op writes."""
@@ -18,16 +21,14 @@ WRITES: dict[type, int] = {memref.StoreOp: 1, simd.StoreOp: 1, simd.CopyOp: 1, s
 
 def roots_of(buffer: SSAValue) -> set[SSAValue]:
     """The arguments or allocations whose memory a buffer may show."""
-    match buffer.owner:
-        case simd.ImageOp() as image:
-            return set().union(*map(roots_of, image.batches))
-        case simd.ViewOp() | simd.FlatOp() | simd.ReshapeOp() as view:
-            return roots_of(view.source)
-    return {buffer}
+    owner: Any = buffer.owner
+    if type(owner) is simd.ImageOp:
+        return set().union(*map(roots_of, owner.batches))
+    return roots_of(operands_of(owner)[0]) if type(owner) in VIEWS else {buffer}
 
 
 def read_in(scope: Operation) -> set[SSAValue]:
-    return {root for op in walk(scope) if type(op) in simd.LOADS for root in roots_of(op.operands[0])}
+    return {root for op in walk(scope) if type(op) in simd.LOADS for root in roots_of(operands_of(op)[0])}
 
 
 def written_in(scope: Operation) -> set[SSAValue]:

@@ -1,6 +1,7 @@
 """Buffers: their types, their allocation and their views."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from xdsl.dialects.builtin import (
@@ -31,6 +32,7 @@ from roicomp_dialects.simd.values import PureOp
 from roicomp_dialects.syntax import Op, Shape, check, element_of, shape_of
 
 
+@lru_cache(maxsize=256)
 def buffer_type(element: Attribute, shape: Shape, strides: Shape) -> MemRefType[Any]:
     sizes = [DYNAMIC_INDEX if size is None else size for size in shape]
     return MemRefType(element, sizes, StridedLayoutAttr(strides, None))

@@ -24,7 +24,8 @@ PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 def lanes_of(value: SSAValue[Any]) -> int | None:
-    return value.type.get_shape()[0] if isinstance(value.type, VectorType) else None
+    kind = value.type
+    return kind.shape.data[0].data if type(kind) is VectorType else None
 
 
 class PureOp(Op):

@@ -5,7 +5,7 @@ from functools import reduce
 from xdsl.dialects import arith, scf
 from xdsl.ir import Operation
 
-from roicomp.ir.analysis import defined_in, depends_on, loops_around, slice_of, upper_bound
+from roicomp.ir.analysis import defined_in, depends_on, inputs_of, loops_around, slice_of, upper_bound
 from roicomp.ir.builder import INDEX, building, emit
 from roicomp.ir.dsl import Value, branch, constant, fori_loop
 from roicomp.ir.rewriting import ValueMap, clone, initial_values, replace, run_body
@@ -84,7 +84,7 @@ class Unroll(NestPass):
             # What a length decides outside the scope must be decided again in each version.
             deciding = [
                 op
-                for op in slice_of([v for inner in scope.walk() for v in inner.operands], nest)
+                for op in slice_of(inputs_of(scope), nest)
                 if not scope.is_ancestor(op)
                 and any(depends_on(op.operands, c.result, nest) for c in cases_ops)
             ]
