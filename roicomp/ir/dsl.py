@@ -10,14 +10,14 @@ from functools import cache, reduce
 from typing import Any, NoReturn
 
 from xdsl.dialects import arith, math, scf, vector
-from xdsl.dialects.builtin import StringAttr, VectorType, f32, f64, i1
+from xdsl.dialects.builtin import StringAttr, VectorType, f32, f64, i1, i64
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from roicomp.errors import TraceError
 from roicomp.ir.builder import INDEX, emit, inside, known_int, literal
 from roicomp.ir.roles import set_axis
 from roicomp_dialects import simd
-from roicomp_dialects.elements import FLOATS
+from roicomp_dialects.elements import FLOATS, is_unsigned
 from roicomp_dialects.syntax import element_of
 
 
@@ -135,6 +135,8 @@ def result_of(op: Operation) -> Value:
 
 
 def constant(number: float, type: Attribute = INDEX) -> Value:
+    if is_unsigned(type) and type != i1:  # arith's constants are signless
+        return constant(number, i64).to(type)
     return Value(literal(number, type))
 
 

@@ -125,8 +125,6 @@ def _drop_signedness(function: func.FuncOp) -> None:
         for value in (*op.results, *(arg for region in op.regions for b in region.blocks for arg in b.args)):
             if (type := _signless(value.type)) != value.type:
                 Rewriter.replace_value_with_new_type(value, type)
-                if isinstance(op, arith.ConstantOp):
-                    op.properties["value"] = IntegerAttr(known_int(op.result), type, truncate_bits=True)  # type: ignore[call-overload]
     function.update_function_type()
 
 

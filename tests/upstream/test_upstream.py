@@ -13,6 +13,7 @@ import pytest
 
 import roicomp as rc
 from roicomp.backend.targets import find_target
+from roicomp.ir.text.parsing import Source
 from roicomp.runtime.kernel import linker
 
 needs_mlir = pytest.mark.skipif(not shutil.which("mlir-opt"), reason="needs mlir-opt and mlir-translate")
@@ -69,6 +70,7 @@ CASES = {
         FRAME,
         BOXES[:3, 1:] * [9, 1, 9, 1],
     ),
+    "masks": (lambda m, b: rc.paste_masks(m, b, (9, 40)).astype("uint8"), X[0, :3], BOXES[:3, 1:]),
     "softmax": (rc.spatial_softmax, X),
     "types": (types, X),
 }
@@ -115,8 +117,7 @@ def test_upstream_compiles_the_kernel_to_the_same_results(name, request):
         pytest.skip("a large kernel; run with --exhaustive")
     f, *arrays = CASES[name]
     lowered, expected = rc.jit(f).lower(*arrays), rc.interpret(f)(*arrays)
-    hidden = [np.float32([1, 20, 20, 20, 20])] * (f is pyramid)
-    hidden += [np.empty((3, 17, 0), "uint8")] * (name == "crops")
+    hidden = rc.jit(f).trace(tuple(arrays), {})[0].values[len(arrays) :]
     found = run_upstream(lowered.as_text("mlir"), [*arrays, *hidden], expected)
     slack = 1 if name == "crops" else 1e-5  # a pixel halfway between two levels may round to either
     np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol=1e-4, atol=slack)
@@ -124,7 +125,7 @@ def test_upstream_compiles_the_kernel_to_the_same_results(name, request):
 
 @pytest.mark.slow
 @needs_mlir
-@pytest.mark.parametrize("name", ["gradient", "points"])
+@pytest.mark.parametrize("name", ["gradient", "points", "softmax", "masks"])
 def test_our_kernels_survive_upstream_s_canonicaliser(name):
     f, *arrays = CASES[name]
     options = '"--allow-unregistered-dialect","--canonicalize","--cse","--mlir-print-op-generic"'
@@ -174,3 +175,15 @@ def test_the_back_end_takes_comparisons_and_vector_constants():
 def test_llvm_text_names_its_cpu():
     text = rc.jit(rc.relu).lower(X, target="cpu:avx2").as_text("llvm")
     assert '"target-cpu"="x86-64-v3"' in text and '"target-features"="+avx2,' in text
+
+
+def test_a_float_s_bits_in_a_vector_constant_are_no_integer():
+    text = "%c = arith.constant dense<[0xFF800000, 0x3F800000, 2.0]> : vector<3xf32>"
+    assert Source(text).parse().body.block.first_op.value.get_values() == (-np.inf, 1, 2)
+
+
+@pytest.mark.parametrize("stage", ["taps", "loops"])
+def test_constants_of_unsigned_types_are_valid_ir(stage):
+    frame, rows = FRAME[:, :5], np.array([3, -1])
+    text = rc.jit(lambda frame, rows: frame[rows]).lower(frame, rows).as_text(stage)
+    np.testing.assert_array_equal(rc.parse(text).compile()(frame, rows), frame[rows])

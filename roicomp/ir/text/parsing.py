@@ -4,6 +4,7 @@ import io
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects import arith, builtin, func, math, memref, scf, vector
@@ -51,6 +52,19 @@ def load_users_ops(context: Context) -> None:
     for op in (*USERS_OPS.values(), *GEOMETRIES):
         if context.get_optional_op(op.name) is None:
             context.load_op(op)
+
+
+def _read_float_bits(
+    number: Any, parser: Any, type: Any, to_type: Any = Parser._TensorLiteralElement.to_type
+) -> Any:
+    """In `dense<0xFF800000> : vector<4xf32>`, MLIR gives a float's bits, and xDSL would read an integer."""
+    if isinstance(type, builtin.AnyFloat) and number.span.text.lower().startswith("0x"):
+        return type.unpack(number.value.to_bytes(type.size, "little"), 1)[0]
+    return to_type(number, parser, type)
+
+
+# For every parser, since xDSL's `mlir-opt` pass makes its own.
+Parser._TensorLiteralElement.to_type = _read_float_bits  # type: ignore[method-assign, assignment]
 
 
 class _LocatingParser(Parser):
