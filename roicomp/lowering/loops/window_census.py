@@ -7,13 +7,12 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from xdsl.dialects.builtin import i1, i64
+from xdsl.dialects.builtin import i32, i64
 
 from roicomp.ir.buffers import Buffer, nest
 from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import (
     Value,
-    branch,
     ceil_div,
     constant,
     fori_loop,
@@ -22,13 +21,15 @@ from roicomp.ir.dsl import (
     minimum,
     nested_fori,
     product,
+    when,
     where,
 )
+from roicomp.ir.roles import Axis
 from roicomp.lowering.loops.crowding import EACH, MOST_TERMS, Census, Interval, cells_of
 from roicomp.lowering.loops.plans import FAR, Plan
 
 CELLS_PER_BOX, LARGEST_CELL_BITS = 8, 4
-COUNTERS = 2**16
+BOXES_IN_TASK, COUNTERS = 128, 2**16
 
 
 class WindowCensus(Census):
@@ -39,8 +40,32 @@ class WindowCensus(Census):
         return (constant(0), bits * 2) if self.extent[0].known == 1 else (bits, bits)
 
     def take_census(self) -> None:
+        """Tries three bounds, each tighter and dearer than the last, until one shows that nothing is crowded.
+
+        The first sums `most_terms` over all boxes, the second over those of each cell, and the third counts
+        each box's taps in its place.
+        """
         with nest("census"):
-            self.crowded[0] = where(self.is_crowded(), 1, 0)
+            self.crowded[0] = where(self.may_be_crowded(), 1, 0)
+            self.tighten(self.terms_of)
+        if self.repays_counting():
+            counts = self.count_boxes()
+            with nest("recount"):
+                self.tighten(lambda r: counts[r].to(INDEX))
+
+    def may_be_crowded(self) -> Value:
+        return self.sizes[0] * self.most_terms() > MOST_TERMS
+
+    def terms_of(self, r: Value) -> Value:
+        """A cheap bound on what one box adds to a pixel."""
+        return self.most_terms()
+
+    def repays_counting(self) -> bool:
+        return self.most_terms().known != 1
+
+    def tighten(self, terms_of: Callable[[Value], Value]) -> None:
+        with when(self.crowded[0] > 0):
+            self.crowded[0] = where(self.count_cells(terms_of) > MOST_TERMS, 1, 0)
 
     def meets(self, r: Value, region: Sequence[Interval]) -> list[Value]:
         return [maximum(a[0], b[0]) < minimum(a[1], b[1]) for a, b in zip(self.window(r), region)]
@@ -54,40 +79,23 @@ class WindowCensus(Census):
             found.append((start, start + count))
         return found
 
-    def is_crowded(self) -> Value:
-        """Tries three bounds, each tighter and dearer than the last, until one shows that nothing is crowded.
-
-        The first sums `most_terms` over all boxes, the second over those of each cell, and the third counts
-        each box's taps in its place.
-        """
-        most = self.most_terms()
-        countable = most.known != 1
+    def count_boxes(self) -> Buffer:
+        """Each box's terms. Threads share this, since it may take as long as the gradient of few channels."""
+        boxes, most = self.sizes[0], self.most_terms()
+        counts = Buffer.allocate("counts", i32, [boxes])
         size = minimum(
             product(self.extent) if len(self.plans) == 1 else reduce(maximum, self.extent), COUNTERS
         )
-        counters = Buffer.allocate("counters", i64, [size]) if countable else None
-
-        def census(attempt: Value) -> list[Value]:
-            def terms_of(r: Value) -> Value:
-                if counters is None:
-                    return most
-
-                def counted() -> list[Value]:
-                    stamps = [(r * 2 + k) * 2**30 for k in range(len(self.plans))]
-                    counts = [self.counted_terms(p, r, counters, s) for p, s in zip(self.plans, stamps)]
-                    return [minimum(product(counts), where(most < MOST_TERMS, most, FAR))]
-
-                return branch(attempt > 0, counted, lambda: [most])[0]
-
-            if counters:
-                with loop("each", "parallel", size * attempt) as slot:
-                    counters[slot] = constant(0)
-            return [self.count_cells(terms_of) > MOST_TERMS]
-
-        def tighten(attempt: Value, crowded: Value) -> list[Value]:
-            return branch(crowded, lambda: census(attempt), lambda: [constant(False, i1)])
-
-        return fori_loop("attempt", "ordered", 1 + countable, [self.sizes[0] * most > MOST_TERMS], tighten)[0]
+        tasks = where(self.may_be_crowded(), ceil_div(boxes, BOXES_IN_TASK), 0)
+        with nest("count"), loop(Axis("boxes", "task"), "parallel", tasks) as task, when(self.crowded[0] > 0):
+            counters, first = Buffer.allocate("counters", i64, [size]), task * BOXES_IN_TASK
+            with loop("each", "parallel", size) as slot:
+                counters[slot] = constant(0)
+            with loop("box", "ordered", minimum(boxes - first, BOXES_IN_TASK)) as k:
+                stamps = [(k * 2 + axis) * 2**30 for axis in range(len(self.plans))]
+                each = [self.counted_terms(p, first + k, counters, s) for p, s in zip(self.plans, stamps)]
+                counts[first + k] = minimum(product(each), where(most < MOST_TERMS, most, FAR))
+        return counts
 
     def counted_terms(self, plan: Plan, r: Value, counters: Buffer, stamp: Value) -> Value:
         """The most taps with a weight that a box has on one pixel. Pixels far apart may share a counter.
@@ -151,11 +159,10 @@ class ArgmaxCensus(WindowCensus):
 
         return [(pixels(plan, constant(0))[0], pixels(plan, plan.bins[0] - 1)[1]) for plan in self.plans]
 
-    def is_crowded(self) -> Value:
-        def terms_of(r: Value) -> Value:
-            """Along each axis, the bins that lie within one pixel, and one more that they overlap."""
-            axes = zip(self.sizes[2:], self.window(r))
-            return product([ceil_div(bins, maximum(stop - start, 1)) + 1 for bins, (start, stop) in axes])
+    def terms_of(self, r: Value) -> Value:
+        """Along each axis, the bins that lie within one pixel, and one more that they overlap."""
+        axes = zip(self.sizes[2:], self.window(r))
+        return product([ceil_div(bins, maximum(stop - start, 1)) + 1 for bins, (start, stop) in axes])
 
-        may_be = self.sizes[0] * self.most_terms() > MOST_TERMS
-        return branch(may_be, lambda: [self.count_cells(terms_of) > MOST_TERMS], lambda: [may_be])[0]
+    def repays_counting(self) -> bool:
+        return False
