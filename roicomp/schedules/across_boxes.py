@@ -40,6 +40,9 @@ def _gathers_handful(op: taps.ApplyOp) -> bool:
         return False
     samples = math.prod(known_int(plan.sample.counts[0]) or 0 for plan in plans)
     by_bin = op.option("channels") == "bin"
+    # With one channel on one line of bins, that line's taps would each be planned for a single use.
+    if by_bin and channels == bins and any(known_int(plan.bins[0]) == 1 for plan in plans):
+        return True
     return is_handful(channels // bins if by_bin else channels, bins, samples, by_bin)
 
 

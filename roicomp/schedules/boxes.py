@@ -150,9 +150,12 @@ def bin_by_bin(nest: SamplingNest) -> Schedule:
     """Each bin has channels of its own, so pack those and visit every box."""
     width = channel_tile(nest, 1)
     width //= 2 if -nest.channels % width >= width // 2 else 1  # the padding would be packed too
+    tasks = ["n", "c_o", "p"]
+    if nest.scatters and nest.line < nest.channels <= 2 * nest.line:  # one visit to each box is enough
+        width, tasks = _widest_tile(nest, 2), [*tasks, "q"]
     schedule = Schedule().tile("c", width).group().interchange("n", "c_o", "p", "q", "r", "c_i")
     schedule = schedule.pack("maps", at="q").then(_channels_in_lanes(nest, width))
-    return schedule.expand_copies(nest.lanes).parallelize("n", "c_o", "p")
+    return schedule.expand_copies(nest.lanes).parallelize(*tasks)
 
 
 def scalars(nest: SamplingNest) -> Schedule:
@@ -350,6 +353,8 @@ def _packed_width(nest: SamplingNest) -> int:
         lines = 4  # to share each sample's geometry, or to touch longer runs of the bins
     elif nest.facts.samples[-1] not in (1, 2) and FEW_BINS < nest.rows * nest.columns <= LARGE_BINS:
         lines = 2  # to share the loops over a bin's many taps
+    elif nest.rows * nest.columns < FEW_BINS and not nest.scatters:
+        lines = 4  # to share what each box costs, however few its bins
     else:
         lines = 2 if nest.scatters or nest.reduces_bins or nest.maps_channels_last else 1
     # Threads share blocks of channels, so one image needs at least two.

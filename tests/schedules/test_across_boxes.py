@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 import roicomp as rc
-from tests.support import OPS, assert_close, interpreted, random_corners, random_map
+from tests.support import (
+    OPS,
+    assert_close,
+    assert_matches_interpreter,
+    interpreted,
+    random_corners,
+    random_map,
+)
 
 SIZE = (1, 2)
 SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("crop_nearest", "corner_max", "ps_align")]
@@ -19,3 +26,23 @@ def test_boxes_on_and_off_the_map(rng, name):
     lowered = rc.jit(f).lower(x, boxes)
     assert "computed=true" in str(lowered.schedule)
     assert_close(lowered.compile()(x, boxes), interpreted(f, x, boxes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "size"), [("ps_pool", (19, 1)), ("ps_align", (1, 21))])
+def test_one_channel_on_a_line_of_bins(rng, name, size):
+    op = OPS[name]
+    shape, f = op.shape(2, 1, 7, 11, size), op.bind(size)
+    x, boxes = random_map(rng, shape), op.boxes(random_corners(rng, 30, shape), shape)
+    lowered = rc.jit(f).lower(x, boxes)
+    assert "computed=true" in str(lowered.schedule)
+    assert_close(lowered.compile()(x, boxes), interpreted(f, x, boxes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "channels"), [("align_fixed", 150), ("ps_pool", 21)])
+def test_channel_counts_that_take_wider_tiles(rng, name, channels):
+    op = OPS[name]
+    shape = op.shape(2, channels, 7, 11, (2, 3))
+    arrays = random_map(rng, shape), op.boxes(random_corners(rng, 60, shape), shape)
+    assert_matches_interpreter(rng, op.bind((2, 3)), arrays, [0])
