@@ -6,7 +6,7 @@ from xdsl.ir import Region
 
 from roicomp.ir.analysis import defined_in, index_of, ops_of
 from roicomp.ir.builder import building, emit, inside
-from roicomp.ir.dsl import Value, maximum, product, unflatten
+from roicomp.ir.dsl import Value, constant, maximum, product, unflatten
 from roicomp.ir.effects import has_effects
 from roicomp.ir.rewriting import replace
 from roicomp.ir.roles import axis_of, kind_of
@@ -36,7 +36,10 @@ def share_as_tasks(refuser: NestPass, nest: simd.NestOp, axes: Sequence[str]) ->
     with building(chain[0]):
         counts = [maximum(Value(loop.ub), 0) for loop in chain]
         with inside(body):
-            for loop, position in zip(chain, unflatten(Value(body.args[0]), counts)):
+            # Leading loops of length 1, as `collapse` leaves, would each cost a division.
+            ones = next((k for k, count in enumerate(counts) if count.known != 1), 0)
+            positions = [constant(0)] * ones + unflatten(Value(body.args[0]), counts[ones:])
+            for loop, position in zip(chain, positions):
                 index_of(loop).replace_all_uses_with(position.ssa)
         for block in (loop.body.block for loop in chain):
             body.add_ops([block.detach_op(op) for op in ops_of(block)[:-1] if op not in chain])
