@@ -19,8 +19,9 @@ def any_channels(nest: SamplingNest) -> Schedule:
     """Channels in lanes, straight from the maps. Where lanes gather or add, a few do better as scalars."""
     outer = ("n", "r") if nest.scatters else ("r",)
     schedule = (Schedule().group() if nest.scatters else Schedule()).interchange(*outer, "p", "q", "c")
-    least = FEW_CHANNELS + 1 if nest.scatters or not nest.maps_channels_last else None
-    return schedule.vectorize("c", nest.lanes, least=least).parallelize(outer[0])
+    if nest.scatters or not nest.maps_channels_last:
+        schedule = schedule.specialize("c", FEW_CHANNELS + 1)
+    return schedule.vectorize("c", nest.lanes).parallelize(outer[0])
 
 
 def _is_shared(nest: SamplingNest) -> bool:

@@ -34,6 +34,7 @@ MOST_BRANCHES = 16
 ENOUGH_TASKS = 64
 SQUARE = 64
 """The side of a tile that is transposed."""
+NARROW_SQUARE = 14
 STRIDED_COST = 12
 TYPICAL_SIZE = 6
 """Assumed of a size that is known only at run time."""
@@ -81,9 +82,12 @@ def in_squares(nest: Nest) -> Schedule:
     lanes, (a, b) = nest.target.vector_bits // _widest_float(nest.loops[0]), map(axis_of, (along, across))
     outer = [*(axis_of(loop) for loop in nest.loops if loop not in (along, across)), f"{b}_o", f"{a}_o"]
     schedule = Schedule().tile(a, SQUARE).tile(b, SQUARE).interchange(*outer, f"{b}_i", f"{a}_i")
-    schedule = schedule.then(optional(Schedule().pack("bins", outer[-1], f"{a}_i"))).vectorize(
-        f"{a}_i", lanes
-    )
+    square = outer[-1]
+    if upper_bound(along.ub) is None and upper_bound(across.ub) is None and len(outer) > 2:
+        # Tiny planes leave a square mostly empty. A loop of one step holds the version that packs.
+        square = f"{b}_i_o"
+        schedule = schedule.tile(f"{b}_i", SQUARE).specialize(f"{a}_i", NARROW_SQUARE, at=square)
+    schedule = schedule.then(optional(Schedule().pack("bins", square, f"{a}_i"))).vectorize(f"{a}_i", lanes)
     return schedule.then(optional(Schedule().expand_copies(lanes))).parallelize(*outer)
 
 
@@ -116,11 +120,22 @@ def along_one_loop(nest: Nest) -> Schedule:
             schedule = (
                 schedule.unroll(axis_of(colours)).vectorize(axis, lanes).then(optional(Schedule().coalesce()))
             )
+        elif _copies_rows(along):
+            schedule = schedule.then(_short_rows(nest, along, axis)).vectorize(axis, lanes)
         else:
-            schedule = schedule.vectorize(axis, lanes, SHORT_ROW if _copies_rows(along) else None)
+            schedule = schedule.vectorize(axis, lanes)
         if along is nest.loops[-1]:
             schedule = schedule.then(optional(Schedule().stream(STREAM_MEGABYTES)))
     return schedule.parallelize(*shared) if shared else schedule
+
+
+def _short_rows(nest: Nest, along: scf.ForOp, axis: str) -> Schedule:
+    """They stay scalar, unless each element would take a branch: then a row is one vector, with masks."""
+    if not _branches(nest):
+        return Schedule().specialize(axis, SHORT_ROW)
+    short, plane = f"short_{axis}", axis_of(loops_around(along)[1])
+    schedule = Schedule().specialize(axis, SHORT_ROW + 1).tile(short, SHORT_ROW).vectorize(f"{short}_i")
+    return schedule.then(optional(Schedule().prefetch(plane)))  # masked accesses wait long for memory
 
 
 def _branches(nest: Nest) -> int:

@@ -37,6 +37,7 @@ SCHEDULING = {
     "roi-separate-transposed": "passes.sampling.separate_transposed:SeparateTransposed",
     "roi-partition": "passes.loops.partition:Partition",
     "roi-unswitch": "passes.loops.unswitch:Unswitch",
+    "roi-specialize": "passes.loops.specialize:Specialize",
     "roi-unroll": "passes.loops.unroll:Unroll",
     "roi-vectorize": "passes.vectors.vectorize:Vectorize",
     "roi-peel": "passes.vectors.peel:Peel",

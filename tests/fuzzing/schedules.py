@@ -48,7 +48,7 @@ def _random_pass(rng, module, favourite):
         passes.Separate(axis, on=on),
         passes.Unroll((axis,), pick(rng, None, 2, 3), on=on),
         passes.Vectorize(axis, pick(rng, None, 1, 2, 4, 8, 16, 32), on=on),
-        passes.Vectorize(axis, 4, least=3, on=on),
+        passes.Specialize(axis, 3, on=on),
         passes.SeparateTransposed(outer, on=on),
         passes.Precompute((axis,), pick(rng, "taps", "pixels", "dots"), on=on),
         passes.Partition(axis, on=on),

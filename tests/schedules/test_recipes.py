@@ -197,6 +197,11 @@ CPU = [
         "add",
         "in_squares: tile tile interchange bins vectorize expand-copies parallelize",
     ),
+    (
+        (lambda x: x.swapaxes(2, 3), rc.Spec((None,) * 4)),
+        "transpose",
+        "in_squares: tile tile interchange tile specialize bins vectorize expand-copies parallelize",
+    ),
     ((rc.relu, MAPS), "relu", "along_one_loop: tile vectorize stream parallelize"),
 ]
 """A call, its main nest, and that one's recipe with its passes. "maps" and "bins" stand for `pack`."""

@@ -9,7 +9,7 @@ from roicomp.ir.analysis import upper_bound
 from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, branch, constant, fori_loop, iota, result_of, splat, where
 from roicomp.ir.reductions import IDENTITIES, combiner_of
-from roicomp.ir.rewriting import copy_under, initial_values, replace
+from roicomp.ir.rewriting import initial_values, replace
 from roicomp.ir.roles import axis_of, kind_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectors.borders import split_at_borders
@@ -55,21 +55,18 @@ class Vectorize(NestPass):
 
     By default a short loop becomes one vector. A remainder is masked. More lanes than the machine has become
     several registers. A reduce loop keeps a total for each lane, and combines them at the end.
-    A parallel loop that proves shorter than `least` runs a scalar copy, named as in `short_c`.
     """
 
     name = "roi-vectorize"
 
     axis: str
     lanes: int | None = None
-    least: int | None = None
 
     def needs(self) -> tuple[str, ...]:
         return (self.axis,)
 
     def check_options(self) -> None:
         self.check_range("lanes", 1, MAX_LANES)
-        self.check_range("least", 1, MAX_LANES)
         if self.lanes and self.lanes.bit_count() != 1:
             self.refuse(f"lanes must be a power of two, got {self.lanes}")
 
@@ -81,10 +78,6 @@ class Vectorize(NestPass):
                     f'along {self.axis} of {nest.option("label")}, {reason}. Vectorize the channels, "c"'
                 )
             self.check_growth(loop, 2)
-            if self.least and kind_of(loop) == "parallel":
-                with building(loop):
-                    is_short = Value(loop.ub) < self.least
-                copy_under(is_short, loop, "short_")
             if upper_bound(loop.ub) not in range(DEFAULT_LANES + 1):
                 loop = split_at_borders(loop)
             with building(loop):
