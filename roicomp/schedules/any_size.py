@@ -1,13 +1,14 @@
 """CPU recipes for the kernels that calls share: their channel count and output size are run-time values."""
 
-from roicomp.schedules.boxes import ROWS_AHEAD, ROWS_AT_ONCE, scalars
+from roicomp.schedules.boxes.bins_in_lanes import ROWS_AHEAD, ROWS_AT_ONCE
+from roicomp.schedules.boxes.scalar import scalars
 from roicomp.schedules.recipes import SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 
 
 def any_rows(nest: SamplingNest) -> Schedule:
-    """`along_rows` of boxes.py: blend source rows along x, then pick columns with bins in lanes."""
+    """The box recipe `along_rows`: blend source rows along x, then pick columns with bins in lanes."""
     schedule = Schedule().tile("p", ROWS_AT_ONCE).tile("q", nest.lanes)
     schedule = schedule.interchange("r", "c", "p_o", "q_o", "q_i", "p_i")
     schedule = schedule.place_plan("r").separate("p_o").unroll("i", at="p_o").unroll("j", at="p_o")

@@ -21,6 +21,8 @@ from roicomp.passes.tensors.relayout import Relayout, planar_maps
 from roicomp.passes.tensors.widen_sums import WidenSums
 from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules import across_boxes, any_size, boxes, dots, groups, images, plain, points
+from roicomp.schedules.boxes.lowering import scatters_a_maximum
+from roicomp.schedules.boxes.scalar import to_argmax
 from roicomp.schedules.recipes import Nest, SamplingNest, Table, choose, passes_of
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd, taps
@@ -28,7 +30,7 @@ from roicomp_dialects.syntax import shape_of
 
 SAMPLING_RECIPES: Table[SamplingNest] = (
     *any_size.RECIPES,
-    (lambda nest: nest.role == "indexed_add", boxes.to_argmax),
+    (lambda nest: nest.role == "indexed_add", to_argmax),
     *images.RECIPES,
     *across_boxes.RECIPES,
     *groups.RECIPES,
@@ -58,7 +60,7 @@ def tensor_schedule(module: ModuleOp, variant: str) -> Iterator[ModulePass]:
         channels = [shape_of(level)[1] or 0 for level in planar_maps(each)]
         if channels and channels[0] > dots.most_gathered_channels(each) and variant != "sparse":
             yield Relayout(each.option("label"))
-    widens = variant == "crowded" and boxes.scatters_a_maximum(module)
+    widens = variant == "crowded" and scatters_a_maximum(module)
     if variant in ("sparse", "crowded") and scatters_with_argmax(module):
         yield AddAtArgmax()
     if widens:

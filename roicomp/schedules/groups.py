@@ -4,8 +4,7 @@ from roicomp.ir.analysis import inputs_of, loops_around, loops_in, sources_of, u
 from roicomp.ir.reductions import combiner_of
 from roicomp.ir.roles import Axis, axis_of, kind_of, role_of
 from roicomp.passes.vectors.vectorize import power_of_two_above
-from roicomp.schedules.boxes import STREAM_MEGABYTES
-from roicomp.schedules.recipes import SamplingNest, Table, optional
+from roicomp.schedules.recipes import STREAM_MEGABYTES, SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule
 
 BINS_AT_ONCE = 8

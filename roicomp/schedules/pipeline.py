@@ -23,7 +23,7 @@ from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
 from roicomp.passes.base import STAGES, lowerings_to
 from roicomp.schedules.across_boxes import takes_handfuls
-from roicomp.schedules.boxes import scatters_a_maximum, taps_to_pad
+from roicomp.schedules.boxes.lowering import scatters_a_maximum, taps_to_pad
 from roicomp.schedules.defaults import default_schedule, tensor_schedule
 from roicomp.schedules.images import only_interpolates
 from roicomp.schedules.schedule import is_stock

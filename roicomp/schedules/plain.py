@@ -23,8 +23,7 @@ from roicomp.ir.builder import INDEX, known_int
 from roicomp.ir.roles import axis_of, kind_of, role_of
 from roicomp.passes.loops.join import Join
 from roicomp.passes.vectors.vectorize import power_of_two_above
-from roicomp.schedules.boxes import STREAM_MEGABYTES
-from roicomp.schedules.recipes import Nest, Table, always, optional
+from roicomp.schedules.recipes import STREAM_MEGABYTES, Nest, Table, always, optional
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd
 from roicomp_dialects.simd import INTERLEAVED

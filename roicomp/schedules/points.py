@@ -3,8 +3,8 @@
 from roicomp.ir.roles import BIN_ROLES, axis_of, kind_of
 from roicomp.passes.loops.collapse_loops import collapses_freely
 from roicomp.passes.vectors.vectorize import power_of_two_above
-from roicomp.schedules.boxes import STREAM_MEGABYTES, scalars
-from roicomp.schedules.recipes import Nest, SamplingNest, Table, optional
+from roicomp.schedules.boxes.scalar import scalars
+from roicomp.schedules.recipes import STREAM_MEGABYTES, Nest, SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 

@@ -28,6 +28,9 @@ from roicomp.passes.memory.results import is_rounded
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd
 
+STREAM_MEGABYTES = 16
+"""A larger result would leave the shared cache before it is read, so it bypasses the caches."""
+
 
 class Nest:
     """A nest that is not yet scheduled, with its target and the size class of the call."""
