@@ -107,7 +107,8 @@ class AnySize:
         self.definition = cast(SamplingDef, definition_of(op.op))
         self.maps = value_types(graph)[dict(op.operands)["maps"][0]]
         self.bins = (self.maps[0][1], *op.options["size"])
-        self.interleaved = "channels" in self.maps[2]
+        # A gradient that is an op of its own has no maps, and its result says how they lie.
+        self.interleaved = "channels" in (op.results[0] if "wrt" in op.options else self.maps)[2]
         self.is_gradient = "wrt" in op.options or graph.nodes[-1].op == "pull"
         self.searches = not self.definition.is_linear(op.options) and (
             self.is_gradient or len(graph.outputs) > 1

@@ -1,10 +1,15 @@
 """CPU recipes for the kernels that calls share: their channel count and output size are run-time values."""
 
+from xdsl.dialects.builtin import ModuleOp
+
+from roicomp.ir.program import function_of
 from roicomp.schedules.boxes.bins_in_lanes import ROWS_AHEAD, ROWS_AT_ONCE
 from roicomp.schedules.boxes.scalar import scalars
 from roicomp.schedules.recipes import SamplingNest, Table, optional
 from roicomp.schedules.schedule import Schedule
+from roicomp_dialects import taps
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
+from roicomp_dialects.syntax import shape_of
 
 
 def any_rows(nest: SamplingNest) -> Schedule:
@@ -23,6 +28,12 @@ def any_channels(nest: SamplingNest) -> Schedule:
     if nest.scatters or not nest.maps_channels_last:
         schedule = schedule.specialize("c", FEW_CHANNELS + 1)
     return schedule.vectorize("c", nest.lanes).parallelize(outer[0])
+
+
+def is_shared_gradient(module: ModuleOp) -> bool:
+    """On the taps stage. Such a kernel has no variants, and the calls that it serves are all "sparse"."""
+    sums = [op for op in function_of(module).body.ops if isinstance(op, taps.AccumulateOp)]
+    return any(shape_of(op.results[0])[1] is None for op in sums)
 
 
 def _is_shared(nest: SamplingNest) -> bool:

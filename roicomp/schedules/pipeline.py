@@ -23,6 +23,7 @@ from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.lowering.to_taps import LowerToTaps
 from roicomp.passes.base import STAGES, lowerings_to
 from roicomp.schedules.across_boxes import takes_handfuls
+from roicomp.schedules.any_size import is_shared_gradient
 from roicomp.schedules.boxes.lowering import scatters_a_maximum, taps_to_pad
 from roicomp.schedules.defaults import default_schedule, tensor_schedule
 from roicomp.schedules.images import only_interpolates
@@ -139,7 +140,8 @@ class Pipeline:
     def _default_to_loops(self, last: Sequence[ModulePass]) -> Iterator[Planned]:
         """The default's steps on the taps stage, then the `last` ones, and then the lowering."""
         module = self.module
-        first = tensor_schedule(module, self.variant)
+        yield from self.lowerings("taps")
+        first = tensor_schedule(module, "sparse" if is_shared_gradient(module) else self.variant)
         if self.target.is_gpu:
             from roicomp.gpu.lowering.to_loops import LowerToGpuLoops
             from roicomp.schedules.gpu import gpu_tensor_schedule
