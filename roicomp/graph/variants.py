@@ -50,7 +50,8 @@ def sizes_of(
     if isinstance(definition, SamplingDef):
         follows = backward and bool(definition.residual_flag)
         samples = resolve(definition.samples, options)
-        return Sizes(maps, result, samples, backward, follows and saved, follows and not saved)
+        searches = backward and not (definition.is_linear(options) or (follows and saved))
+        return Sizes(maps, result, samples, backward, searches, follows and saved, follows and not saved)
     return Sizes([[1, 1, *maps[0][2:]]], maps[0][2:])
 
 

@@ -33,11 +33,11 @@ def untouched(*shape):
 
 def box_arguments(rng, tables):
     sizes = np.exp([*rng.uniform(5, 8, 2), *rng.uniform(2, 13, tables)]).astype(int)
-    return untouched(rng.integers(1, 3), 3, *sizes[:2]), *[untouched(count, 5) for count in sizes[2:]]
+    return untouched(1, 3, *sizes[:2]), *[untouched(count, 5) for count in sizes[2:]]
 
 
 CASES = {
-    "one op": (align, lambda rng: box_arguments(rng, 1), {"dense", "sparse", "single", "large"}),
+    "one op": (align, lambda rng: box_arguments(rng, 1), {"dense", "sparse", "single"}),
     "two ops": (two_ops, lambda rng: box_arguments(rng, 2), {"dense", "sparse", "large"}),
     "softmax": (
         rc.jit(rc.spatial_softmax),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import roicomp as rc
-from tests.support import BOX_OPS, OPS, assert_close, interpreted, random_corners, random_map
+from tests.support import BOX_OPS, OPS, SIZE, assert_close, interpreted, noise, random_corners, random_map
 
 WIDE = [
     pytest.param(op.name, 9, "float32", marks=pytest.mark.slow) for op in BOX_OPS if not op.position_sensitive
@@ -28,6 +28,28 @@ def test_any_number_of_threads_matches_the_interpreter(rng, threads, name, chann
         results.append(kernel(x, boxes))
     np.testing.assert_array_equal(*results)
     assert_close(results[0], interpreted(f, x, boxes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["max", "corner_max", "pool"])
+@pytest.mark.parametrize(("channels", "variant"), [(1, "dense"), (3, "single"), (5, "sparse")])
+def test_threads_share_the_rows_of_a_maximums_gradient(rng, threads, name, channels, variant):
+    op, shape = OPS[name], (1, channels, 41, 23)
+
+    def gradient(x, boxes, cotangent):
+        return rc.vjp(op.bind(), x, boxes, argnums=0)[1](cotangent)[0]
+
+    x, boxes = random_map(rng, shape), op.boxes(random_corners(rng, 30, shape), shape)
+    arguments = x, boxes, noise(rng, (30, channels, *SIZE))
+    text = rc.jit(gradient).lower(*arguments, schedule=rc.Schedule()).as_text("roi")
+    lowered = rc.parse(text, variant=variant)
+    assert "roi-own-rows" in str(lowered.schedule)
+    kernel, results = lowered.compile(), []
+    for count in (1, 5):
+        threads(count)
+        results.append(kernel(*arguments))
+    np.testing.assert_array_equal(*results)
+    assert_close(results[0], interpreted(gradient, *arguments))
 
 
 def test_scratch_does_not_grow_by_an_image_for_each_thread(threads):

@@ -123,7 +123,7 @@ CPU = [
     (
         boxes(rc.roi_pool, channels=1, backward=True),
         "pool_grad",
-        "scalars: group interchange vectorize parallelize",
+        "scalars: group interchange own-rows vectorize parallelize",
     ),
     (
         boxes(rc.roi_align, channels=3, size=2, sampling_ratio=2),

@@ -52,6 +52,8 @@ class Sizes(NamedTuple):
     samples: int | None = None
     """Of a bin along each axis, if that is fixed."""
     is_gradient: bool = False
+    searches: bool = False
+    """Whether it is the gradient of a maximum, and must find where that lies."""
     has_argmax: bool = False
     """Whether it is a gradient that was given its op's argmax."""
     finds_argmax: bool = False
@@ -122,23 +124,27 @@ def _too_few_boxes(sizes: Sizes) -> bool:
     return boxes * smallest([saved, read]) < sizes.pixels
 
 
+def _packs_one_tile(sizes: Sizes) -> bool:
+    """Whether an image's features make one tile. A gradient packs them alone only to search few channels."""
+    most = (GATHERED_CHANNELS - 1) * sizes.searches if sizes.is_gradient else VECTOR_CHANNELS
+    return 1 < sizes.maps[0][1] <= most
+
+
 def _too_large_to_pad(sizes: Sizes) -> bool:
     """Whether padding an image's few channels to a vector would pass the bound on scratch memory."""
-    if sizes.has_argmax:
-        return False
     channels = sizes.maps[0][1]
+    # A copy that threads share is not padded. But boxes that tap every pixel do better to pack their windows.
+    by_windows = channels <= FEW_CHANNELS and not (sizes.samples or sizes.is_gradient)
+    if sizes.has_argmax or (_packs_one_tile(sizes) and not by_windows):
+        return False
     padded = (1 << (channels - 1).bit_length()) * sizes.largest_map
     return channels < VECTOR_CHANNELS and 4 * (padded - sum(map(math.prod, sizes.maps))) > PADDING_BYTES
 
 
 def _one_large_tile(sizes: Sizes) -> bool:
     """Whether all the maps make one tile, so large that a second thread may not pack another."""
-    channels = sizes.maps[0][1]
-    if sizes.is_gradient or not 1 < channels <= VECTOR_CHANNELS:
-        return False
-    # Boxes that tap every pixel of a huge photograph's few channels pack their own windows instead.
-    by_windows = channels <= FEW_CHANNELS and not sizes.samples and _too_large_to_pad(sizes)
-    return (sizes.maps[0][0] < 2) & (4 * channels * sizes.pixels > 2 * BYTES_PER_THREAD) & (by_windows < 1)
+    (images, channels, *_), *_ = sizes.maps
+    return _packs_one_tile(sizes) and (images < 2) & (4 * channels * sizes.pixels > 2 * BYTES_PER_THREAD)
 
 
 def _too_few_samples(sizes: Sizes) -> bool:
@@ -151,8 +157,8 @@ def _too_few_samples(sizes: Sizes) -> bool:
 OF_BOXES: SizeClasses = (
     ("crowded", _crowds_small_maps),
     ("sparse", _too_few_boxes),
-    ("single", _one_large_tile),
     ("large", _too_large_to_pad),
+    ("single", _one_large_tile),
 )
 
 OF_POINTS: SizeClasses = (

@@ -3,12 +3,12 @@ from dataclasses import dataclass
 from xdsl.ir import Attribute
 
 from roicomp.ir import buffers
-from roicomp.ir.analysis import function_around, map_accesses
+from roicomp.ir.analysis import Access, function_around, map_accesses, map_stores
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, emit
 from roicomp.ir.dsl import constant, nested_loops, wrap
 from roicomp.ir.program import make_labels_unique
-from roicomp.ir.roles import role_of
+from roicomp.ir.roles import is_sampling
 from roicomp.ir.simplify import simplify
 from roicomp.passes.base import NestPass
 from roicomp.passes.memory.expand_copies import ExpandCopies
@@ -19,7 +19,7 @@ from roicomp_dialects import simd
 
 @dataclass(frozen=True)
 class PackShared(NestPass):
-    """Copy the maps to one channels-last buffer, in a nest of its own, for all of a gather's threads to read.
+    """Copy the maps to one channels-last buffer, in a nest of its own, for all threads to read.
 
     for r, c: map[c, y, x]  ->  parallel for n, y: shared[n, y] = row y of map n
                                 for r, c: shared[n, y, x, c]
@@ -29,7 +29,7 @@ class PackShared(NestPass):
     """
 
     name = "roi-pack-shared"
-    NEEDS = "It must gather scalars from maps whose channels lie apart. Apply this before pack or vectorize. "
+    NEEDS = "It must read scalars from maps whose channels lie apart. Apply this before pack or vectorize. "
 
     lanes: int = 1
 
@@ -37,11 +37,11 @@ class PackShared(NestPass):
         ExpandCopies(self.lanes).check_options()
 
     def matches(self, nest: simd.NestOp) -> bool:
-        images = {access.memref for access in map_accesses(nest)}
-        return role_of(nest) == "gather" and len(images) == 1 and Buffer(*images).strides[0] != 1
+        images = {access.memref for access in _reads(nest)}
+        return is_sampling(nest) and len(images) == 1 and Buffer(*images).strides[0] != 1
 
     def rewrite(self, nest: simd.NestOp) -> None:
-        accesses = map_accesses(nest)
+        accesses = _reads(nest)
         image = accesses[0].memref.owner
         assert isinstance(image, simd.ImageOp)
         element = staged_type(Buffer(image.result), accesses)
@@ -73,3 +73,9 @@ class PackShared(NestPass):
         share_as_tasks(self, nest, ("n", "y"))
         simplify(nest)
         return shared
+
+
+def _reads(nest: simd.NestOp) -> list[Access]:
+    """Of the features, as opposed to a gradient."""
+    written = {store.memref for store in map_stores(nest)}
+    return [access for access in map_accesses(nest) if access.memref not in written]

@@ -16,6 +16,7 @@ from roicomp.schedules.boxes.traits import (
     is_interleaved,
     is_narrow,
     on_a_large_image,
+    packs_few_features,
     searches_few,
 )
 from roicomp.schedules.recipes import SamplingNest, Table, always
@@ -83,10 +84,10 @@ RECIPES: Table[SamplingNest] = (
     (lambda n: n.position_sensitive and n.channels > 2 and n.keeps_bins and not n.sparse, bin_by_bin),
     (lambda n: n.position_sensitive and n.scatters and _has_long_pixels(n), through_pixels),
     (lambda n: n.position_sensitive, scalars),
-    # The float32 sums of a 16-bit gradient leave no room for a tile.
+    (packs_few_features, packed_images),
     (lambda n: searches_few(n) and (n.rounded or is_interleaved(n)), in_place),
     (lambda n: searches_few(n) and n.sparse, packed_windows),
-    (searches_few, packed_images),
+    (searches_few, packed_once),
     (lambda n: _few_channels(n) and computes_every_bin(n) and _bins_fill_lanes(n, 3), along_bins),
     (lambda n: n.channels == 1 and not n.stored and _bins_fill_lanes(n, 3), along_bins),
     (lambda n: _few_channels(n) and not n.stored and _bins_fill_lanes(n, LONG_LINE), along_bins),

@@ -8,7 +8,10 @@ from roicomp_dialects.declarations.size_classes import VECTOR_CHANNELS
 
 def in_bands(nest: SamplingNest) -> bool:
     """Whether threads may share a gradient's rows, where its images and blocks of channels are too few."""
-    return nest.scatters and not (nest.facts.searches or nest.position_sensitive or nest.has_own_image)
+    packs_whole_features = nest.facts.searches and (
+        nest.channels >= FEWEST_VISITING_CHANNELS or packs_few_features(nest)
+    )
+    return nest.scatters and not (packs_whole_features or nest.position_sensitive or nest.has_own_image)
 
 
 def tasks_over(nest: SamplingNest, *axes: str) -> tuple[str, ...]:
@@ -23,6 +26,12 @@ def on_a_large_image(nest: SamplingNest) -> bool:
 def searches_few(nest: SamplingNest) -> bool:
     """Such a gradient goes straight to each argmax, and needs no tile of its own."""
     return nest.facts.searches and 1 < nest.channels < FEWEST_VISITING_CHANNELS
+
+
+def packs_few_features(nest: SamplingNest) -> bool:
+    """Whether each thread packs whole images to search. The sums of a 16-bit gradient leave no room."""
+    shared_or_windows = nest.variant in ("single", "sparse")
+    return searches_few(nest) and not (nest.rounded or is_interleaved(nest) or shared_or_windows)
 
 
 def is_interleaved(nest: SamplingNest) -> bool:
