@@ -59,12 +59,12 @@ def variant_for(graph: Graph, shapes: Shapes) -> str:
     """The size class of the op that has the most work, of those whose sizes are known."""
     types, shape_of = value_types(graph), shape_reader(graph, shapes)
     known, saved = [], any([node.op == "restore" for node in graph.nodes])
-    pulls = any([node.op == "pull" for node in graph.nodes])
+    backward = any([node.op == "pull" or dict(node.operands).get("cotangent") for node in graph.nodes])
     for node, definition in leading_ops([(node, definition_of(node.op)) for node in graph.nodes]):
         operands = dict(node.operands)
         maps = [shape_of(types[id]) for id in operands.get("maps") or operands["input"]]
         result = types[operands["cotangent"][0]] if operands.get("cotangent") else node.results[0]
-        sizes = sizes_of(definition, node.options, maps, shape_of(result), pulls, saved)
+        sizes = sizes_of(definition, node.options, maps, shape_of(result), backward, saved)
         if not any([None in shape for shape in (*sizes.maps, sizes.result)]):
             known.append((definition.size_classes, sizes))
     return VARIANTS[choose_variant(known)]

@@ -39,6 +39,11 @@ def box_arguments(rng, tables):
 CASES = {
     "one op": (align, lambda rng: box_arguments(rng, 1), {"dense", "sparse", "single"}),
     "two ops": (two_ops, lambda rng: box_arguments(rng, 2), {"dense", "sparse", "large"}),
+    "gradient": (
+        rc.jit(lambda x, boxes: rc.roi_align_backward(align(x, boxes), boxes, x.shape, sampling_ratio=2)),
+        lambda rng: box_arguments(rng, 1),
+        {"dense", "sparse", "large"},
+    ),
     "softmax": (
         rc.jit(rc.spatial_softmax),
         lambda rng: [untouched(1, 3, *np.exp(rng.uniform(1, 6, 2)).astype(int))],
