@@ -122,6 +122,7 @@ def trace_arguments(
                 raise trace_error(f"{name} is an np.matrix, whose operators differ; pass np.asarray({name})")
         if not shared or id(leaf) not in tracers:
             tracers[id(leaf)] = trace.watched_argument(leaf, name)
+            tracers[id(leaf)].is_list = type(leaf) is list
         return tracers[id(leaf)]
 
     if not kwargs and len(args) <= len(names) and {np.ndarray, float}.issuperset(map(type, args)):

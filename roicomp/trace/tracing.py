@@ -37,6 +37,7 @@ class Tensor:
     Attributes:
         element: the element type. It may be "bool", which a graph holds as uint8.
         weak: it stands for a Python number, and so takes the type of the array that it meets.
+        is_list: it stands for a Python list of numbers, or of rows of them.
         number: for a float argument, its value in this call. Only checks may read it.
         read: for a number that comes from sizes and constants alone, a function that gives it to Python.
         origin, views: the tensors that may share its memory. See `numpy/aliasing.py`.
@@ -45,6 +46,7 @@ class Tensor:
     __slots__ = (
         "element",
         "id",
+        "is_list",
         "kind",
         "layout",
         "number",
@@ -61,7 +63,7 @@ class Tensor:
         self.owner, self.id, self.kind = owner, id, kind
         self.element, self.layout = element, layout
         set_shape(self, shape)
-        self.weak = False
+        self.weak = self.is_list = False
         self.number: float | None = None
         self.read: Callable[[], Any] | None = None
         self.origin: tuple[Tensor, tuple[Any, ...]] | None = None

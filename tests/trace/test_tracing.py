@@ -352,3 +352,28 @@ def test_an_axis_is_static_only_where_an_op_needs_that(rng):
 def test_a_lowered_kernel_takes_a_list_of_numbers():
     kernel = rc.jit(lambda a: a + a).lower(np.ones((1, 2), np.float32)).compile()
     assert kernel([[1, 2.5]]).tolist() == [[2, 5]]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda rows: rows + [[5.0, 6.0]],
+        lambda rows: [[5.0, 6.0]] + rows[1:],
+        lambda rows: rows[0] + rows[1],
+        lambda rows: 2 * rows,
+        lambda rows: rows * len(rows),
+        lambda rows: rows[0] == rows[1],
+    ],
+)
+def test_a_list_is_not_taken_for_an_array_where_their_operators_differ(f):
+    with pytest.raises(rc.TraceError, match="arrives as an array"):
+        rc.jit(f)([[1.0, 2.0], [3.0, 4.0]])
+
+
+def test_a_list_meets_arrays_and_numpy_as_it_would():
+    def f(rows, x):
+        return rows + x, np.multiply(rows, 2), rows[1][0] * 2, np.concatenate([rows, rows]) * 2
+
+    arguments = [[1.0, 2.0], [3.0, 4.0]], np.ones(2)
+    for found, expected in zip(rc.jit(f)(*arguments), f(*arguments)):
+        np.testing.assert_array_equal(found, expected)

@@ -16,6 +16,8 @@ from roicomp.trace.sizes import Dim, shapes_agree, show
 from roicomp.trace.tracing import Tensor
 from roicomp_dialects.declarations import tensor_ops as ops
 
+LIST_OPERATORS = (operator.add, operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+
 
 def refusal(what: str, name: str) -> Callable[..., NoReturn]:
     def method(*_: Any) -> NoReturn:
@@ -31,12 +33,25 @@ def _reader(value: Any) -> Callable[[], Any] | None:
     return value.read if isinstance(value, (Tensor, Dim)) else None
 
 
+def _refuse_lists(function: Callable[[Any, Any], Any], *operands: Any) -> None:
+    """Python joins, repeats and compares whole lists, where a graph would work on their elements."""
+    lists = all(type(x) is list or getattr(x, "is_list", False) for x in operands)
+    repeats = function is operator.mul and any(isinstance(x, int | Dim) for x in operands)
+    if repeats or (lists and function in LIST_OPERATORS):
+        raise trace_error(
+            "a list that holds numbers arrives as an array, so it cannot be joined, repeated or compared "
+            "as a list. Pass an array, and join with np.concatenate"
+        )
+
+
 def _operators(
     function: Callable[[Any, Any], Any], record: Callable[..., Tensor], *op: Any
 ) -> tuple[Callable[..., Any], ...]:
     """The methods of one of Python's binary operators: its own, its reflection and its in-place form."""
 
     def apply(self: "Operators", a: Any, b: Any) -> Any:
+        if self.is_list:
+            _refuse_lists(function, a, b)
         y = as_new(record(trace_of(self), *op, a, b, native=True), self)
         if self.read and (left := _reader(a)) and (right := _reader(b)):
             y.read = lambda: function(left(), right())
@@ -51,6 +66,8 @@ def _operators(
 
 def _comparison(name: str) -> Callable[..., Any]:
     def method(self: "Operators", other: Any) -> Any:
+        if self.is_list:
+            _refuse_lists(getattr(operator, name), self, other)
         if self.read and (read := _reader(other)):
             return getattr(operator, name)(self.read(), read())
         if self.weak and (_reader(other) or getattr(other, "weak", False)):

@@ -185,7 +185,9 @@ class Tracer(Operators):
         if not y.shape and not any(item is ... for item in key):
             return as_new(y, self)
         if self.kind != "scalar" and all([getattr(item, "kind", None) == "scalar" for item in arrays]):
-            return self._view(y, key)
+            y = self._view(y, key)
+            y.is_list = self.is_list and len(key) == 1
+            return y
         return new_ndarray(as_new(y, self))
 
     def __len__(self) -> int:
