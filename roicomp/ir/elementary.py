@@ -36,10 +36,14 @@ def with_sign_of(x: Value, size: Value) -> Value:
     return bitcast(bitcast(x, integer) & -(2 ** (integer.bitwidth - 1)) | bitcast(size, integer), x.type)
 
 
-def round_half_even(x: Value) -> Value:
-    """Adding 2^mantissa rounds to a whole number, with ties to the even one."""
+def round_unsigned(x: Value) -> Value:
+    """For x >= 0. Adding 2^mantissa rounds to a whole number, with ties to the even one."""
     whole = 2.0 ** _FORMATS[x.type][1]
-    return where(abs(x) < whole, with_sign_of(x, abs(x) + whole - whole), x)
+    return where(x < whole, x + whole - whole, x)
+
+
+def round_half_even(x: Value) -> Value:
+    return with_sign_of(x, round_unsigned(abs(x)))
 
 
 def _rounder(x: Value) -> float:

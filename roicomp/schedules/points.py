@@ -21,7 +21,9 @@ def across_points(nest: SamplingNest) -> Schedule:
     schedule, runs = _in_runs(nest)
     if nest.channels <= FEW_CHANNELS:
         outer = ["r", *runs]
-        schedule = schedule.interchange(*outer, "q_i", "c").then(_tabulated(nest)).unroll("c")
+        schedule = schedule.interchange(*outer, "q_i", "c")
+        values = "pixels" if nest.facts.taps == 1 else "taps"
+        schedule = schedule.then(_tabulated(nest, values=values)).unroll("c")
     else:
         outer = ["r", "c_o", *runs]
         schedule = schedule.tile("c", PLANES).interchange(*outer, "q_i", "c_i").then(_tabulated(nest))
@@ -126,9 +128,9 @@ def _in_runs(nest: Nest, length: int = RUN) -> tuple[Schedule, list[str]]:
     return Schedule().tile("q", length), ["p", "q_o"]
 
 
-def _tabulated(nest: Nest, run: str = "q_i") -> Schedule:
+def _tabulated(nest: Nest, run: str = "q_i", values: str = "taps") -> Schedule:
     """Work out a run's taps in vectors, ahead of their use. A geometry may give all bins the same ones."""
-    return optional(Schedule().precompute(run).vectorize(f"{run}_taps", nest.lanes))
+    return optional(Schedule().precompute(run, values=values).vectorize(f"{run}_{values}", nest.lanes))
 
 
 def _points_in_lanes(nest: Nest, runs: list[str]) -> Schedule:

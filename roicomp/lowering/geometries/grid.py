@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from roicomp.ir.dsl import Value, clamp
+from roicomp.ir.dsl import Value, maximum, minimum
 from roicomp.ir.dual import plain
-from roicomp.ir.elementary import round_half_even
+from roicomp.ir.elementary import round_unsigned
 from roicomp.lowering.geometries.filters import (
     Padding,
     Tap,
@@ -39,8 +39,8 @@ class GridSample(Points):
             return [(fold(pixel), weight) for pixel, weight in cubic(t)], True
         t = t if padding == "zeros" else fold(t)
         if mode == "nearest":
-            pixel = round_half_even(plain(t))
-            return [(clamp(pixel, 0, last), 1.0)], padding != "zeros" or (pixel >= 0) & (pixel <= last)
+            pixel = round_unsigned(maximum(plain(t), 0))
+            return [(minimum(pixel, last), 1.0)], padding != "zeros" or (plain(t) >= -0.5) & (pixel <= last)
         taps, inside = zero_padded(cubic(t) if mode == "bicubic" else linear(t), last)
         return taps, padding != "zeros" or inside
 

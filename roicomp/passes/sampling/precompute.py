@@ -75,7 +75,7 @@ class Precompute(NestPass):
         with building(loops[0]):
             table = _Table(loops, chosen, self.axes.index(self.inner or self.axes[-1]))
             self.fill(table, {}, [])
-        for value in chosen:
+        for value in sorted(chosen, key=lambda value: value.type == i1):  # a condition may replace its users
             table.read(value)
 
     def chosen(self, loops: Sequence[scf.ForOp]) -> list[SSAValue]:

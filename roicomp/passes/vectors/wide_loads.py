@@ -5,7 +5,7 @@ from functools import cache, partial, reduce
 from typing import Protocol
 
 from xdsl.dialects import arith, vector
-from xdsl.dialects.builtin import IntegerType, VectorType, i32, i64
+from xdsl.dialects.builtin import IntegerType, VectorType, i1, i32, i64
 from xdsl.ir import Attribute, SSAValue
 
 from roicomp.ir.buffers import Buffer
@@ -146,11 +146,14 @@ class _Runs:
         # A map's side fits 32 bits, and vectors of those are half the work.
         self.columns = {column: Value(column).to(i32) for column in _columns(gathers)}
         count, width = len(self.columns), self.image.size(2)
+        self.run_at = cache(self._run_at)
+        if count == 1:
+            (self.start,), self.fits = self.columns.values(), constant(True, i1)
+            return
         # At the right-hand border, the run starts early enough to end on the map.
         self.start = minimum(reduce(minimum, self.columns.values()), (width - count).to(i32))
         apart = reduce(maximum, self.columns.values()) - self.start >= count
         self.fits = (width >= count) & ~reduce_lanes(arith.OrIOp, apart if mask is None else apart & mask)
-        self.run_at = cache(self._run_at)
 
     def _run_at(self, channel: SSAValue | None, row: SSAValue) -> list[Value]:
         at = [Value(channel) if channel else 0, *_on_map([Value(row), self.start.to(INDEX)], self.mask)]
