@@ -30,6 +30,7 @@ def transposed(nest: SamplingNest) -> Schedule:
     schedule = (
         schedule.split_for_threads("p_o").place_plan("p_o_part").separate_transposed("p_o", widest, strip)
     )
+    schedule = schedule.unroll("row_i", at="strip").unroll("column_j", at="square")
     schedule = schedule.vectorize("x", strip).vectorize("lane", ROWS).expand_copies(nest.lanes)
     schedule = (schedule.unroll("c") if channels else schedule).vectorize("q", nest.lanes)
     if widest:

@@ -168,8 +168,8 @@ CPU = [
     (
         (partial(rc.resized_crop, output_size=32), FRAME, rc.Spec((None, 4))),
         "resized_crop",
-        "transposed: tile interchange split-for-threads place-plan separate-transposed vectorize vectorize"
-        " expand-copies unroll vectorize coalesce stream prefetch parallelize vectorize",
+        "transposed: tile interchange split-for-threads place-plan separate-transposed unroll unroll vectorize"
+        " vectorize expand-copies unroll vectorize coalesce stream prefetch parallelize vectorize",
     ),
     (
         (partial(rc.warp, output_size=32), FRAME, rc.Spec((None, 2, 3))),
