@@ -13,6 +13,8 @@ RUN, DOTS_RUN = 128, 64
 PLANES = 8
 """The channels of a planar map that are read side by side."""
 ROWS_AHEAD = 3
+LONG_ROWS = range(32, 1025)
+"""Bins. The table of a longer row would leave the first-level cache."""
 IN_PLACE_LINES = 4
 
 
@@ -28,6 +30,14 @@ def across_points(nest: SamplingNest) -> Schedule:
         outer = ["r", "c_o", *runs]
         schedule = schedule.tile("c", PLANES).interchange(*outer, "q_i", "c_i").then(_tabulated(nest))
     return schedule.then(_points_in_lanes(nest, runs)).parallelize(*outer)
+
+
+def across_rows(nest: SamplingNest) -> Schedule:
+    """A box whose many bins each have taps of their own is sampled like a grid, a row of bins at a time."""
+    schedule = Schedule().interchange("r", "p", "q", "c").unroll("i", "j", "c")
+    schedule = schedule.then(_tabulated(nest, "q")).vectorize("q", nest.lanes)
+    tuning = Schedule().coalesce().stream(STREAM_MEGABYTES).prefetch("p").prefetch("p", rows=ROWS_AHEAD)
+    return schedule.then(optional(tuning)).parallelize("r")
 
 
 def packed_planes(nest: SamplingNest) -> Schedule:
@@ -84,6 +94,13 @@ def _at_points(nest: SamplingNest) -> bool:
     return not nest.facts.windowed
 
 
+def _has_long_rows(nest: SamplingNest) -> bool:
+    """Whether it gathers rows of a few vectors or more, whose bins each work out a sample or two a side."""
+    plain = nest.is_whole and nest.facts.channels == "shared" and not (nest.scatters or nest.has_argmax)
+    computed = nest.facts.plan == "computed" and set(nest.facts.samples) <= {1, 2}
+    return plain and computed and nest.facts.windowed and nest.columns in LONG_ROWS
+
+
 def _few_channels(nest: Nest) -> bool:
     return (nest.length("channel") or 0) <= FEW_CHANNELS
 
@@ -97,6 +114,7 @@ def _dots_at_points(nest: Nest) -> bool:
 
 
 RECIPES: Table[SamplingNest] = (
+    (lambda n: _has_long_rows(n) and _few_channels(n), across_rows),
     (lambda n: _at_points(n) and not n.is_whole, fused_points),
     (lambda n: _at_points(n) and not n.has_own_image and n.scatters, scalars),
     (

@@ -112,7 +112,8 @@ def test_threads_share_one_images_gradient_and_change_no_bit(channels, layout, r
 
 
 @pytest.mark.parametrize(
-    ("channels", "layout", "size", "ratio"), [(3, "channels_last", (2, 19), 2), (2, "contiguous", (9, 2), 0)]
+    ("channels", "layout", "size", "ratio"),
+    [(3, "channels_last", (2, 19), 2), (2, "contiguous", (9, 2), 0), (3, "contiguous", (3, 37), 1)],
 )
 def test_deformed_bins_of_few_channels(rng, monkeypatch, channels, layout, size, ratio):
     x, offset = noise(rng, (2, channels, 11, 14)), noise(rng, (4, 2, *size))
@@ -122,3 +123,14 @@ def test_deformed_bins_of_few_channels(rng, monkeypatch, channels, layout, size,
     guards = Guards(rng)
     guards.install(monkeypatch)
     assert_close(f(guards.copy(x, layout), boxes, offset), rc.interpret(f)(x, boxes, offset))
+
+
+@pytest.mark.parametrize(("channels", "layout"), [(1, "contiguous"), (3, "channels_last")])
+def test_long_rows_of_rotated_bins(rng, monkeypatch, channels, layout):
+    """Each of a bin's samples is read on its own, whether the next lies on the same pixel or far away."""
+    x = noise(rng, (2, channels, 40, 150))
+    boxes = np.float32([[0, 70, 20, 9, 4, 0.3], [1, 80, 15, 400, 30, -0.1], [1, 0, 0, np.nan, 5, 1]])
+    f = partial(rc.roi_align_rotated, output_size=(3, 35), sampling_ratio=2)
+    guards = Guards(rng)
+    guards.install(monkeypatch)
+    assert_close(f(guards.copy(x, layout), boxes), rc.interpret(f)(x, boxes))

@@ -113,6 +113,11 @@ CPU = [
         "align_rotated",
         "along_bins: interchange unroll vectorize coalesce parallelize",
     ),
+    (
+        boxes(rc.roi_align_rotated, channels=3, size=64, sampling_ratio=1),
+        "align_rotated",
+        "across_rows: interchange unroll precompute vectorize vectorize coalesce stream prefetch parallelize",
+    ),
     (boxes(rc.roi_pool), "pool", PACKED),
     (
         boxes(rc.roi_pool, channels=4, backward=True),

@@ -19,6 +19,7 @@ from roicomp.ir.roles import axis_of, role_of
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectors.vectorize import DEFAULT_LANES, power_of_two_above
 from roicomp_dialects import simd
+from roicomp_dialects.syntax import walk
 
 T = TypeVar("T")
 
@@ -86,8 +87,10 @@ class Precompute(NestPass):
             places = sources_of((k for access in map_accesses(loops[0]) for k in access.indices), loops[0])
             early = [op for op in early if op in places]
 
+        moved = {inner for op in early for inner in walk(op)}
+
         def is_needed(value: SSAValue) -> bool:
-            return not all(any(op.is_ancestor(use.operation) for op in early) for use in value.uses)
+            return any(use.operation not in moved for use in value.uses)
 
         def is_free(value: SSAValue) -> bool:
             """Sums of indices cost nothing, and other passes must see them."""

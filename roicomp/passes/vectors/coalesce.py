@@ -1,6 +1,7 @@
+import math
 from dataclasses import dataclass
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from roicomp.ir.analysis import is_image, slice_of
@@ -8,6 +9,7 @@ from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, known_int
 from roicomp.ir.effects import has_effects, read_in, roots_of, written_in
 from roicomp.ir.rewriting import replace
+from roicomp.ir.roles import Sampling, is_sampling
 from roicomp.passes.base import NestPass
 from roicomp.passes.vectors.interleaved_stores import interleaved_stores, store_together
 from roicomp.passes.vectors.wide_loads import read_together, wide_loads
@@ -66,18 +68,27 @@ def _reader(gather: simd.LoadOp) -> Operation:
 
 
 def _neighbourhoods(nest: simd.NestOp, windows: bool) -> list[list[simd.LoadOp]]:
-    """For each block and map, its gathers in order, if they can be read together."""
+    """For each block, map and sample, its gathers in order, if they can be read together."""
     groups: dict[object, list[simd.LoadOp]] = {}
-    written = written_in(nest)
+    columns: dict[object, dict[SSAValue, int]] = {}
+    written, width = written_in(nest), _sample_width(nest)
     for op in walk(nest):
         if isinstance(op, simd.LoadOp) and is_image(op.buffer) and written.isdisjoint(roots_of(op.buffer)):
             (channel, _, column), image = op.at, Buffer(op.buffer)
             unrolled = image.strides[2] == 1 or known_int(channel) is not None
             if unrolled and simd.lanes_of(column) and not any(op.option("steps")):
-                group = groups.setdefault((op.parent, op.buffer, op.mask), [])
+                seen = columns.setdefault(key := (op.parent, op.buffer, op.mask), {})
+                sample = width and seen.setdefault(column, len(seen)) // width
+                group = groups.setdefault((key, sample), [])
                 if not group or _index_ops(op, group[0]) is not None:
                     group.append(op)
     return [gathers for gathers in groups.values() if wide_loads(gathers, windows)]
+
+
+def _sample_width(nest: simd.NestOp) -> int | None:
+    """The columns that one sample taps, if it has several. Those of the next sample may be far away."""
+    taps = Sampling.of(nest).taps if is_sampling(nest) and Sampling.of(nest).plan == "computed" else 1
+    return math.ceil(math.sqrt(taps)) if taps > 1 else None
 
 
 def _index_ops(gather: simd.LoadOp, first: simd.LoadOp) -> list[Operation] | None:
