@@ -158,7 +158,7 @@ def _points_in_lanes(nest: Nest, runs: list[str]) -> Schedule:
     if not nest.sparse:
         fetch = fetch.prefetch("q_o", rows=ROWS_AHEAD)
         if _few_channels(nest) and nest.has_own_image and runs == ["q_o"]:
-            fetch = fetch.prefetch("r", "q_o", image=True)
+            fetch = fetch.prefetch_image("r", "q_o")
     return Schedule().vectorize("q_i", nest.lanes).then(optional(fetch))
 
 

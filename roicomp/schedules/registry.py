@@ -43,6 +43,7 @@ SCHEDULING = {
     "roi-peel": "passes.vectors.peel:Peel",
     "roi-coalesce": "passes.vectors.coalesce:Coalesce",
     "roi-prefetch": "passes.memory.prefetch:Prefetch",
+    "roi-prefetch-image": "passes.memory.prefetch_image:PrefetchImage",
     "roi-write-behind": "passes.memory.write_behind:WriteBehind",
     "roi-expand-copies": "passes.memory.expand_copies:ExpandCopies",
     "roi-stream": "passes.memory.stream:Stream",

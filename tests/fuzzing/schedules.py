@@ -54,6 +54,7 @@ def _random_pass(rng, module, favourite):
         passes.Partition(axis, on=on),
         passes.SplitForThreads(outer, on=on),
         passes.Prefetch(outer, other, on=on),
+        passes.PrefetchImage(outer, other, on=on),
         passes.WriteBehind(outer, other, on=on),
         passes.ExpandCopies(pick(rng, 1, 2, 4, 8), on=on),
         passes.Stream(0, on=on),

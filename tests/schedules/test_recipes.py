@@ -156,7 +156,7 @@ CPU = [
         points(3),
         "grid_sample",
         "across_points: collapse-loops tile interchange precompute vectorize unroll vectorize coalesce"
-        " prefetch prefetch prefetch parallelize",
+        " prefetch prefetch prefetch-image parallelize",
     ),
     (
         points(3, 0),
@@ -168,13 +168,13 @@ CPU = [
         points(3, 1),
         "grid_sample_slope",
         "dots_across_points: collapse-loops tile precompute vectorize unroll vectorize coalesce"
-        " prefetch prefetch prefetch parallelize",
+        " prefetch prefetch prefetch-image parallelize",
     ),
     (
         (partial(rc.resized_crop, output_size=32), FRAME, rc.Spec((None, 4))),
         "resized_crop",
-        "transposed: tile interchange split-for-threads place-plan separate-transposed unroll unroll vectorize"
-        " vectorize expand-copies unroll vectorize coalesce stream prefetch parallelize vectorize",
+        "transposed: tile interchange split-for-threads place-plan separate-transposed unroll unroll"
+        " vectorize vectorize expand-copies unroll vectorize coalesce stream prefetch parallelize vectorize",
     ),
     (
         (partial(rc.warp, output_size=32), FRAME, rc.Spec((None, 2, 3))),

@@ -1,15 +1,16 @@
 from dataclasses import dataclass
+from itertools import pairwise
 
 from xdsl.dialects import arith, scf
-from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from roicomp.ir.analysis import Linear, defined_in, index_of, loops_in
+from roicomp.ir.analysis import loops_in
 from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, clamp, constant, minimum
-from roicomp.ir.rewriting import clone, replace
+from roicomp.ir.rewriting import replace
 from roicomp.ir.roles import Axis, axis_of, set_axis
 from roicomp.passes.base import NestPass
+from roicomp.passes.loops.index_sets import Border, run_part
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import terminator, walk
 
@@ -40,45 +41,24 @@ class Partition(NestPass):
                 _split(loop, *found)
 
 
-def _range_test(loop: scf.ForOp) -> tuple[scf.IfOp, Linear, Linear] | None:
-    """A branch on `(k + index >= a) & (k + index < b)`, or on k - index, and the range of the index there."""
-
-    def excess(test: SSAValue, predicate: str) -> Linear | None:
-        op = test.owner
-        if isinstance(op, simd.CompareOp) and op.option("predicate") == predicate:
-            return Linear.of(op.operands[0]).plus(Linear.of(op.operands[1]), -1)
-        return None
-
-    def border(difference: Linear, step: int) -> Linear:
-        """The first index at which the difference has changed sign."""
-        return Linear({index_of(loop): 1}, int(step < 0)).plus(difference, -step)
-
-    for op in walk(loop):
-        if isinstance(op, scf.IfOp) and isinstance(both := op.cond.owner, arith.AndIOp):
-            low, high = excess(both.lhs, "ge"), excess(both.rhs, "lt")
-            if low and high and (step := low.terms.get(index_of(loop))) in (1, -1):
-                first, stop = [border(low, step), border(high, step)][::step]
-                if not any(defined_in(term, loop) for term in (*first.terms, *stop.terms)):
-                    return op, first, stop
+def _range_test(loop: scf.ForOp) -> tuple[scf.IfOp, Border, Border] | None:
+    """A branch on two tests of the index that hold only in a range, and where that starts and stops."""
+    for op in _branches(loop):
+        if isinstance(both := op.cond.owner, arith.AndIOp):
+            sides = {each.holds_before: each for test in both.operands if (each := Border.of(test, loop))}
+            if len(sides) == 2:
+                return op, sides[False], sides[True]
     return None
 
 
-def _split(loop: scf.ForOp, test: scf.IfOp, *bounds: Linear) -> None:
+def _split(loop: scf.ForOp, test: scf.IfOp, first: Border, stop: Border) -> None:
     with building(loop):
-        first, stop = (each.emit() for each in bounds)
-        first = clamp(first, 0, Value(loop.ub))
-        borders = [constant(0), first, clamp(stop, first, Value(loop.ub)), Value(loop.ub)]
-    for start, end, inside in zip(borders, borders[1:], (False, True, False)):
-        with building(loop):
-            count = minimum(end - start, Value(loop.ub))  # so that a tile keeps its bound
-            clone([loop], {})
-        part = loop.prev_op
-        assert isinstance(part, scf.ForOp) and part.body.block.first_op
-        part.operands[1], users = count.ssa, list(index_of(part).uses)
-        with building(part.body.block.first_op):
-            shifted = start + Value(index_of(part))
-        for use in users:
-            use.operation.operands[use.index] = shifted.ssa
+        length = Value(loop.ub)
+        start = clamp(first.emit(), 0, length)
+        ends = pairwise([constant(0), start, clamp(stop.emit(), start, length), length])
+        # The minimum lets a tile keep its bound.
+        parts = [run_part(loop, low, minimum(high - low, length), {}) for low, high in ends]
+    for part, inside in zip(parts, (False, True, False)):
         _decide(_branches(part)[_branches(loop).index(test)], inside)
         for inner in () if inside else loops_in(part):
             set_axis(inner, Axis(f"{axis_of(inner)}_out"))

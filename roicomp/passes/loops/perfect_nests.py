@@ -29,17 +29,22 @@ def loops_between(refuser: NestPass, loops: Sequence[scf.ForOp]) -> list[scf.For
 def perfect_chain(refuser: NestPass, loops: Sequence[scf.ForOp]) -> list[scf.ForOp]:
     """`loops_between`, but refuses unless only pure values lie between one loop and the next."""
     chain = loops_between(refuser, loops)
+    if reason := imperfection(chain):
+        refuser.refuse(reason)
+    return chain
+
+
+def imperfection(chain: Sequence[scf.ForOp]) -> str:
+    """Why loops that each hold the next are no perfect nest. Empty if they are one."""
     written = written_in(chain[0])
     for loop in chain:
         if loop.iter_args:
-            refuser.refuse(f"{axis_of(loop)} carries a running value. Name only loops outside it")
+            return f"{axis_of(loop)} carries a running value. Name only loops outside it"
     for outer, inner in pairwise(chain):
-        between = [op for op in outer.body.ops if op is not inner]
-        if work := [
-            op for op in between if op.is_ancestor(inner) or has_effects(op) or written & read_in(op)
-        ]:
-            refuser.refuse(f"work is done between {axis_of(outer)} and {axis_of(inner)}: {_cause(work[0])}")
-    return chain
+        for op in outer.body.ops:
+            if op is not inner and (op.is_ancestor(inner) or has_effects(op) or written & read_in(op)):
+                return f"work is done between {axis_of(outer)} and {axis_of(inner)}: {_cause(op)}"
+    return ""
 
 
 def _cause(work: Operation) -> str:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from xdsl.dialects import memref, scf
 from xdsl.ir import Operation, SSAValue
 
-from roicomp.errors import ScheduleError
 from roicomp.ir.analysis import (
     defined_in,
     index_of,
@@ -20,9 +19,9 @@ from roicomp.ir.builder import building
 from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, minimum, nested_loops, product, unwrap, wrap
 from roicomp.ir.effects import read_in, written_in
 from roicomp.ir.rewriting import ValueMap, copy_under, initial_values, recompute, replace, run_body
-from roicomp.ir.roles import BIN_ROLES, Sampling, axis_of, is_sampling, kind_of, role_of
+from roicomp.ir.roles import BIN_ROLES, Sampling, axis_of, kind_of, role_of
 from roicomp.passes.base import NestPass
-from roicomp.passes.loops.perfect_nests import loops_between, perfect_chain
+from roicomp.passes.loops.perfect_nests import imperfection
 from roicomp.passes.sampling.separable_scatter import SeparableScatter
 from roicomp.passes.vectors.vectorize import DEFAULT_LANES
 from roicomp_dialects import simd
@@ -59,19 +58,13 @@ class Separate(NestPass):
         return (self.at,)
 
     def matches(self, nest: simd.NestOp) -> bool:
-        has_taps = (
-            super().matches(nest) and is_sampling(nest) and "tap_column" in map(role_of, loops_in(nest))
-        )
-        return has_taps and (role_of(nest) == "gather" or not self.why_not(nest))
+        return super().matches(nest) and not self.why_not(nest)
 
     def why_not(self, nest: simd.NestOp) -> str:
-        if role_of(nest) != "scatter" or "tap_column" not in map(role_of, loops_in(nest)):
+        if role_of(nest) not in ("gather", "scatter") or "tap_column" not in map(role_of, loops_in(nest)):
             return self.NEEDS
-        try:
-            self.scatter_in(nest)
-        except ScheduleError as error:
-            return f"{error}. ".removeprefix(f"{self.spec()}: ")
-        return ""
+        found = role_of(nest) == "scatter" and self.scatter_in(nest)
+        return f"{found}. " if isinstance(found, str) else ""
 
     def gather_in(self, nest: simd.NestOp) -> "SeparableGather":
         down, across = self.loop_over(nest, "tap_row"), self.loop_over(nest, "tap_column")
@@ -93,22 +86,25 @@ class Separate(NestPass):
             self.refuse(f"the box must be chosen outside {self.at}. Name r, or a loop inside it")
         return SeparableGather(scope, down, across, reads[0], window)
 
-    def scatter_in(self, nest: simd.NestOp) -> SeparableScatter:
-        down, across = self.loop_over(nest, "tap_row"), self.loop_over(nest, "tap_column")
-        _, *inside = loops_between(self, [self.only_loop(nest, self.at), down])
-        bins, facts = inside[:-1], Sampling.of(nest)
-        scatter = SeparableScatter.match(bins, down, across)
+    def scatter_in(self, nest: simd.NestOp) -> SeparableScatter | str:
+        """The scatter, or why it does not separate."""
+        taps = [loop for loop in loops_in(nest) if role_of(loop) in ("tap_row", "tap_column")]
+        around = loops_around(taps[0])[::-1]
+        axes: list[str] = list(map(axis_of, around))
+        if len(taps) != 2 or self.at not in axes:
+            return (
+                f"there must be one pair of loops over taps, inside {self.at}. Apply this before they split"
+            )
+        bins, facts = around[axes.index(self.at) + 1 :], Sampling.of(nest)
+        scatter = SeparableScatter.match(bins, *taps)
         if scatter is None or facts.plan != "stored" or facts.per_bin or facts.channels != "shared":
-            self.refuse("only the gradient of a sum over stored plans that all channels share separates")
+            return "only the gradient of a sum over stored plans that all channels share separates"
         roles = set(map(role_of, bins))
         if "bin_column" not in roles or roles - {"channel", *BIN_ROLES}:
-            self.refuse(
-                f"the box must be chosen outside {self.at}, and its columns of bins inside it. Name r"
-            )
+            return f"the box must be chosen outside {self.at}, and its columns of bins inside it. Name r"
         if any(upper_bound(loop.ub) is None or defined_in(loop.ub, bins[0]) for loop in bins):
-            self.refuse(f"the loops between {self.at} and i need fixed lengths. Name a loop further in")
-        perfect_chain(self, inside)
-        return scatter
+            return f"the loops between {self.at} and i need fixed lengths. Name a loop further in"
+        return imperfection([*bins, taps[0]]) or scatter
 
     def keep_wide_boxes(self, scope: Operation, window: simd.WithinOp) -> None:
         if self.widest is not None:
@@ -120,6 +116,8 @@ class Separate(NestPass):
         if role_of(nest) == "gather":
             return self.rewrite_gather(self.gather_in(nest))
         scatter = self.scatter_in(nest)
+        if isinstance(scatter, str):
+            self.refuse(scatter)
         self.keep_wide_boxes(scatter.bins[0], scatter.window)
         with building(scatter.bins[0]):
             image = next(op.result for op in walk(nest) if isinstance(op, simd.ImageOp))

@@ -1,14 +1,11 @@
 """Cutting a loop where its branches change sides, as at the borders of a concatenation's parts."""
 
 from xdsl.dialects import scf
-from xdsl.ir import Operation
 
-from roicomp.ir.analysis import Linear, depends_on, index_of, loops_in, sources_of
 from roicomp.ir.builder import building
-from roicomp.ir.dsl import Value, constant, fori_loop, loop, where
-from roicomp.ir.rewriting import ValueMap, clone, recompute, replace
-from roicomp.ir.roles import axis_of, kind_of
-from roicomp_dialects import simd
+from roicomp.ir.dsl import Value, constant, fori_loop, where
+from roicomp.ir.rewriting import ValueMap, replace
+from roicomp.passes.loops.index_sets import Border, run_part
 from roicomp_dialects.syntax import walk
 
 
@@ -16,38 +13,25 @@ def split_at_borders(along: scf.ForOp) -> scf.ForOp:
     """Gives a loop over one run of indices, within which all lanes of a vector take the same side.
 
     for k: if k < a: ...  ->  for each run (start, stop): for k in start..stop: if start < a: ...
+
+    Unlike `partition`, it makes one copy of the body however many borders there are.
     """
-    conditions = [op.cond.owner for op in walk(along) if isinstance(op, scf.IfOp)]
-    tests = [op for op in conditions if isinstance(op, simd.CompareOp) and _is_border(op, along)]
-    if not tests or along.iter_args:
+    tests = [op.cond for op in walk(along) if isinstance(op, scf.IfOp)]
+    borders = {test: border for test in tests if (border := Border.of(test, along))}
+    if not borders or along.iter_args:
         return along
+    parts: list[scf.ForOp] = []
 
     def run(_: Value, start: Value) -> list[Value]:
-        stop = Value(along.ub)
-        for border in borders:
-            stop = where((border > start) & (border < stop), border, stop)
-        mapping: ValueMap = {test.result: (start < border).ssa for test, border in zip(tests, borders)}
-        with loop(axis_of(along), kind_of(along), stop - start) as k:
-            mapping[index_of(along)] = (start + k).ssa
-            clone(list(along.body.ops)[:-1], mapping)
+        stop, answers = Value(along.ub), ValueMap()
+        for (test, border), place in zip(borders.items(), places):
+            stop = where((place > start) & (place < stop), place, stop)
+            answers[test] = (start < place if border.holds_before else start >= place).ssa
+        parts.append(run_part(along, start, stop - start, answers))
         return [stop]
 
     with building(along):
-        at_zero: ValueMap = {index_of(along): constant(0).ssa}
-        sides = [recompute(test.operands, along, at_zero) for test in tests]
-        borders = [right - left for left, right in sides]
-        (end,) = fori_loop("run", "ordered", len(borders) + 1, [constant(0)], run)
+        places = [border.emit() for border in borders.values()]
+        fori_loop("run", "ordered", len(places) + 1, [constant(0)], run)
     replace(along)
-    assert isinstance(end.ssa.owner, Operation)
-    return loops_in(end.ssa.owner)[1]
-
-
-def _is_border(test: simd.CompareOp, along: scf.ForOp) -> bool:
-    """Whether it is `index + a < b`, where a and b are arithmetic on values from outside the loop."""
-    position, terms = index_of(along), Linear.of(test.operands[0]).terms
-    others = [test.operands[1], *(term for term in terms if term is not position)]
-    sources = sources_of(others, along)
-    inner = {index_of(each) for each in loops_in(along)}
-    fixed = not any(depends_on(others, index, along) for index in inner)
-    arithmetic = all(op.dialect_name() == "arith" for op in sources)
-    return test.option("predicate") == "lt" and terms.get(position) == 1 and fixed and arithmetic
+    return parts[0]
