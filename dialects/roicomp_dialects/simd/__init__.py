@@ -51,6 +51,7 @@ from roicomp_dialects.simd.values import (
     MulAddOp,
     ReduceOp,
     SelectOp,
+    SpecialOp,
     ThreadCountOp,
     TransposeOp,
     UnboundedOp,

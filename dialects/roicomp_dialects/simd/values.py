@@ -171,6 +171,14 @@ class CasesOp(PureOp):
 
 
 @irdl_op_definition
+class SpecialOp(PureOp):
+    """The identity. Declares a condition that makes the work simpler, for `unswitch` to give it a version."""
+
+    name = "simd.special"
+    value = operand_def()
+
+
+@irdl_op_definition
 class UnboundedOp(PureOp):
     """The identity. Declares a loop's length that the shapes do not bound, so that a sum may need blocks."""
 

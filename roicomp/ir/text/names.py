@@ -21,7 +21,7 @@ VAGUE = re.compile(
 """Variables whose names would say less than what `name_the_rest` finds."""
 COORDINATES = frozenset("xyt")
 
-SAME_VALUE = (simd.WithinOp, simd.CasesOp, simd.UnboundedOp)
+SAME_VALUE = (simd.WithinOp, simd.CasesOp, simd.SpecialOp, simd.UnboundedOp)
 
 
 def name_after_variables(frame: FrameType) -> None:

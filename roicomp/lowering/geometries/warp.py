@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from xdsl.dialects.builtin import f64, i32
+from xdsl.dialects.builtin import f64, i1, i32
 
 from roicomp.ir.builder import INDEX
 from roicomp.ir.dsl import Value, clamp, constant, maximum, minimum, result_of, where
@@ -80,7 +80,8 @@ class Warp(Points):
         x, y, *z = (_dot(matrix[k : k + 3], q, p) for k in range(0, len(matrix), 3))
         position = [y / z[0], x / z[0]] if z else [y, x]
         if not z and self.op.form == "forward":  # the same numbers, but each depends on one axis of the bins
-            aligned = _declared(plain(matrix[1]).equals(0) & plain(matrix[3]).equals(0))
+            aligned = plain(matrix[1]).equals(0) & plain(matrix[3]).equals(0)
+            aligned = result_of(simd.SpecialOp.make([i1], value=aligned.ssa))
             position = [
                 where(aligned, _row_start(matrix[3:], p), y),
                 where(aligned, matrix[0] * q + matrix[2], x),
@@ -152,11 +153,6 @@ def _adjacent_taps(t: Value, size: Value) -> list[Tap]:
     whole = clamp(t, 0, (size - 1 - step).to(t.type)).to(i32)
     first, d, reach = whole.to(INDEX), t - whole.to(t.type), where(step > 0, constant(2, t.type), -math.inf)
     return [(first, maximum(1 - abs(d), 0)), (first + step, maximum(minimum(d, reach - d), 0))]
-
-
-def _declared(flag: Value) -> Value:
-    """A condition that is worth a version of the loops for each side."""
-    return result_of(simd.CasesOp.make([INDEX], value=where(flag, 1, 0).ssa, cases=[0, 1])).equals(1)
 
 
 def _dot(row: Sequence[Number], q: Value, p: Value) -> Number:

@@ -17,7 +17,7 @@ from roicomp.passes.vectors.vectorize import DEFAULT_LANES, Vectorize, power_of_
 from roicomp_dialects import simd
 from roicomp_dialects.syntax import walk
 
-DECLARATIONS = (simd.WithinOp, simd.CasesOp, simd.UnboundedOp)
+DECLARATIONS = (simd.WithinOp, simd.CasesOp, simd.SpecialOp, simd.UnboundedOp)
 
 
 def finish(module: ModuleOp, on_gpu: bool = False) -> None:

@@ -1,9 +1,10 @@
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import i1
 
 from roicomp.ir.analysis import depends_on, inputs_of, loops_in, slice_of, values_behind
-from roicomp.ir.builder import building
+from roicomp.ir.builder import building, known_int
 from roicomp.ir.dsl import Value, branch, constant
 from roicomp.ir.rewriting import ValueMap, clone, recompute, replace
 from roicomp.ir.roles import axis_of, set_axis
@@ -21,7 +22,7 @@ class Unswitch(NestPass):
     """
 
     name = "roi-unswitch"
-    NEEDS = "The loop must depend on a flag that is declared outside it, as in an affine warp. "
+    NEEDS = "The loop must depend on a declared flag that stays the same in it, as in an affine warp. "
 
     axis: str
 
@@ -38,22 +39,25 @@ class Unswitch(NestPass):
         outside = [op for op in slice_of(inputs_of(loop), nest) if not loop.is_ancestor(op)]
         deciding = [op for op in outside if depends_on(op.operands, flag.result, nest)]
 
-        def version(value: int) -> list[Value]:
-            mapping: ValueMap = {flag.result: constant(value).ssa}
+        def version(holds: bool) -> list[Value]:
+            mapping: ValueMap = {flag.result: constant(holds, i1).ssa}
             clone([*deciding, loop], mapping)
             return [Value(mapping[result]) for result in loop.results]
 
         with building(loop):
             (value,) = recompute([flag.value], loop, {})
-            results = branch(value.equals(1), lambda: version(1), lambda: version(0))
+            results = branch(value, lambda: version(True), lambda: version(False))
         assert isinstance(loop.prev_op, scf.IfOp)
         for inner in (f for op in loop.prev_op.true_region.ops for f in loops_in(op)):
             set_axis(inner, "special_" + axis_of(inner))
         replace(loop, results)
 
 
-def _flags(loop: scf.ForOp, nest: simd.NestOp) -> list[simd.CasesOp]:
-    cases = [op for op in slice_of(inputs_of(loop), nest) if isinstance(op, simd.CasesOp)]
+def _flags(loop: scf.ForOp, nest: simd.NestOp) -> list[simd.SpecialOp]:
+    flags = [op for op in slice_of(inputs_of(loop), nest) if isinstance(op, simd.SpecialOp)]
     varying = {value for inner in loops_in(loop) for value in inner.body.block.args}
-    flags = [op for op in cases if tuple(op.option("cases")) == (0, 1)]
-    return [op for op in flags if varying.isdisjoint(values_behind([op.value], loop))]
+    return [
+        op
+        for op in flags
+        if known_int(op.value) is None and varying.isdisjoint(values_behind([op.value], loop))
+    ]

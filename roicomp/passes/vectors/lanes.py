@@ -33,6 +33,7 @@ LANEWISE = (
     simd.SelectOp,
     simd.CastOp,
     simd.MulAddOp,
+    simd.SpecialOp,
     simd.UnboundedOp,
 )
 

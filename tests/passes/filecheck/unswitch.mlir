@@ -10,6 +10,6 @@ func.func @main(%image: tensor<1x1x?x?xf32>, %matrices: tensor<?x6xf32>, %batch:
 // CHECK:         axis = "special_q"
 // CHECK:         axis = "special_p"
 // CHECK:       } else {
-// CHECK-NOT:     simd.cases
+// CHECK-NOT:     simd.special
 // CHECK:         axis = "q"
 // CHECK:         axis = "p"
