@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import Operation, SSAValue
 
 from roicomp.backend.accesses import OVERREAD, VOID, MemRef
-from roicomp.backend.builder import Builder
+from roicomp.backend.builder import Builder, known
 from roicomp.backend.emitter import Emitter
 from roicomp.backend.kernel_info import KernelInfo
 from roicomp.backend.numbers import F64, I32, I64, POINTER, bytes_of, call, lanewise, llvm_type
@@ -119,7 +119,10 @@ class EntryPoint(Emitter):
         return builder.and_(builder.add(size, I64(abi.ALIGNMENT - 1)), I64(-abi.ALIGNMENT))
 
     def largest(self, values: Sequence[Any]) -> Any:
-        return reduce(lambda a, b: lanewise(self.builder, "smax", a, b), values, I64(0))
+        """At least 0."""
+        floor = I64(max([0, *(known(value) or 0 for value in values)]))
+        varying = [value for value in values if known(value) is None]
+        return reduce(lambda a, b: lanewise(self.builder, "smax", a, b), varying, floor)
 
     def lay_out(self) -> Any:
         """Shared slots come first, then the running nest's scratch for each thread. Gives the total bytes."""
@@ -176,17 +179,22 @@ class Prepare(EntryPoint):
                 condition, *values = map(self.evaluate, op.operands)
                 self.fail_unless(condition, op.option("message"), values)
         for alloc in (op for op in walk(info.function) if isinstance(op, simd.AllocOp)):
-            factors = [builder.sitofp(self.largest([size, I64(1)]), F64) for size in self.factors(alloc)]
-            elements = reduce(builder.fmul, factors, F64(1))
-            self.fail_unless(
-                builder.fcmp_ordered("<=", elements, F64(MOST_ELEMENTS)), KernelInfo.TOO_LARGE, [elements]
-            )
+            self.check_size(alloc)
         builder.store(self.lay_out(), self.word(sizes, abi.WORKSPACE_BYTES))
         shapes = [self.evaluate(result).sizes for result in info.returned]
         for shape, words in zip(shapes, info.signature.offsets.result_shapes):
             for position, size in enumerate(shape, words.start):
                 builder.store(size, self.word(sizes, position))
         builder.ret(I64(0))
+
+    def check_size(self, alloc: simd.AllocOp) -> None:
+        """In floats, which cannot overflow."""
+        builder, sizes = self.builder, self.factors(alloc)
+        if math.prod(max(known(size) or math.inf, 1) for size in sizes) > MOST_ELEMENTS:
+            factors = [builder.sitofp(self.largest([size, I64(1)]), F64) for size in sizes]
+            elements = reduce(builder.fmul, factors)
+            fits = builder.fcmp_ordered("<=", elements, F64(MOST_ELEMENTS))
+            self.fail_unless(fits, KernelInfo.TOO_LARGE, [elements])
 
     def fail_unless(self, condition: Any, message: str, values: Sequence[Any]) -> None:
         with self.builder.if_then(self.builder.not_(condition)):

@@ -22,18 +22,19 @@ ValueMap = dict[SSAValue, SSAValue]
 def clone(ops: Iterable[Operation], mapping: ValueMap) -> None:
     """Emit copies of the ops, replacing values by `mapping` and extending it. Ops in it are skipped."""
     for op in ops:
-        if op.results and op.results[0] in mapping:
+        results = tuple(op.results)  # xDSL's own sequence is slow to index
+        if results and results[0] in mapping:
             continue
         copy = op.create(
             operands=[mapping.get(operand, operand) for operand in operands_of(op)],
-            result_types=[result.type for result in op.results],
+            result_types=[result.type for result in results],
             properties=op.properties,
             attributes=op.attributes,
             regions=[_clone_region(region, mapping) for region in op.regions],
             location=op.location,
         )
-        copy_names(op.results, copy.results)
-        mapping.update(zip(op.results, emit(copy)))
+        copy_names(results, copy.results)
+        mapping.update(zip(results, emit(copy)))
 
 
 def copy_names(old: Iterable[SSAValue], new: Iterable[SSAValue]) -> None:

@@ -5,11 +5,20 @@ from functools import reduce
 from xdsl.dialects import arith, scf
 from xdsl.ir import Operation
 
-from roicomp.ir.analysis import defined_in, depends_on, inputs_of, loops_around, slice_of, upper_bound
+from roicomp.ir.analysis import (
+    defined_in,
+    depends_on,
+    inputs_of,
+    loops_around,
+    loops_in,
+    slice_of,
+    upper_bound,
+)
 from roicomp.ir.builder import INDEX, building, emit
 from roicomp.ir.dsl import Value, branch, constant, fori_loop
 from roicomp.ir.rewriting import ValueMap, clone, initial_values, replace, run_body
 from roicomp.ir.roles import axis_of, kind_of
+from roicomp.ir.simplify import simplify
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 
@@ -40,23 +49,31 @@ class Unroll(NestPass):
         self.check_range("factor", 1, 256)
 
     def named_loops(self, scope: Operation) -> list[scf.ForOp]:
+        """Each comes after those inside it."""
         found = {loop for axis in self.axes for loop in self.loops(scope, axis)}
-        return [op for op in scope.walk(region_first=True) if isinstance(op, scf.ForOp) and op in found]
+        return [loop for loop in reversed(loops_in(scope)) if loop in found]
 
     def rewrite(self, nest: simd.NestOp) -> None:
         if self.factor is None:
             self.write_versions(nest)
-        for loop in self.named_loops(nest):
-            count = Value(loop.ub).known
-            if self.factor or count is not None:
-                self.check_growth(loop, self.factor or count or 1)
-                with building(loop):
-                    replace(
-                        loop,
-                        self.in_groups(loop, self.factor)
-                        if self.factor
-                        else _run(loop, constant(0), count or 0, initial_values(loop)),
-                    )
+        loops = self.named_loops(nest)
+        holders = {outer for loop in loops for outer in loops_around(loop)}.intersection(loops)
+        for loop in [loop for loop in loops if loop not in holders]:
+            self.unroll(loop)
+        if holders:
+            simplify(nest)  # what leaves an outer loop need not be copied
+        for loop in [loop for loop in loops if loop in holders and loop.parent is not None]:
+            self.unroll(loop)
+
+    def unroll(self, loop: scf.ForOp) -> None:
+        if (copies := self.factor or Value(loop.ub).known) is None:
+            return
+        self.check_growth(loop, copies or 1)
+        with building(loop):
+            if self.factor:
+                replace(loop, self.in_groups(loop, copies))
+            else:
+                replace(loop, _run(loop, constant(0), copies, initial_values(loop)))
 
     def in_groups(self, loop: scf.ForOp, factor: int) -> list[Value]:
         axis, kind, count = axis_of(loop), kind_of(loop), Value(loop.ub)
