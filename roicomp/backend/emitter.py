@@ -15,6 +15,7 @@ from roicomp.backend.numbers import I32, I64, Conversions, bytes_of, constant, l
 from roicomp.backend.targets import Target
 from roicomp.errors import IRError
 from roicomp_dialects.simd import strides_of
+from roicomp_dialects.simd.values import PREDICATES
 from roicomp_dialects.syntax import element_of, from_attribute, operands_of, shape_of
 
 
@@ -67,8 +68,6 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "simd.select": _method("select"),
 }
 """Ops that need only their operands. The rest are methods of `Emitter`, named for the op."""
-
-COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 
 class Emitter:
@@ -138,14 +137,14 @@ class Emitter:
     def arith_cmpi(self, op: Any, a: Any, b: Any) -> Any:
         predicate = arith.CMPI_COMPARISON_OPERATIONS[op.predicate.value.data]
         compare = self.builder.icmp_unsigned if predicate.startswith("u") else self.builder.icmp_signed
-        return compare(COMPARISONS[predicate[-2:]], a, b)
+        return compare(PREDICATES[predicate[-2:]], a, b)
 
     def arith_cmpf(self, op: Any, a: Any, b: Any) -> Any:
         """MLIR's predicates are LLVM's, and llvmlite passes on those that it does not know."""
         return self.builder.fcmp_ordered(arith.CMPF_COMPARISON_OPERATIONS[op.predicate.value.data], a, b)
 
     def simd_compare(self, op: Any, a: Any, b: Any) -> Any:
-        symbol = COMPARISONS[op.option("predicate")]
+        symbol = PREDICATES[op.option("predicate")]
         if isinstance(numbers.scalar_of(a.type), ir.IntType):
             return self.builder.icmp_signed(symbol, a, b)
         return (self.builder.fcmp_unordered if symbol == "!=" else self.builder.fcmp_ordered)(symbol, a, b)

@@ -3,6 +3,7 @@
 Each choice depends on a call's own arguments, never on what has been compiled before.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import cast
@@ -29,7 +30,7 @@ MEANINGS = {"index", "fraction"}
 EXACT_INDICES = 2**24
 """Of images. A batch index past this does not survive as a float32."""
 
-TINY_CALL, SMALL_CALL = 100, 2048
+NO_CALL, TINY_CALL, SMALL_CALL, ANY_CALL = -1, 100, 2048, math.inf
 """Rows of bins, over all boxes and channels."""
 LONG_ROW, FILLED_ROW = 12, 7
 """Bins."""
@@ -158,27 +159,30 @@ class AnySize:
 
     def suits(self, shapes: Shapes, variant: str) -> bool:
         """Whether this call takes at most about 1.3 times as long as on a kernel of its own."""
-        shape_of, (channels, rows, columns) = shape_reader(self.original, shapes), self.bins
+        shape_of, (channels, rows, _) = shape_reader(self.original, shapes), self.bins
         boxes = shape_of(value_types(self.original)[dict(self.op.operands)["boxes"][0]])[0]
-        work, few, sparse = boxes * channels * rows, channels <= FEW_CHANNELS, variant == "sparse"
+        return boxes * channels * rows <= self._most_work(variant == "sparse", shape_of(self.maps)[3])
+
+    def _most_work(self, sparse: bool, width: int) -> float:
+        """In rows of bins. With few boxes on a map, a kernel of its own has little to gain from vectors."""
+        (channels, rows, columns), few = self.bins, self.bins[0] <= FEW_CHANNELS
         if self.searches:
             if few and sparse and not self.interleaved:
-                return work <= SMALL_CALL
-            return work <= TINY_CALL and (self.is_gradient or channels == 1 or not few)
+                return SMALL_CALL
+            return TINY_CALL if self.is_gradient or channels == 1 or not few else NO_CALL
         if self.interleaved and not self.crops_picture:
-            return work <= (TINY_CALL if few else SMALL_CALL)
-        if self.is_gradient:  # with few boxes on a map, a kernel of its own has no vectors either
-            return work <= TINY_CALL or channels == 1 or (sparse and (few or work <= SMALL_CALL))
+            return TINY_CALL if few else SMALL_CALL
+        if self.is_gradient:
+            return ANY_CALL if channels == 1 or (sparse and few) else SMALL_CALL if sparse else TINY_CALL
         ratio = resolve(self.definition.samples, self.op.options) or 0
         if is_handful(channels, rows * columns, ratio**2):
-            return work <= TINY_CALL
-        samples = ratio * columns
-        widest = max(samples * PIXELS_PER_SAMPLE, NARROW_MAP) // (2 if self.interleaved else 1)
-        if samples and shape_of(self.maps)[3] > widest:
-            return False
-        if few and (columns >= LONG_ROW or channels == 1):
-            return True
-        return work <= (SMALL_CALL if sparse and columns >= FILLED_ROW and not few else TINY_CALL)
+            return TINY_CALL
+        widest = max(ratio * columns * PIXELS_PER_SAMPLE, NARROW_MAP) // (2 if self.interleaved else 1)
+        if ratio and width > widest:
+            return NO_CALL
+        if few:
+            return ANY_CALL if columns >= LONG_ROW or channels == 1 else TINY_CALL
+        return SMALL_CALL if sparse and columns >= FILLED_ROW else TINY_CALL
 
 
 def _only_serves(node: Node, types: Sequence[TensorKey]) -> bool:

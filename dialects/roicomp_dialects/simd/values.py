@@ -20,7 +20,8 @@ from roicomp_dialects.syntax import Op, check, element_of
 LANE_COMBINERS = ("addf", "addi", "maximumf", "maxsi", "minsi", "ori")
 
 
-PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
+PREDICATES = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+"""With their symbols."""
 
 
 def lanes_of(value: SSAValue[Any]) -> int | None:
@@ -42,7 +43,7 @@ class CompareOp(PureOp):
     predicate = attr_def(StringAttr)
 
     def verify_(self) -> None:
-        check(self.option("predicate") in PREDICATES, f"the predicate must be one of {PREDICATES}")
+        check(self.option("predicate") in PREDICATES, f"the predicate must be one of {(*PREDICATES,)}")
         check(len(self.inputs) == 2 and len(set(self.operand_types)) == 1, "expected 2 operands of one type")
         check(element_of(self.result) == i1, "the result must hold i1")
         check(lanes_of(self.result) == lanes_of(self.inputs[0]), "the result needs the operands' lanes")

@@ -17,6 +17,7 @@ from roicomp.ir.roles import kind_of
 from roicomp.ir.text.names import SAME_VALUE, name_the_rest
 from roicomp.ir.text.printing import nest_alone
 from roicomp_dialects import simd
+from roicomp_dialects.simd.values import PREDICATES
 from roicomp_dialects.syntax import element_of, from_attribute, walk
 
 CHOICE, COMPARISON, OR, XOR, AND, SHIFT, SUM, PRODUCT, UNARY, ATOM = range(10)
@@ -34,7 +35,6 @@ INFIX = {
     "xori": ("^", XOR),
     "ori": ("|", OR),
 }
-COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 FUNCTIONS = {"minsi": "min", "maxsi": "max", "minimumf": "min", "maximumf": "max", "absf": "abs"}
 REDUCTIONS = FUNCTIONS | {"addf": "sum", "addi": "sum", "ori": "any"}
 ALIASES = (vector.BroadcastOp, *SAME_VALUE)
@@ -175,7 +175,7 @@ class _Writer:
                 return Expression(f"-{self.text(operands[0], UNARY)}", UNARY)
             case simd.CompareOp():
                 a, b = (self.text(operand, OR) for operand in operands)
-                return Expression(f"{a} {COMPARISONS[op.option('predicate')]} {b}", COMPARISON)
+                return Expression(f"{a} {PREDICATES[op.option('predicate')]} {b}", COMPARISON)
             case simd.SelectOp() | arith.SelectOp():
                 condition, a = (self.text(operand, COMPARISON) for operand in operands[:2])
                 return Expression(f"{a} if {condition} else {self.text(operands[2])}", CHOICE)
