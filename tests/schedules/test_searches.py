@@ -27,7 +27,14 @@ def test_the_first_maximum_or_nan_wins(rng, channels, dtype, layout, count, vari
     x = rng.integers(0, 9, (2, channels, 39, 57)).astype(dtype)  # many ties
     x[rng.random(x.shape) < 0.01] = np.nan
     x[1, :, :20, :30] = -np.inf
-    special = [[0, np.nan, 1, 4, 5], [1, 70, 1, 80, 5], [1, 0, 0, 28, 18], [0, 3, 3, 3, 3]]
+    x[1, :, 8, 25] = np.inf
+    special = [
+        [0, np.nan, 1, 4, 5],
+        [1, 70, 1, 80, 5],
+        [1, 0, 0, 28, 18],
+        [0, 3, 3, 3, 3],
+        [1, 20, 5, 29, 12],
+    ]
     boxes = np.r_[random_corners(rng, count, x.shape), np.array(special)[: count - 1]].astype("float32")
     arrays = in_layout(x, layout), boxes, noise(rng, (len(boxes), channels, *SIZE), dtype)
     lowered = rc.jit(pool_gradient).lower(*arrays)

@@ -37,7 +37,7 @@ Add = Callable[[Sequence[Value], Value | None, Value], None]
 
 MOST_VISITED, FEWEST_VISITING_CHANNELS = 48, 8
 """With more samples in a bin, or fewer channels, a `direct` gradient goes straight to each argmax."""
-MOST_SEARCHED = 20
+MOST_SEARCHED = 48
 """With more pixels in a bin of a single channel, it finds the argmax in vectors."""
 HALF = 32
 """The bits in half an index."""
@@ -236,15 +236,30 @@ class MatrixRow:
 
     def add_to_pixel(self, value: Value, add: Add) -> None:
         """Search a bin of bare pixels for the place of its argmax, which takes no division to find again."""
-        samples = self.counts[0] * self.counts[1]
-        (place,) = branch(
-            samples > MOST_SEARCHED if self.image.size(0).known == 1 else constant(False, i1),
-            lambda: [self.place_of_maximum()],
-            lambda: self.argmax(lambda i, j, k, candidate: _place(*candidate.pixels[0]))[1:],
-        )
-        with when(samples > 0):
+        if self.image.size(0).known == 1:
+            place = self.search_one_channel()
+        else:
+            _, place = self.argmax(lambda i, j, k, candidate: _place(*candidate.pixels[0]))
+        with when(self.counts[0] * self.counts[1] > 0):
             pixel = place >> HALF, place & (2**HALF - 1)
             add([plan.within(self.r, 0, k) for plan, k in zip(self.plans, pixel)], None, value)
+
+    def search_one_channel(self) -> Value:
+        """Scalars take a small bin, unless its sum shows that it may hold a NaN."""
+
+        def step(i: Value, j: Value, best: Value, place: Value, total: Value) -> list[Value]:
+            (pixel,) = self.sample(i, j).pixels
+            value = self.read(*pixel)
+            return [maximum(best, value), where(best < value, _place(*pixel), place), total + value]
+
+        first = _place(*self.sample(constant(0), constant(0)).pixels[0])
+        lowest, zero, nan = (constant(number, self.float) for number in (-math.inf, 0, math.nan))
+        place, total = branch(
+            self.counts[0] * self.counts[1] > MOST_SEARCHED,
+            lambda: [first, nan],
+            lambda: self.over_samples("ordered", [lowest, first, zero], step)[1:],
+        )
+        return branch(is_nan(total), lambda: [self.place_of_maximum()], lambda: [place])[0]
 
     def place_of_maximum(self) -> Value:
         """Two reductions, which unlike one search can have a bin's columns in lanes.
