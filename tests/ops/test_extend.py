@@ -134,6 +134,17 @@ def test_a_maximum_of_lone_taps(outside):
     assert_allclose(y[0, 0], [[-8, 0], [0, 0]] if outside else -2)
 
 
+@pytest.mark.parametrize("run", [plainly, compiled])
+def test_the_first_sample_wins_a_tie_wherever_its_pixel_lies(run):
+    class Backwards(Greatest):
+        def along(self, span, p, u):
+            return extend.Sample(8, [(span.size - 1 - u, None)])
+
+    arrays = np.ones((1, 1, 8, 9), "float32"), np.ones((1, 4), "float32")
+    slopes = gradient(run, define(Backwards, size=1), arrays, np.ones((1, 1, 1, 1), "float32"))
+    assert np.argwhere(slopes[0, 0]).tolist() == [[7, 8]]
+
+
 @pytest.mark.parametrize(("computed", "own_taps"), [("false", False), ("true", False), ("false", True)])
 def test_a_bin_is_filled_only_if_all_of_its_samples_are_outside(computed, own_taps):
     class Filled(extend.Separable):

@@ -44,8 +44,12 @@ HALF = 32
 
 
 def _place(y: Value, x: Value) -> Value:
-    """A pixel as one integer, in row-major order."""
+    """A pixel or a sample as one integer, in row-major order."""
     return (y << HALF) + x
+
+
+def _row_and_column(place: Value) -> tuple[Value, Value]:
+    return place >> HALF, place & (2**HALF - 1)
 
 
 def times(a: Value | None, b: Value | None) -> Value | None:
@@ -241,7 +245,7 @@ class MatrixRow:
         else:
             _, place = self.argmax(lambda i, j, k, candidate: _place(*candidate.pixels[0]))
         with when(self.counts[0] * self.counts[1] > 0):
-            pixel = place >> HALF, place & (2**HALF - 1)
+            pixel = _row_and_column(place)
             add([plan.within(self.r, 0, k) for plan, k in zip(self.plans, pixel)], None, value)
 
     def search_one_channel(self) -> Value:
@@ -269,12 +273,14 @@ class MatrixRow:
         axes = list(zip(self.plans, self.bins))
         rows, columns = (plan.live_and_counts(self.r, *bin)[1] for plan, bin in axes)
 
+        def pixel(*sample: Value) -> list[Value]:
+            found = [plan.computed_taps(self.r, *bin, k) for (plan, bin), k in zip(axes, sample)]
+            return [each.pixels[0][0] for each in found]
+
         def over_pixels(combine: Callable[..., Value], start: Value, term: Callable[..., Value]) -> Value:
             def add_column(j: Value, total: Value) -> list[Value]:
                 def add_pixel(i: Value, column: Value) -> list[Value]:
-                    found = [plan.computed_taps(self.r, *bin, k) for (plan, bin), k in zip(axes, (i, j))]
-                    y, x = (each.pixels[0][0] for each in found)
-                    return [combine(column, term(self.read(y, x), _place(y, x)))]
+                    return [combine(column, term(self.read(*pixel(i, j)), _place(i, j)))]
 
                 return [combine(total, *fori_loop("wide_i", "reduce", rows, [start], add_pixel))]
 
@@ -282,7 +288,8 @@ class MatrixRow:
 
         best = over_pixels(maximum_or_nan, constant(-math.inf, self.float), lambda value, _: value)
         nowhere = constant(FAR << HALF)
-        return over_pixels(minimum, nowhere, lambda v, at: where(v.equals(best) | is_nan(v), at, nowhere))
+        first = over_pixels(minimum, nowhere, lambda v, at: where(v.equals(best) | is_nan(v), at, nowhere))
+        return _place(*pixel(*_row_and_column(first)))
 
     def add_to_found(self, value: Value, add: Add) -> None:
         """Search the bin for its argmax first."""
