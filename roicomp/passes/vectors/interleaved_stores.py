@@ -41,8 +41,15 @@ def store_together(stores: Sequence[simd.StoreOp]) -> None:
         type = VectorType(Value(parts[0]).type, [first.lanes * len(parts)])
         return result_of(simd.InterleaveOp.make([type], parts=parts))
 
+    def repeated(mask: SSAValue) -> Value:
+        """Interleaving conditions takes hundreds of instructions, so a comparison is made again instead."""
+        if isinstance(test := mask.owner, simd.CompareOp) and test.option("predicate") == "lt":
+            left, right = (interleave([side] * len(stores)) for side in test.operands)
+            return left < right
+        return interleave([mask] * len(stores))
+
     stores = sorted(stores, key=_slot)
     first, buffer = stores[0], Buffer(stores[0].buffer)
-    mask = None if first.mask is None else interleave([first.mask] * len(stores))
+    mask = None if first.mask is None else repeated(first.mask)
     steps = [int(stride == 1) for stride in buffer.strides]
     buffer.store(list(map(Value, first.at)), steps, interleave([store.value for store in stores]), mask)
