@@ -108,9 +108,8 @@ class Accesses:
             # Interleaved channels: load the whole run, and keep every stride-th element.
             places = range(0, lanes * stride, stride)
             if mask is not None:
-                run = self.load_run(
-                    base, ir.VectorType(type.element, lanes * stride), self.spread(mask, stride)
-                )
+                parts = zip(self.each_vector(base, type, stride), self.spread(mask, stride))
+                run = concatenate(self.builder, [self.load_run(part, type, own) for part, own in parts])
                 return shuffle(self.builder, run, None, places)
             # The last vector starts early, to end on the last lane.
             starts = [min(k * lanes, max(places[-1] + 1 - lanes, 0)) for k in range(stride)]
@@ -229,11 +228,16 @@ class Accesses:
         for place in places:
             call(self.builder, "llvm.prefetch", VOID, [place, read, into_level_one, data], [POINTER])
 
-    def spread(self, vector: Any, stride: int) -> Any:
-        """The lanes `stride` apart, with zeros between."""
-        lanes = vector.type.count
+    def spread(self, vector: Any, stride: int) -> list[Any]:
+        """The lanes `stride` apart, with zeros between. LLVM would build one long mask a bit at a time."""
+        lanes, zeros = vector.type.count, constant(vector.type, 0)
         places = [lanes if k % stride else k // stride for k in range(lanes * stride)]
-        return shuffle(self.builder, vector, constant(vector.type, 0), places)
+        return [shuffle(self.builder, vector, zeros, places[k * lanes :][:lanes]) for k in range(stride)]
+
+    def each_vector(self, base: Any, type: Any, count: int) -> list[Any]:
+        return [
+            self.builder.gep(base, [I64(k * type.count)], source_etype=type.element) for k in range(count)
+        ]
 
     def load_run(self, base: Any, type: Any, mask: Any) -> Any:
         if mask is None:
@@ -320,13 +324,11 @@ class Accesses:
     ) -> None:
         builder, type, base = self.builder, value.type, self.address(memory, at)
         stride = self.lane_stride(memory, at, steps)
-        if (
-            stride and stride in INTERLEAVED and self.target.vector_bits == 512
-        ):  # elsewhere masked stores are slow
-            mask = self.spread(mask or _all_lanes(type.count), stride)
-            value, stride = self.spread(value, stride), 1
-            type = value.type
-        if stride != 1:
+        if stride and stride in INTERLEAVED and self.target.vector_bits == 512:  # elsewhere masks are slow
+            masks = self.spread(mask or _all_lanes(type.count), stride)
+            for part in zip(self.each_vector(base, type, stride), self.spread(value, stride), masks):
+                self.store_masked(*part)
+        elif stride != 1:
             pointers = self.pointers(base, type.element, self.lane_offsets(memory, at, steps, type.count))
             mask = mask or _all_lanes(type.count)
             self.aligned(
