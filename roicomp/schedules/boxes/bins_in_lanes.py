@@ -21,7 +21,15 @@ def along_rows(nest: SamplingNest) -> Schedule:
         schedule, columns = schedule.tile("q", nest.lanes), "q_i"
         schedule = schedule.tile("c", CHANNELS_AT_ONCE) if blocked else schedule
         schedule = schedule.interchange("r", channel, "p_o", "q_o", "q_i", *inner)
-    schedule = schedule.place_plan("r").separate("p_o", _widest_window(nest))
+    widest = _widest_window(nest)
+    if widest and nest.keeps_bins and not blocked:
+        # A photograph's boxes are often that wide. Unrolled, and a row at a time, scalars win sooner still.
+        schedule = schedule.place_plan("r").separate("p_o", widest // 2)
+        schedule = schedule.interchange("wide_p_i", "wide_q_o", "wide_q_i").unroll(
+            "wide_i", "wide_j", at="p_o"
+        )
+    else:
+        schedule = schedule.place_plan("r").separate("p_o", widest)
     schedule = schedule.interchange("x", "row_c_i") if blocked else schedule
     schedule = schedule.unroll("i", at="p_o").unroll("j", at="p_o").vectorize("x", nest.lanes)
     schedule = schedule.vectorize(columns, nest.lanes) if nest.columns > 3 else schedule
