@@ -347,8 +347,23 @@ class Accesses:
             self.store_masked(base, value, mask)
 
     def store_masked(self, base: Any, value: Any, mask: Any) -> None:
+        if self.target.vector_bits == 512 and isinstance(value.type.element, ir.IntType):
+            value, mask = self.fenced(value, mask)
         store = call(self.builder, "llvm.masked.store", VOID, [value, base, mask], [value.type, POINTER])
         self.aligned(store, 1, value.type)
+
+    def fenced(self, value: Any, mask: Any) -> tuple[Any, Any]:
+        """Keeps a truncation out of a masked store, for which it pads both vectors to whole words.
+
+        If the two merge and the mask proves to have one lane, LLVM 22 stores that lane at its former width.
+        """
+        builder, lanes, size = self.builder, value.type.count, bytes_of(value.type.element)
+        if spare := -lanes * size % 4 // size:
+            places = [*range(lanes), *[lanes] * spare]
+            value, mask = (shuffle(builder, each, constant(each.type, 0), places) for each in (value, mask))
+        words = ir.VectorType(F32, bytes_of(value.type) // 4)
+        fence = call(builder, "llvm.arithmetic.fence", words, [builder.bitcast(value, words)], [words])
+        return builder.bitcast(fence, value.type), mask
 
     def store_run(self, base: Any, value: Any, alignments: Sequence[int]) -> None:
         """Streams at the first of `alignments` that the address has, or else stores plainly."""

@@ -117,3 +117,13 @@ def test_code_for_another_cpu_is_refused_not_run(rng):
     foreign = next(name for name in ("cpu:neon", "cpu:sse2") if not find_target(name).runs_here)
     with pytest.raises(rc.ArgumentError, match=f"cannot run {foreign} code"):
         rc.jit(rc.relu).lower(noise(rng, 3), target=foreign).compile()
+
+
+@pytest.mark.parametrize(
+    ("source", "dtype", "lanes"), [("int32", "uint8", 16), ("int64", "int32", 8), ("int64", "int8", 2)]
+)
+def test_a_remainder_of_one_lane_writes_one_narrow_element(source, dtype, lanes):
+    x, memory = np.arange(lanes + 1).astype(source), np.full(lanes + 9, 99, dtype)
+    narrow = rc.jit(lambda x: x.astype(dtype), schedule=rc.Schedule().vectorize("d0", lanes))
+    narrow.lower(rc.Spec(x.shape, source)).compile()(x, out=memory[: lanes + 1])
+    assert memory.tolist() == [*range(lanes + 1), *[99] * 8]
