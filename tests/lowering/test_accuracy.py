@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import roicomp as rc
+from tests.fuzzing.harness import use_saved_values
 
 PLAIN = rc.Schedule()
 OPS = {
@@ -70,6 +71,15 @@ def test_a_crowded_gradient_has_the_same_bits_on_any_threads(rng, threads):
 def test_a_crowded_half_gradient_is_rounded_once(rng):
     x = rng.random((2, 3, 140, 150), "float32").astype("float16")
     check_crowd(OPS["align"], x, PLAIN, tolerance=1e-3)
+
+
+def test_a_crowd_with_empty_bins_is_found_when_the_forward_shares_its_plan(rng):
+    x, slope = rng.random((1, 1, 9, 11), "float32"), np.full(1, 0.1, "float32")
+    boxes = np.float32([[0, 7, 5, 14, 12], [0, np.nan, 1, 4, 4]]).repeat(200_000, 0)
+    module = rc.jit(gradient_of(OPS["winners"])).lower(x, boxes, slope, schedule=PLAIN).source
+    use_saved_values(module)
+    gradient = rc.Lowered(module, variant="sparse").compile()(x, boxes, slope)
+    assert gradient.sum() == pytest.approx(200_000 * 0.1, rel=1e-6)
 
 
 def test_a_few_tiny_boxes_with_many_bins():

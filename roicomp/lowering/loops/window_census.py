@@ -154,7 +154,8 @@ class ArgmaxCensus(WindowCensus):
 
     def window(self, r: Value) -> list[Interval]:
         def pixels(plan: Plan, p: Value) -> Interval:
-            (first,) = plan.taps(r, p, constant(0)).pixels[0]
+            # A plan that a gather shares is stored, and then an empty bin has no first tap.
+            (first,) = plan.computed_taps(r, p, constant(0)).pixels[0]
             return first, first + plan.live_and_counts(r, p)[1]
 
         return [(pixels(plan, constant(0))[0], pixels(plan, plan.bins[0] - 1)[1]) for plan in self.plans]
