@@ -1,5 +1,6 @@
 """The second lowering: tensors become buffers, and each map, plan and accumulate a plain scalar nest."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from roicomp.ir.roles import PLAN_BOX, Sampling, axes_of, axis_of
 from roicomp.ir.simplify import simplify
 from roicomp.lowering.loops.accumulation import adds_own_bin, only_add
 from roicomp.lowering.loops.crowding import Census
-from roicomp.lowering.loops.matrix_row import MatrixRow, argmax_of
+from roicomp.lowering.loops.matrix_row import MOST_VISITED, MatrixRow, argmax_of
 from roicomp.lowering.loops.plans import SHORT, InlinePlan, Plan, StoredPlan, can_store
 from roicomp.lowering.loops.table_plan import TablePlan
 from roicomp.lowering.loops.tap_census import TapCensus
@@ -32,7 +33,8 @@ from roicomp_dialects import simd, taps
 from roicomp_dialects.roi.types import DENSE_LAYOUTS, layout_of, memory_order, unit_stride_axis
 from roicomp_dialects.syntax import element_of, shape_of, to_attribute, walk
 
-MOST_SHORT = 16
+MOST_SHORT = math.isqrt(MOST_VISITED)
+"""A larger bin finds its argmax by dividing by its own count, which must not have been rounded up."""
 SUM_BLOCK = 4096
 """A longer sum is taken in blocks of this many terms."""
 

@@ -49,7 +49,13 @@ def test_padding_reads_no_pixel_that_a_bin_does_not(rng):
     np.testing.assert_array_equal(np.isnan(found), np.isnan(rc.interpret(align)(x, boxes)))
 
 
+def test_a_loop_in_two_parts_takes_each_tap_once(rng):
+    x, boxes = noise(rng, (1, 2, 30, 30)).astype("float32"), boxes_of_every_shape()
+    schedule = rc.Schedule().unroll("i", factor=3).unroll("i", "j", at="q")
+    assert_close(rc.jit(align, schedule=schedule)(x, boxes), rc.interpret(align)(x, boxes))
+
+
 def test_a_table_needs_a_tap():
     lowered = rc.jit(align).lower(rc.Spec((1, 16, 30, 30)), rc.Spec((9, 5)), schedule=rc.Schedule())
-    with pytest.raises(rc.ScheduleError, match="short must be from 1 to 16"):
+    with pytest.raises(rc.ScheduleError, match="short must be from 1 to 6"):
         rc.parse(lowered.as_text("roi"), schedule=rc.Schedule.parse("roi-to-loops{short=0}")).as_text("loops")

@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import reduce
 
@@ -90,12 +90,15 @@ class Unroll(NestPass):
         scopes: dict[Operation, dict[simd.CasesOp, None]] = {}
         varying = [loop for loop in self.named_loops(nest) if Value(loop.ub).known is None]
         _declare_whole_tiles(varying)
+        exact: set[simd.CasesOp] = set()
         for loop in varying:
-            cases = [op for op in slice_of([loop.ub], nest) if isinstance(op, simd.CasesOp)]
+            sources = slice_of([loop.ub], nest)
+            cases = [op for op in sources if isinstance(op, simd.CasesOp)]
             if not cases:
                 self.refuse(
                     f"the length of {axis_of(loop)} is known only at run time. Give a factor, or tile it"
                 )
+            exact.update(op for op in cases if _is_split(op, sources, nest))
             scopes.setdefault(self.widest_scope(loop, cases), {}).update(dict.fromkeys(cases))
         for scope, cases_ops in sorted(scopes.items(), key=lambda item: -len(loops_around(item[0]))):
             # What a length decides outside the scope must be decided again in each version.
@@ -108,7 +111,7 @@ class Unroll(NestPass):
             choices = list(dict.fromkeys(_choices([op.option("cases") for op in cases_ops])))
             self.check_growth(scope, len(choices) + 1)
             with building(scope):
-                replace(scope, _dispatch([*deciding, scope], list(cases_ops), choices))
+                replace(scope, _dispatch([*deciding, scope], list(cases_ops), choices, exact))
 
     def widest_scope(self, loop: scf.ForOp, cases: Sequence[simd.CasesOp]) -> Operation:
         scope = loop
@@ -142,12 +145,22 @@ def _choices(cases: Sequence[Sequence[int]]) -> Iterator[tuple[int, ...]]:
             yield tuple(max([min(own), *(n for n in own if n <= limit)]) for own, limit in zip(cases, limits))
 
 
-def _fits(op: simd.CasesOp, length: int) -> Value:
-    return (Value(op.result) >= min(op.option("cases"))) & (Value(op.result) <= length)
+def _is_split(length: simd.CasesOp, sources: Sequence[Operation], nest: simd.NestOp) -> bool:
+    """Whether a loop runs only a part of this length. If it were rounded up, the parts could overlap."""
+    arithmetic = [op for op in sources if isinstance(op, arith.SignlessIntegerBinaryOperation)]
+    return depends_on([op.result for op in arithmetic], length.result, nest)
+
+
+def _fits(op: simd.CasesOp, length: int, is_exact: bool) -> Value:
+    least = length if is_exact else min(op.option("cases"))
+    return (Value(op.result) >= least) & (Value(op.result) <= length)
 
 
 def _dispatch(
-    ops: Sequence[Operation], cases: Sequence[simd.CasesOp], choices: Sequence[tuple[int, ...]]
+    ops: Sequence[Operation],
+    cases: Sequence[simd.CasesOp],
+    choices: Sequence[tuple[int, ...]],
+    exact: Set[simd.CasesOp],
 ) -> list[Value]:
     def version(ops: Sequence[Operation], mapping: ValueMap) -> list[Value]:
         clone(ops, mapping)
@@ -157,7 +170,7 @@ def _dispatch(
         return version(ops[-1:], {})
     chosen = list(zip(cases, choices[0]))
     return branch(
-        reduce(Value.__and__, (_fits(op, value) for op, value in chosen)),
+        reduce(Value.__and__, (_fits(op, value, op in exact) for op, value in chosen)),
         lambda: version(ops, {op.result: constant(value).ssa for op, value in chosen}),
-        lambda: _dispatch(ops, cases, choices[1:]),
+        lambda: _dispatch(ops, cases, choices[1:], exact),
     )
