@@ -52,6 +52,16 @@ def test_threads_share_the_rows_of_a_maximums_gradient(rng, threads, name, chann
     assert_close(results[0], interpreted(gradient, *arguments))
 
 
+def test_a_search_takes_three_channels_of_four_in_place(rng):
+    def gradient(x, boxes):
+        return rc.grad(lambda x: rc.roi_pool(x, boxes, 2).sum())(x)
+
+    x = random_map(rng, (1, 21, 23, 4)).transpose(0, 3, 1, 2)[:, :3]
+    boxes = random_corners(rng, 9, x.shape).astype("float32")
+    text = rc.jit(gradient).lower(x, boxes, schedule=rc.Schedule()).as_text("roi")
+    assert_close(rc.parse(text, variant="single").compile()(x, boxes), interpreted(gradient, x, boxes))
+
+
 def test_scratch_does_not_grow_by_an_image_for_each_thread(threads):
     x, boxes = np.empty((1, 16, 600, 800), "float32"), np.empty((2000, 5), "float32")
     lowered = rc.jit(lambda x, boxes: rc.roi_align(x, boxes, 7)).lower(x, boxes)

@@ -43,7 +43,8 @@ def packed_images(nest: SamplingNest) -> Schedule:
 
 def packed_once(nest: SamplingNest) -> Schedule:
     """The same from one copy that all threads share, where there is no room for one each."""
-    return Schedule().pack_shared(nest.lanes).then(in_place(nest))
+    # The features may be channels-last already, although their gradient is not.
+    return optional(Schedule().pack_shared(nest.lanes)).then(in_place(nest))
 
 
 def packed_windows(nest: SamplingNest) -> Schedule:
