@@ -26,6 +26,8 @@ from tests.fuzzing.schedules import random_schedule
 HOST_TARGETS = [name for name in TARGETS if find_target(name).runs_here]
 PRECISIONS = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 1e-5, "float64": 1e-12}
 """Coarsest first."""
+CROWD = 500
+"""Boxes. With a few dozen bins each, a gradient takes a census of them."""
 
 
 def use_saved_values(module):
@@ -113,9 +115,10 @@ class Trial:
                 self.compare(found, wanted, values, position)
 
     def check_vast_boxes(self):
-        """Too slow for the interpreter. Other threads, strides and garbage must change no bit."""
+        """Too large or too many for the interpreter. Threads, strides and garbage must change no bit."""
         shape = random_shape(self.rng, self.program.shape[1])
-        values = self.arguments(shape, pick(self.rng, 1, 4, 19), wild=True, reach=2**22)
+        count, reach = pick(self.rng, (1, 2**22), (4, 2**22), (19, 2**22), (CROWD, 100))
+        values = self.arguments(shape, count, wild=True, reach=reach)
         with self.explained(f"x {shape}, scale {values[-1]}, corners", values[1].tolist()):
             first, second = ([y.tobytes() for y in self.run(values, count)] for count in (1, 4))
             assert first == second

@@ -22,16 +22,17 @@ class PictureTrial:
         self.rng, self.op, self.monkeypatch, self.guards = rng, op, monkeypatch, Guards(rng)
         self.guards.install(monkeypatch)
         monkeypatch.setattr(launch, "SHARED_ELEMENTS", 1)
-        self.channels, self.form = pick(rng, 1, 2, 3, 3, 3, 4, 5), pick(rng, (2, 3), (3, 3), (4, 2))
+        self.channels, self.form = pick(rng, 1, 2, 3, 3, 3, 4, 5, 7), pick(rng, (2, 3), (3, 3), (4, 2))
         self.dtype = pick(rng, "uint8", "uint8", "uint16", "float16", "float32")
         self.options = self.random_options()
+        self.width = pick(rng, None, None, 1, 3, 17)  # if it is fixed, so are the masks of remainders
         data, rows, size = self.arguments()
         layout = pick(rng, "contiguous", "strided_rows", "strided")
         fixed = [n if axis == self.channel_axis() else None for axis, n in enumerate(data.shape)]
         specs = [
             rc.Spec(fixed, data.dtype, layout),
             rc.Spec((None, *rows.shape[1:]), rows.dtype),
-            rc.Spec((None, None, 0), size.dtype),
+            rc.Spec((None, self.width, 0), size.dtype),
         ]
         target = pick(rng, "cpu", *HOST_TARGETS)
         self.notes = [self.options, specs, target]
@@ -64,7 +65,7 @@ class PictureTrial:
     def arguments(self):
         rng, count = self.rng, pick(self.rng, 0, 1, 2, 5)
         sides = [pick(rng, 1, 2, 3, 9, 40), pick(rng, 1, 2, 3, 8, 43, 150, 270)]
-        size = np.empty((pick(rng, 0, 1, 2, 17), pick(rng, 0, 1, 5, 16, 35), 0), "uint8")
+        size = np.empty((pick(rng, 0, 1, 2, 17), self.width or pick(rng, 0, 1, 5, 16, 35), 0), "uint8")
         count = pick(rng, count, 40, 300) if self.op == "nms" else count
         frame = size.shape[:2] if self.op == "paste_masks" else sides
         boxes = wild_corners(rng, count, (1, 1, *np.maximum(frame, 1)), 300)[:, 1:].astype("float32")
