@@ -9,6 +9,7 @@ from roicomp.ir.analysis import loops_in, nests_of
 from roicomp.ir.program import function_of
 from roicomp.ir.roles import axis_of
 from roicomp.ir.text.parsing import make_context
+from roicomp.lowering.to_loops import LowerToLoops
 from roicomp.passes.base import lower_to
 from roicomp.schedules.defaults import default_schedule
 from roicomp.schedules.registry import SCHEDULING, find_pass
@@ -47,6 +48,7 @@ def _random_pass(rng, module, favourite):
         passes.PackShared(pick(rng, 1, 4, 16), on=on),
         passes.Separate(axis, on=on),
         passes.Unroll((axis,), pick(rng, None, 2, 3), on=on),
+        passes.Unroll(("i", "j"), at=pick(rng, None, axis), on=on),
         passes.Vectorize(axis, pick(rng, None, 1, 2, 4, 8, 16, 32), on=on),
         passes.Specialize(axis, 3, on=on),
         passes.SeparateTransposed(outer, on=on),
@@ -87,7 +89,9 @@ def random_schedule(rng, source, target, variant):
     module, context = source.clone(), make_context()
     for each in chosen:
         each.apply(context, module)
-    lower_to("loops", context, module)
+    lower_to("taps", context, module)
+    chosen.append(LowerToLoops(direct=pick(rng, False, True), short=pick(rng, 4, 4, 6)))
+    chosen[-1].apply(context, module)
 
     def attempt(each):
         nonlocal module
