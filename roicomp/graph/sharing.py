@@ -32,6 +32,8 @@ EXACT_INDICES = 2**24
 
 NO_CALL, TINY_CALL, SMALL_CALL, ANY_CALL = -1, 100, 2048, math.inf
 """Rows of bins, over all boxes and channels."""
+MANY_MASKS = 64
+"""Boxes. A kernel of its own shrinks them twice as fast, and training asks for one size only."""
 LONG_ROW, FILLED_ROW = 12, 7
 """Bins."""
 PIXELS_PER_SAMPLE, NARROW_MAP = 20, 64
@@ -180,6 +182,8 @@ class AnySize:
         widest = max(ratio * columns * PIXELS_PER_SAMPLE, NARROW_MAP) // (2 if self.interleaved else 1)
         if ratio and width > widest:
             return NO_CALL
+        if channels == 1 and not ratio and self.definition.is_linear(self.op.options):
+            return MANY_MASKS * rows
         if few:
             return ANY_CALL if columns >= LONG_ROW or channels == 1 else TINY_CALL
         return SMALL_CALL if sparse and columns >= FILLED_ROW else TINY_CALL

@@ -24,7 +24,9 @@ STREAM_MEGABYTES = 2
 
 def transposed(nest: SamplingNest) -> Schedule:
     """Resize a few rows at a time, down and then across, and finish each row with its bins in lanes."""
-    channels, strip = ["c"] if nest.loop("channel") else [], STRIP_VECTORS * nest.lanes
+    channels = ["c"] if nest.loop("channel") else []
+    # A box op's boxes are often too narrow to fill the long strips of a picture.
+    strip = nest.lanes * (STRIP_VECTORS if nest.facts.pictures else 4 if nest.maps_channels_last else 2)
     widest = _widest(nest)
     schedule = Schedule().tile("p", ROWS).interchange("r", "p_o", "p_i", "q", *channels)
     schedule = (

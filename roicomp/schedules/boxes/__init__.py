@@ -19,6 +19,7 @@ from roicomp.schedules.boxes.traits import (
     packs_few_features,
     searches_few,
 )
+from roicomp.schedules.images import transposed
 from roicomp.schedules.recipes import SamplingNest, Table, always
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS
 
@@ -63,6 +64,14 @@ def _rows_repay_separating(nest: SamplingNest) -> bool:
     )
 
 
+def _rows_repay_transposing(nest: SamplingNest) -> bool:
+    """Of few channels. It spares picking interleaved ones apart, and gathering the many taps of wide bins."""
+    sums = nest.facts.combiner == "sum" and nest.is_whole and _separable(nest)
+    if nest.adaptive:
+        return sums and (nest.sparse or nest.channels == 1 or nest.columns >= LONG_LINE)
+    return sums and is_interleaved(nest) and nest.columns >= 4 * LONG_LINE
+
+
 def _windows_suffice(nest: SamplingNest) -> bool:
     """Only a box that taps all of its window is sure to repay copying it from a large image."""
     dense_taps = nest.variant == "large" and nest.adaptive and _few_channels(nest)
@@ -91,6 +100,7 @@ RECIPES: Table[SamplingNest] = (
     (lambda n: _few_channels(n) and computes_every_bin(n) and _bins_fill_lanes(n, 3), along_bins),
     (lambda n: n.channels == 1 and not n.stored and _bins_fill_lanes(n, 3), along_bins),
     (lambda n: _few_channels(n) and not n.stored and _bins_fill_lanes(n, LONG_LINE), along_bins),
+    (lambda n: _few_channels(n) and _rows_repay_transposing(n), transposed),
     (lambda n: _few_channels(n) and _rows_repay_separating(n), along_rows),
     (lambda n: _few_channels(n) and is_interleaved(n) and not n.scatters, in_place),
     (lambda n: _few_channels(n) and (n.sparse or n.channels == 1), scalars),
