@@ -23,7 +23,7 @@ from roicomp.passes.vectors.vectorize import power_of_two_above
 from roicomp.schedules import across_boxes, any_size, boxes, dots, groups, images, plain, points
 from roicomp.schedules.boxes.lowering import scatters_a_maximum
 from roicomp.schedules.boxes.scalar import to_argmax
-from roicomp.schedules.recipes import Nest, SamplingNest, Table, choose, passes_of
+from roicomp.schedules.recipes import MOST_UNROLLED, Nest, SamplingNest, Table, choose, passes_of
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd, taps
 from roicomp_dialects.syntax import shape_of
@@ -41,9 +41,6 @@ SAMPLING_RECIPES: Table[SamplingNest] = (
 
 DOTS_RECIPES: Table[Nest] = (*points.DOTS_RECIPES, *dots.RECIPES)
 """For the gradients of geometries."""
-
-MOST_UNROLLED = 3
-"""Unrolling triples a sampling nest's compile time, so a graph with more of them goes without."""
 
 
 def tensor_schedule(module: ModuleOp, variant: str) -> Iterator[ModulePass]:

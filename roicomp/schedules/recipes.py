@@ -28,6 +28,8 @@ from roicomp.passes.memory.results import is_rounded
 from roicomp.schedules.schedule import Schedule
 from roicomp_dialects import simd
 
+MOST_UNROLLED = 3
+"""Unrolling triples a sampling nest's compile time, so a graph with more of them goes without."""
 STREAM_MEGABYTES = 16
 """A larger result would leave the shared cache before it is read, so it bypasses the caches."""
 

@@ -7,6 +7,7 @@ from roicomp.ir.builder import known_int
 from roicomp.ir.program import function_of
 from roicomp.lowering.loops.plans import SHORT, can_store
 from roicomp.passes.tensors.relayout import planar_maps
+from roicomp.schedules.recipes import MOST_UNROLLED
 from roicomp_dialects import taps
 from roicomp_dialects.declarations.size_classes import FEW_CHANNELS, VECTOR_CHANNELS
 from roicomp_dialects.roi.types import layout_of
@@ -26,7 +27,7 @@ def taps_to_pad(module: ModuleOp, variant: str) -> int:
     waits = [
         _waits_on_loops(op, n.results[0]) for n in nests for op in walk(n) if isinstance(op, taps.ApplyOp)
     ]
-    return UNROLLED_TAPS if waits and all(waits) and variant != "sparse" else SHORT
+    return UNROLLED_TAPS if 0 < len(waits) <= MOST_UNROLLED and all(waits) and variant != "sparse" else SHORT
 
 
 def _waits_on_loops(op: taps.ApplyOp, result: SSAValue) -> bool:
