@@ -95,6 +95,12 @@ CPU = [
     (
         boxes(rc.roi_align, channels=3, size=64),
         "align",
+        "transposed: tile interchange split-for-threads place-plan separate-transposed unroll unroll"
+        " vectorize vectorize expand-copies unroll vectorize stream parallelize vectorize",
+    ),
+    (
+        boxes(rc.roi_align, channels=3, size=64, sampling_ratio=2),
+        "align",
         "along_rows: tile tile interchange place-plan separate"
         " unroll unroll vectorize vectorize prefetch prefetch parallelize vectorize",
     ),
