@@ -101,8 +101,8 @@ CPU = [
     (
         boxes(rc.roi_align, channels=3, size=64, sampling_ratio=2),
         "align",
-        "along_rows: tile tile interchange place-plan separate"
-        " unroll unroll vectorize vectorize prefetch prefetch parallelize vectorize",
+        "along_rows: tile tile interchange place-plan separate interchange unroll unroll unroll"
+        " vectorize vectorize prefetch prefetch parallelize vectorize",
     ),
     (
         boxes(rc.roi_align, channels=1, backward=True),
