@@ -190,7 +190,7 @@ LEGAL = {
     "unroll a gradient's taps": (gradient, FUSED.unroll("j", at="p").unroll("i", factor=2)),
     "vectorize channels": (align, FUSED.vectorize("c", 4)),
     "specialize a loop that is known to be short": (align, FUSED.specialize("q", 4).vectorize("q")),
-    "specialize a gradient's boxes": (gradient, FUSED.specialize("j", 3, at="q").unroll("j", factor=2)),
+    "specialize a gradient's taps": (gradient, FUSED.specialize("j", 3).unroll("j", factor=2)),
     "vectorize bins": (align, FUSED.vectorize("q")),
     "vectorize a gradient": (gradient, FUSED.vectorize("c", 8)),
     "vectorize boxes": (align, FUSED.vectorize("r")),
