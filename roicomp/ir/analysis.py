@@ -125,6 +125,12 @@ def depends_on(values: Iterable[SSAValue], source: SSAValue, scope: Operation) -
     return source in values_behind(values, scope)
 
 
+def is_invariant(values: Iterable[SSAValue], loop: scf.ForOp) -> bool:
+    """Whether they depend on no index or running value of the loop, or of a loop inside it."""
+    varying = {value for inner in loops_in(loop) for value in inner.body.block.args}
+    return varying.isdisjoint(values_behind(values, loop))
+
+
 def upper_bound(value: SSAValue) -> int | None:
     """A constant that an index never exceeds."""
     if isinstance(value.owner, simd.CasesOp):

@@ -1,12 +1,12 @@
 """Copying and rebuilding code that already exists."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from xdsl.dialects import arith, memref, scf
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import Rewriter
 
-from roicomp.ir.analysis import Access, index_of, loops_in, slice_of
+from roicomp.ir.analysis import Access, index_of, inputs_of, loops_in, slice_of, values_behind
 from roicomp.ir.buffers import Buffer
 from roicomp.ir.builder import building, emit, inside, known_int
 from roicomp.ir.dsl import Value, ceil_div, constant, fori_loop, minimum, splat, unwrap, wrap
@@ -102,9 +102,31 @@ def copy_under(condition: Value, op: Operation, prefix: str = "") -> Operation:
     otherwise.add_ops([op, scf.YieldOp(*op.results)])
     copied = then.first_op
     assert copied is not None
-    for loop in loops_in(copied) if prefix else ():
-        set_axis(loop, prefix + axis_of(loop))
+    if prefix:
+        prefix_axes(copied, prefix)
     return copied
+
+
+def prefix_axes(scope: Operation, prefix: str) -> None:
+    for loop in loops_in(scope):
+        set_axis(loop, prefix + axis_of(loop))
+
+
+def versions_of(
+    op: Operation, values: Sequence[SSAValue], nest: Operation
+) -> Callable[[ValueMap], list[Value]]:
+    """A function that emits a copy of the op with constants for these values, and gives its results.
+
+    What the values decide ahead of the op is decided again in the copy.
+    """
+    ahead = [each for each in slice_of(inputs_of(op), nest) if not op.is_ancestor(each)]
+    deciding = [each for each in ahead if not values_behind(each.operands, nest).isdisjoint(values)]
+
+    def version(constants: ValueMap) -> list[Value]:
+        clone([*deciding, op] if constants else [op], constants)
+        return [Value(constants[result]) for result in op.results]
+
+    return version
 
 
 def divisors_of(position: SSAValue) -> dict[SSAValue, int]:

@@ -18,7 +18,7 @@ from roicomp_dialects.syntax import shape_of, walk
 
 ROWS, RUN, ROWS_AHEAD = 16, 256, 12
 STRIP_VECTORS = 8
-STREAM_MEGABYTES = 2
+PICTURE_MEGABYTES = 2
 """A larger result would push the frame out of the second-level cache, and the boxes share the frame."""
 
 
@@ -38,7 +38,7 @@ def transposed(nest: SamplingNest) -> Schedule:
     if widest:
         schedule = schedule.unroll("wide_i", "wide_j", *[f"wide_{c}" for c in channels], at="wide_p_i")
         schedule = schedule.vectorize("wide_q", nest.lanes)
-    tuning = Schedule().coalesce().stream(STREAM_MEGABYTES).prefetch("p_o")
+    tuning = Schedule().coalesce().stream(PICTURE_MEGABYTES).prefetch("p_o")
     return schedule.then(optional(tuning)).parallelize("r", "p_o_part")
 
 
@@ -58,7 +58,7 @@ def in_window(nest: SamplingNest) -> Schedule:
     schedule = schedule.unroll("i", at="p_o").unroll("j", at="p_o")
     schedule = schedule.vectorize("x", nest.lanes).vectorize("q", nest.lanes)
     fill = Schedule().peel("q_out").vectorize("q_out", nest.target.vector_bits // 8)
-    return schedule.then(optional(fill.stream(4 * STREAM_MEGABYTES))).parallelize("r")
+    return schedule.then(optional(fill.stream(4 * PICTURE_MEGABYTES))).parallelize("r")
 
 
 def warped(nest: SamplingNest) -> Schedule:
@@ -94,7 +94,7 @@ def _in_wide_accesses(nest: SamplingNest) -> Schedule:
     results = [Buffer(op.memref) for op in accesses_in(nest.op) if isinstance(op, memref.StoreOp)]
     fills_lines = all(each.element.bitwidth * nest.lanes >= CACHE_LINE_BITS for each in results)
     schedule = Schedule().coalesce(windows=nest.target.vector_bits > 128)
-    return schedule.stream(STREAM_MEGABYTES) if fills_lines else schedule
+    return schedule.stream(PICTURE_MEGABYTES) if fills_lines else schedule
 
 
 def only_interpolates(module: ModuleOp, target: Target) -> bool:

@@ -6,7 +6,7 @@ from xdsl.dialects import scf
 from xdsl.ir import SSAValue
 
 from roicomp.ir import dsl
-from roicomp.ir.analysis import Linear, index_of, loops_in, sources_of, values_behind
+from roicomp.ir.analysis import Linear, index_of, is_invariant, sources_of
 from roicomp.ir.dsl import Value
 from roicomp.ir.rewriting import ValueMap, clone, recompute
 from roicomp.ir.roles import axis_of, kind_of
@@ -31,8 +31,7 @@ class Border:
         if (step := excess.terms.get(index_of(loop), 0)) not in (1, -1):
             return None
         place = Linear({index_of(loop): 1}, int(step < 0)).plus(excess, -step)
-        varying = {value for inner in loops_in(loop) for value in inner.body.block.args}
-        fixed = varying.isdisjoint(values_behind(place.terms, loop))
+        fixed = is_invariant(place.terms, loop)
         if not fixed or any(each.dialect_name() != "arith" for each in sources_of(place.terms, loop)):
             return None
         return cls(loop, place, (op.option("predicate") == "lt") == (step == 1))

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from roicomp.ir.analysis import depends_on, index_of, loops_in
+from roicomp.ir.analysis import is_invariant
 from roicomp.ir.builder import building
 from roicomp.ir.rewriting import copy_under, recompute
 from roicomp.passes.base import NestPass
@@ -32,7 +32,7 @@ class Specialize(NestPass):
         loop, outer = (self.only_loop(nest, axis) for axis in self.needs())
         if not outer.is_ancestor(loop):
             self.refuse(f"{self.axis} is not inside {self.at}. Name a loop around it")
-        if any(depends_on([loop.ub], index_of(each), outer) for each in loops_in(outer)):
+        if not is_invariant([loop.ub], outer):
             self.refuse(f"the length of {self.axis} varies inside {self.at}. Name a loop further in")
         self.check_growth(outer, 2)
         with building(outer):

@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import reduce
 
@@ -8,7 +8,6 @@ from xdsl.ir import Operation
 from roicomp.ir.analysis import (
     defined_in,
     depends_on,
-    inputs_of,
     loops_around,
     loops_in,
     slice_of,
@@ -16,7 +15,7 @@ from roicomp.ir.analysis import (
 )
 from roicomp.ir.builder import INDEX, building, emit
 from roicomp.ir.dsl import Value, branch, constant, fori_loop
-from roicomp.ir.rewriting import ValueMap, clone, initial_values, replace, run_body
+from roicomp.ir.rewriting import ValueMap, initial_values, replace, run_body, versions_of
 from roicomp.ir.roles import axis_of, kind_of
 from roicomp.ir.simplify import simplify
 from roicomp.passes.base import NestPass
@@ -101,17 +100,11 @@ class Unroll(NestPass):
             exact.update(op for op in cases if _is_split(op, sources, nest))
             scopes.setdefault(self.widest_scope(loop, cases), {}).update(dict.fromkeys(cases))
         for scope, cases_ops in sorted(scopes.items(), key=lambda item: -len(loops_around(item[0]))):
-            # What a length decides outside the scope must be decided again in each version.
-            deciding = [
-                op
-                for op in slice_of(inputs_of(scope), nest)
-                if not scope.is_ancestor(op)
-                and any(depends_on(op.operands, c.result, nest) for c in cases_ops)
-            ]
+            version = versions_of(scope, [op.result for op in cases_ops], nest)
             choices = list(dict.fromkeys(_choices([op.option("cases") for op in cases_ops])))
             self.check_growth(scope, len(choices) + 1)
             with building(scope):
-                replace(scope, _dispatch([*deciding, scope], list(cases_ops), choices, exact))
+                replace(scope, _dispatch(version, list(cases_ops), choices, exact))
 
     def widest_scope(self, loop: scf.ForOp, cases: Sequence[simd.CasesOp]) -> Operation:
         scope = loop
@@ -157,20 +150,16 @@ def _fits(op: simd.CasesOp, length: int, is_exact: bool) -> Value:
 
 
 def _dispatch(
-    ops: Sequence[Operation],
+    version: Callable[[ValueMap], list[Value]],
     cases: Sequence[simd.CasesOp],
     choices: Sequence[tuple[int, ...]],
     exact: Set[simd.CasesOp],
 ) -> list[Value]:
-    def version(ops: Sequence[Operation], mapping: ValueMap) -> list[Value]:
-        clone(ops, mapping)
-        return [Value(mapping[result]) for result in ops[-1].results]
-
     if not choices:
-        return version(ops[-1:], {})
+        return version({})
     chosen = list(zip(cases, choices[0]))
     return branch(
         reduce(Value.__and__, (_fits(op, value, op in exact) for op, value in chosen)),
-        lambda: version(ops, {op.result: constant(value).ssa for op, value in chosen}),
-        lambda: _dispatch(ops, cases, choices[1:], exact),
+        lambda: version({op.result: constant(value).ssa for op, value in chosen}),
+        lambda: _dispatch(version, cases, choices[1:], exact),
     )

@@ -3,11 +3,10 @@ from dataclasses import dataclass
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import i1
 
-from roicomp.ir.analysis import depends_on, inputs_of, loops_in, slice_of, values_behind
+from roicomp.ir.analysis import inputs_of, is_invariant, slice_of
 from roicomp.ir.builder import building, known_int
-from roicomp.ir.dsl import Value, branch, constant
-from roicomp.ir.rewriting import ValueMap, clone, recompute, replace
-from roicomp.ir.roles import axis_of, set_axis
+from roicomp.ir.dsl import branch, constant
+from roicomp.ir.rewriting import prefix_axes, recompute, replace, versions_of
 from roicomp.passes.base import NestPass
 from roicomp_dialects import simd
 
@@ -36,28 +35,20 @@ class Unswitch(NestPass):
         loop = self.only_loop(nest, self.axis)
         flag = _flags(loop, nest)[0]
         self.check_growth(loop, 2)
-        outside = [op for op in slice_of(inputs_of(loop), nest) if not loop.is_ancestor(op)]
-        deciding = [op for op in outside if depends_on(op.operands, flag.result, nest)]
-
-        def version(holds: bool) -> list[Value]:
-            mapping: ValueMap = {flag.result: constant(holds, i1).ssa}
-            clone([*deciding, loop], mapping)
-            return [Value(mapping[result]) for result in loop.results]
-
+        version = versions_of(loop, [flag.result], nest)
         with building(loop):
             (value,) = recompute([flag.value], loop, {})
-            results = branch(value, lambda: version(True), lambda: version(False))
+            results = branch(
+                value,
+                lambda: version({flag.result: constant(True, i1).ssa}),
+                lambda: version({flag.result: constant(False, i1).ssa}),
+            )
         assert isinstance(loop.prev_op, scf.IfOp)
-        for inner in (f for op in loop.prev_op.true_region.ops for f in loops_in(op)):
-            set_axis(inner, "special_" + axis_of(inner))
+        for op in loop.prev_op.true_region.ops:
+            prefix_axes(op, "special_")
         replace(loop, results)
 
 
 def _flags(loop: scf.ForOp, nest: simd.NestOp) -> list[simd.SpecialOp]:
     flags = [op for op in slice_of(inputs_of(loop), nest) if isinstance(op, simd.SpecialOp)]
-    varying = {value for inner in loops_in(loop) for value in inner.body.block.args}
-    return [
-        op
-        for op in flags
-        if known_int(op.value) is None and varying.isdisjoint(values_behind([op.value], loop))
-    ]
+    return [op for op in flags if known_int(op.value) is None and is_invariant([op.value], loop)]
