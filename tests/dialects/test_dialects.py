@@ -148,7 +148,8 @@ def test_every_op_prints_and_parses_back():
     any_size = flipped.lower(rc.Spec((None, 2, None, None)), rc.Spec((None, None, None, 2)))
     texts += [any_size.as_text("taps"), any_size.as_text("loops")]
     frame = rc.Spec((None, None, 3), "uint8", "strided")
-    texts.append(rc.jit(rc.warp).lower(frame, rc.Spec((None, 2, 3)), 16, filter="nearest").as_text("loops"))
+    warp = rc.jit(rc.warp).lower(frame, rc.Spec((None, 2, 3)), 16, filter="nearest")
+    texts += [warp.as_text("taps"), warp.as_text("loops")]
     texts.append(rc.jit(rc.nms).lower(rc.Spec((9, 4)), rc.Spec((9,)), 0.5, max_output=3).as_text("taps"))
     # Every op of the verifiers' tests counts too.
     texts += [str(Source(PROGRAM.replace("OP", op)).parse()) for op in {op for op, *_ in MISTAKES}]
