@@ -141,7 +141,9 @@ class Trial:
         tolerance = 4 * self.precision * np.abs(wanted).max(initial=1, where=finite)
         if "vjp" in self.program.source:
             # Gradients are long sums. A box's or a temperature's terms are as large as x, and mostly cancel.
-            tolerance *= 5 if wanted.ndim > 2 else 10 * np.abs(values[0].astype(float)).max(initial=2.5)
+            # So do those of a grid on a uint8 map, whose pixels are large and all of one sign.
+            cancels = wanted.ndim <= 2 or values[0].dtype == np.uint8
+            tolerance *= 10 * np.abs(values[0].astype(float)).max(initial=2.5) if cancels else 5
         with np.errstate(invalid="ignore"):
             if ((np.abs(found - wanted) <= tolerance) | ~(finite | np.isfinite(found))).all():
                 return
