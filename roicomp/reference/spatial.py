@@ -10,12 +10,15 @@ from roicomp_dialects.roi.spatial_ops import SpatialOp
 def evaluate(
     op: SpatialOp, input: np.ndarray, temperature: np.ndarray, cotangent: np.ndarray | None = None
 ) -> list[np.ndarray]:
+    height, width = input.shape[2:]
+    if not height or not width:
+        raise ArgumentError(f"{op.name}: H and W must be 1 or more, got {height} and {width}")
     check_shape(temperature, input.shape[1:2], "the temperature")
     x = input.astype(np.float64)
     t = temperature.astype(geometry_type(input)).astype(np.float64)[:, None, None]
     _check_temperature(t.ravel(), np.finfo(geometry_type(input)))
     domain = (1, 2, 3) if op.option("joint") else (2, 3)
-    grid = _grid(op, *x.shape[2:]) if op.definition.gives_positions else None
+    grid = _grid(op, height, width) if op.definition.gives_positions else None
     softmax = grid is None or op.option("softmax")
 
     weights = x / t

@@ -1,10 +1,13 @@
 """Spatial softmax and soft-argmax on inputs whose answer is known."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import roicomp as rc
+from roicomp.reference import evaluate
 from roicomp.runtime.arrays import numpy_dtype
 from tests.support import (
     SPATIAL_OPS,
@@ -125,6 +128,14 @@ def test_a_temperature_may_have_further_axes_of_size_one(run, rng, shape):
 def test_a_temperature_along_another_axis_is_refused(shape):
     with pytest.raises(rc.ArgumentError, match="one per field"):
         rc.spatial_softmax(np.ones((3, 3, 3, 3)), np.ones(shape))
+
+
+@pytest.mark.parametrize("op", [rc.spatial_softmax, rc.spatial_soft_argmax])
+def test_a_lowered_kernel_refuses_maps_with_no_pixels(op):
+    lowered = rc.jit(lambda x: op(x[:, :, 3:])).lower(peaks())
+    for kernel in (lowered.compile(), partial(evaluate, lowered.source)):
+        with pytest.raises(rc.ArgumentError, match="H and W must be 1 or more, got 0 and 9"):
+            kernel(peaks()[:, :, :3].copy())
 
 
 def test_a_million_terms_lose_no_accuracy(run):

@@ -92,7 +92,9 @@ class SpatialLowering:
         return where(self.is_valid(t), 1 / t, np.nan)
 
     def check_sizes(self) -> None:
-        name = self.op.name
+        name, (height, width) = self.op.name, self.shape[2:]
+        message = f"{name}: H and W must be 1 or more, got {{0}} and {{1}}"
+        require((height > 0) & (width > 0), message, height, width)
         same_size(self.temperature.sizes[0], self.maps[1], f"{name}: temperatures and fields")
         result = (*self.maps, constant(2)) if self.argmax else self.shape
         for size, expected in zip(self.cotangent.sizes if self.cotangent else (), result):
