@@ -265,6 +265,28 @@ def test_a_nan_fill_stays_off_the_image(dynamo, tmp_path):
 
 
 @BOTH
+@pytest.mark.slow
+def test_a_pixel_that_is_not_finite_reaches_only_its_own_bins(dynamo, tmp_path):
+    def f(x, rois, image, masks):
+        return (
+            rc.precise_roi_pool(x, rois, SIZE, SCALE),
+            rc.ps_roi_pool(x, rois, SIZE, SCALE),
+            rc.resized_crop(image, rois[:, 1:], (4, 5), filter="bicubic"),
+            rc.paste_masks(masks, rois[:, 1:], (12, 13), threshold=None),
+        )
+
+    rng = np.random.default_rng(0)
+    rois = np.float32([[0, 0.3, 1.1, 12.7, 13.9], [1, 5.2, 3.3, 20.9, 16.1], [1, 1.4, 0.7, 9.3, 8.2]])
+    x, image, masks = (rng.random(shape, "float32") for shape in ((2, 12, 9, 11), (18, 22, 3), (3, 4, 5)))
+    run = export(f, (x, rois, image, masks), [(2, 3), (), (), ()], dynamo, tmp_path / "m.onnx")
+    for planes in (x[1], image.transpose(2, 0, 1), masks):
+        planes[0, 1, 2], planes[1:, 2, 3], planes[2, 3, 3] = np.nan, np.inf, -np.inf
+    expected = rc.interpret(f)(x, rois, image, masks)
+    assert all(test(y).any() for y in expected for test in (np.isfinite, np.isnan, np.isinf))
+    assert_same(run((x, rois, image, masks)), expected)
+
+
+@BOTH
 def test_inverted_boxes_and_saturating_casts(dynamo, tmp_path):
     @rc.jit
     def f(boxes, x):

@@ -10,6 +10,7 @@ from torch import Tensor
 from roicomp.ops import box_ops
 from roicomp.ops.nms import nms as nms_op
 from roicomp.torch.to_onnx.nodes import as_size, as_tensor, inexpressible, onnx_node, positions
+from roicomp.torch.to_onnx.products import weighted
 
 Scale = float | Tensor
 Bins = Sequence[int]
@@ -210,21 +211,6 @@ def crop_and_resize(x: Tensor, boxes: Tensor, batch: Tensor, fill: Scale, size: 
     (rows, on_rows), (columns, on_columns) = axis(1, size[0], x.shape[2]), axis(0, size[1], x.shape[3])
     on_map = on_rows[:, None, :, None] & on_columns[:, None, None]
     return torch.where(on_map, _sample(x, _lattice(rows, columns), batch), fill)
-
-
-def weighted(x: Tensor, batch: Tensor, rows: Tensor, columns: Tensor, by_bin: bool) -> Tensor:
-    """Sums with weights [K, P, H] and [K, Q, W]. The images are stacked, and other images' rows weigh 0."""
-    (images, channels, height, width), size = x.shape, (rows.shape[1], columns.shape[1])
-    own = (batch[:, None] == positions(images, batch)).to(x.dtype)
-    rows = (own[:, :, None] * rows.transpose(0, 1)[:, :, None]).reshape(size[0], -1, images * height)
-    if not by_bin:
-        sums = rows @ x.transpose(1, 2).reshape(images * height, -1)
-        return (sums.reshape(size[0], -1, channels, width) @ columns.transpose(1, 2)).permute(1, 2, 0, 3)
-    x = x.reshape(images, -1, *size, height, width)
-    sums = rows @ x.permute(2, 0, 4, 1, 3, 5).reshape(size[0], images * height, -1)
-    return (
-        (sums.reshape(size[0], -1, x.shape[1], size[1], width) * columns[:, None]).sum(4).permute(1, 2, 0, 3)
-    )
 
 
 def precise_pool(x: Tensor, boxes: Tensor, batch: Tensor, scale: Scale, size: Bins) -> Tensor:

@@ -7,8 +7,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from roicomp.torch.to_onnx.boxes import weighted
 from roicomp.torch.to_onnx.nodes import as_size, as_tensor, positions
+from roicomp.torch.to_onnx.products import separable_sums, weighted
 from roicomp_dialects.limits import MAX_COORDINATE
 
 ROUNDING = 1e-5
@@ -189,7 +189,7 @@ def paste_masks(
         return torch.where(reached, hats, 0).to(masks.dtype), reached
 
     (rows, in_rows), (columns, in_columns) = weights(1), weights(0)
-    y = rows @ masks[:, 0] @ columns.transpose(1, 2)
+    y = separable_sums(lambda x, down, across: down @ x[:, 0] @ across.transpose(1, 2), masks, rows, columns)
     if thresholded:
         passes = y >= threshold.to(y.dtype) if covers == "box" else y > threshold.to(y.dtype)
         y = passes & in_rows & in_columns.transpose(1, 2)
