@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from roicomp.torch.tensors import untraced
-from roicomp.torch.to_onnx.nodes import as_size, as_tensor, positions
+from roicomp.torch.to_onnx.nodes import as_size, as_tensor, assume, positions
 
 __all__ = ["deformable_attention", "grid_sample", "soft_argmax", "spatial_softmax"]
 
@@ -27,9 +27,7 @@ def deformable_attention(
     start, samples = 0, []
     for level, (count, end) in enumerate(zip(num_points, accumulate(num_points))):
         height, width = (as_size(shapes[level, axis]) for axis in (0, 1))
-        if not torch.jit.is_tracing():
-            for holds in (height >= 1, width >= 1, start + height * width <= pixels):
-                torch._check(holds)
+        assume(height >= 1, width >= 1, start + height * width <= pixels)
         own, grid = value.narrow(2, start, height * width), grids[:, :, end - count : end]
         start = start + height * width
         if method == "default":

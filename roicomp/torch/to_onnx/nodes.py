@@ -55,12 +55,19 @@ def onnx_node(
     return torch.onnx.ops.symbolic(op_type, inputs, attributes, dtype=dtype, shape=shape)
 
 
+def assume(*facts: Any) -> None:
+    """Facts about sizes that are read when the model runs. Dynamo needs them; TorchScript has real sizes."""
+    if not torch.jit.is_tracing():
+        for fact in facts:
+            torch._check(fact)
+
+
 def as_size(number: Tensor) -> Any:
     """An int64 scalar, as a size that is read when the model runs."""
     if torch.jit.is_tracing():
         return number
     size = number.item()
-    torch._check(size >= 0)
+    assume(size >= 0)
     return size
 
 

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from roicomp.torch.to_onnx.nodes import positions
+from roicomp.torch.to_onnx.nodes import assume, positions
 
 
 def separable_sums(product: Callable[..., Tensor], x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -21,8 +21,7 @@ def separable_sums(product: Callable[..., Tensor], x: Tensor, rows: Tensor, colu
     # Only the columns that hold such pixels need counting. Column 0 keeps their list from being empty.
     spoilt = (~finite).to(x.dtype)
     suspects = (spoilt.sum((0, 1, 2)) + (positions(x.shape[3], x) == 0).to(x.dtype)).nonzero()[:, 0]
-    if not torch.jit.is_tracing():
-        torch._check(suspects.shape[0] >= 1)
+    assume(suspects.shape[0] >= 1)
     x, signs = x.index_select(3, suspects), (rows.sign(), columns.index_select(2, suspects).sign())
     count = product(spoilt.index_select(3, suspects), *[each.abs() for each in signs])
     balance = product((x == math.inf).to(x.dtype) - (x == -math.inf).to(x.dtype), *signs)
