@@ -12,6 +12,9 @@ import socket
 
 import torch
 import torch.distributed as dist
+
+# Imported later, by the optimizer, this keeps the process group alive, whose threads can abort the exit.
+import torch.distributed.nn
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
