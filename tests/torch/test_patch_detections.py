@@ -32,6 +32,20 @@ def test_nms_keeps_the_same_boxes(count, launches):  # noqa: F811
     assert len(launches) == (2 if count else 0)  # no boxes need no kernel
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("count", [300, 1200, 5000])  # `batched_nms` changes its method above 1,000 boxes
+def test_nms_orders_equal_scores_as_torchvision_does(count, dtype):
+    boxes, scores, classes = detections(count)
+    boxes, scores = boxes.to(dtype), (scores * 20).round().to(dtype)
+
+    def outcome():
+        return nms(boxes, scores, 0.7).tolist(), batched_nms(boxes, scores, classes, 0.7).tolist()
+
+    expected = outcome()
+    with rct.patch():
+        assert outcome() == expected
+
+
 def test_nms_under_autocast_scripting_tracing_and_compiling():
     def keep(boxes, scores, classes):
         return batched_nms(boxes, scores, classes, 0.4)

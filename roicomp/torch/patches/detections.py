@@ -40,15 +40,22 @@ def _nms(
     return original(keyset, boxes, scores, threshold)
 
 
-def _batched_nms_for(module: ModuleType, name: str) -> Callable[..., Tensor]:
+def _batched_nms_for(module: ModuleType, name: str, *, stable: bool) -> Callable[..., Tensor]:
     original = getattr(module, name)
 
     def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
         if _can_suppress(boxes, iou_threshold, scores, idxs) and is_original(module.nms):
-            return nms(boxes.detach(), scores.detach(), float(iou_threshold), classes=idxs.detach())
+            kept = nms(boxes.detach(), scores.detach(), float(iou_threshold), classes=idxs.detach())
+            return kept if stable else _sorted_unstably(kept, scores.detach())
         return original(boxes, scores, idxs, iou_threshold)
 
     return disguised(batched_nms, original)
+
+
+def _sorted_unstably(kept: Tensor, scores: Tensor) -> Tensor:
+    """Order equal scores as PyTorch's unstable sort does, since detectors keep only the first boxes."""
+    by_index = torch.bincount(kept).nonzero()[:, 0]
+    return by_index[scores[by_index].argsort(descending=True)]
 
 
 def _paste_masks_for(roi_heads: Any) -> Callable[..., Tensor]:
@@ -78,8 +85,8 @@ def _can_paste(masks: Tensor, boxes: Tensor, padding: int) -> bool:
 def install(changes: Changes, torchvision: ModuleType) -> None:
     changes.override("torchvision::nms", "CPU", _nms)
     # `batched_nms` calls one of these two, so this also reaches code that has imported it by name.
-    for name in ("_batched_nms_vanilla", "_batched_nms_coordinate_trick"):
-        changes.set(torchvision.ops.boxes, name, _batched_nms_for(torchvision.ops.boxes, name))
+    for name, stable in ("_batched_nms_vanilla", False), ("_batched_nms_coordinate_trick", True):
+        changes.set(torchvision.ops.boxes, name, _batched_nms_for(torchvision.ops.boxes, name, stable=stable))
     changes.names += ["torchvision.ops.nms", "torchvision.ops.batched_nms"]
     detection = torchvision.models.detection
     paste = _paste_masks_for(detection.roi_heads)
