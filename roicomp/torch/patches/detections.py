@@ -54,7 +54,7 @@ def _batched_nms_for(module: ModuleType, name: str, *, stable: bool) -> Callable
 
 def _sorted_unstably(kept: Tensor, scores: Tensor) -> Tensor:
     """Order equal scores as PyTorch's unstable sort does, since detectors keep only the first boxes."""
-    by_index = torch.bincount(kept).nonzero()[:, 0]
+    by_index = kept.sort().values
     return by_index[scores[by_index].argsort(descending=True)]
 
 
